@@ -1,0 +1,1 @@
+"""Adapters for trainers and trackers. Each module imports only its own library."""

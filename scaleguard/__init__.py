@@ -1,0 +1,38 @@
+"""ScaleGuard says why a PyTorch job doesn't scale, whose fault it is, and what the fix would gain.
+
+Add `scaleguard.integrations.lightning.ScaleGuardCallback` or attach
+`scaleguard.integrations.ignite.ScaleGuardHandler`. The names here are for reading results and extending it.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .analyse.run import Run
+    from .diagnose.rule import Rule
+    from .diagnose.stored import read_report
+    from .errors import ScaleGuardError
+    from .present.update import Sink, Update
+    from .records.report import Finding, RankReport, Report
+
+__version__ = "0.1.0"
+__all__ = ["Finding", "RankReport", "Report", "Rule", "Run", "ScaleGuardError", "Sink", "Update", "read_report"]
+
+# Loaded on first use: Lightning imports this package for every Trainer, wanted or not.
+_HOMES = {
+    "Finding": "records.report",
+    "RankReport": "records.report",
+    "Report": "records.report",
+    "Rule": "diagnose.rule",
+    "Run": "analyse.run",
+    "ScaleGuardError": "errors",
+    "Sink": "present.update",
+    "Update": "present.update",
+    "read_report": "diagnose.stored",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

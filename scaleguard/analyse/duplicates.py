@@ -1,0 +1,116 @@
+"""Decides from fingerprints which data-parallel ranks train on the same samples."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+
+from ..records.facts import Duplicates, RankFacts
+from ..records.packet import Fingerprints
+
+# Fingerprints that mostly repeat within one rank come from constant or tiny inputs and prove nothing.
+MIN_DISTINCT_SHARE = 0.9
+# Two shards can share a few samples by accident, since real data sets hold duplicates.
+MIN_SHARED_SAMPLES = 8
+# Ranks with a shared sample, the rest being compared through them. Keeps the work linear in ranks.
+MAX_REFERENCES = 8
+
+
+def find_duplicates(prints: Mapping[int, Fingerprints], facts: Mapping[int, RankFacts]) -> Duplicates:
+    ranks = sorted(prints.keys() & facts.keys())
+    repeated = [rank for rank in ranks if _workers_repeat(prints[rank], facts[rank])]
+    by_group: dict[Hashable, list[int]] = {}
+    for rank in ranks:
+        by_group.setdefault(facts[rank].model.data_group, []).append(rank)
+    groups: list[tuple[int, ...]] = []
+    evidence = ""
+    for members in by_group.values():
+        if _properly_sharded([facts[rank] for rank in members]):
+            continue
+        for name, compare in (("batches", _same_batches), ("dataset", _same_dataset), ("samples", _same_samples)):
+            if found := [tuple(group) for group in compare(members, prints, facts) if len(group) > 1]:
+                groups += found
+                evidence = name
+                break
+    firsts = [prints[rank].batches[:1] for rank in ranks]
+    return Duplicates(
+        groups=tuple(groups),
+        evidence=evidence,
+        repeated_by_workers=tuple(repeated),
+        distinct_batches=bool(firsts) and all(firsts) and len(set(firsts)) == len(firsts),
+    )
+
+
+def _properly_sharded(members: list[RankFacts]) -> bool:
+    shards = [facts.loader.shard for facts in members]
+    return None not in shards and len(set(shards)) == len(shards)
+
+
+def _workers_repeat(prints: Fingerprints, facts: RankFacts) -> bool:
+    """Workers take turns, so an unsharded stream gives each batch once per worker in a row."""
+    workers, batches = facts.loader.workers or 0, prints.batches
+    if facts.loader.sampling != "stream" or workers < 2 or len(batches) <= workers:
+        return False
+    turns = [set(batches[start : start + workers]) for start in range(0, len(batches), workers)]
+    return all(len(turn) == 1 for turn in turns) and len(set(batches)) == len(turns)
+
+
+def _varied(prints: Fingerprints) -> bool:
+    return len(prints.samples) > 1 and len(set(prints.samples)) >= MIN_DISTINCT_SHARE * len(prints.samples)
+
+
+def _grouped(ranks: list[int], key: Callable[[int], Hashable]) -> list[list[int]]:
+    groups: dict[Hashable, list[int]] = {}
+    for rank in ranks:
+        if (value := key(rank)) is not None:
+            groups.setdefault(value, []).append(rank)
+    return list(groups.values())
+
+
+def _same_batches(
+    ranks: list[int], prints: Mapping[int, Fingerprints], facts: Mapping[int, RankFacts]
+) -> list[list[int]]:
+    common = min(len(prints[rank].batches) for rank in ranks)
+
+    def key(rank: int) -> Hashable:
+        batches = prints[rank].batches[:common]
+        changing = common >= 4 and len(set(batches)) == common
+        telling = _varied(prints[rank]) or changing or _workers_repeat(prints[rank], facts[rank])
+        return batches if batches and telling else None
+
+    return _grouped(ranks, key)
+
+
+def _same_dataset(
+    ranks: list[int], prints: Mapping[int, Fingerprints], facts: Mapping[int, RankFacts]
+) -> list[list[int]]:
+    """Ranks that each go through the whole of one data set, in whatever order."""
+
+    def key(rank: int) -> Hashable:
+        loader, own = facts[rank].loader, prints[rank]
+        whole = loader.sampling == "whole" or (loader.shard is not None and loader.shard[1] == 1)
+        constant = len(own.samples) > 1 and not _varied(own)
+        return (own.dataset, loader.dataset_length) if whole and own.dataset and not constant else None
+
+    return _grouped(ranks, key)
+
+
+def _same_samples(
+    ranks: list[int], prints: Mapping[int, Fingerprints], facts: Mapping[int, RankFacts]
+) -> list[list[int]]:
+    """Ranks whose early samples overlap about as much as two shuffles of one data set would."""
+    groups: dict[int, list[int]] = {}
+    holders: dict[int, int] = {}
+    for rank in ranks:
+        if not _varied(prints[rank]):
+            continue
+        own, loader = set(prints[rank].samples), facts[rank].loader
+        for other, shared in Counter(holders[sample] for sample in own & holders.keys()).most_common(1):
+            length = loader.dataset_length if loader.sampling == "whole" else None
+            expected = min(len(own), len(own) * len(prints[other].samples) / (length or 1))
+            if shared >= max(MIN_SHARED_SAMPLES, expected / 2):
+                groups[other].append(rank)
+                break
+        else:
+            if len(groups) < MAX_REFERENCES:
+                groups[rank] = [rank]
+                holders.update(dict.fromkeys(own, rank))
+    return list(groups.values())

@@ -1,0 +1,170 @@
+"""An analysed run: everything that a rule or a figure may look at."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ..records.facts import Counters, RankFacts
+from ..records.meta import RunMeta
+from ..records.phases import COMM, WAIT
+from ..records.steps import Array, Flag, Purpose
+from .rounds import Rounds
+from .timeline import Timeline
+from .totals import Source, Totals
+
+# DDP regroups its buckets once, unseen. More untimed collectives than that are a pattern.
+MAX_UNOBSERVED_STEPS = 2
+# Unsplit time below this share of the run cannot hide a finding.
+NEGLIGIBLE_UNSPLIT = 0.02
+
+_NO_FACTS, _NO_COUNTERS = RankFacts(), Counters()
+
+
+@dataclass(frozen=True)
+class Run:
+    meta: RunMeta
+    steps: int  # all that were recorded
+    warmup: Totals
+    totals: Totals  # after warm-up; the warm-up itself while there is nothing else
+    rounds: Rounds
+    timeline: Timeline
+
+    @property
+    def world_size(self) -> int:
+        return self.meta.world_size
+
+    @property
+    def warmed_up(self) -> bool:
+        return self.totals is not self.warmup
+
+    def facts(self, rank: int = 0) -> RankFacts:
+        return self.meta.ranks.get(rank, _NO_FACTS)
+
+    def counters(self, rank: int = 0) -> Counters:
+        return self.meta.counters.get(rank, _NO_COUNTERS)
+
+    def name(self, label: int) -> str:
+        return self.meta.labels.get(label, "unnamed")
+
+    @cached_property
+    def hosts(self) -> dict[str, list[int]]:
+        hosts: dict[str, list[int]] = {}
+        for rank in sorted(self.meta.ranks):
+            hosts.setdefault(self.meta.ranks[rank].host, []).append(rank)
+        return hosts
+
+    @cached_property
+    def recorded(self) -> Array:
+        """Which ranks have steps."""
+        return self.totals.steps > 0
+
+    @cached_property
+    def phases_ms(self) -> Array:
+        """Means per step, [rank, phase]."""
+        return self.totals.per_step(self.totals.phases_ms)
+
+    @cached_property
+    def step_ms(self) -> float | None:
+        return float(self.totals.phases_ms.sum() / self.totals.steps.sum()) if self.recorded.any() else None
+
+    def share(self, *phases: int) -> float:
+        """The share of all ranks' time that went into `phases`."""
+        return float(self.totals.phases_ms[:, list(phases)].sum() / max(self.totals.phases_ms.sum(), 1e-9))
+
+    def ever(self, flag: int) -> Array:
+        """In how many steps, warm-up included, each rank had `flag`."""
+        return self.warmup.count(flag) + self.totals.count(flag) * self.warmed_up
+
+    def sources(self, *purposes: int) -> dict[int, Source]:
+        return {label: source for label, source in self.totals.sources.items() if source.purpose in purposes}
+
+    @cached_property
+    def rank_samples_per_s(self) -> Array:
+        return 1000 * self.totals.samples / np.maximum(self.totals.phases_ms.sum(axis=1), 1e-9)  # type: ignore[no-any-return]
+
+    @cached_property
+    def ranks_per_replica(self) -> float:
+        """How many ranks share one batch, as under tensor parallelism."""
+        group = self.facts().model.data_group
+        return 1.0 if group is None or self.meta.duplicates.distinct_batches else self.world_size / group[1]
+
+    @cached_property
+    def samples_per_s(self) -> float | None:
+        if not self.recorded.all() or not self.totals.samples.any():
+            return None
+        return float(self.rank_samples_per_s.sum()) / self.ranks_per_replica
+
+    @cached_property
+    def distinct_share(self) -> float:
+        """The share of the samples that no other replica or loader worker repeats."""
+        share = np.ones(self.world_size)
+        for group in self.meta.duplicates.groups:
+            share[list(group)] /= len(group)
+        for rank in self.meta.duplicates.repeated_by_workers:
+            share[rank] /= self.facts(rank).loader.workers or 1
+        return float(share.mean())
+
+    @cached_property
+    def communication_gap(self) -> str | None:
+        """Why comm and wait do not cover all communication, or None where they do."""
+        if self.world_size == 1:
+            return None
+        if not self.recorded.all():
+            return "not every rank sent records, and splitting comm from wait needs them all"
+        for facts in self.meta.ranks.values():
+            if "comm" in facts.unmeasured:
+                return facts.unmeasured["comm"]
+        if self.totals.count(Flag.UNOBSERVED).max() > min(MAX_UNOBSERVED_STEPS, self.totals.job_steps / 2):
+            return "some collectives run where they cannot be timed (compiled graphs, DTensor or other threads)"
+        if self.totals.unsplit_ms.sum() > NEGLIGIBLE_UNSPLIT * self.totals.phases_ms.sum():
+            return "send/recv, and collectives that not every member recorded, cannot be split"
+        return None
+
+    @cached_property
+    def communication_measured(self) -> bool:
+        """Whether comm and wait hold figures. With a gap, those are lower bounds."""
+        if self.communication_gap is None:
+            return True
+        declared = any("comm" in facts.unmeasured for facts in self.meta.ranks.values())
+        return not declared and bool(self.totals.count(Flag.SPLIT).any())
+
+    @property
+    def efficiency(self) -> float | None:
+        return None if self.communication_gap or self.step_ms is None else 1 - self.share(COMM, WAIT)
+
+    @cached_property
+    def reductions_per_step(self) -> float:
+        return float(self.totals.count(Flag.REDUCED).sum() / max(self.totals.steps.sum(), 1))
+
+    @cached_property
+    def gradient_bytes(self) -> int | None:
+        """What one reduction moves; in a single process, what it would move."""
+        moved = sum(source.bytes for source in self.sources(Purpose.GRADIENTS).values())
+        if moved and self.reductions_per_step:
+            return round(moved / (self.reductions_per_step * self.totals.job_steps))
+        return self.facts().model.gradient_bytes or None
+
+    @cached_property
+    def exposed_reduction_ms(self) -> float | None:
+        """How long one reduction holds the job up."""
+        exposed = sum(source.comm_ms for source in self.sources(Purpose.GRADIENTS).values())
+        reductions = self.reductions_per_step * self.totals.job_steps
+        return exposed / reductions if exposed and reductions and self.communication_measured else None
+
+    @cached_property
+    def overlap_ms(self) -> float | None:
+        """How long a reduction has been under way when backward ends, where that is known."""
+        known = [counters.overlap_ms for counters in self.meta.counters.values()]
+        return min((ms for ms in known if ms is not None), default=None)
+
+    @cached_property
+    def bandwidth_bits_per_s(self) -> float | None:
+        """Bits over one link during a whole reduction. An upper bound where `overlap_ms` is None."""
+        if not self.exposed_reduction_ms or not self.gradient_bytes:
+            return None
+        model = self.facts().model
+        members = model.data_group[1] if model.data_group else self.world_size
+        passes = 1 if model.parallelism.startswith("fsdp") else 2  # a reduce-scatter is half an all-reduce
+        link_bytes = passes * self.gradient_bytes * (members - 1) / members
+        return 8000 * link_bytes / (self.exposed_reduction_ms + (self.overlap_ms or 0)) or None

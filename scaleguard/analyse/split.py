@@ -1,0 +1,73 @@
+"""Splits the time that ranks spent in a collective into `comm` and `wait`, from durations alone."""
+
+import numpy as np
+
+from ..records.phases import COMM, WAIT
+from ..records.steps import SYNC, Array, Flag, Purpose, Shape, has
+
+
+def split_points(points: Array) -> tuple[Array, Array]:
+    """Return, for each POINT row, whether all its group's members recorded it, and its `wait`.
+
+    In a symmetric collective the last rank to arrive waits for nobody, so the shortest duration is the
+    transfer. In a rooted one some ranks leave early, so a rank waits until the last one has arrived.
+    """
+    key = points["group"].astype(np.uint64) << np.uint64(32) | points["sequence"]
+    order = np.argsort(key, kind="stable")
+    key = key[order]
+    starts = np.flatnonzero(np.r_[True, key[1:] != key[:-1]])
+    counts = np.diff(np.r_[starts, len(key)])
+    collective = np.empty(len(key), np.intp)
+    collective[order] = np.repeat(np.arange(len(starts)), counts)
+
+    def over_members(reduce: np.ufunc, field: str) -> Array:
+        return reduce.reduceat(points[field][order], starts)[collective]  # type: ignore[no-any-return]
+
+    shape, ms = points["shape"], points["ms"]
+    matched = (counts[collective] == points["members"]) & (shape != Shape.PAIR)
+    matched &= over_members(np.minimum, "shape") == over_members(np.maximum, "shape")
+    until_last = over_members(np.maximum, "arrival_ms") - points["arrival_ms"]
+    by_arrival = (shape == Shape.ROOTED) & ~np.isnan(until_last)
+    wait = np.where(by_arrival, np.minimum(until_last, ms), ms - over_members(np.minimum, "ms"))
+    return matched, np.where(matched, wait, 0)
+
+
+def book_points(rows: Array, points: Array, row: Array, rank: Array) -> Array:
+    """Add each point's time to `rows[row, rank]`, and return the SYNC rows.
+
+    A point that could not be matched goes back into the phase around it.
+    """
+    if not len(points):
+        return np.zeros(0, SYNC)
+    matched, wait = split_points(points)
+    comm = np.where(matched, points["ms"] - wait, 0)
+    cell = row * rows.shape[1] + rank
+
+    def by_cell(values: Array) -> Array:
+        return np.bincount(cell, values, rows.size).reshape(rows.shape)
+
+    in_tail = points["in_tail"] != 0
+    for phase, values in ((COMM, comm), (WAIT, wait)):
+        rows["phases"][..., phase] = by_cell(values)
+        rows["tail"][..., phase] = by_cell(values * in_tail)
+    rows["gradient_comm"] = by_cell(comm * (points["purpose"] == Purpose.GRADIENTS))
+    rows["extra_comm"] = by_cell(comm * (points["purpose"] == Purpose.EXTRA))
+    rows["flags"][by_cell(matched) > 0] |= Flag.SPLIT
+    if not matched.all():
+        unsplit = points["ms"] * ~matched
+        rows["unsplit"] = by_cell(unsplit)
+        np.add.at(rows["phases"], (row, rank, points["phase"]), unsplit)
+        np.add.at(rows["tail"], (row, rank, points["phase"]), unsplit * in_tail)
+    return _by_source(points, comm, row, has(rows, Flag.PRESENT).sum(axis=1))
+
+
+def _by_source(points: Array, comm: Array, row: Array, ranks_by_row: Array) -> Array:
+    key = row.astype(np.uint64) << np.uint64(32) | points["label"]
+    _, first, source = np.unique(key, return_index=True, return_inverse=True)
+    syncs = np.zeros(len(first), SYNC)
+    syncs["row"] = row[first]
+    syncs["label"] = points["label"][first]
+    syncs["purpose"] = points["purpose"][first]
+    for field, values in (("calls", None), ("bytes", points["bytes"]), ("comm_ms", comm)):
+        syncs[field] = np.bincount(source, values) / ranks_by_row[row[first]]
+    return syncs

@@ -1,0 +1,31 @@
+"""The `scaleguard` command: one module for each subcommand. Heavy imports wait until a command runs."""
+
+import sys
+
+import typer
+
+from ..errors import ScaleGuardError
+from ..records.wording import printable
+from .explain import explain
+from .report import report
+
+# 1 is kept for a check that the user asked for and that failed, so that CI can tell the two apart.
+BAD_INPUT = 2
+
+app = typer.Typer(
+    help="Says why a PyTorch job doesn't scale, whose fault it is, and what the fix would gain.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (report, explain):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="scaleguard")
+    except ScaleGuardError as error:
+        print(f"scaleguard: {printable(str(error))}", file=sys.stderr)
+        sys.exit(BAD_INPUT)

@@ -1,0 +1,1 @@
+"""Stage 4: turn an analysed run into findings and a report."""

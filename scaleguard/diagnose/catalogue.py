@@ -1,0 +1,50 @@
+"""Finds the built-in rules, and writes each one's page from the rule itself."""
+
+import difflib
+import importlib
+import pkgutil
+from functools import cache
+
+from ..errors import ScaleGuardError
+from . import rules
+from .rule import Rule
+
+
+@cache
+def built_in_rules() -> dict[str, Rule]:
+    found: dict[str, Rule] = {}
+    for entry in pkgutil.iter_modules(rules.__path__):
+        module = importlib.import_module(f"{rules.__name__}.{entry.name}")
+        for value in vars(module).values():
+            if isinstance(value, type) and issubclass(value, Rule) and value.__module__ == module.__name__:
+                found[value.name] = value()
+    return dict(sorted(found.items()))
+
+
+def no_such_rule(name: str) -> str:
+    close = difflib.get_close_matches(name, built_in_rules(), 1)
+    return f"there is no rule {name!r}; " + (f"did you mean {close[0]!r}?" if close else "see `scaleguard explain`")
+
+
+def page(name: str) -> str:
+    """A rule's page, in Markdown."""
+    rule = built_in_rules().get(name)
+    if rule is None:
+        raise ScaleGuardError(no_such_rule(name))
+    sections = {
+        "What it detects": rule.detects,
+        "Why it matters": rule.matters,
+        "Fix": rule.fix,
+        "Known false alarms": rule.false_alarms,
+        "Not yet seen on hardware": rule.unseen_on_hardware,
+    }
+    return "\n\n".join([f"## {name}", *(f"**{title}.** {text}" for title, text in sections.items() if text)])
+
+
+def reference() -> str:
+    """docs/rules.md."""
+    opening = (
+        "# Rules\n\n`make docs` generates this page from the rules. `scaleguard explain RULE` prints one entry, "
+        "and [Options](options.md) says how to ignore a rule, change its thresholds or add your own."
+    )
+    return "\n\n".join([opening, *map(page, built_in_rules())]) + "\n"

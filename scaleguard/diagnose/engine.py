@@ -1,0 +1,96 @@
+"""Runs the rules over a run, grades what they find and puts it in order."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ..analyse.run import Run
+from ..records.report import SEVERITIES, Finding, Severity
+from .catalogue import built_in_rules
+from .rule import Cause, Rule, Stage
+
+THRESHOLDS: dict[Severity, float] = {"info": 0.05, "warning": 0.10, "critical": 0.30}
+
+Failed = Callable[[str, Exception], None]
+
+
+def find_causes(run: Run, failed: Failed, own_rules: Sequence[Rule] = ()) -> list[Finding]:
+    """All findings, worst first. A rule that raises goes to `failed` and costs only its own findings."""
+    causes: list[Finding] = list(run.meta.recorded)
+    changes: list[Finding] = []
+    replayed = run
+    for rule in sorted([*built_in_rules().values(), *own_rules], key=lambda rule: rule.stage):
+        is_change = rule.stage == Stage.CHANGE
+        try:
+            for cause in list(rule.check(run if is_change else replayed)):
+                if finding := grade(rule.name, cause, run.meta.thresholds):
+                    (changes if is_change else causes).append(finding)
+                    # An ignored rule still takes its time, or a general rule would report it instead.
+                    if isinstance(cause, Cause) and cause.removed is not None:
+                        replayed = replace(replayed, rounds=replayed.rounds.without(cause.removed))
+        except Exception as error:
+            failed(rule.name, error)
+    findings = [finding for finding in causes if finding.rule not in run.meta.ignore]
+    findings += [_behind_its_cause(change, findings) for change in changes if change.rule not in run.meta.ignore]
+    return sorted(findings, key=_badness, reverse=True)
+
+
+def grade(rule: str, cause: Cause | Finding, thresholds: Mapping[str, float]) -> Finding | None:
+    """`cause` with its severity, or None where it costs too little to mention."""
+    if isinstance(cause, Finding):
+        # Through JSON and back, so that a user's rule cannot put in the report what could not be written.
+        return msgspec.json.decode(msgspec.json.encode(cause, enc_hook=_plain), type=Finding)
+    limits = [thresholds.get(f"{rule}.{name}", thresholds.get(name, limit)) for name, limit in THRESHOLDS.items()]
+    cost = None if cause.cost is None else min(max(float(cause.cost), 0.0), 1.0)
+    level = max((index for index, limit in enumerate(limits) if cost is not None and cost >= limit), default=-1)
+    if cause.sustained is not None and cause.sustained < min(limits[1:]):
+        level = min(level, 0)
+    if cause.at_least:
+        level = max(level, SEVERITIES.index(cause.at_least))
+    if level < 0:
+        return None
+    return Finding(
+        rule=rule,
+        severity=SEVERITIES[level],
+        ranks=sorted(map(int, cause.ranks)),
+        phase=cause.phase,
+        cost=None if cost is None else round(cost, 4),
+        message=cause.message,
+        evidence=_rounded(cause.evidence),
+        fix=cause.fix,
+    )
+
+
+def _badness(finding: Finding) -> tuple[int, float]:
+    # A mistake that cannot be priced may cost anything, so it leads its severity; mere information trails.
+    unpriced = 0.0 if finding.severity == "info" else math.inf
+    return SEVERITIES.index(finding.severity), unpriced if finding.cost is None else finding.cost
+
+
+def _behind_its_cause(change: Finding, causes: list[Finding]) -> Finding:
+    """A change and its cause are the same lost time, so the change never ranks above the cause."""
+    related = [c for c in causes if c.cost and c.phase == change.phase and set(c.ranks) <= set(change.ranks or c.ranks)]
+    cause = max(related, key=_badness, default=None)
+    if cause is None or _badness(change) <= _badness(cause) or (cause.cost or 0) < (change.cost or 0) / 2:
+        return change
+    return msgspec.structs.replace(change, severity=cause.severity, cost=cause.cost)
+
+
+def _plain(value: object) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _rounded(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_rounded(item) for item in value]
+    if isinstance(value, float):
+        return float(f"{value:.5g}") if math.isfinite(value) else None
+    return value

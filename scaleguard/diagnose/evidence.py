@@ -1,0 +1,81 @@
+"""Readings of a run that several rules need."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..analyse.run import Run
+from ..records import wording
+from ..records.phases import COMM, WAIT
+from ..records.steps import Array
+
+# From here on nvidia-smi looks "fully busy" to a user, and comm plus wait is "high".
+BUSY_GPU, HIGH_SYNC = 0.8, 0.2
+
+
+def slowest_span(run: Run, ranks: Sequence[int], peers: Sequence[int] = ()) -> tuple[str, float] | None:
+    """The callback, logger or handler in which `ranks` spend most beyond `peers`, and their ms a step in it."""
+    best, best_lead = None, 0.0
+    for label, sums in run.totals.spans_ms.items():
+        means = run.totals.per_step(sums)
+        own = float(means[list(ranks)].mean())
+        if (lead := own - (float(means[list(peers)].mean()) if peers else 0)) > best_lead:
+            best, best_lead = (run.name(label), own), lead
+    return best
+
+
+def busy_gpu_note(run: Run) -> str:
+    """A sentence for those who take a busy GPU as proof that nothing is waiting."""
+    readings = [c.gpu.utilisation for c in run.meta.counters.values() if c.gpu and c.gpu.samples]
+    if not readings or np.mean(readings) < BUSY_GPU or run.share(COMM, WAIT) < HIGH_SYNC:
+        return ""
+    return (
+        f" The GPUs read {wording.percent(float(np.mean(readings)))} busy all the same: "
+        "waiting in a collective counts as utilisation."
+    )
+
+
+def run_queue_share(run: Run) -> Array:
+    """By rank, the share of time in which the training thread was ready to run and had no core."""
+    share = np.zeros(run.world_size)
+    for rank, counters in run.meta.counters.items():
+        if counters.seconds:
+            share[rank] = min(counters.run_queue_s / counters.seconds, 1)
+    return share
+
+
+def main_phase(run: Run, removed: Array) -> int:
+    """The phase that holds most of `removed`, which is [round, rank, phase]."""
+    return int(run.rounds.per_step(removed).sum(axis=0).argmax())
+
+
+def main_ranks(per_rank: Array) -> list[int]:
+    """The ranks that hold a real part of `per_rank`: at least a third of what the worst one does."""
+    return np.flatnonzero(per_rank >= per_rank.max() / 3).tolist()  # type: ignore[no-any-return]
+
+
+def mask(run: Run, ranks: Sequence[int]) -> Array:
+    chosen = np.zeros(run.world_size, bool)
+    chosen[list(ranks)] = True
+    return chosen
+
+
+def lead_over_peers(run: Run, ranks: Sequence[int], phases: list[int]) -> Array:
+    """[round, rank]: how much longer `ranks` spend in `phases` than the others do. Needs at least one other."""
+    values, chosen = run.rounds.of(phases), mask(run, ranks)
+    return np.maximum(values - values[:, ~chosen].mean(axis=1, keepdims=True), 0) * chosen  # type: ignore[no-any-return]
+
+
+def largest_spikes(run: Run, phases: list[int], share: Array) -> Array:
+    """[round, rank]: time in `phases` above each rank's usual, in the `share` of its rounds where it is highest.
+
+    This is the most that an event which hit that share of a rank's rounds can have cost.
+    """
+    rounds = run.rounds
+    values = rounds.of(phases) / rounds.steps[:, None]
+    order = np.argsort(-values, axis=0)
+    weight = rounds.weight[order] / rounds.weight.sum()
+    hit = np.zeros(values.shape, bool)
+    np.put_along_axis(hit, order, np.cumsum(weight, axis=0) - weight < share - 1e-9, axis=0)
+    usual = np.sort(values, axis=0)[len(values) // 10]
+    return np.maximum(values - usual, 0) * hit * rounds.steps[:, None]  # type: ignore[no-any-return]

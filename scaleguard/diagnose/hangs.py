@@ -1,0 +1,145 @@
+"""Explains a hang from where each rank is."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+import msgspec
+
+from ..records import wording
+from ..records.packet import Status
+from ..records.report import Finding
+
+# Groups of equal stacks that a finding keeps.
+MAX_STACKS = 8
+
+
+def explain_hang(statuses: Mapping[int, Status], silent: Sequence[int], hosts: Mapping[int, str]) -> Finding:
+    """`statuses` holds the ranks that still answer; `silent` are those that did and no longer do."""
+    live = {rank: status for rank, status in sorted(statuses.items()) if not status.finished}
+    finished = [rank for rank, status in statuses.items() if status.finished]
+    waiting = _waiting(live)
+    elsewhere = [rank for rank in live if rank not in waiting]
+
+    def named(ranks: Sequence[int]) -> str:
+        places = wording.listed(dict.fromkeys(hosts[rank] for rank in ranks if rank in hosts))
+        return wording.sentence(wording.ranks(ranks)) + (f" ({places})" if places else "")
+
+    culprits: Sequence[int] = []
+    phase = None
+    if silent:
+        kind, culprits = "silent", silent
+        cause = f"{named(silent)} stopped answering: dead, frozen, or in native code that holds the GIL."
+        fix = "Look at that machine's logs for a crash or an out-of-memory kill; `py-spy dump` shows a frozen process."
+    elif finished or (not elsewhere and _unequal_batches(live)):
+        kind = "batch-counts"
+        culprits = finished or _fewest_batches(live)
+        cause = f"The ranks have different batch counts: r{named(culprits)[1:]} ran out first."
+        fix = "Give every rank the same number of batches (DistributedSampler, drop_last, a fixed epoch length), or use Join."
+    elif elsewhere and waiting:
+        kind, culprits, phase = "stuck-rank", elsewhere, live[elsewhere[0]].phase
+        place = "loader" if phase == "data" else "code"
+        cause = f"{named(elsewhere)} {wording.agree(elsewhere, 'is stuck in its', 'are stuck in their')} own {place}."
+        fix = "Start from the innermost frames of that rank's stack."
+    elif elsewhere:
+        kind, phase = "stuck-everywhere", live[elsewhere[0]].phase
+        cause = "No rank is seen waiting in a collective."
+        fix = "Start from the stacks. On GPUs, a kernel or a collective that never ends looks like this too."
+    elif len(groups := _grouped(live, lambda status: (status.collective, status.group, status.enqueued))) > 1:
+        kind = "different-collectives"
+        # With a clear majority, the few that went elsewhere are the ones to look at.
+        if 2 * len(groups[0]) > len(live):
+            culprits = [rank for group in groups[1:] for rank in group]
+        cause = "The ranks are in different collectives, so none can finish."
+        fix = "Make every rank call the same collectives in the same order: look for a sync under `if rank == 0`."
+    else:
+        kind, phase = "same-collective", "comm"
+        cause = "All ranks are in the same collective, which points at the network."
+        fix = "Check the links between the hosts (`scaleguard probe`), firewalls, and NCCL_DEBUG=INFO."
+    idle_s = min((status.idle_s for status in live.values()), default=0)
+    places = [_place(ranks, live[ranks[0]], ranks[0] in waiting) for ranks in _grouped(live, _position)]
+    return Finding(
+        rule="hang",
+        severity="critical",
+        ranks=sorted(culprits),
+        phase=phase,
+        message=" ".join([f"No progress for {idle_s:.0f} s.", cause, *places[: wording.MAX_LISTED]]),
+        evidence={
+            "kind": kind,
+            "idle_s": round(idle_s, 1),
+            "waiting": sorted(waiting),
+            "elsewhere": elsewhere,
+            "silent": list(silent),
+            "finished": finished,
+            "positions": [
+                {"ranks": ranks, "step": s.step, "phase": s.phase, "collective": s.collective}
+                for ranks in _grouped(live, _position)
+                for s in [live[ranks[0]]]
+            ],
+            "stacks": _stacks(live, culprits),
+        },
+        fix=fix,
+    )
+
+
+def explain_alone(rank: int, status: Status, why: str, blames_lead: bool) -> Finding:
+    """A hang as one rank sees it when rank 0 cannot be asked. `why` says what became of rank 0."""
+    return Finding(
+        rule="hang",
+        severity="critical",
+        ranks=[0] if blames_lead else [],
+        message=f"No progress for {status.idle_s:.0f} s, and {why}. {_place([rank], status, bool(status.collective))}",
+        evidence={"kind": "no-lead", "idle_s": round(status.idle_s, 1), "stacks": _stacks({rank: status}, [])},
+        fix="Look at rank 0's machine and logs first, then compare the other ranks' hang files.",
+    )
+
+
+def resumed(hang: Finding, after_s: float) -> Finding:
+    """What is left of a hang's finding once the job moves again."""
+    return msgspec.structs.replace(
+        hang,
+        severity="info",
+        message=f"Progress resumed after {after_s:.0f} s. While it was stuck: {hang.message}",
+        evidence=hang.evidence | {"resumed_after_s": round(after_s, 1)},
+    )
+
+
+def _position(status: Status) -> Hashable:
+    return status.step, status.phase, status.collective
+
+
+def _grouped(statuses: Mapping[int, Status], key: Callable[[Status], Hashable]) -> list[list[int]]:
+    groups: dict[Hashable, list[int]] = {}
+    for rank, status in statuses.items():
+        groups.setdefault(key(status), []).append(rank)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def _waiting(live: Mapping[int, Status]) -> set[int]:
+    """Ranks inside a collective, or ahead in their count of them: a GPU's host runs on past the call."""
+    behind = min((status.enqueued for status in live.values() if status.enqueued is not None), default=0)
+    return {
+        rank
+        for rank, status in live.items()
+        if status.collective or (status.runs_ahead and (status.enqueued or 0) > behind)
+    }
+
+
+def _unequal_batches(live: Mapping[int, Status]) -> bool:
+    return len({(status.epoch, status.step) for status in live.values()}) > 1 and bool(_fewest_batches(live))
+
+
+def _fewest_batches(live: Mapping[int, Status]) -> list[int]:
+    """Ranks that have left an epoch in which others still have batches."""
+    earliest = min(status.epoch for status in live.values())
+    return [rank for rank, status in live.items() if status.epoch > earliest]
+
+
+def _place(ranks: Sequence[int], status: Status, waiting: bool) -> str:
+    doing = f"{wording.agree(ranks, 'is', 'are')} in {status.phase}"
+    if waiting:
+        doing = f"{wording.agree(ranks, 'waits')} in {status.collective or 'a collective'}, during {status.phase}"
+    return f"{wording.sentence(wording.ranks(ranks))} {doing}, at step {status.step:,}."
+
+
+def _stacks(live: Mapping[int, Status], first: Sequence[int]) -> list[dict[str, object]]:
+    groups = sorted(_grouped(live, lambda status: status.stack), key=lambda ranks: ranks[0] not in first)
+    return [{"ranks": ranks, "frames": list(live[ranks[0]].stack)} for ranks in groups[:MAX_STACKS]]

@@ -1,0 +1,126 @@
+"""Makes the report of an analysed run: its figures, its findings and the verdict."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..analyse.run import Run
+from ..records import wording
+from ..records.phases import PHASES
+from ..records.report import Finding, RankReport, Report
+from ..records.steps import Flag
+from .engine import Failed, find_causes
+from .rule import Rule, timed
+
+NO_MODEL = (
+    "the model was never seen being called, so this time is in `other`. "
+    "Pass the module that the step calls: attach(trainer, model=model)"
+)
+NO_BATCH_SIZE = "the batch size was not found in the batches; pass the batch_size option"
+
+
+def make_report(
+    run: Run,
+    *,
+    own_rules: Sequence[Rule] = (),
+    notes: Sequence[str] = (),
+    run_dir: str | None = None,
+    failed: Failed | None = None,
+) -> Report:
+    broken: list[str] = []
+
+    def note_failure(rule: str, error: Exception) -> None:
+        broken.append(f"The rule {rule} failed and was skipped: {type(error).__name__}: {error}")
+        if failed:
+            failed(rule, error)
+
+    findings = find_causes(run, note_failure, own_rules)
+    unmeasured = _unmeasured(run)
+    healthy, verdict = _verdict(run, findings, bool(broken))
+    notes = [*notes, *broken]
+    if run.steps and not run.warmed_up:
+        notes.append("The run has no steps after warm-up, so the figures are those of the warm-up.")
+    if run.communication_gap and run.communication_measured:
+        notes.append(f"comm and wait are incomplete: {run.communication_gap}.")
+    if ignored := run.meta.ignore:
+        notes.append(f"Ignored rules: {', '.join(ignored)}.")
+    samples_per_s, bandwidth = run.samples_per_s, run.bandwidth_bits_per_s
+    return Report(
+        verdict=verdict,
+        healthy=healthy,
+        world_size=run.world_size,
+        steps=run.steps,
+        warmup_steps=round(run.warmup.job_steps) if run.warmed_up else 0,
+        step_ms=_figure(run.step_ms),
+        samples_per_s=_figure(samples_per_s),
+        distinct_samples_per_s=_figure(samples_per_s and samples_per_s * run.distinct_share),
+        efficiency=_figure(run.efficiency),
+        gradient_bytes=run.gradient_bytes,
+        bandwidth_bits_per_s=_figure(bandwidth),
+        bandwidth_is_upper_bound=bandwidth is not None and run.overlap_ms is None,
+        ranks=_ranks(run, unmeasured),
+        findings=findings,
+        unmeasured=unmeasured,
+        notes=notes,
+        run_dir=run_dir,
+    )
+
+
+def _figure(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.6g}")
+
+
+def _unmeasured(run: Run) -> dict[str, str]:
+    reasons = {phase: why for facts in run.meta.ranks.values() for phase, why in facts.unmeasured.items()}
+    if run.communication_measured:
+        reasons.pop("comm", None)
+    elif run.steps:
+        reasons["comm"] = reasons["wait"] = run.communication_gap or ""
+    steps = run.totals.steps.sum()
+    if steps and run.totals.count(Flag.NO_FORWARD).sum() == steps:
+        reasons["forward"] = reasons["to_device"] = NO_MODEL
+    if steps and not run.totals.samples.any():
+        reasons["samples_per_s"] = NO_BATCH_SIZE
+    return reasons
+
+
+def _ranks(run: Run, unmeasured: dict[str, str]) -> list[RankReport]:
+    nulls = dict.fromkeys(phase for phase in PHASES if phase in unmeasured)
+    columns = np.round(run.phases_ms, 3), run.ever(Flag.PRESENT), np.round(run.rank_samples_per_s, 3)
+    return [
+        RankReport(
+            rank=rank,
+            host=run.meta.ranks[rank].host if rank in run.meta.ranks else None,
+            phases_ms=dict(zip(PHASES, means, strict=True)) | nulls if any(means) else dict.fromkeys(PHASES),
+            steps=round(steps),
+            samples_per_s=samples_per_s or None,
+        )
+        for rank, (means, steps, samples_per_s) in enumerate(zip(*(c.tolist() for c in columns), strict=True))
+    ]
+
+
+def headline(finding: Finding) -> str:
+    """ "straggler on rank 1, in backward, costs 45% of the run"."""
+    text = finding.rule
+    if finding.ranks:
+        text += f" on {wording.ranks(finding.ranks)}"
+    if finding.phase:
+        text += f", in {finding.phase}"
+    if finding.cost is not None:
+        text += f"{',' if finding.phase else ''} costs {wording.percent(finding.cost)} of the run"
+    return text
+
+
+def _verdict(run: Run, findings: list[Finding], rules_failed: bool) -> tuple[bool | None, str]:
+    if serious := [finding for finding in findings if finding.severity != "info"]:
+        more = f" ({wording.count(len(serious) - 1, 'more problem')} below)" if len(serious) > 1 else ""
+        return False, f"{serious[0].severity.capitalize()}: {headline(serious[0])}{more}."
+    if run.communication_gap and run.steps:
+        return None, f"No fault found, but communication was not fully measured: {run.communication_gap}."
+    if not timed(run):
+        return None, f"Too short to judge: {wording.count(run.steps, 'step')} recorded."
+    if rules_failed:
+        return None, "No fault found, but a rule failed."
+    if any(finding.cost for finding in findings):
+        return True, "Healthy: no lasting fault, only the smaller points below."
+    return True, "Healthy: nothing is holding this job back."

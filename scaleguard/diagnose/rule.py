@@ -1,0 +1,101 @@
+"""What a rule is, and what it hands back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, ClassVar
+
+from ..analyse.rounds import Rounds
+from ..analyse.run import Run
+from ..records import wording
+from ..records.report import Finding, Severity
+from ..records.steps import Array
+
+# With fewer rounds than this, one hiccup looks like a pattern.
+MIN_ROUNDS = 4
+# Handing over a batch or calling a callback takes up to this long per step however well it is done.
+FLOOR_MS = 1.0
+
+
+class Stage(IntEnum):
+    """Rules run in this order, each on the rounds with the earlier causes replayed away."""
+
+    SETUP = 0  # facts alone
+    SPECIFIC = 1  # a named mechanism
+    CONTENTION = 2
+    STRAGGLER = 3
+    PHASE = 4  # one phase, whoever is in it
+    REMAINDER = 5
+    CHANGE = 6  # sees the run as measured, and stands beside its cause
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cause:
+    """A finding before it is graded."""
+
+    message: str
+    fix: str
+    ranks: Sequence[int] = ()
+    phase: str | None = None
+    evidence: dict[str, Any] = field(default_factory=dict)
+    cost: float | None = None
+    sustained: float | None = None  # the cost without one-off spikes; a warning needs this much
+    at_least: Severity | None = None  # for a setup that is wrong whatever it costs
+    removed: Array | None = None  # [round, rank, phase]: the time this cause takes from later rules
+
+
+class Rule(ABC):
+    """One cause of poor scaling. Subclass it and pass an instance in the `rules` option.
+
+    `check` runs every few seconds on rank 0, off the training thread. The texts make the rule's page.
+    """
+
+    name: ClassVar[str]
+    detects: ClassVar[str] = ""
+    matters: ClassVar[str] = ""
+    fix: ClassVar[str] = ""
+    false_alarms: ClassVar[str] = ""
+    unseen_on_hardware: ClassVar[str] = ""  # the part, if any, that was tested on simulated facts only
+    stage: ClassVar[Stage] = Stage.SETUP
+    immediate: ClassVar[bool] = False  # said at first sight, rather than once it has lasted
+
+    @abstractmethod
+    def check(self, run: Run) -> Iterable[Finding | Cause]:
+        """Yield what is wrong with `run`, if anything."""
+
+
+def timed(run: Run) -> bool:
+    """Whether there are enough rounds to draw conclusions from timings."""
+    return len(run.rounds) >= MIN_ROUNDS and run.rounds.step_ms > 0
+
+
+def hiccups(rounds: Rounds) -> int:
+    """How many of the worst rounds a busy machine could account for."""
+    return 1 + len(rounds) // 25
+
+
+def host_name(run: Run, rank: int) -> str:
+    facts = run.facts(rank)
+    return f"{facts.host} on {facts.node}" if facts.node else facts.host
+
+
+def who(run: Run, ranks: Sequence[int]) -> str:
+    """ "Rank 3 (node-b)", to open a sentence."""
+    hosts = wording.listed(dict.fromkeys(name for rank in ranks if (name := host_name(run, rank))))
+    return wording.sentence(wording.ranks(ranks)) + (f" ({hosts})" if hosts else "")
+
+
+def culprits(run: Run, ranks: Iterable[int]) -> list[int]:
+    """`ranks` as a finding lists them: none, where they are the whole job."""
+    found = sorted(map(int, ranks))
+    return [] if len(found) == run.world_size else found
+
+
+def where(run: Run, ranks: Sequence[int]) -> str:
+    """ " on rank 3 (node-b)", or nothing where `ranks` are the whole job."""
+    return f" on r{who(run, ranks)[1:]}" if culprits(run, ranks) else ""
+
+
+def costs(cost: float) -> str:
+    return f"That costs {wording.percent(cost)} of this run."

@@ -1,0 +1,43 @@
+"""Gradients are reduced on micro-batches that do not step."""
+
+from collections.abc import Iterator
+
+from ...analyse.run import Run
+from ...records import wording
+from ...records.phases import COMM
+from ...records.steps import Flag
+from ..rule import Cause, Rule, Stage, costs, timed
+
+# Accumulating over two steps gives 2. A GradScaler that skips now and then stays well below this.
+MIN_REDUCTIONS_PER_UPDATE = 1.6
+MIN_UPDATES = 2
+
+
+class RedundantSync(Rule):
+    name = "redundant-sync"
+    stage = Stage.SPECIFIC
+    detects = "Gradients are reduced on micro-batches after which the optimizer does not step."
+    matters = "Accumulation is meant to save those reductions. Here the job pays for all of them."
+    fix = "Run forward and backward of those micro-batches under `model.no_sync()`."
+    false_alarms = "FSDP jobs that reduce on every micro-batch on purpose, to save memory."
+
+    def check(self, run: Run) -> Iterator[Cause]:
+        reductions, updates = (float(run.totals.count(flag).mean()) for flag in (Flag.REDUCED, Flag.UPDATED))
+        if not timed(run) or updates < MIN_UPDATES or reductions < MIN_REDUCTIONS_PER_UPDATE * updates:
+            return
+        rounds = run.rounds
+        cost = rounds.price(rounds.redundant_comm)
+        sharded = run.facts().model.parallelism == "fsdp2"
+        yield Cause(
+            phase="comm",
+            cost=cost,
+            at_least="warning",
+            message=f"Gradients are reduced {reductions / updates:.1f} times per optimizer step, "
+            f"{wording.size(run.gradient_bytes or 0)} each time, where once would do. {costs(cost)}",
+            evidence={"reductions": round(reductions), "optimizer_steps": round(updates)},
+            fix="Call model.set_requires_gradient_sync(False) on micro-batches that don't step."
+            if sharded
+            else "Run forward and backward under model.no_sync() on micro-batches that don't step (Lightning: "
+            "accumulate_grad_batches does it; Ignite's gradient_accumulation_steps does not).",
+            removed=rounds.in_phases(rounds.redundant_comm, [COMM]),
+        )

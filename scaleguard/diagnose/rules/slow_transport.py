@@ -1,0 +1,113 @@
+"""Gradients take a slower road than the hosts offer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ...analyse.run import Run
+from ...records import wording
+from ...records.phases import COMM
+from ...records.report import Severity
+from ..rule import Cause, Rule, Stage, costs, culprits, timed, where
+
+# NCCL takes tens of megabytes of /dev/shm per local rank. Docker's default is 64 MiB in all.
+MIN_SHM_BYTES = 256 * 2**20
+# Less traffic than this is logging and heartbeats, not gradients.
+MIN_TRAFFIC_BYTES = 10 * 2**20
+# An interface must be rated this many times faster to be worth moving to.
+FASTER = 2.0
+# With less comm than this, a slower transport does this job no harm.
+HARMLESS = 0.05
+
+
+@dataclass(frozen=True)
+class _Detour:
+    kind: str
+    what: str
+    fix: str
+    removable: float = 1.0  # the share of comm that the better road would save, at most
+
+
+class SlowTransport(Rule):
+    name = "slow-transport"
+    stage = Stage.SPECIFIC
+    detects = (
+        "gloo carries GPU gradients; a host has an active RDMA port but the traffic goes over sockets; the traffic "
+        "uses a slower physical interface than the host has; or `/dev/shm` is too small for NCCL. The cost is the "
+        "comm that the faster road could save at most."
+    )
+    matters = "These fall back silently, and can be ten times slower than the hardware allows."
+    fix = "Use NCCL; install the RDMA user libraries; name the fast interface and route over it; enlarge `/dev/shm`."
+    false_alarms = (
+        "A faster interface that does not reach the other hosts, and traffic of other programs, which the "
+        "interface counters include."
+    )
+    unseen_on_hardware = "All of it."
+
+    def check(self, run: Run) -> Iterator[Cause]:
+        if run.world_size == 1:
+            return
+        found: dict[str, tuple[_Detour, list[int]]] = {}
+        for rank in sorted(run.meta.ranks):
+            for detour in _detours(run, rank):
+                found.setdefault(detour.kind, (detour, []))[1].append(rank)
+        if not found:
+            return
+        rounds, cost, removed = run.rounds, None, None
+        severity: Severity = "warning"
+        if timed(run) and run.communication_measured:
+            saved = rounds.phases[..., COMM] * max(detour.removable for detour, _ in found.values())
+            cost, removed = rounds.price(saved), rounds.in_phases(rounds.phases[..., COMM], [COMM])
+            if cost < HARMLESS and not found.keys() & {"gloo", "shm"}:
+                severity = "info"
+        said = [f"{detour.what}{where(run, ranks)}." for detour, ranks in found.values()]
+        yield Cause(
+            ranks=culprits(run, {rank for _, ranks in found.values() for rank in ranks}),
+            phase="comm",
+            cost=cost,
+            at_least=severity,
+            message=" ".join([*said, costs(cost)] if cost else said),
+            evidence={"kinds": list(found)},
+            fix=" ".join(detour.fix for detour, _ in found.values()),
+            removed=removed,
+        )
+
+
+def _detours(run: Run, rank: int) -> Iterator[_Detour]:
+    facts, counters = run.facts(rank), run.counters(rank)
+    machine, on_gpu = facts.machine, facts.device.kind == "cuda"
+    nccl = on_gpu and "nccl" in (facts.backend or "")
+    if on_gpu and facts.backend == "gloo":
+        yield _Detour("gloo", "gloo carries GPU gradients through host memory", "Use the nccl backend.")
+    if nccl and len(run.hosts[facts.host]) > 1 and (machine.shm_bytes or MIN_SHM_BYTES) < MIN_SHM_BYTES:
+        yield _Detour(
+            "shm",
+            f"/dev/shm holds only {wording.size(machine.shm_bytes or 0)}, too little for NCCL's buffers",
+            "Enlarge /dev/shm (docker --shm-size=1g, or a Kubernetes emptyDir with medium: Memory).",
+        )
+    physical = {interface.name: interface for interface in machine.interfaces if interface.physical}
+    sent = {name: bytes_ for name, bytes_ in counters.sent_bytes.items() if name != "lo"}
+    if len(run.hosts) == 1 or not sent or max(sent.values()) < MIN_TRAFFIC_BYTES:
+        return
+    if (counters.rdma_sent_bytes or 0) >= max(sent.values()) / 10:
+        return
+    busiest = max(sent, key=lambda name: (name in physical and sent[name] >= MIN_TRAFFIC_BYTES, sent[name]))
+    if nccl and machine.rdma_devices and (counters.rdma_sent_bytes is not None or counters.verbs_loaded is False):
+        if facts.environment.get("NCCL_IB_DISABLE", "0") != "0":
+            fix = "Unset NCCL_IB_DISABLE."
+        elif counters.verbs_loaded is False:
+            fix = "Install the RDMA user libraries (rdma-core, libibverbs) in the image."
+        else:
+            fix = "Run once with NCCL_DEBUG=INFO to see why NCCL chose sockets; check NCCL_IB_HCA and /dev/infiniband."
+        idle = wording.listed(machine.rdma_devices)
+        yield _Detour("rdma", f"Traffic goes over sockets on {busiest} while RDMA ({idle}) is idle", fix)
+    elif busiest in physical and (rated := physical[busiest].rated_bits_per_s):
+        best = max(physical.values(), key=lambda interface: interface.rated_bits_per_s or 0)
+        if (best_rated := best.rated_bits_per_s or 0) >= FASTER * rated:
+            yield _Detour(
+                "interface",
+                f"Traffic leaves by {busiest} ({wording.rate(rated)}) although {best.name} is rated "
+                f"{wording.rate(best_rated)}",
+                f"Set {'NCCL' if nccl else 'GLOO'}_SOCKET_IFNAME={best.name}, and check that the route to the other "
+                "hosts uses it.",
+                1 - rated / best_rated,
+            )

@@ -1,0 +1,166 @@
+"""The same rank is late, step after step."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...analyse.rounds import Rounds
+from ...analyse.run import Run
+from ...records import wording
+from ...records.phases import ASIDE, CALLBACKS, CHECKPOINT, COMPUTE, DATA, OTHER, PHASES, TO_DEVICE, VALIDATION, WAIT
+from ...records.steps import Array
+from ..evidence import busy_gpu_note, slowest_span
+from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, hiccups, timed, who
+
+# Phases that one fault slows together, such as a slow device, and that so make one finding.
+FAMILIES = (COMPUTE, [DATA], [TO_DEVICE], [CALLBACKS], [VALIDATION], [CHECKPOINT], [OTHER])
+# A lead smaller than this share of the step cannot be worth a finding.
+MIN_LEAD = 0.03
+# Late in this share of rounds is a habit. Less needs more rounds to tell from chance: see MIN_Z.
+ALWAYS, MOSTLY = 0.9, 0.7
+MIN_Z = 3.0
+# A rank that is late only now and then must be so this often, and this many times more than any other.
+MIN_EPISODES, MIN_DOMINANCE = 5, 4.0
+# Inputs this much larger than the peers' are worth pointing out.
+LARGER_INPUT = 1.15
+
+FIXES = {
+    DATA: "Check that rank's storage, its loader workers and the shard it reads.",
+    TO_DEVICE: "Check what that rank does to a batch before the model sees it, and its link to the device "
+    "(pin_memory=True, PCIe width, NUMA node).",
+    CALLBACKS: "Run it less often, or move its work off the training thread.",
+    VALIDATION: "Share validation among all ranks, or validate less often.",
+    CHECKPOINT: "Save less often, to faster storage, or asynchronously.",
+    OTHER: "Look for code that only that rank runs, outside the model and the callbacks.",
+}
+COMPUTE_FIX = "Check that machine and its device (clocks, cooling, other processes), or exclude it."
+
+
+@dataclass(frozen=True)
+class _Suspects:
+    ranks: list[int]
+    peers: Array
+    phase: int
+    family: list[int]
+    removed: Array  # [round, rank]
+    late_share: float
+
+
+class Straggler(Rule):
+    name = "straggler"
+    stage = Stage.STRAGGLER
+    detects = (
+        "The same rank, or ranks, spend longer in a phase than their peers, and the peers are seen waiting for "
+        "them. For `callbacks` it names the callback or handler. Stragglers that hide behind each other share "
+        "the gain of fixing them all; `cost_alone` in the evidence is the gain of fixing only the one."
+    )
+    matters = "Ranks meet at every gradient reduction, so the whole job runs at the pace of the slowest."
+    fix = "Depends on the phase: check or exclude the machine, its storage, or the callback that it names."
+    false_alarms = "Ranks that are meant to do different work, such as unequal pipeline stages."
+
+    def check(self, run: Run) -> Iterator[Cause]:
+        if run.world_size == 1 or not timed(run):
+            return
+        rounds = run.rounds
+        means = rounds.per_step(rounds.phases)
+        found = [suspects for family in FAMILIES for suspects in _suspects(rounds, means, family)]
+        found.sort(key=lambda suspects: -rounds.per_step(suspects.removed).max())
+        alone = [rounds.price(suspects.removed) for suspects in found]
+        for suspects, cost, cost_alone in zip(found, _shared_costs(run, found, alone), alone, strict=True):
+            yield _cause(run, means, suspects, cost, cost_alone)
+
+
+def _suspects(rounds: Rounds, means: Array, family: list[int]) -> Iterator[_Suspects]:
+    mean = means[:, family].sum(axis=1)
+    # Measured from the lower quartile, so that it also works when most ranks are the slow ones.
+    lead = mean - np.sort(mean)[(len(mean) - 1) // 4]
+    notable = lead >= max(FLOOR_MS, MIN_LEAD * rounds.step_ms)
+    if not notable.any():
+        return
+    values = rounds.of(family)
+    peers = np.flatnonzero(~notable)
+    lead = mean - mean[peers].mean()
+    over = values - values[:, peers].mean(axis=1, keepdims=True)
+    above = np.maximum(over, 0)
+    late_share = rounds.per_step((over > lead * rounds.steps[:, None] / 3) * rounds.steps[:, None])
+    z = over.mean(axis=0) / np.maximum(over.std(axis=0), 1e-9) * math.sqrt(len(rounds))
+    guilty = notable & ((late_share >= ALWAYS) | ((late_share >= MOSTLY) & (z >= MIN_Z + math.log10(len(mean)))))
+    if family[0] not in ASIDE:  # occasional callbacks, validation and checkpoints are `slow-callback`
+        guilty |= _episodic(rounds, values, notable, guilty)
+    removed = above * (lead / np.maximum(rounds.per_step(above), 1e-9))
+    worst = np.array(family)[(means[:, family] - means[peers][:, family].mean(axis=0)).argmax(axis=1)]
+    for phase in family:
+        if (chosen := guilty & (worst == phase)).any():
+            ranks = np.flatnonzero(chosen).tolist()
+            yield _Suspects(ranks, peers, phase, family, removed * chosen, float(late_share[chosen].mean()))
+
+
+def _episodic(rounds: Rounds, values: Array, notable: Array, guilty: Array) -> Array:
+    """Ranks that are late only in some rounds, while the others practically never are."""
+    clear = ~notable
+    spikes = np.maximum(values - values[:, clear].min(axis=1, keepdims=True), 0)
+    if clear.sum() == 1:  # a lone peer can only be measured against the suspects
+        spikes = values - values.min(axis=1, keepdims=True)
+    amount = rounds.per_step(spikes)
+    episodes = spikes.sum(axis=0) ** 2 / np.maximum((spikes**2).sum(axis=0), 1e-9)
+    found = notable & ~guilty & (episodes >= MIN_EPISODES - 0.5) & (amount >= MIN_DOMINANCE * amount[clear].max())
+    # Several ranks that take turns are uneven load; ranks that are late together share a cause.
+    together = rounds.per_step(spikes[:, found].max(axis=1, initial=0)) <= 1.5 * amount[found].max(initial=0)
+    rivals = amount[notable & ~guilty & ~found].max(initial=0) * MIN_DOMINANCE > amount[found].min(initial=np.inf)
+    return found & together & ~rivals  # type: ignore[no-any-return]
+
+
+def _shared_costs(run: Run, found: list[_Suspects], alone: list[float]) -> list[float]:
+    """Give each its own gain, plus a share of what is only won once all are fixed."""
+    rounds = run.rounds
+    # Where a collective is not timed, its victims look slow too. Only observed waiting counts then.
+    if len(found) < 2 or run.communication_gap:
+        return alone
+    longest_wait = float(rounds.per_step(rounds.phases[..., WAIT].max(axis=1))) / rounds.step_ms
+    together = rounds.price(np.sum([suspects.removed for suspects in found], axis=0))
+    hidden = max(min(together, longest_wait) - sum(alone), 0)
+    leads = [float(rounds.per_step(suspects.removed).max()) / rounds.step_ms for suspects in found]
+    return [min(cost + hidden * lead / sum(leads), lead) for cost, lead in zip(alone, leads, strict=True)]
+
+
+def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone: float) -> Cause:
+    rounds, ranks, phase = run.rounds, suspects.ranks, suspects.phase
+    own_ms, peers_ms = float(means[ranks, phase].mean()), float(means[suspects.peers, phase].mean())
+    evidence = {
+        "hosts": sorted({run.facts(rank).host for rank in ranks}),
+        "rank_ms": own_ms,
+        "peers_ms": peers_ms,
+        "late_share": suspects.late_share,
+        "cost_alone": cost_alone,
+    }
+    place, fix = PHASES[phase], FIXES.get(phase, COMPUTE_FIX)
+    if phase == CALLBACKS and (span := slowest_span(run, ranks, suspects.peers.tolist())):
+        evidence["callback"] = span[0]
+        place += f", mostly in {span[0]}"
+        fix = f"Run {span[0]} less often, or move its work off the training thread."
+    their, them = ("its", "it") if len(ranks) == 1 else ("their", "them")
+    message = (
+        f"{who(run, ranks)} {wording.agree(ranks, 'spends')} {wording.milliseconds(own_ms)} a step in {place}; "
+        f"{their} peers spend {wording.milliseconds(peers_ms)} and then wait for {them}. {costs(cost)} "
+        f"{'It is' if len(ranks) == 1 else 'They are'} late on {wording.percent(suspects.late_share)} of steps."
+    )
+    if cost_alone < 0.8 * cost:
+        message += f" Another rank is late too, so fixing only this wins {wording.percent(cost_alone)}."
+    inputs = rounds.per_step(rounds.input_size)
+    if phase in COMPUTE and inputs[ranks].mean() > LARGER_INPUT * inputs[suspects.peers].mean() > 0:
+        evidence["input_ratio"] = ratio = float(inputs[ranks].mean() / inputs[suspects.peers].mean())
+        message += f" {their.capitalize()} inputs are {ratio:.1f} times as large as the peers'."
+        fix = "Give every rank the same amount of input: balance the shards by size, not by count."
+    whole = rounds.price(suspects.removed) or 1.0
+    return Cause(
+        ranks=ranks,
+        phase=PHASES[phase],
+        cost=cost,
+        sustained=cost * (rounds.price(suspects.removed, hiccups(rounds)) / whole if cost == cost_alone else 1),
+        message=message + busy_gpu_note(run),
+        evidence=evidence,
+        fix=fix,
+        removed=rounds.in_phases(suspects.removed, suspects.family),
+    )

@@ -1,0 +1,69 @@
+"""Ranks, or a rank's loader workers, train on the same samples."""
+
+from collections.abc import Iterator
+
+from ...analyse.run import Run
+from ...records import wording
+from ...records.steps import Flag
+from ..rule import Cause, Rule, culprits
+
+SEEN = {
+    "batches": "their first batches are identical",
+    "dataset": "each goes through the whole of the same data set",
+    "samples": "their first batches hold the same samples in another order",
+}
+SAMPLER_FIX = (
+    "Give the DataLoader a DistributedSampler with the default rank and num_replicas (Lightning: "
+    "use_distributed_sampler=True; Ignite: idist.auto_dataloader)."
+)
+STREAM_FIX = (
+    "A stream is not sharded for you: in __iter__, yield only the part that belongs to this rank "
+    "(torch.distributed.get_rank()) and this worker (torch.utils.data.get_worker_info())."
+)
+
+
+class UnshardedData(Rule):
+    name = "unsharded-data"
+    immediate = True
+    detects = (
+        "Data-parallel ranks train on the same samples, or each loader worker yields the whole of a stream. It "
+        "inspects the samplers, and compares checksums of the data set's contents and of the first batches."
+    )
+    matters = "An epoch takes as long as on one rank, plus the communication, and the extra ranks add nothing."
+    fix = "Use a DistributedSampler; shard a stream by rank and by worker in its `__iter__`."
+    false_alarms = (
+        "Benchmarks that feed every rank the same synthetic data, and jobs that show each rank the whole data "
+        "set on purpose. It misses streams that are shuffled or augmented differently on each rank."
+    )
+
+    def check(self, run: Run) -> Iterator[Cause]:
+        duplicates, loader = run.meta.duplicates, run.facts().loader
+        # Ranks that exchange activations but no gradients are parts of one model, and share a batch by design.
+        model_parallel = run.steps and not run.ever(Flag.REDUCED).any() and run.communication_gap
+        groups = () if model_parallel else duplicates.groups
+        if not groups and not duplicates.repeated_by_workers:
+            return
+        ranks = sorted({*duplicates.repeated_by_workers, *(rank for group in groups for rank in group)})
+        parts = []
+        if groups:
+            sharing = [rank for group in groups for rank in group]
+            subject = f"All {run.world_size} ranks" if len(sharing) == run.world_size else wording.ranks(sharing)
+            sampler = f" (sampler: {loader.sampler})" if loader.sampler else ""
+            parts.append(f"{wording.sentence(subject)} train on the same samples: {SEEN[duplicates.evidence]}{sampler}.")
+        if duplicates.repeated_by_workers:
+            workers = run.facts(duplicates.repeated_by_workers[0]).loader.workers
+            parts.append(f"Each of the loader's {workers} workers yields the whole stream, so batches come {workers} times.")
+        cost = 1 - run.distinct_share
+        yield Cause(
+            ranks=culprits(run, ranks),
+            cost=cost,
+            at_least="warning",
+            message=" ".join([*parts, f"{wording.percent(cost)} of the work is repeated."]),
+            evidence={
+                "groups": groups,
+                "seen_in": duplicates.evidence or "batches",
+                "sampler": loader.sampler,
+                "repeated_by_workers": duplicates.repeated_by_workers,
+            },
+            fix=SAMPLER_FIX if loader.sampler else STREAM_FIX,
+        )

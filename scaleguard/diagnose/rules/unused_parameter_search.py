@@ -1,0 +1,31 @@
+"""DDP looks for unused parameters on every step and finds none."""
+
+from collections.abc import Iterator
+
+from ...analyse.run import Run
+from ...records.steps import Flag
+from ..rule import Cause, Rule
+
+MIN_REDUCTIONS = 10
+
+
+class UnusedParameterSearch(Rule):
+    name = "unused-parameter-search"
+    detects = "`find_unused_parameters` is on, and every parameter has had a gradient on every rank and step so far."
+    matters = "DDP walks the autograd graph after every forward pass and adds a collective, for nothing."
+    fix = "Turn `find_unused_parameters` off."
+    false_alarms = "A model that skips parameters only later in training, or very rarely."
+
+    def check(self, run: Run) -> Iterator[Cause]:
+        reductions = int(run.ever(Flag.REDUCED).min())
+        if not run.facts().model.find_unused_parameters or reductions < MIN_REDUCTIONS:
+            return
+        if all(run.counters(rank).unused_parameters is False for rank in range(run.world_size)):
+            yield Cause(
+                at_least="warning",
+                message=f"find_unused_parameters is on, but no parameter went unused in {reductions} reductions. "
+                "The search walks the graph and adds a collective on every step.",
+                evidence={"reductions": reductions},
+                fix="Set find_unused_parameters=False (Lightning: strategy='ddp'), unless the model skips "
+                "parameters later in training.",
+            )

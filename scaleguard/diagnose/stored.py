@@ -1,0 +1,29 @@
+"""The diagnosis of a run folder, recomputed from its records."""
+
+import os
+
+from ..analyse.analysis import Analysis
+from ..analyse.run import Run
+from ..records.report import Report
+from ..storage.reader import RunFolder
+from .report import make_report
+
+
+def diagnose_folder(folder: RunFolder) -> tuple[Run, Report]:
+    analysis = Analysis(folder.meta.world_size, folder.meta.warmup_steps)
+    for block in folder.blocks():
+        analysis.add(block)
+    run = analysis.run(folder.meta)
+    notes = list(folder.notices)
+    if folder.meta.state != "finished":
+        unfinished = "is still going, or was killed" if folder.meta.state == "running" else "ended in an exception"
+        notes.append(f"The run {unfinished}.")
+    return run, make_report(run, notes=notes, run_dir=str(folder.path))
+
+
+def read_report(run: str | os.PathLike[str]) -> Report:
+    """Diagnose a stored run, as `scaleguard report` does. A folder of runs gives the newest.
+
+    Raises ScaleGuardError where the run is missing, damaged or of a newer format.
+    """
+    return diagnose_folder(RunFolder(run))[1]

@@ -1,0 +1,1 @@
+"""Runs the stages inside a training job, on threads that the job never waits for."""

@@ -1,0 +1,1 @@
+"""Stage 5: turn a report into text, series and figures."""

@@ -1,0 +1,65 @@
+"""The series that trackers plot over time, under one set of names."""
+
+import numpy as np
+
+from ..analyse.run import Run
+from ..analyse.totals import Totals
+from ..records.phases import COMM, PHASES, WAIT
+from ..records.report import Report
+from ..records.steps import Array, Purpose
+
+# Up to this many ranks each get their own series. Past it a chart shows the spread, and the culprits.
+MAX_RANK_SERIES = 16
+MAX_CULPRIT_SERIES = 4
+
+
+def scalars_since(earlier: Totals | None, run: Run, report: Report) -> dict[str, float]:
+    """Means over the steps since `earlier`, by "chart/series". What was not measured is left out."""
+    now, before = run.totals, earlier or Totals(run.world_size)
+    steps = now.steps - before.steps
+    if not steps.any():
+        return {}
+    seen = steps > 0
+    sums = now.phases_ms - before.phases_ms
+    means = sums / np.maximum(steps, 1)[:, None]
+    scalars = {"step/step_ms": float(sums.sum() / steps.sum())}
+    if report.samples_per_s is not None and seen.all():
+        rates = 1000 * (now.samples - before.samples) / np.maximum(sums.sum(axis=1), 1e-9)
+        scalars["throughput/samples_per_s"] = float(rates.sum()) / run.ranks_per_replica
+    if report.efficiency is not None:
+        scalars["efficiency/estimated"] = 1 - float(sums[:, [COMM, WAIT]].sum() / max(sums.sum(), 1e-9))
+    if bandwidth := _bandwidth(run, before):
+        scalars["bandwidth/bits_per_s"] = bandwidth
+        scalars["gradients/bytes"] = float(run.gradient_bytes or 0)
+    culprits = list(dict.fromkeys(rank for f in report.findings if f.severity != "info" for rank in f.ranks))
+    for index, phase in enumerate(PHASES):
+        if phase not in report.unmeasured:
+            scalars[f"phases_ms/{phase}"] = float(means[seen, index].mean())
+            for series, ms in _by_rank(means[:, index], seen, culprits).items():
+                scalars[f"{phase}_ms/{series}"] = ms
+    return scalars
+
+
+def _bandwidth(run: Run, before: Totals) -> float | None:
+    """The run's bandwidth, rescaled to how long reductions took lately."""
+    if not run.bandwidth_bits_per_s or not run.exposed_reduction_ms or not run.gradient_bytes:
+        return None
+    moved = exposed_ms = 0.0
+    for label, source in run.sources(Purpose.GRADIENTS).items():
+        earlier = before.sources.get(label)
+        moved += source.bytes - (earlier.bytes if earlier else 0)
+        exposed_ms += source.comm_ms - (earlier.comm_ms if earlier else 0)
+    if not moved or not exposed_ms:
+        return None
+    hidden_ms = run.overlap_ms or 0
+    lately_ms = exposed_ms * run.gradient_bytes / moved
+    return run.bandwidth_bits_per_s * (run.exposed_reduction_ms + hidden_ms) / (lately_ms + hidden_ms)
+
+
+def _by_rank(ms: Array, seen: Array, culprits: list[int]) -> dict[str, float]:
+    if len(ms) <= MAX_RANK_SERIES:
+        return {f"rank_{rank}": float(ms[rank]) for rank in np.flatnonzero(seen)}
+    ordered = np.sort(ms[seen])
+    spread = {"min": ordered[0], "median": ordered[len(ordered) // 2], "max": ordered[-1]}
+    named = {f"rank_{rank}": ms[rank] for rank in culprits[:MAX_CULPRIT_SERIES] if seen[rank]}
+    return {series: float(value) for series, value in (spread | named).items()}

@@ -1,0 +1,28 @@
+"""A run's metadata: `run.json`, typed. With the step records it is all that a diagnosis needs."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+from .facts import Counters, Duplicates, RankFacts
+from .report import FORMAT, Finding
+
+MAX_WORLD_SIZE = 65_536
+DEFAULT_WARMUP_STEPS = 5
+
+
+class RunMeta(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    world_size: Annotated[int, Meta(ge=1, le=MAX_WORLD_SIZE)]
+    started: str = ""  # ISO 8601, UTC
+    state: str = "running"  # then "finished" or "failed"; a killed run stays "running"
+    warmup_steps: Annotated[int, Meta(ge=0)] = DEFAULT_WARMUP_STEPS
+    ignore: tuple[str, ...] = ()
+    thresholds: dict[str, float] = field(default_factory=dict)
+    ranks: dict[int, RankFacts] = field(default_factory=dict)
+    absent: tuple[int, ...] = ()  # ranks that never answered while the others trained
+    counters: dict[int, Counters] = field(default_factory=dict)
+    duplicates: Duplicates = field(default_factory=Duplicates)
+    labels: dict[int, str] = field(default_factory=dict)  # names of callbacks and of collectives' sources
+    # Findings that cannot be recomputed from the folder: hangs, and those of the user's own rules.
+    recorded: tuple[Finding, ...] = ()

@@ -1,0 +1,76 @@
+"""How numbers, ranks and users' names are written, wherever text is made."""
+
+from collections.abc import Iterable, Sequence
+
+# More than this many ranks or names are counted rather than listed.
+MAX_LISTED = 6
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}"
+
+
+def milliseconds(ms: float) -> str:
+    if ms >= 9_999.5:
+        return f"{ms / 1000:,.1f} s"
+    return f"{ms:,.0f} ms" if ms >= 9.95 else f"{ms:.1f} ms"
+
+
+def _scaled(value: float, units: Sequence[str]) -> str:
+    power = 0
+    while value >= 999.5 and power < len(units) - 1:
+        value, power = value / 1000, power + 1
+    return f"{value:.3g} {units[power]}"
+
+
+def size(bytes_: float) -> str:
+    return _scaled(bytes_, ("bytes", "kB", "MB", "GB", "TB"))
+
+
+def rate(bits_per_s: float) -> str:
+    return _scaled(bits_per_s, ("bit/s", "kbit/s", "Mbit/s", "Gbit/s", "Tbit/s"))
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def listed(items: Iterable[str]) -> str:
+    """ "a", "a and b", "a, b and c", with the rest counted where there are many."""
+    words = list(items)
+    if len(words) > MAX_LISTED:
+        words = [*words[: MAX_LISTED - 1], f"{len(words) - MAX_LISTED + 1} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def spans(numbers: Iterable[int]) -> list[str]:
+    """[0, 1, 2, 5] as ["0-2", "5"]."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+
+
+def ranks(numbers: Sequence[int]) -> str:
+    """ "rank 3", "ranks 0 and 1", "ranks 0-7 and 12"."""
+    parts = spans(numbers) if len(numbers) > 2 else map(str, sorted(numbers))
+    return f"{'rank' if len(numbers) == 1 else 'ranks'} {listed(parts)}"
+
+
+def agree(subjects: Sequence[object], singular: str, plural: str = "") -> str:
+    """The form of a verb that goes with `subjects`. The plural defaults to dropping the final s."""
+    return singular if len(subjects) == 1 else plural or singular[:-1]
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that a name cannot drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)

@@ -1,0 +1,117 @@
+"""Reads a run folder back, in bounded memory."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import ScaleGuardError
+from ..records.meta import RunMeta
+from ..records.steps import Block
+from . import frames
+from .documents import read_document
+from .segments import damaged, read_frames, segment_paths
+from .writer import META_FILE, REPORT_FILE
+
+# A live run writes many small blocks. Reading joins them up to this many rank-steps, which is much faster.
+MERGED_CELLS = 8192
+
+
+def runs_in(parent: Path) -> list[Path]:
+    """The run folders directly under `parent`, oldest first: their names begin with the time."""
+    return sorted(path.parent for path in parent.glob(f"*/{META_FILE}"))
+
+
+class RunFolder:
+    """A stored run. `path` may also be a file in the run, or its parent, which gives the newest run."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.notices: list[str] = []  # what the reader chose or skipped, for the user
+        self.path = self._locate(Path(path).expanduser())
+        self.meta = read_document(self.path / META_FILE, RunMeta)
+        duplicates = self.meta.duplicates
+        named = [*self.meta.ranks, *self.meta.counters, *self.meta.absent, *duplicates.repeated_by_workers]
+        for rank in named + [rank for group in duplicates.groups for rank in group]:
+            if not 0 <= rank < self.meta.world_size:
+                raise ScaleGuardError(
+                    f"{self.path / META_FILE} is damaged: it names rank {rank} in a world of {self.meta.world_size}"
+                )
+
+    def blocks(self) -> Iterator[Block]:
+        """The run's steps, in order."""
+        held: list[Block] = []
+        cells = 0
+        for block in self._stored_blocks():
+            follows = not held or (
+                block.first_step == held[-1].first_step + len(held[-1].rows) and block.weight == held[-1].weight
+            )
+            if not follows or cells >= MERGED_CELLS:
+                yield _merged(held)
+                held, cells = [], 0
+            held.append(block)
+            cells += block.rows.size
+        if held:
+            yield _merged(held)
+
+    def _stored_blocks(self) -> Iterator[Block]:
+        paths = segment_paths(self.path)
+        reached, thinned = 0, False
+        for path in paths:
+
+            def torn(offset: int, name: str = path.name) -> None:
+                self._notice(f"The last record of {name}, from byte {offset}, is cut short and was skipped.")
+
+            try:
+                for offset, header, payload in read_frames(path, torn if path == paths[-1] else None):
+                    if header.first_step < reached:
+                        continue
+                    reached = header.first_step + header.stands_for
+                    thinned |= header.stands_for > header.steps
+                    try:
+                        block = frames.decode(header, payload, self.meta.world_size)
+                    except ValueError as error:
+                        raise damaged(path, offset, error) from None
+                    yield block
+            except FileNotFoundError:
+                continue  # a live run has just merged it into the file before
+            except OSError as error:
+                raise ScaleGuardError(f"cannot read {path}: {error.strerror}") from None
+        if thinned:
+            self._notice("Old steps were thinned to keep the folder under its cap; their figures are estimates.")
+
+    def _notice(self, text: str) -> None:
+        if text not in self.notices:
+            self.notices.append(text)
+
+    def _locate(self, path: Path) -> Path:
+        try:
+            if not path.exists():
+                raise ScaleGuardError(f"{path} does not exist")
+            if not path.is_dir():
+                if not (path.parent / META_FILE).exists():
+                    raise ScaleGuardError(f"{path} is a file, not a run folder")
+                return path.parent
+            if (path / META_FILE).exists():
+                return path
+            if runs := runs_in(path):
+                if len(runs) > 1:
+                    self._notice(f"{path} holds {len(runs)} runs; this is the newest, {runs[-1].name}.")
+                return runs[-1]
+            if (path / REPORT_FILE).exists() or segment_paths(path):
+                raise ScaleGuardError(f"{path / META_FILE} is missing, and the records cannot be read without it")
+        except OSError as error:
+            raise ScaleGuardError(f"cannot read {path}: {error.strerror}") from None
+        raise ScaleGuardError(f"{path} holds no ScaleGuard run: there is no {META_FILE} in it or its subfolders")
+
+
+def _merged(blocks: list[Block]) -> Block:
+    if len(blocks) == 1:
+        return blocks[0]
+    first = blocks[0]
+    syncs = np.frombuffer(bytearray().join(block.syncs.tobytes() for block in blocks), first.syncs.dtype)
+    offsets = [block.first_step - first.first_step for block in blocks]
+    syncs["row"] += np.repeat(offsets, [len(block.syncs) for block in blocks]).astype(np.uint32)
+    rows = np.frombuffer(b"".join(block.rows.tobytes() for block in blocks), first.rows.dtype)
+    stands_for = sum(block.stands_for for block in blocks)
+    return Block(first.first_step, rows.reshape(-1, first.rows.shape[1]), syncs, stands_for)

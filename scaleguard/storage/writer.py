@@ -1,0 +1,49 @@
+"""Writes a run folder as the run goes."""
+
+import itertools
+from pathlib import Path
+
+import msgspec
+
+from ..records.meta import RunMeta
+from ..records.report import Report
+from ..records.steps import Block
+from . import frames
+from .documents import replace_file, to_json
+from .segments import SegmentWriter
+
+META_FILE, REPORT_FILE = "run.json", "report.json"
+# Indenting the files of a larger job would hold the GIL for too long, and nobody reads those by eye.
+MAX_INDENTED_RANKS = 64
+
+
+def new_folder(output_dir: Path, name: str) -> Path:
+    """Make a folder that did not exist before."""
+    output_dir.mkdir(parents=True, exist_ok=True)
+    for attempt in itertools.count(1):
+        folder = output_dir / (name if attempt == 1 else f"{name}-{attempt}")
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        return folder
+    raise AssertionError("unreachable")
+
+
+class RunWriter:
+    def __init__(self, folder: Path, cap_bytes: int) -> None:
+        self.folder = folder
+        self._segments = SegmentWriter(folder, cap_bytes)
+
+    def append(self, block: Block) -> None:
+        self._segments.append(frames.encode(block))
+
+    def write_meta(self, meta: RunMeta) -> None:
+        self._write(META_FILE, meta)
+
+    def write_report(self, report: Report) -> None:
+        self._write(REPORT_FILE, report)
+
+    def _write(self, name: str, document: RunMeta | Report) -> None:
+        encode = to_json if document.world_size <= MAX_INDENTED_RANKS else msgspec.json.encode
+        replace_file(self.folder / name, encode(document))
