@@ -28,6 +28,9 @@ _HOMES = {
     "ScaleGuardError": "errors",
     "Sink": "present.update",
     "Update": "present.update",
+    "compare_runs": "scaling.compare",
+    "forecast_scaling": "scaling.forecast",
+    "probe_links": "probe.run",
     "read_report": "diagnose.stored",
 }
 

@@ -1,13 +1,12 @@
 """The `scaleguard` command: one module for each subcommand. Heavy imports wait until a command runs."""
 
+import importlib.util
 import sys
 
 import typer
 
 from ..errors import ScaleGuardError
 from ..records.wording import printable
-from .explain import explain
-from .report import report
 
 # 1 is kept for a check that the user asked for and that failed, so that CI can tell the two apart.
 BAD_INPUT = 2
@@ -19,8 +18,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (report, explain):
-    app.command()(command)
+for name in ("report", "compare", "forecast", "probe", "explain"):
+    if importlib.util.find_spec(f"{__name__}.{name}"):
+        app.command()(getattr(importlib.import_module(f".{name}", __name__), name))
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""Answers "should I add machines?": comparing runs, their history, and forecasts."""
