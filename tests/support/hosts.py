@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from functools import cache
 
 INTERFACE = "link0"
-MTU = 1500
+MTU = 1500  # veth's default
 # tbf counts whole Ethernet frames. Of a frame's 1,514 bytes, 1,448 are TCP's payload.
 GOODPUT_SHARE = (MTU - 52) / (MTU + 14)
 # The bucket must hold one of TCP's 64 kB segments, and what the link sends while tbf's timer is late.
@@ -69,7 +69,7 @@ def namespace_hosts(count: int, rates: float | Mapping[int, float] | None = None
             _batch(
                 switch,
                 "ip",
-                f"link add {port} mtu {MTU} type veth peer name {INTERFACE} mtu {MTU} netns {host.keeper_pid}",
+                f"link add {port} type veth peer name {INTERFACE} netns {host.keeper_pid}",
                 f"link set {port} master bridge0 up",
             )
             _batch(
