@@ -49,7 +49,9 @@ class Analysis:
         stop = self._warmup_steps
         if not self._updated:
             # Steps without a backward pass are not accumulating towards anything.
-            done = np.flatnonzero((has(block.rows, Flag.UPDATED) | ~has(block.rows, Flag.BACKWARD)).all(axis=1))
+            done = np.flatnonzero(
+                (has(block.rows, Flag.UPDATED) | ~has(block.rows, Flag.BACKWARD)).all(axis=1)
+            )
             self._updated = bool(len(done))
             reached = block.first_step + int(done[0]) + 1 if len(done) else MAX_WARMUP_STEPS
             stop = max(stop, min(reached, MAX_WARMUP_STEPS))

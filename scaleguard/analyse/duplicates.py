@@ -25,7 +25,11 @@ def find_duplicates(prints: Mapping[int, Fingerprints], facts: Mapping[int, Rank
     for members in by_group.values():
         if _properly_sharded([facts[rank] for rank in members]):
             continue
-        for name, compare in (("batches", _same_batches), ("dataset", _same_dataset), ("samples", _same_samples)):
+        for name, compare in (
+            ("batches", _same_batches),
+            ("dataset", _same_dataset),
+            ("samples", _same_samples),
+        ):
             if found := [tuple(group) for group in compare(members, prints, facts) if len(group) > 1]:
                 groups += found
                 evidence = name

@@ -8,6 +8,7 @@ import numpy as np
 from ..records.facts import Counters, RankFacts
 from ..records.meta import RunMeta
 from ..records.phases import COMM, WAIT
+from ..records.report import Work
 from ..records.steps import Array, Flag, Purpose
 from .rounds import Rounds
 from .timeline import Timeline
@@ -17,6 +18,8 @@ from .totals import Source, Totals
 MAX_UNOBSERVED_STEPS = 2
 # Unsplit time below this share of the run cannot hide a finding.
 NEGLIGIBLE_UNSPLIT = 0.02
+# Batches that average this share of the largest are full ones with a short one at the end of each epoch.
+MOSTLY_FULL = 0.6
 
 _NO_FACTS, _NO_COUNTERS = RankFacts(), Counters()
 
@@ -80,6 +83,20 @@ class Run:
         return {label: source for label, source in self.totals.sources.items() if source.purpose in purposes}
 
     @cached_property
+    def work(self) -> Work:
+        totals, steps = self.totals, max(float(self.totals.steps.sum()), 1.0)
+        batch_size, input_size = float(totals.samples.sum()) / steps, float(totals.input_size.sum()) / steps
+        if 0 < MOSTLY_FULL * totals.largest_batch <= batch_size:
+            batch_size, input_size = totals.largest_batch, input_size * totals.largest_batch / batch_size
+        updates = float(self.ever(Flag.UPDATED).sum())
+        accumulation = round(float(self.ever(Flag.BACKWARD).sum()) / updates) if updates else 1
+        return Work(
+            batch_size=round(batch_size, 2),
+            input_size=round(input_size, 2),
+            accumulation=max(accumulation, 1),
+        )
+
+    @cached_property
     def rank_samples_per_s(self) -> Array:
         return 1000 * self.totals.samples / np.maximum(self.totals.phases_ms.sum(axis=1), 1e-9)  # type: ignore[no-any-return]
 
@@ -116,7 +133,9 @@ class Run:
             if "comm" in facts.unmeasured:
                 return facts.unmeasured["comm"]
         if self.totals.count(Flag.UNOBSERVED).max() > min(MAX_UNOBSERVED_STEPS, self.totals.job_steps / 2):
-            return "some collectives run where they cannot be timed (compiled graphs, DTensor or other threads)"
+            return (
+                "some collectives run where they cannot be timed (compiled graphs, DTensor or other threads)"
+            )
         if self.totals.unsplit_ms.sum() > NEGLIGIBLE_UNSPLIT * self.totals.phases_ms.sum():
             return "send/recv, and collectives that not every member recorded, cannot be split"
         return None

@@ -18,7 +18,9 @@ MAX_ROUND_STEPS = 256
 
 _P = len(PHASES)
 _GC, _GC_BY_PHASE, _FIRST_FETCH, _INPUT, _GRADIENT, _REDUNDANT, _EXTRA, _CHANNELS = range(_P, _P + 8)
-_INFO = np.dtype([("first_step", "i8"), ("steps", "i8"), ("weight", "f8"), ("wall", "f8"), ("priority", "f8")])
+_INFO = np.dtype(
+    [("first_step", "i8"), ("steps", "i8"), ("weight", "f8"), ("wall", "f8"), ("priority", "f8")]
+)
 
 
 class RoundSample:

@@ -30,6 +30,8 @@ class Totals:
         self.job_steps = 0.0
         self.phases_ms = np.zeros((world_size, len(PHASES)))
         self.samples = np.zeros(world_size)
+        self.largest_batch = 0.0
+        self.input_size = np.zeros(world_size)
         self.unsplit_ms = np.zeros(world_size)
         self.spans_ms: dict[int, Array] = {}  # by label
         self.sources: dict[int, Source] = {}  # by label
@@ -52,6 +54,8 @@ class Totals:
         self.job_steps += block.stands_for
         self.phases_ms += rows["phases"].sum(axis=0, dtype=np.float64) * weight
         self.samples += rows["samples"].sum(axis=0, dtype=np.float64) * weight
+        self.largest_batch = max(self.largest_batch, float(rows["samples"].max()))
+        self.input_size += rows["input_size"].sum(axis=0, dtype=np.float64) * weight
         self.unsplit_ms += rows["unsplit"].sum(axis=0, dtype=np.float64) * weight
         bits = np.arange(Flag.COUNT, dtype=np.uint32)[:, None, None]
         self._flags += (rows["flags"].copy() >> bits & 1).sum(axis=1) * weight

@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 
 
-def explain(rule: Annotated[str | None, typer.Argument(help="A rule's name; none lists them all.")] = None) -> None:
+def explain(
+    rule: Annotated[str | None, typer.Argument(help="A rule's name; none lists them all.")] = None,
+) -> None:
     """Print a rule's page: what it detects, why it matters, the fix, and known false alarms."""
     from rich.markdown import Markdown
     from rich.table import Table

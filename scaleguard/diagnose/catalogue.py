@@ -23,7 +23,9 @@ def built_in_rules() -> dict[str, Rule]:
 
 def no_such_rule(name: str) -> str:
     close = difflib.get_close_matches(name, built_in_rules(), 1)
-    return f"there is no rule {name!r}; " + (f"did you mean {close[0]!r}?" if close else "see `scaleguard explain`")
+    return f"there is no rule {name!r}; " + (
+        f"did you mean {close[0]!r}?" if close else "see `scaleguard explain`"
+    )
 
 
 def page(name: str) -> str:

@@ -35,7 +35,9 @@ def find_causes(run: Run, failed: Failed, own_rules: Sequence[Rule] = ()) -> lis
         except Exception as error:
             failed(rule.name, error)
     findings = [finding for finding in causes if finding.rule not in run.meta.ignore]
-    findings += [_behind_its_cause(change, findings) for change in changes if change.rule not in run.meta.ignore]
+    findings += [
+        _behind_its_cause(change, findings) for change in changes if change.rule not in run.meta.ignore
+    ]
     return sorted(findings, key=_badness, reverse=True)
 
 
@@ -44,9 +46,13 @@ def grade(rule: str, cause: Cause | Finding, thresholds: Mapping[str, float]) ->
     if isinstance(cause, Finding):
         # Through JSON and back, so that a user's rule cannot put in the report what could not be written.
         return msgspec.json.decode(msgspec.json.encode(cause, enc_hook=_plain), type=Finding)
-    limits = [thresholds.get(f"{rule}.{name}", thresholds.get(name, limit)) for name, limit in THRESHOLDS.items()]
+    limits = [
+        thresholds.get(f"{rule}.{name}", thresholds.get(name, limit)) for name, limit in THRESHOLDS.items()
+    ]
     cost = None if cause.cost is None else min(max(float(cause.cost), 0.0), 1.0)
-    level = max((index for index, limit in enumerate(limits) if cost is not None and cost >= limit), default=-1)
+    level = max(
+        (index for index, limit in enumerate(limits) if cost is not None and cost >= limit), default=-1
+    )
     if cause.sustained is not None and cause.sustained < min(limits[1:]):
         level = min(level, 0)
     if cause.at_least:
@@ -73,7 +79,11 @@ def _badness(finding: Finding) -> tuple[int, float]:
 
 def _behind_its_cause(change: Finding, causes: list[Finding]) -> Finding:
     """A change and its cause are the same lost time, so the change never ranks above the cause."""
-    related = [c for c in causes if c.cost and c.phase == change.phase and set(c.ranks) <= set(change.ranks or c.ranks)]
+    related = [
+        c
+        for c in causes
+        if c.cost and c.phase == change.phase and set(c.ranks) <= set(change.ranks or c.ranks)
+    ]
     cause = max(related, key=_badness, default=None)
     if cause is None or _badness(change) <= _badness(cause) or (cause.cost or 0) < (change.cost or 0) / 2:
         return change

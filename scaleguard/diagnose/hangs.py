@@ -87,7 +87,11 @@ def explain_alone(rank: int, status: Status, why: str, blames_lead: bool) -> Fin
         severity="critical",
         ranks=[0] if blames_lead else [],
         message=f"No progress for {status.idle_s:.0f} s, and {why}. {_place([rank], status, bool(status.collective))}",
-        evidence={"kind": "no-lead", "idle_s": round(status.idle_s, 1), "stacks": _stacks({rank: status}, [])},
+        evidence={
+            "kind": "no-lead",
+            "idle_s": round(status.idle_s, 1),
+            "stacks": _stacks({rank: status}, []),
+        },
         fix="Look at rank 0's machine and logs first, then compare the other ranks' hang files.",
     )
 
@@ -136,7 +140,9 @@ def _fewest_batches(live: Mapping[int, Status]) -> list[int]:
 def _place(ranks: Sequence[int], status: Status, waiting: bool) -> str:
     doing = f"{wording.agree(ranks, 'is', 'are')} in {status.phase}"
     if waiting:
-        doing = f"{wording.agree(ranks, 'waits')} in {status.collective or 'a collective'}, during {status.phase}"
+        doing = (
+            f"{wording.agree(ranks, 'waits')} in {status.collective or 'a collective'}, during {status.phase}"
+        )
     return f"{wording.sentence(wording.ranks(ranks))} {doing}, at step {status.step:,}."
 
 

@@ -9,6 +9,7 @@ from ..records import wording
 from ..records.phases import PHASES
 from ..records.report import Finding, RankReport, Report
 from ..records.steps import Flag
+from .baseline import mismatch_note
 from .engine import Failed, find_causes
 from .rule import Rule, timed
 
@@ -42,6 +43,8 @@ def make_report(
         notes.append("The run has no steps after warm-up, so the figures are those of the warm-up.")
     if run.communication_gap and run.communication_measured:
         notes.append(f"comm and wait are incomplete: {run.communication_gap}.")
+    if mismatch := mismatch_note(run):
+        notes.append(mismatch)
     if ignored := run.meta.ignore:
         notes.append(f"Ignored rules: {', '.join(ignored)}.")
     samples_per_s, bandwidth = run.samples_per_s, run.bandwidth_bits_per_s
@@ -55,6 +58,7 @@ def make_report(
         samples_per_s=_figure(samples_per_s),
         distinct_samples_per_s=_figure(samples_per_s and samples_per_s * run.distinct_share),
         efficiency=_figure(run.efficiency),
+        work=run.work,
         gradient_bytes=run.gradient_bytes,
         bandwidth_bits_per_s=_figure(bandwidth),
         bandwidth_is_upper_bound=bandwidth is not None and run.overlap_ms is None,

@@ -16,7 +16,9 @@ def diagnose_folder(folder: RunFolder) -> tuple[Run, Report]:
     run = analysis.run(folder.meta)
     notes = list(folder.notices)
     if folder.meta.state != "finished":
-        unfinished = "is still going, or was killed" if folder.meta.state == "running" else "ended in an exception"
+        unfinished = (
+            "is still going, or was killed" if folder.meta.state == "running" else "ended in an exception"
+        )
         notes.append(f"The run {unfinished}.")
     return run, make_report(run, notes=notes, run_dir=str(folder.path))
 

@@ -1,5 +1,6 @@
 """The report as the terminal shows it: verdict first, then findings, then phases by rank."""
 
+import io
 from collections.abc import Sequence
 from typing import IO
 
@@ -19,10 +20,15 @@ STYLES = {"info": "cyan", "warning": "yellow", "critical": "bold red"}
 # Logs of batch jobs have no width of their own, and 80 columns would cut the table.
 LOG_WIDTH = 120
 MAX_ROWS = 16
+TITLE = "Milliseconds a step"
 
 
 def open_console(file: IO[str]) -> Console:
     """A console that takes no text for markup, so that users' names show as typed."""
+    if isinstance(file, io.TextIOWrapper) and file.errors == "strict" and file.encoding.lower() != "utf-8":
+        file.reconfigure(
+            errors="backslashreplace"
+        )  # a host's name must not end the command on a Windows pipe
     console = Console(file=file, markup=False, emoji=False, highlight=False, force_jupyter=False)
     if not console.is_terminal:
         console.width = LOG_WIDTH
@@ -69,7 +75,9 @@ def figures_line(report: Report) -> str:
         parts.append(f"estimated efficiency {wording.percent(report.efficiency)}")
     if report.bandwidth_bits_per_s and report.gradient_bytes:
         bound = "up to " if report.bandwidth_is_upper_bound else ""
-        parts.append(f"{wording.size(report.gradient_bytes)} of gradients at {bound}{wording.rate(report.bandwidth_bits_per_s)}")
+        parts.append(
+            f"{wording.size(report.gradient_bytes)} of gradients at {bound}{wording.rate(report.bandwidth_bits_per_s)}"
+        )
     return ", ".join(parts)
 
 
@@ -85,8 +93,9 @@ def finding_text(finding: Finding) -> str:
 
 def _phase_table(console: Console, report: Report) -> Table:
     groups = rank_groups(report, MAX_ROWS)
+    shown_anyway = {"comm", "wait", *report.unmeasured}
     # Phases that never occurred only take up room.
-    phases = [p for p in PHASES if any(group.phases_ms[p] != 0 for group in groups) or p in ("comm", "wait")]
+    phases = [p for p in PHASES if any(group.phases_ms[p] for group in groups) or p in shown_anyway]
     blamed = {(rank, f.phase) for f in report.findings if f.severity != "info" for rank in f.ranks}
 
     def cell(group: RankGroup, phase: str) -> Text:
@@ -95,22 +104,28 @@ def _phase_table(console: Console, report: Report) -> Table:
         return Text("-" if ms is None else f"{'*' * guilty}{ms:,.1f}", "bold red" if guilty else "")
 
     names = [[plain(wording.listed(wording.spans(group.ranks))), plain(group.host)] for group in groups]
-    wide = _table(["rank", "host"], phases)
+    wide = new_table(TITLE, ["rank", "host"], phases)
     for name, group in zip(names, groups, strict=True):
         wide.add_row(*name, *(cell(group, phase) for phase in phases))
     if console.measure(wide, options=console.options.update_width(1000)).maximum <= console.width:
         return wide
     # Too narrow a terminal: turn the table, so that no figure is cut short.
-    tall = _table(["phase"], [f"{rank.plain}\n{host.plain}" for rank, host in names])
+    tall = new_table(TITLE, ["phase"], [f"{rank.plain}\n{host.plain}" for rank, host in names])
     for phase in phases:
         tall.add_row(phase, *(cell(group, phase) for group in groups))
     return tall if len(groups) < len(phases) else wide
 
 
-def _table(left: Sequence[str], right: Sequence[str]) -> Table:
+def new_table(title: str, left: Sequence[str], right: Sequence[str]) -> Table:
     table = Table(
-        title="Milliseconds a step", title_justify="left", title_style="", box=box.SIMPLE_HEAD, show_edge=False,
-        pad_edge=False, collapse_padding=True,
+        title=title,
+        title_justify="left",
+        title_style="",
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+        min_width=len(title),
     )
     for heading in left:
         table.add_column(plain(heading), overflow="fold")

@@ -5,16 +5,35 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 from .facts import Counters, Duplicates, RankFacts
-from .report import FORMAT, Finding
+from .report import FORMAT, Finding, Work
 
 MAX_WORLD_SIZE = 65_536
 DEFAULT_WARMUP_STEPS = 5
+
+
+class EarlierRun(Struct, frozen=True, kw_only=True):
+    """What `slower-than-before` needs of another run, so that this one's folder can be read without it."""
+
+    name: str  # of its folder
+    script: str = ""
+    world_size: int
+    work: Work
+    phases_ms: dict[str, float]  # means over the ranks
+    peak_ms: dict[str, float]  # of the rank with the most in each phase
+    hosts: tuple[str, ...] = ()
+    changes: tuple[str, ...] = ()  # the settings that differ now, as in "torch: 2.4, now 2.5"
+
+
+class Baseline(Struct, frozen=True, kw_only=True):
+    named: bool = False  # the user chose it
+    runs: tuple[EarlierRun, ...] = ()  # newest first
 
 
 class RunMeta(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     world_size: Annotated[int, Meta(ge=1, le=MAX_WORLD_SIZE)]
     started: str = ""  # ISO 8601, UTC
+    script: str = ""  # the file name of the program that trained
     state: str = "running"  # then "finished" or "failed"; a killed run stays "running"
     warmup_steps: Annotated[int, Meta(ge=0)] = DEFAULT_WARMUP_STEPS
     ignore: tuple[str, ...] = ()
@@ -24,5 +43,6 @@ class RunMeta(Struct, frozen=True, kw_only=True):
     counters: dict[int, Counters] = field(default_factory=dict)
     duplicates: Duplicates = field(default_factory=Duplicates)
     labels: dict[int, str] = field(default_factory=dict)  # names of callbacks and of collectives' sources
+    baseline: Baseline | None = None
     # Findings that cannot be recomputed from the folder: hangs, and those of the user's own rules.
     recorded: tuple[Finding, ...] = ()

@@ -33,6 +33,14 @@ class RankReport(Struct, frozen=True, kw_only=True):
     samples_per_s: float | None = None
 
 
+class Work(Struct, frozen=True, kw_only=True):
+    """What one rank does in a step. Two runs' step times compare only where this is equal."""
+
+    batch_size: float = 0.0  # of a full batch; 0 where it is unknown
+    input_size: float = 0.0  # elements in the tensors of a batch of that size
+    accumulation: int = 1  # steps for each optimizer step
+
+
 class Report(Struct, frozen=True, kw_only=True):
     """The diagnosis of a run. `steps` counts all steps; the other figures leave out warm-up."""
 
@@ -46,6 +54,7 @@ class Report(Struct, frozen=True, kw_only=True):
     samples_per_s: float | None
     distinct_samples_per_s: float | None = None  # without samples that another rank or worker repeats
     efficiency: float | None = None  # an estimate: the share of the step that is neither comm nor wait
+    work: Work = field(default_factory=Work)
     gradient_bytes: int | None = None  # per reduction
     bandwidth_bits_per_s: float | None = None
     bandwidth_is_upper_bound: bool = False

@@ -1,5 +1,7 @@
 """How numbers, ranks and users' names are written, wherever text is made."""
 
+import math
+import re
 from collections.abc import Iterable, Sequence
 
 # More than this many ranks or names are counted rather than listed.
@@ -7,7 +9,7 @@ MAX_LISTED = 6
 
 
 def percent(share: float) -> str:
-    return f"{share:.0%}"
+    return f"{round(100 * share)}%" if math.isfinite(share) else "-"
 
 
 def milliseconds(ms: float) -> str:
@@ -52,6 +54,12 @@ def spans(numbers: Iterable[int]) -> list[str]:
         else:
             runs.append([number, number])
     return [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+
+
+def core_count(cores: str) -> int:
+    """How many cores a mask such as "0-3,8" holds."""
+    ends = re.findall(r"(\d+)(?:-(\d+))?", cores)
+    return sum(int(last or first) - int(first) + 1 for first, last in ends)
 
 
 def ranks(numbers: Sequence[int]) -> str:

@@ -38,7 +38,9 @@ def encode(block: Block) -> bytes:
 
 
 def frame(header: Header, payload: bytes) -> bytes:
-    fields = _FIELDS.pack(MAGIC, len(payload), header.first_step, header.steps, header.stands_for, header.syncs)
+    fields = _FIELDS.pack(
+        MAGIC, len(payload), header.first_step, header.steps, header.stands_for, header.syncs
+    )
     return fields + zlib.crc32(payload, zlib.crc32(fields)).to_bytes(4, "little") + payload
 
 

@@ -1,6 +1,7 @@
 """Reads a run folder back, in bounded memory."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,17 +19,28 @@ from .writer import META_FILE, REPORT_FILE
 MERGED_CELLS = 8192
 
 
+def newest_first(parent: Path) -> Iterator[Path]:
+    """What lies directly under `parent`. Runs' names begin with the time; renamed ones come after those."""
+
+    def age(name: str) -> tuple[bool, str]:
+        # Numbers are padded, so that the tenth run of one second comes after the second.
+        return name[:4].isdecimal(), re.sub(r"\d+", lambda number: number[0].zfill(12), name)
+
+    return (parent / name for name in sorted(os.listdir(parent), key=age, reverse=True))
+
+
 def runs_in(parent: Path) -> list[Path]:
-    """The run folders directly under `parent`, oldest first: their names begin with the time."""
-    return sorted(path.parent for path in parent.glob(f"*/{META_FILE}"))
+    """The run folders directly under `parent`, oldest first."""
+    return [path for path in newest_first(parent) if os.path.exists(path / META_FILE)][::-1]
 
 
 class RunFolder:
     """A stored run. `path` may also be a file in the run, or its parent, which gives the newest run."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, passing_over: Path | None = None) -> None:
         self.notices: list[str] = []  # what the reader chose or skipped, for the user
-        self.path = self._locate(Path(path).expanduser())
+        self.chosen_from: Path | None = None  # the folder of runs, where that was given
+        self.path = self._locate(Path(os.path.expanduser(path)), passing_over)
         self.meta = read_document(self.path / META_FILE, RunMeta)
         duplicates = self.meta.duplicates
         named = [*self.meta.ranks, *self.meta.counters, *self.meta.absent, *duplicates.repeated_by_workers]
@@ -44,7 +56,8 @@ class RunFolder:
         cells = 0
         for block in self._stored_blocks():
             follows = not held or (
-                block.first_step == held[-1].first_step + len(held[-1].rows) and block.weight == held[-1].weight
+                block.first_step == held[-1].first_step + len(held[-1].rows)
+                and block.weight == held[-1].weight
             )
             if not follows or cells >= MERGED_CELLS:
                 yield _merged(held)
@@ -78,13 +91,15 @@ class RunFolder:
             except OSError as error:
                 raise ScaleGuardError(f"cannot read {path}: {error.strerror}") from None
         if thinned:
-            self._notice("Old steps were thinned to keep the folder under its cap; their figures are estimates.")
+            self._notice(
+                "Old steps were thinned to keep the folder under its cap; their figures are estimates."
+            )
 
     def _notice(self, text: str) -> None:
         if text not in self.notices:
             self.notices.append(text)
 
-    def _locate(self, path: Path) -> Path:
+    def _locate(self, path: Path, passing_over: Path | None) -> Path:
         try:
             if not path.exists():
                 raise ScaleGuardError(f"{path} does not exist")
@@ -94,15 +109,20 @@ class RunFolder:
                 return path.parent
             if (path / META_FILE).exists():
                 return path
-            if runs := runs_in(path):
+            if runs := [run for run in runs_in(path) if not (passing_over and run.name == passing_over.name)]:
                 if len(runs) > 1:
                     self._notice(f"{path} holds {len(runs)} runs; this is the newest, {runs[-1].name}.")
+                self.chosen_from = path
                 return runs[-1]
             if (path / REPORT_FILE).exists() or segment_paths(path):
-                raise ScaleGuardError(f"{path / META_FILE} is missing, and the records cannot be read without it")
+                raise ScaleGuardError(
+                    f"{path / META_FILE} is missing, and the records cannot be read without it"
+                )
         except OSError as error:
             raise ScaleGuardError(f"cannot read {path}: {error.strerror}") from None
-        raise ScaleGuardError(f"{path} holds no ScaleGuard run: there is no {META_FILE} in it or its subfolders")
+        raise ScaleGuardError(
+            f"{path} holds no ScaleGuard run: there is no {META_FILE} in it or its subfolders"
+        )
 
 
 def _merged(blocks: list[Block]) -> Block:

@@ -36,7 +36,9 @@ def read_frames(path: Path, torn: Callable[[int], None] | None) -> Iterator[tupl
                         continue
                     if len(payload) == header.payload_bytes or _holds_a_record(payload):
                         raise ValueError("a record fails its checksum")
-                elif any(file.read(frames.MAX_FRAME_BYTES)):  # a power cut can leave zeros, but only at the end
+                elif any(
+                    file.read(frames.MAX_FRAME_BYTES)
+                ):  # a power cut can leave zeros, but only at the end
                     raise ValueError("no record starts here")
                 if torn is None:
                     raise ValueError("a record is cut short")

@@ -20,7 +20,9 @@ class AllocatorRetries(Rule):
     detects = "`num_alloc_retries` keeps rising after warm-up, and those ranks lose time in as many steps."
     matters = "Each retry frees the whole cache and synchronises the device, and the other ranks wait."
     fix = "Leave the GPU more free memory, or set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."
-    false_alarms = "Retries are counted, not timed, so other spikes on the same ranks can be priced with them."
+    false_alarms = (
+        "Retries are counted, not timed, so other spikes on the same ranks can be priced with them."
+    )
     unseen_on_hardware = "All of it."
 
     def check(self, run: Run) -> Iterator[Cause]:

@@ -40,7 +40,9 @@ class CpuOversubscribed(Rule):
         "available (affinity, the workers' own affinity, cgroup v1 or v2 quota), they use those cores up, and the "
         "kernel shows them waiting for one or being throttled."
     )
-    matters = "Ranks take turns on the cores, so adding ranks adds no speed, and spinning threads make it worse."
+    matters = (
+        "Ranks take turns on the cores, so adding ranks adds no speed, and spinning threads make it worse."
+    )
     fix = "Lower `OMP_NUM_THREADS`, the number of workers or the ranks per host, or ask for more cores."
     false_alarms = "The cost is the time spent waiting for a core. Threads that spin can lose more than that."
 
@@ -98,11 +100,6 @@ def _starvation(run: Run, rank: int) -> float:
     return counters.worker_queue_s / max(counters.worker_queue_s + counters.worker_cpu_s, 1e-9)
 
 
-def _core_count(cores: str) -> int:
-    ends = [part.split("-") for part in cores.split(",") if part]
-    return sum(int(pair[-1]) - int(pair[0]) + 1 for pair in ends)
-
-
 def _pools(run: Run) -> Iterator[_Pool]:
     sharing: dict[tuple[str, str, str], list[int]] = {}
     for rank, facts in sorted(run.meta.ranks.items()):
@@ -110,8 +107,10 @@ def _pools(run: Run) -> Iterator[_Pool]:
         if counters.seconds < MIN_OBSERVED_S or not machine.cores:
             continue
         place = machine.kernel_id or facts.host
-        whole = _core_count(machine.cores) >= machine.host_cores
-        sharing.setdefault((place, "all the host has" if whole else "CPU affinity", machine.cores), []).append(rank)
+        whole = wording.core_count(machine.cores) >= machine.host_cores
+        sharing.setdefault(
+            (place, "all the host has" if whole else "CPU affinity", machine.cores), []
+        ).append(rank)
         if machine.quota_cores:
             sharing.setdefault((place, "cgroup quota", machine.cgroup), []).append(rank)
         if counters.worker_cores and counters.worker_cores != machine.cores:
@@ -121,10 +120,14 @@ def _pools(run: Run) -> Iterator[_Pool]:
         members = [(run.facts(rank), run.counters(rank)) for rank in ranks]
         yield _Pool(
             ranks=ranks,
-            cores=(members[0][0].machine.quota_cores or 0) if limit == "cgroup quota" else _core_count(cores),
+            cores=(members[0][0].machine.quota_cores or 0)
+            if limit == "cgroup quota"
+            else wording.core_count(cores),
             limit=limit,
             # A rank on a GPU keeps one thread busy, whatever the size of its thread pool.
-            threads=0 if only_workers else sum(f.machine.threads if f.device.kind == "cpu" else 1 for f, _ in members),
+            threads=0
+            if only_workers
+            else sum(f.machine.threads if f.device.kind == "cpu" else 1 for f, _ in members),
             workers=sum((c.worker_cpu_s + c.worker_queue_s) / c.seconds for _, c in members),
             used=sum((c.worker_cpu_s + c.cpu_s * (not only_workers)) / c.seconds for _, c in members),
         )

@@ -11,7 +11,9 @@ class DataParallelSingleDevice(Rule):
     name = "data-parallel-single-device"
     immediate = True
     detects = "`nn.DataParallel` around one device or none, anywhere in the model."
-    matters = "It parallelises nothing. On a GPU it still scatters every batch, and it hides that only one is used."
+    matters = (
+        "It parallelises nothing. On a GPU it still scatters every batch, and it hides that only one is used."
+    )
     fix = "Remove the wrapper. For several GPUs, use DistributedDataParallel with one process each."
     false_alarms = "A wrapper kept only so that the `module.` prefix of an old checkpoint fits."
     unseen_on_hardware = "The case of exactly one GPU."

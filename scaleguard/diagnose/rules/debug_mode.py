@@ -40,7 +40,10 @@ class DebugMode(Rule):
                     harmful |= bites
         if not modes:
             return
-        said = [f"{wording.sentence(m)} is on{where(run, ranks)}: it {EFFECTS[m][0]}." for m, ranks in modes.items()]
+        said = [
+            f"{wording.sentence(m)} is on{where(run, ranks)}: it {EFFECTS[m][0]}."
+            for m, ranks in modes.items()
+        ]
         yield Cause(
             ranks=culprits(run, {rank for ranks in modes.values() for rank in ranks}),
             at_least="warning" if harmful else "info",

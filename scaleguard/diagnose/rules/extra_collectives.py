@@ -51,7 +51,8 @@ class ExtraCollectives(Rule):
             for label, source in named
         ]
         fixes = [
-            next((fix for word, fix in FIXES.items() if word in run.name(label)), GENERAL_FIX) for label, _ in named
+            next((fix for word, fix in FIXES.items() if word in run.name(label)), GENERAL_FIX)
+            for label, _ in named
         ]
         yield Cause(
             phase="comm",

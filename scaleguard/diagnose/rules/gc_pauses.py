@@ -18,7 +18,9 @@ class GcPauses(Rule):
     name = "gc-pauses"
     stage = Stage.SPECIFIC
     detects = "Pauses of Python's garbage collector, timed by the collector's own callbacks, hold the job up."
-    matters = "Each rank pauses at a different step and all the others wait, so the loss grows with the ranks."
+    matters = (
+        "Each rank pauses at a different step and all the others wait, so the loss grows with the ranks."
+    )
     fix = "Call `gc.freeze()` after set-up, or `gc.disable()` and collect on all ranks at the same step."
     false_alarms = "None known: the pauses are measured, not inferred. A single pause is only information."
 

@@ -17,7 +17,9 @@ class Hang(Rule):
     )
     matters = "Otherwise a hang ends in a timeout, minutes later, that names nobody."
     fix = "Start from the stack of the rank that the others are waiting for."
-    false_alarms = "The first time that a job does something long without a sign of progress, such as a huge checkpoint."
+    false_alarms = (
+        "The first time that a job does something long without a sign of progress, such as a huge checkpoint."
+    )
     unseen_on_hardware = "Hangs under NCCL, where waiting ranks are known by their count of collectives."
 
     def check(self, run: Run) -> Iterator[Cause]:

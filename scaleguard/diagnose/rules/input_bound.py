@@ -56,12 +56,20 @@ class InputBound(Rule):
 def _cause(run: Run, cost: float) -> tuple[str, str, str]:
     workers = run.facts().loader.workers
     if workers is None:
-        return "unknown", "", "Prepare batches ahead in other processes, as a DataLoader with num_workers does."
+        return (
+            "unknown",
+            "",
+            "Prepare batches ahead in other processes, as a DataLoader with num_workers does.",
+        )
     # How many workers would deliver a batch in the time that the rest of the step takes.
     enough = int(np.ceil(max(workers, cost) / max(1 - cost, 0.02)))
     if workers == 0:
         detail = " The loader has no workers, so each batch is prepared while training stands still."
-        return "no-workers", detail, f"Set num_workers={max(enough, 2)} and persistent_workers=True on the DataLoader."
+        return (
+            "no-workers",
+            detail,
+            f"Set num_workers={max(enough, 2)} and persistent_workers=True on the DataLoader.",
+        )
     observed = [c for c in run.meta.counters.values() if c.seconds >= MIN_OBSERVED_S and c.worker_samples]
     subject = f"The loader's {wording.count(workers, 'worker')} per rank"
     if not observed:
@@ -69,7 +77,11 @@ def _cause(run: Run, cost: float) -> tuple[str, str, str]:
     busy = float(np.mean([(c.worker_cpu_s + c.worker_queue_s) / c.seconds / workers for c in observed]))
     if busy >= BUSY_WORKER:
         detail = f" {subject} {'is' if workers == 1 else 'are'} computing {wording.percent(min(busy, 1))} of the time: too few workers."
-        return "too-few-workers", detail, f"Raise num_workers to {enough} if there are cores for it, or make each sample cheaper."
+        return (
+            "too-few-workers",
+            detail,
+            f"Raise num_workers to {enough} if there are cores for it, or make each sample cheaper.",
+        )
     detail = (
         f" {subject} {'is' if workers == 1 else 'are'} blocked {wording.percent(1 - busy)} of the time, "
         "which points at slow storage or a remote source."

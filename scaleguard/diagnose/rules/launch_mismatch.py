@@ -64,7 +64,11 @@ def _too_small(run: Run) -> Cause | None:
     return Cause(
         at_least="critical" if alone else "warning",
         message=f"The launch asks for {asked} processes ({source}), but "
-        + ("this one trains alone, outside any group." if alone else f"the process group holds {run.world_size}."),
+        + (
+            "this one trains alone, outside any group."
+            if alone
+            else f"the process group holds {run.world_size}."
+        ),
         evidence={"asked": asked, "world_size": run.world_size, "source": source},
         fix="Create the process group (init_process_group, idist.Parallel with a backend, or strategy='ddp'), and "
         "make devices times num_nodes equal the launcher's count. Under SLURM, start the script with srun.",

@@ -21,7 +21,9 @@ def missing(ranks: Sequence[int], world_size: int) -> Cause:
 class MissingRanks(Rule):
     name = "missing-ranks"
     immediate = True
-    detects = "Some ranks of the process group send no records, usually because only rank 0 attached ScaleGuard."
+    detects = (
+        "Some ranks of the process group send no records, usually because only rank 0 attached ScaleGuard."
+    )
     matters = "Without all ranks, `comm` and `wait` cannot be told apart and nobody can be blamed."
     fix = "Attach ScaleGuard on every rank. It writes and logs on rank 0 only."
     false_alarms = "Ranks that cannot reach the job's store, or that never run this trainer."

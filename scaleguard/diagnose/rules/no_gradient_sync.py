@@ -19,7 +19,9 @@ class NoGradientSync(Rule):
         "Several ranks step their optimizers, but no gradients are ever reduced: the model is not wrapped, or is "
         "called past its wrapper. It stays silent where some communication could not be observed."
     )
-    matters = "Each rank trains a model of its own. The job looks fast, and all but one rank's work is thrown away."
+    matters = (
+        "Each rank trains a model of its own. The job looks fast, and all but one rank's work is thrown away."
+    )
     fix = "Wrap the model in DistributedDataParallel, and call the wrapper rather than its `.module`."
     false_alarms = "Independent models trained side by side, and local SGD until its first averaging."
 

@@ -22,7 +22,9 @@ class Recompilation(Rule):
     detects = "torch.compile's counters keep rising after warm-up, and as many training steps are slow."
     matters = "One rank compiling stops them all, and past its limit torch falls back to uncompiled code."
     fix = "Pad inputs to a few fixed shapes or compile with `dynamic=True`; `TORCH_LOGS=recompiles` names the cause."
-    false_alarms = "A short run that meets its few shapes only after warm-up. The cost fades as the run goes on."
+    false_alarms = (
+        "A short run that meets its few shapes only after warm-up. The cost fades as the run goes on."
+    )
 
     def check(self, run: Run) -> Iterator[Cause]:
         counts = np.zeros(run.world_size)

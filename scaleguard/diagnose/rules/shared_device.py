@@ -22,7 +22,9 @@ class SharedDevice(Rule):
                 # Slices of one MIG device can report the same UUID; their names in the variable differ.
                 visible = facts.environment.get("CUDA_VISIBLE_DEVICES", "")
                 slice_ = (visible, str(facts.device.index)) if "MIG" in visible + facts.device.name else ()
-                by_device.setdefault((facts.device.uuid, *slice_, facts.host if slice_ else ""), []).append(rank)
+                by_device.setdefault((facts.device.uuid, *slice_, facts.host if slice_ else ""), []).append(
+                    rank
+                )
         if crowds := [ranks for ranks in by_device.values() if len(ranks) > 1]:
             device = run.facts(crowds[0][0]).device
             more = f" {len(crowds) - 1} more GPUs are shared too." if len(crowds) > 1 else ""

@@ -25,9 +25,13 @@ class SlowCallback(Rule):
         "`straggler` finding names it already. It goes by means, so rare spikes count. Validation that all "
         "ranks share is work, not a fault."
     )
-    matters = "Training stands still meanwhile, on every rank, and the loss does not shrink as ranks are added."
+    matters = (
+        "Training stands still meanwhile, on every rank, and the loss does not shrink as ranks are added."
+    )
     fix = "Run it less often, make it asynchronous, or share it among the ranks."
-    false_alarms = "A callback that is part of the method, such as a weight average or a learning-rate search."
+    false_alarms = (
+        "A callback that is part of the method, such as a weight average or a learning-rate search."
+    )
 
     def check(self, run: Run) -> Iterator[Cause]:
         if not timed(run):
@@ -42,7 +46,10 @@ class SlowCallback(Rule):
             if phase == VALIDATION and not culprits(run, ranks):
                 continue
             removed = removed * mask(run, ranks)
-            what, own_ms = PHASES[phase].replace("checkpoint", "saving checkpoints"), float(means[ranks].mean())
+            what, own_ms = (
+                PHASES[phase].replace("checkpoint", "saving checkpoints"),
+                float(means[ranks].mean()),
+            )
             evidence = {"mean_ms": own_ms, "longest_ms": float(removed.max())}
             if phase == CALLBACKS:
                 span = slowest_span(run, ranks)
@@ -53,7 +60,9 @@ class SlowCallback(Rule):
             unsplit_ms = float(run.totals.per_step(run.totals.unsplit_ms)[ranks].mean())
             removed = removed * np.float32(max(1 - unsplit_ms / own_ms, 0))
             cost = rounds.price(removed)
-            subject = f"Callbacks, mostly {what}, take" if phase == CALLBACKS else f"{wording.sentence(what)} takes"
+            subject = (
+                f"Callbacks, mostly {what}, take" if phase == CALLBACKS else f"{wording.sentence(what)} takes"
+            )
             yield Cause(
                 ranks=culprits(run, ranks),
                 phase=PHASES[phase],

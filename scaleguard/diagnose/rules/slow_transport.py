@@ -91,7 +91,11 @@ def _detours(run: Run, rank: int) -> Iterator[_Detour]:
     if (counters.rdma_sent_bytes or 0) >= max(sent.values()) / 10:
         return
     busiest = max(sent, key=lambda name: (name in physical and sent[name] >= MIN_TRAFFIC_BYTES, sent[name]))
-    if nccl and machine.rdma_devices and (counters.rdma_sent_bytes is not None or counters.verbs_loaded is False):
+    if (
+        nccl
+        and machine.rdma_devices
+        and (counters.rdma_sent_bytes is not None or counters.verbs_loaded is False)
+    ):
         if facts.environment.get("NCCL_IB_DISABLE", "0") != "0":
             fix = "Unset NCCL_IB_DISABLE."
         elif counters.verbs_loaded is False:

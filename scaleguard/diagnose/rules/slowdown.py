@@ -37,13 +37,17 @@ class Slowdown(Rule):
         phases = timeline.phases_ms.copy()
         # Waiting for a rank that validates or saves is as periodic as the work itself.
         periodic = phases[..., [VALIDATION, CHECKPOINT]].sum(axis=2)
-        phases[..., WAIT] = np.maximum(phases[..., WAIT] - (periodic.max(axis=1, keepdims=True) - periodic), 0)
+        phases[..., WAIT] = np.maximum(
+            phases[..., WAIT] - (periodic.max(axis=1, keepdims=True) - periodic), 0
+        )
         phases[..., [VALIDATION, CHECKPOINT]] = 0
         steps, step_ms = timeline.steps.mean(axis=1), phases.sum(axis=2).mean(axis=1)
         at = _change_point(step_ms, steps)
         if at is None:
             return
-        before, after = (np.average(phases[part], axis=0, weights=steps[part]) for part in (slice(at), slice(at, None)))
+        before, after = (
+            np.average(phases[part], axis=0, weights=steps[part]) for part in (slice(at), slice(at, None))
+        )
         before_ms, after_ms = float(before.sum(axis=1).mean()), float(after.sum(axis=1).mean())
         inputs = timeline.input_size.mean(axis=1)
         growth = max(float(inputs[at:].mean() / inputs[:at].mean()), 1) if inputs[:at].any() else 1
@@ -86,6 +90,8 @@ def _change_point(step_ms: Array, steps: Array) -> int | None:
     if min(done[at - 1], total - done[at - 1]) < MIN_STEPS or min(at, len(steps) - at) < MIN_BUCKETS:
         return None
     # Means over thirds allow for accumulation and other rhythms; every later third must be slower.
-    before, after = ([part.mean() for part in np.array_split(level[side], 3)] for side in (slice(at), slice(at, None)))
+    before, after = (
+        [part.mean() for part in np.array_split(level[side], 3)] for side in (slice(at), slice(at, None))
+    )
     slower = min(after) > max(before) and min(after) - np.mean(before) >= np.log(MIN_RATIO)
     return at if slower else None

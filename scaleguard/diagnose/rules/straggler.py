@@ -9,7 +9,18 @@ import numpy as np
 from ...analyse.rounds import Rounds
 from ...analyse.run import Run
 from ...records import wording
-from ...records.phases import ASIDE, CALLBACKS, CHECKPOINT, COMPUTE, DATA, OTHER, PHASES, TO_DEVICE, VALIDATION, WAIT
+from ...records.phases import (
+    ASIDE,
+    CALLBACKS,
+    CHECKPOINT,
+    COMPUTE,
+    DATA,
+    OTHER,
+    PHASES,
+    TO_DEVICE,
+    VALIDATION,
+    WAIT,
+)
 from ...records.steps import Array
 from ..evidence import busy_gpu_note, slowest_span
 from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, hiccups, timed, who
@@ -86,7 +97,9 @@ def _suspects(rounds: Rounds, means: Array, family: list[int]) -> Iterator[_Susp
     above = np.maximum(over, 0)
     late_share = rounds.per_step((over > lead * rounds.steps[:, None] / 3) * rounds.steps[:, None])
     z = over.mean(axis=0) / np.maximum(over.std(axis=0), 1e-9) * math.sqrt(len(rounds))
-    guilty = notable & ((late_share >= ALWAYS) | ((late_share >= MOSTLY) & (z >= MIN_Z + math.log10(len(mean)))))
+    guilty = notable & (
+        (late_share >= ALWAYS) | ((late_share >= MOSTLY) & (z >= MIN_Z + math.log10(len(mean))))
+    )
     if family[0] not in ASIDE:  # occasional callbacks, validation and checkpoints are `slow-callback`
         guilty |= _episodic(rounds, values, notable, guilty)
     removed = above * (lead / np.maximum(rounds.per_step(above), 1e-9))
@@ -105,10 +118,14 @@ def _episodic(rounds: Rounds, values: Array, notable: Array, guilty: Array) -> A
         spikes = values - values.min(axis=1, keepdims=True)
     amount = rounds.per_step(spikes)
     episodes = spikes.sum(axis=0) ** 2 / np.maximum((spikes**2).sum(axis=0), 1e-9)
-    found = notable & ~guilty & (episodes >= MIN_EPISODES - 0.5) & (amount >= MIN_DOMINANCE * amount[clear].max())
+    found = (
+        notable & ~guilty & (episodes >= MIN_EPISODES - 0.5) & (amount >= MIN_DOMINANCE * amount[clear].max())
+    )
     # Several ranks that take turns are uneven load; ranks that are late together share a cause.
     together = rounds.per_step(spikes[:, found].max(axis=1, initial=0)) <= 1.5 * amount[found].max(initial=0)
-    rivals = amount[notable & ~guilty & ~found].max(initial=0) * MIN_DOMINANCE > amount[found].min(initial=np.inf)
+    rivals = amount[notable & ~guilty & ~found].max(initial=0) * MIN_DOMINANCE > amount[found].min(
+        initial=np.inf
+    )
     return found & together & ~rivals  # type: ignore[no-any-return]
 
 
@@ -158,7 +175,8 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
         ranks=ranks,
         phase=PHASES[phase],
         cost=cost,
-        sustained=cost * (rounds.price(suspects.removed, hiccups(rounds)) / whole if cost == cost_alone else 1),
+        sustained=cost
+        * (rounds.price(suspects.removed, hiccups(rounds)) / whole if cost == cost_alone else 1),
         message=message + busy_gpu_note(run),
         evidence=evidence,
         fix=fix,

@@ -29,7 +29,9 @@ class UnshardedData(Rule):
         "Data-parallel ranks train on the same samples, or each loader worker yields the whole of a stream. It "
         "inspects the samplers, and compares checksums of the data set's contents and of the first batches."
     )
-    matters = "An epoch takes as long as on one rank, plus the communication, and the extra ranks add nothing."
+    matters = (
+        "An epoch takes as long as on one rank, plus the communication, and the extra ranks add nothing."
+    )
     fix = "Use a DistributedSampler; shard a stream by rank and by worker in its `__iter__`."
     false_alarms = (
         "Benchmarks that feed every rank the same synthetic data, and jobs that show each rank the whole data "
@@ -47,12 +49,18 @@ class UnshardedData(Rule):
         parts = []
         if groups:
             sharing = [rank for group in groups for rank in group]
-            subject = f"All {run.world_size} ranks" if len(sharing) == run.world_size else wording.ranks(sharing)
+            subject = (
+                f"All {run.world_size} ranks" if len(sharing) == run.world_size else wording.ranks(sharing)
+            )
             sampler = f" (sampler: {loader.sampler})" if loader.sampler else ""
-            parts.append(f"{wording.sentence(subject)} train on the same samples: {SEEN[duplicates.evidence]}{sampler}.")
+            parts.append(
+                f"{wording.sentence(subject)} train on the same samples: {SEEN[duplicates.evidence]}{sampler}."
+            )
         if duplicates.repeated_by_workers:
             workers = run.facts(duplicates.repeated_by_workers[0]).loader.workers
-            parts.append(f"Each of the loader's {workers} workers yields the whole stream, so batches come {workers} times.")
+            parts.append(
+                f"Each of the loader's {workers} workers yields the whole stream, so batches come {workers} times."
+            )
         cost = 1 - run.distinct_share
         yield Cause(
             ranks=culprits(run, ranks),

@@ -47,7 +47,11 @@ class WorkerRestart(Rule):
             return
         ranks = main_ranks(rounds.per_step(removed))
         restarts = bool(loader.workers) and not loader.persistent_workers
-        why = f", because the loader starts its {wording.count(loader.workers or 0, 'worker')} anew" if restarts else ""
+        why = (
+            f", because the loader starts its {wording.count(loader.workers or 0, 'worker')} anew"
+            if restarts
+            else ""
+        )
         yield Cause(
             ranks=culprits(run, ranks),
             phase="data",

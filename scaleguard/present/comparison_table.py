@@ -1,0 +1,72 @@
+"""A comparison as the terminal shows it: verdict, throughput, where the loss goes, and what differs."""
+
+from rich.console import Console
+
+from ..diagnose.report import headline
+from ..records import wording
+from ..scaling.compare import Comparison
+from .terminal import STYLES, new_table, plain
+
+SCALING = {
+    "weak": "Weak scaling: the batch per rank is the same, so the global batch grows with the ranks.",
+    "strong": "Strong scaling: the global batch is the same, so each rank does less as ranks are added.",
+    "mixed": "Neither weak nor strong scaling throughout: see the batch sizes.",
+    "same size": "The runs have the same number of ranks.",
+    "unknown": "Weak or strong scaling cannot be told without the batch sizes.",
+}
+# Parts of the loss that round to nothing in every run only take up room.
+VISIBLE_LOSS = 0.005
+
+
+def print_comparison(console: Console, comparison: Comparison) -> None:
+    runs = comparison.runs
+    numbers = [f"run {number}" for number in range(1, len(runs) + 1)]
+    console.print(plain(f"ScaleGuard: {comparison.verdict}", "bold"))
+    console.print(plain(SCALING[comparison.scaling]))
+    for warning in comparison.warnings:
+        console.print(plain(f"Warning: {warning}", STYLES["warning"]))
+
+    table = new_table(
+        f"Against run {comparison.reference + 1}",
+        ["run", "name"],
+        ["ranks", "hosts", "batch", "step ms", "samples/s", "speed-up", "efficiency"],
+    )
+    for number, run in enumerate(runs, 1):
+        table.add_row(
+            str(number),
+            plain(run.name),
+            f"{run.world_size:,}",
+            f"{run.hosts:,}",
+            f"{run.batch_size:g}" if run.batch_size else "-",
+            f"{run.step_ms:,.1f}",
+            f"{run.samples_per_s:,.1f}" if run.samples_per_s else "-",
+            f"{run.speedup:.2f}",
+            wording.percent(run.efficiency),
+        )
+    console.print("", table, sep="\n")
+
+    if parts := [part for part in runs[0].loss if any(abs(run.loss[part]) >= VISIBLE_LOSS for run in runs)]:
+        others = [index for index in range(len(runs)) if index != comparison.reference]
+        table = new_table("Efficiency lost", ["to"], [numbers[index] for index in others])
+        for part in sorted(parts, key=lambda part: -max(runs[index].loss[part] for index in others)):
+            table.add_row(part, *(wording.percent(runs[index].loss[part]) for index in others))
+        console.print("", table, sep="\n")
+
+    if comparison.differences:
+        table = new_table("What differs", ["setting", *numbers], [])
+        for row in comparison.differences:
+            table.add_row(plain(row.setting), *map(plain, row.values))
+        console.print("", table, sep="\n")
+    else:
+        console.print("\nThe runs' recorded settings are the same.")
+
+    lines = [
+        plain(f"{number.capitalize()}: [{finding.severity}] {headline(finding)}", STYLES[finding.severity])
+        for number, run in zip(numbers, runs, strict=True)
+        for finding in run.findings
+        if finding.severity != "info"
+    ]
+    lines += map(plain, comparison.notes)
+    lines += (plain(f"Failed: {failure}", STYLES["critical"]) for failure in comparison.failures)
+    if lines:
+        console.print("", *lines, sep="\n")

@@ -1,0 +1,134 @@
+"""Finds the earlier runs that `slower-than-before` compares a run with.
+
+Only the two JSON files of each are read, never its step records, and the search is bounded in folders,
+bytes and time.
+"""
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Hashable
+from pathlib import Path
+
+import msgspec
+
+from ..errors import ScaleGuardError
+from ..records.facts import RankFacts
+from ..records.meta import Baseline, EarlierRun, RunMeta
+from ..records.phases import PHASES
+from ..records.report import Report
+from ..storage.documents import read_document
+from ..storage.reader import RunFolder, newest_first
+from ..storage.writer import META_FILE, REPORT_FILE
+from .differences import HOSTS, differences, host_names, settings
+
+# The search ends at the first of these limits. The newest folders come first.
+MAX_FOLDERS, MAX_BYTES, MAX_SECONDS = 2000, 32 * 2**20, 1.0
+# The rule uses fewer; the rest are for those that turn out to have had another batch size.
+MAX_RUNS = 16
+# A run with fewer steps than this after warm-up, such as a smoke test, says little about its usual pace.
+MIN_STEPS = 10
+# A run that did not finish counts once it has trained this long: long jobs often end by preemption.
+MIN_UNFINISHED_MS = 60_000
+# These make a run faster than a correct one can be, or leave its timings incomplete.
+UNSOUND = {"no-gradient-sync", "missing-ranks", "launch-mismatch"}
+MAX_CHANGES = 8
+
+
+def find_baseline(
+    output_dir: Path,
+    meta: RunMeta,
+    *,
+    named: str | None,
+    own_folder: Path | None,
+    clock: Callable[[], float] = time.monotonic,
+) -> Baseline | None:
+    """Earlier runs of the job that `meta` describes, or the run that the user `named`.
+
+    Raises ScaleGuardError only for a named run that cannot be used. Other folders are passed over.
+    """
+    if named is not None:
+        return Baseline(named=True, runs=(_named_run(output_dir, meta, named, own_folder),))
+    if not meta.ranks:
+        return None
+    try:
+        folders = newest_first(output_dir)
+    except OSError:
+        return None
+    job, now, deadline = _job(meta), settings(meta), clock() + MAX_SECONDS
+    runs: list[EarlierRun] = []
+    left_bytes = MAX_BYTES
+    for folder in itertools.islice(folders, MAX_FOLDERS):
+        if len(runs) == MAX_RUNS or left_bytes <= 0 or clock() > deadline:
+            break
+        if own_folder and folder.name == own_folder.name:
+            continue
+        try:
+            if (size := (folder / META_FILE).stat().st_size) > left_bytes:
+                continue
+            left_bytes -= size
+            earlier = read_document(folder / META_FILE, RunMeta)
+            if not earlier.ranks or _job(earlier) != job:
+                continue
+            left_bytes -= (folder / REPORT_FILE).stat().st_size
+            report = read_document(folder / REPORT_FILE, Report)
+        except (OSError, ScaleGuardError):
+            continue
+        if _is_telling(earlier, report):
+            runs.append(_summary(folder, earlier, report, now))
+    return Baseline(runs=tuple(runs)) if runs else None
+
+
+def _named_run(output_dir: Path, meta: RunMeta, named: str, own_folder: Path | None) -> EarlierRun:
+    path = Path(named).expanduser()
+    if not os.path.exists(path) and os.path.exists(output_dir / path):
+        path = output_dir / path
+    try:
+        folder = RunFolder(path, passing_over=own_folder)
+        report = read_document(folder.path / REPORT_FILE, Report)
+    except ScaleGuardError as error:
+        raise ScaleGuardError(f"the baseline cannot be used: {error}") from None
+    if not _timed_steps(folder.meta, report):
+        raise ScaleGuardError(f"the baseline cannot be used: {folder.path} has no steps after warm-up")
+    return _summary(folder.path, folder.meta, report, settings(meta))
+
+
+def _job(meta: RunMeta) -> Hashable:
+    """What must be equal for two runs to be one job. The rule adds the batch, which only steps show."""
+    facts: RankFacts = meta.ranks[min(meta.ranks)]
+    model = msgspec.structs.replace(facts.model, find_unused_parameters=False, data_parallel=(), gpus=0)
+    return meta.world_size, facts.trainer, facts.device.kind, model
+
+
+def _timed_steps(meta: RunMeta, report: Report) -> int:
+    # A report that has nothing but warm-up shows that as its figures, with no steps left out.
+    only_warmup = meta.warmup_steps and not report.warmup_steps
+    return 0 if only_warmup or not report.step_ms or not report.ranks else report.steps - report.warmup_steps
+
+
+def _is_telling(meta: RunMeta, report: Report) -> bool:
+    steps = _timed_steps(meta, report)
+    if steps < MIN_STEPS or UNSOUND & {finding.rule for finding in report.findings}:
+        return False
+    return meta.state == "finished" or steps * (report.step_ms or 0) >= MIN_UNFINISHED_MS
+
+
+def _summary(folder: Path, meta: RunMeta, report: Report, now: dict[str, str]) -> EarlierRun:
+    ranks = [
+        {phase: rank.phases_ms.get(phase) or 0.0 for phase in PHASES} for rank in report.ranks if rank.steps
+    ]
+    changed = [row for row in differences([settings(meta), now]) if row.setting != HOSTS]
+    return EarlierRun(
+        name=folder.name,
+        script=meta.script,
+        world_size=meta.world_size,
+        work=report.work,
+        phases_ms={
+            phase: round(sum(rank[phase] for rank in ranks) / max(len(ranks), 1), 3) for phase in PHASES
+        },
+        peak_ms={phase: max((rank[phase] for rank in ranks), default=0.0) for phase in PHASES},
+        hosts=tuple(host_names(meta)),
+        changes=tuple(
+            f"{row.setting}: {row.values[0]}, now {row.values[1]}" for row in changed[:MAX_CHANGES]
+        ),
+    )
