@@ -1,10 +1,20 @@
 """`scaleguard report`."""
 
+import contextlib
+import re
 import sys
+from collections.abc import Iterator
 from enum import Enum
-from typing import Annotated
+from itertools import chain
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Annotated
 
 import typer
+
+from ..errors import ScaleGuardError
+
+if TYPE_CHECKING:
+    from ..storage.reader import RunFolder
 
 
 class Level(str, Enum):
@@ -14,21 +24,87 @@ class Level(str, Enum):
 
 
 def report(
-    run: Annotated[str, typer.Argument(help="A run folder. A folder of runs gives the newest.")] = "scaleguard_logs",
+    run: Annotated[
+        str,
+        typer.Argument(
+            help="A run folder, a ClearML task id or a ClearML offline session. A folder of runs gives the newest."
+        ),
+    ] = "scaleguard_logs",
     json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-    fail_on: Annotated[Level | None, typer.Option(help="Exit with 1 if a finding is this severe or worse.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it as a web page too.")] = None,
+    trace: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the ranks' steps as a Chrome trace, for Perfetto."),
+    ] = None,
+    steps: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FIRST-LAST", help="The trace's steps, counted from 1. The default is the last 100."
+        ),
+    ] = None,
+    fail_on: Annotated[
+        Level | None, typer.Option(help="Exit with 1 if a finding is this severe or worse.")
+    ] = None,
 ) -> None:
     """Diagnose a run from its records."""
     from ..diagnose.stored import diagnose_folder
     from ..present.terminal import open_console, print_report
     from ..records.report import SEVERITIES
     from ..storage.documents import to_json
-    from ..storage.reader import RunFolder
+    from .sources import open_run
 
-    _, result = diagnose_folder(RunFolder(run))
+    if steps is not None and not trace:
+        raise ScaleGuardError("--steps chooses the steps of a trace: add --trace FILE")
+    chosen = None if steps is None else _step_range(steps)
+    folder = open_run(run)
+    analysed, result = diagnose_folder(folder)
+    written = []
+    if html:
+        from ..present.page import write_page
+        from ..present.view import run_view
+
+        with _output(html, folder) as file:
+            write_page(run_view(analysed, result), file)
+        written.append(f"Page: {html}")
+    if trace:
+        from ..present.trace import last_steps, select_steps, write_trace
+
+        chosen = chosen or last_steps(folder.blocks(), analysed.world_size)
+        rows = select_steps(folder.blocks(), chosen)
+        first = next(rows)  # a range without records fails here, before the file is touched
+        with _output(trace, folder) as file:
+            last = write_trace(folder.meta, chain([first], rows), file)
+        written.append(f"Timeline of steps {first[0]:,} to {last:,}, for ui.perfetto.dev: {trace}")
     if json:
         sys.stdout.buffer.write(to_json(result))
     else:
-        print_report(open_console(sys.stdout), result)
+        print_report(open_console(sys.stdout), result, written)
     if fail_on and any(f.severity in SEVERITIES[SEVERITIES.index(fail_on.value) :] for f in result.findings):
         raise typer.Exit(1)
+
+
+def _step_range(text: str) -> range:
+    match = re.fullmatch(r"(\d{0,18})\s*(?:([-:]|\.\.)\s*(\d{0,18}))?", text.strip())
+    if not match or not (match[1] or match[3]):
+        raise ScaleGuardError(f"--steps takes a range such as 200-300, 200- or 200, not {text!r}")
+    first = max(int(match[1] or 1), 1)
+    last = int(match[3] or sys.maxsize - 1) if match[2] else int(match[1])
+    if last < first:
+        raise ScaleGuardError(f"--steps {text} holds no step: steps count from 1, and the first comes first")
+    return range(first, last + 1)
+
+
+@contextlib.contextmanager
+def _output(path: Path, folder: "RunFolder") -> Iterator[IO[bytes]]:
+    from ..storage.writer import META_FILE, REPORT_FILE
+
+    path = path.expanduser()
+    try:
+        own = path.name in (META_FILE, REPORT_FILE) or path.match("steps-*.bin")
+        if own and path.parent.resolve() == folder.path.resolve():
+            raise ScaleGuardError(f"{path} is one of the run's own files: choose another name")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            yield file
+    except OSError as error:
+        raise ScaleGuardError(f"cannot write {path}: {error.strerror}") from None

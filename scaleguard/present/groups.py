@@ -1,10 +1,16 @@
-"""Folds many ranks into a few rows, by host, with the culprits kept apart."""
+"""Folds many ranks into a few rows, by host, with the culprits and outliers kept apart."""
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..records import wording
-from ..records.phases import PHASES
-from ..records.report import RankReport, Report
+from ..records.phases import OWN, PHASES
+from ..records.report import Finding, Report
+from ..records.steps import Array
+
+# A rank whose own work differs from the median's by this share of the step would be lost in a host's mean.
+OUTLIER_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -15,38 +21,71 @@ class RankGroup:
     culprit: bool
 
     @property
-    def label(self) -> str:
-        """ "rank 3 (node-b)" or "ranks 0-7 (node-a)"."""
-        return f"{wording.ranks(self.ranks)} ({self.host})"
+    def name(self) -> str:
+        """ "rank 3", "ranks 0-7", or "96 ranks" where they are scattered."""
+        scattered = len(wording.spans(self.ranks)) > 2
+        return wording.count(len(self.ranks), "rank") if scattered else wording.ranks(self.ranks)
+
+
+def blamed(report: Report) -> dict[int, Finding]:
+    """The culprits of warnings and worse, the worst first, each with its worst finding."""
+    culprits: dict[int, Finding] = {}
+    for finding in report.findings:
+        if finding.severity != "info":
+            for rank in finding.ranks:
+                culprits.setdefault(rank, finding)
+    return culprits
 
 
 def rank_groups(report: Report, limit: int) -> list[RankGroup]:
     """At most `limit` rows in rank order: one per rank if they fit, else per host, else the slowest hosts."""
-    culprits = {rank for f in report.findings if f.severity != "info" for rank in f.ranks}
-    if len(report.ranks) <= limit:
-        parts = [[rank] for rank in report.ranks]
+    culprits = blamed(report)
+    hosts = [rank.host for rank in report.ranks]
+    # None becomes NaN.
+    phases_ms = np.array([[rank.phases_ms[phase] for phase in PHASES] for rank in report.ranks], float)
+    if len(hosts) <= limit:
+        parts = [[rank] for rank in range(len(hosts))]
     else:
-        by_host: dict[tuple[str | None, bool], list[RankReport]] = {}
-        for rank in report.ranks:
-            by_host.setdefault((rank.host, rank.rank in culprits), []).append(rank)
-        parts = sorted(by_host.values(), key=lambda part: (part[0].rank not in culprits, _least_wait(part)))
-        if len(parts) > limit:
-            rest = [rank for part in parts[limit - 2 :] for rank in part]
-            sides = ([rank for rank in rest if (rank.rank in culprits) == side] for side in (True, False))
-            parts = parts[: limit - 2] + [side for side in sides if side]
-    return sorted((_group(part, culprits) for part in parts), key=lambda group: group.ranks[0])
+        parts = _fold(hosts, phases_ms, culprits, limit)
+    return [_group(sorted(part), hosts, phases_ms, part[0] in culprits) for part in sorted(parts, key=min)]
 
 
-def _least_wait(part: list[RankReport]) -> float:
-    """The rank that waits least is the slowest."""
-    return min(rank.phases_ms["wait"] or 0 for rank in part)
+def _fold(
+    hosts: list[str | None], phases_ms: Array, culprits: dict[int, Finding], limit: int
+) -> list[list[int]]:
+    own = np.nansum(phases_ms[:, OWN], axis=1)
+    recorded = own > 0
+    lead = np.where(recorded, own - np.median(own[recorded] if recorded.any() else own), 0)
+    notable = abs(lead) > OUTLIER_SHARE * np.nansum(phases_ms, axis=1).max()
+    outliers = {rank for rank in np.argsort(-abs(lead))[: limit // 4].tolist() if notable[rank]}
+
+    by_kind: dict[tuple[object, ...], list[int]] = {}
+    for rank, host in enumerate(hosts):
+        finding = culprits.get(rank)
+        kind = (finding.rule, finding.phase) if finding else rank if rank in outliers else None
+        by_kind.setdefault((host, kind), []).append(rank)
+    leads = lead.tolist()
+    parts = sorted(
+        by_kind.values(),
+        key=lambda part: (
+            part[0] not in culprits,
+            part[0] not in outliers and hosts[part[0]] is not None,
+            -max(leads[rank] for rank in part),
+        ),
+    )
+    if len(parts) <= limit:
+        return parts
+    # The rest make one row, or two where there are more culprits than rows.
+    kept = limit - 2 if parts[limit - 1][0] in culprits else limit - 1
+    rest = [rank for part in parts[kept:] for rank in part]
+    sides = ([rank for rank in rest if (rank in culprits) == side] for side in (True, False))
+    return parts[:kept] + [side for side in sides if side]
 
 
-def _group(part: list[RankReport], culprits: set[int]) -> RankGroup:
-    hosts = {rank.host for rank in part}
-    means: dict[str, float | None] = {}
-    for phase in PHASES:
-        known = [ms for rank in part if (ms := rank.phases_ms[phase]) is not None]
-        means[phase] = sum(known) / len(known) if known else None
-    host = f"{len(hosts)} hosts" if len(hosts) > 1 else part[0].host or "no records"
-    return RankGroup(sorted(rank.rank for rank in part), host, means, part[0].rank in culprits)
+def _group(ranks: list[int], hosts: list[str | None], phases_ms: Array, culprit: bool) -> RankGroup:
+    names = {hosts[rank] for rank in ranks}
+    values = phases_ms[ranks]
+    sums, counts = np.nansum(values, axis=0).tolist(), np.isfinite(values).sum(axis=0).tolist()
+    means = {phase: ms / n if n else None for phase, ms, n in zip(PHASES, sums, counts, strict=True)}
+    host = f"{len(names)} hosts" if len(names) > 1 else hosts[ranks[0]] or "no records"
+    return RankGroup(ranks, host, means, culprit)

@@ -7,6 +7,7 @@ from ..analyse.totals import Totals
 from ..records.phases import COMM, PHASES, WAIT
 from ..records.report import Report
 from ..records.steps import Array, Purpose
+from .groups import blamed
 
 # Up to this many ranks each get their own series. Past it a chart shows the spread, and the culprits.
 MAX_RANK_SERIES = 16
@@ -31,9 +32,10 @@ def scalars_since(earlier: Totals | None, run: Run, report: Report) -> dict[str,
     if bandwidth := _bandwidth(run, before):
         scalars["bandwidth/bits_per_s"] = bandwidth
         scalars["gradients/bytes"] = float(run.gradient_bytes or 0)
-    culprits = list(dict.fromkeys(rank for f in report.findings if f.severity != "info" for rank in f.ranks))
+    culprits = list(blamed(report))
     for index, phase in enumerate(PHASES):
-        if phase not in report.unmeasured:
+        # A phase that has never occurred would only add an empty chart.
+        if phase not in report.unmeasured and (index in (COMM, WAIT) or now.phases_ms[:, index].any()):
             scalars[f"phases_ms/{phase}"] = float(means[seen, index].mean())
             for series, ms in _by_rank(means[:, index], seen, culprits).items():
                 scalars[f"{phase}_ms/{series}"] = ms

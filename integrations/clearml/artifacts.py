@@ -1,0 +1,54 @@
+"""Uploads the report and the run's records to a task."""
+
+import contextlib
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from scaleguard.present.page import write_page
+from scaleguard.present.update import Update
+from scaleguard.present.view import View
+from scaleguard.storage.segments import segment_paths
+from scaleguard.storage.writer import META_FILE, REPORT_FILE
+
+RECORDS, REPORT, PAGE = "scaleguard-records", "scaleguard-report", "scaleguard-report-html"
+
+
+def upload_records(task: Any, update: Update) -> None:
+    if (archive := _staged(update, "records", ".zip")) is None:
+        return
+    folder = archive.parent
+    # Not compressed: the records already are.
+    with zipfile.ZipFile(archive, "w", strict_timestamps=False) as packed:
+        for path in (folder / META_FILE, folder / REPORT_FILE, *segment_paths(folder)):
+            with contextlib.suppress(FileNotFoundError):  # a live run has just merged it into another
+                packed.write(path, path.name)
+    task.upload_artifact(RECORDS, archive, delete_after_upload=True, preview=f"scaleguard report {task.id}")
+
+
+def upload_report(task: Any, update: Update, view: View) -> None:
+    task.upload_artifact(
+        REPORT,
+        update.report,
+        serialization_function=msgspec.json.encode,
+        extension_name=".json",
+        delete_after_upload=True,
+        preview=view.verdict,
+    )
+    if page := _staged(update, "report", ".html"):
+        with page.open("wb") as file:
+            write_page(view, file)
+        task.upload_artifact(PAGE, page, delete_after_upload=True, preview=view.verdict)
+
+
+def _staged(update: Update, stem: str, suffix: str) -> Path | None:
+    """Where a file waits until ClearML has sent and deleted it. None while the one before still waits.
+
+    ClearML stores it under this name, so uploads during the run replace each other on the server.
+    """
+    if update.report.run_dir is None:
+        return None
+    path = Path(update.report.run_dir) / f"scaleguard-{stem}{'' if update.final else '-so-far'}{suffix}"
+    return path if update.final or not path.exists() else None

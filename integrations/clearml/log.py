@@ -1,0 +1,135 @@
+"""What one run reports to its task, and when."""
+
+import multiprocessing
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from scaleguard.present.figures.style import literal
+from scaleguard.present.pace import Backoff, ScalarFeed
+from scaleguard.present.update import Update
+from scaleguard.present.view import View, run_view
+from scaleguard.records.phases import COMM, WAIT
+from scaleguard.records.report import Finding
+
+from .artifacts import upload_records, upload_report
+
+TITLE = "ScaleGuard"
+TAG_PREFIX = "scaleguard:"
+# ClearML spends far longer on a scalar than TensorBoard does, and shares rank 0's cores.
+SCALARS = {"growth": 0.5, "longest_s": 60.0}
+PLOTS = {"growth": 1.0, "shortest_s": 15.0, "longest_s": 300.0}
+# A job that is killed keeps the records of its last upload.
+RECORDS = {"growth": 1.0, "shortest_s": 300.0, "longest_s": 3600.0}
+# plotly's tables do not wrap text that holds an entity, and do not grow to fit.
+COLUMN_WIDTH, LINE_PX, ROW_PX, TABLE_MARGIN_PX = 60, 20, 14, 140
+
+# By task, the steps of this process's earlier runs. A second fit continues their charts.
+_earlier_steps: dict[str, int] = {}
+
+
+class TaskLog:
+    def __init__(self, task: Any) -> None:
+        self._task, self._logger = task, task.get_logger()
+        self._scalars, self._plots = ScalarFeed(Backoff(**SCALARS)), Backoff(**PLOTS)
+        self._records: Backoff | None = None
+        self._first_step = _earlier_steps.get(task.id, 0)
+        self._said: list[Finding] = []
+
+    def write(self, update: Update, now: float) -> None:
+        _earlier_steps[self._task.id] = iteration = self._first_step + update.step
+        for name, value in self._scalars.take(update, now).items():
+            chart, series = name.split("/")
+            self._logger.report_scalar(f"{TITLE} {chart}", series, value, iteration)
+        self._said += update.new_findings
+        news = update.final or bool(update.new_findings)
+        if not (news or update.run.warmed_up) or not self._plots.due(now, news):
+            return
+        view = run_view(update.run, update.report)
+        self._show(view)
+        for name, value in _single_values(update).items():
+            self._logger.report_single_value(f"scaleguard/{name}", value)
+        # What follows waits for the server, so it comes last.
+        if news:
+            self._tag(update)
+        if self._records is None:
+            self._records = Backoff(**RECORDS)
+            self._records.due(now)
+        hung = any(finding.rule == "hang" for finding in update.new_findings)
+        if self._records.due(now, update.final or hung):
+            upload_records(self._task, update)
+            upload_report(self._task, update, view)
+
+    def close(self) -> None:
+        # ClearML sends the rest as the main process exits. A worker process may end without that.
+        if multiprocessing.parent_process() is not None:
+            self._task.flush(wait_for_uploads=True)
+
+    def _show(self, view: View) -> None:
+        """Always at iteration 0: ClearML replaces a plot of the same name and iteration."""
+        figures = ", ".join(f"{value} {what}" for value, what in view.headlines)
+        self._table("verdict", "Verdict", [[view.verdict], [figures], *([note] for note in view.notes)], 2)
+        findings = [
+            [
+                f"{card.severity}: {card.headline}",
+                card.message,
+                card.fix,
+                "; ".join(map(" ".join, card.evidence)),
+            ]
+            for card in view.cards
+        ]
+        header = ["finding", "what happened", "fix", "evidence"]
+        self._table("findings", "Findings", [header, *(findings or [["none", "", "", ""]])], 0.7)
+        for figure in view.figures:
+            # ClearML puts the title in the layout, and needs room for it.
+            layout = figure.layout | {"margin": figure.layout["margin"] | {"t": 90}}
+            layout["height"] += 60
+            self._logger.report_plotly(
+                f"{TITLE} {figure.key}", figure.title, {"data": figure.data, "layout": layout}, 0
+            )
+        for table in view.tables:
+            rows = [
+                [f"▶ {row[0]}", *row[1:]] if at in table.marked else row for at, row in enumerate(table.rows)
+            ]
+            self._table(table.key, table.title, [table.header, *rows], 0.5)
+
+    def _table(self, key: str, title: str, rows: Sequence[Sequence[str]], widths: float) -> None:
+        lines = [[_lines(cell, int(widths * COLUMN_WIDTH)) for cell in row] for row in rows]
+        height = TABLE_MARGIN_PX + sum(ROW_PX + LINE_PX * max(map(len, row)) for row in lines)
+        cells = [["<br>".join(map(literal, cell)) for cell in row] for row in lines]
+        self._logger.report_table(f"{TITLE} {key}", title, 0, cells, extra_layout={"height": height})
+
+    def _tag(self, update: Update) -> None:
+        findings = update.report.findings if update.final else self._said
+        rules = [finding.rule for finding in findings if finding.severity != "info"]
+        if update.final and update.report.healthy:
+            rules.append("healthy")
+        before = list(self._task.get_tags() or ())
+        tags = [tag for tag in before if not tag.startswith(TAG_PREFIX)]
+        tags += [TAG_PREFIX + rule for rule in dict.fromkeys(rules)]
+        if set(tags) != set(before):
+            self._task.set_tags(tags)
+
+
+def _lines(cell: str, width: int) -> list[str]:
+    if len(cell) <= width:
+        return [cell]
+    return textwrap.wrap(cell, width, break_long_words=False, break_on_hyphens=False) or [""]
+
+
+def _single_values(update: Update) -> dict[str, float]:
+    """The headline figures. Those that were not measured are left out, since ClearML would store a 0."""
+    run, report = update.run, update.report
+    distinct = report.distinct_samples_per_s
+    values = {
+        "world_size": report.world_size,
+        "steps": report.steps,
+        "step_ms": report.step_ms,
+        "samples_per_s": report.samples_per_s,
+        "distinct_samples_per_s_per_rank": distinct and distinct / report.world_size,
+        "efficiency": report.efficiency,
+        "bandwidth_bits_per_s": report.bandwidth_bits_per_s,
+    }
+    if report.step_ms is not None and "comm" not in report.unmeasured:
+        values |= {"comm_ms": run.share(COMM) * report.step_ms, "wait_ms": run.share(WAIT) * report.step_ms}
+    return {name: value for name, value in values.items() if value is not None}

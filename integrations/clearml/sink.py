@@ -1,0 +1,48 @@
+"""Logs a run to a ClearML task."""
+
+import importlib.util
+import time
+from typing import TYPE_CHECKING, Any
+
+from scaleguard.errors import ScaleGuardError
+from scaleguard.present.update import Sink, Update
+
+if TYPE_CHECKING:
+    from .log import TaskLog
+
+
+class ClearMLSink(Sink):
+    """Reports scalars, figures, tables, single values, tags and artifacts to `task`, and never closes it.
+
+    Without `task`, it is the current one when the run starts.
+    """
+
+    def __init__(self, task: Any = None) -> None:
+        if importlib.util.find_spec("clearml") is None:
+            raise ScaleGuardError("logging to ClearML needs its package: pip install clearml")
+        if task is not None and not hasattr(task, "get_logger"):
+            raise ScaleGuardError(f"task must be a clearml.Task, not {task!r}")
+        self.task = task
+        self._log: TaskLog | None = None
+
+    def write(self, update: Update) -> None:
+        if self._log is None:
+            from .log import TaskLog
+
+            self._log = TaskLog(self.task or _current_task())
+        self._log.write(update, time.monotonic())
+
+    def close(self) -> None:
+        log, self._log = self._log, None
+        if log:
+            log.close()
+
+
+def _current_task() -> Any:
+    from clearml import Task
+
+    if (task := Task.current_task()) is None:
+        raise ScaleGuardError(
+            "there is no ClearML task: call Task.init before training, or pass ClearMLSink(task)"
+        )
+    return task

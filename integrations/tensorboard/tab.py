@@ -1,0 +1,29 @@
+"""TensorBoard's entry point. An error while importing it would stop TensorBoard, so it imports next to nothing."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    TBLoader = object
+else:
+    try:
+        from tensorboard.plugins.base_plugin import TBLoader
+    except ImportError:  # then it is not TensorBoard that is asking
+        TBLoader = object
+
+PLUGIN_NAME = "scaleguard"
+
+
+class TabLoader(TBLoader):
+    """Loads the tab, or says in one line why TensorBoard goes without it."""
+
+    def load(self, context: Any) -> object | None:
+        try:
+            from .plugin import Tab
+
+            return Tab(context)
+        except Exception as error:
+            logging.getLogger("scaleguard").warning(
+                "The scaleguard tab is off: %s: %s", type(error).__name__, error
+            )
+            return None

@@ -1,0 +1,55 @@
+"""A heat map of lateness by rank over time, which tells a fixed straggler from a rotating one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...analyse.run import Run
+from ..groups import RankGroup
+from . import style
+from .style import Figure
+
+# The scale reaches at least this share of a step, so that a healthy run's jitter stays pale.
+MIN_SCALE_SHARE = 0.25
+# The scale ends at this quantile of the worst row, so that one stall does not bleach the rest.
+SCALE_QUANTILE = 0.95
+# From all but clear, so that one scale serves light pages and dark ones.
+SCALE = [[0, "rgba(138,144,150,0.12)"], [0.15, "rgba(224,84,27,0.2)"], [1, "rgba(224,84,27,1)"]]
+
+
+def lateness_figure(run: Run, groups: Sequence[RankGroup]) -> Figure | None:
+    timeline = run.timeline
+    if run.world_size == 1 or not len(timeline) or not run.recorded.all():
+        return None
+    late_ms = np.array([timeline.late_ms[:, group.ranks].max(axis=1) for group in groups])
+    worst = np.sort(late_ms.max(axis=0))
+    top_ms = max(float(worst[int(SCALE_QUANTILE * (len(worst) - 1))]), MIN_SCALE_SHARE * (run.step_ms or 0))
+    heat = {
+        "type": "heatmap",
+        # One more edge than columns. Steps are counted from 1.
+        "x": (np.r_[timeline.first_step, max(run.steps, timeline.first_step[-1] + 1)] + 0.5).tolist(),
+        "y": list(range(len(groups))),
+        "z": style.rounded(late_ms),
+        "zmin": 0,
+        "zmax": round(top_ms, 3),
+        "ygap": 2,
+        "colorscale": SCALE,
+        "colorbar": {"title": {"text": "ms late", "side": "right"}, "thickness": 10, "outlinewidth": 0},
+        "hovertemplate": "%{y}<br>step %{x:,.0f}: %{z:,.1f} ms late<extra></extra>",
+    }
+    caption = (
+        "Own work beyond the peers' pace. A stripe is a fixed straggler; speckles are ranks taking turns."
+    )
+    if len(groups) < run.world_size:
+        caption += " A row shows its latest rank."
+    return Figure(
+        key="lateness",
+        title="Who is late, and when",
+        caption=caption,
+        data=[heat],
+        layout=style.layout(
+            style.rows_height(len(groups)),
+            xaxis=style.axis("step", showgrid=False, zeroline=False),
+            yaxis=style.label_axis([style.row_label(group) for group in groups]),
+        ),
+    )

@@ -1,0 +1,112 @@
+"""What all figures share: their type, the colours, the layout, and text that stays text."""
+
+import html
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from ...records import wording
+from ...records.steps import Array
+from ..groups import RankGroup
+
+Plotly = dict[str, Any]
+
+
+class Figure(Struct, frozen=True, kw_only=True):
+    key: str
+    title: str  # the same throughout a run: ClearML replaces a plot by its name
+    caption: str
+    data: list[Plotly]
+    layout: Plotly
+
+
+# After the palettes of Okabe and Ito and of Paul Tol, in tones that show on white and on near-black.
+# Input is green and compute is blue. Waiting is hatched, because it is the absence of work.
+PHASE_COLOURS = {
+    "data": "#009E73",
+    "to_device": "#A8DDB5",
+    "forward": "#56B4E9",
+    "backward": "#0072B2",
+    "optimizer": "#B9C4FF",
+    "callbacks": "#CC79A7",
+    "validation": "#F0E442",
+    "checkpoint": "#A12F63",
+    "other": "#6B6B5E",
+    "comm": "#E69F00",
+    "wait": "#9AA0A6",
+}
+# A rank's own work comes first, so that the culprit's bar is the one that reaches furthest before the wait.
+STACK_ORDER = tuple(PHASE_COLOURS)
+LINE, SECOND_LINE, MUTED, ALARM = "#2F8FD4", "#009E73", "#8A9096", "#E0541B"
+GRID = "rgba(128,128,128,0.22)"
+CLEAR = "rgba(0,0,0,0)"
+
+MAX_NAME_LENGTH = 28
+MAX_LEGIBLE_ROWS = 24
+
+
+def literal(text: str) -> str:
+    """`text` such that plotly, which reads some HTML and LaTeX, shows it as typed."""
+    return html.escape(wording.printable(text), quote=False).replace("$", "&#36;")
+
+
+def shortened(name: str) -> str:
+    """Cut in the middle: hosts of one cluster differ at their start or their end."""
+    half = MAX_NAME_LENGTH // 2
+    return name if len(name) <= MAX_NAME_LENGTH else f"{name[:half]}…{name[1 - half :]}"
+
+
+def rounded(values: Array) -> list[Any]:
+    """Short numbers for JSON, with None for NaN."""
+    values = np.round(np.asarray(values, float), 3)
+    known = np.isfinite(values)
+    return (values if known.all() else np.where(known, values.astype(object), None)).tolist()  # type: ignore[no-any-return,call-overload]
+
+
+def axis(title: str = "", **more: Any) -> Plotly:
+    return {
+        "title": {"text": title, "standoff": 8},
+        "gridcolor": GRID,
+        "zerolinecolor": GRID,
+        "automargin": True,
+        **more,
+    }
+
+
+def layout(height: int, **more: Any) -> Plotly:
+    """Without a background or a text colour, which the page's theme gives."""
+    return {
+        "height": height,
+        "margin": {"l": 10, "r": 16, "t": 28, "b": 10},
+        "paper_bgcolor": CLEAR,
+        "plot_bgcolor": CLEAR,
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"},
+        **more,
+    }
+
+
+def row_label(group: RankGroup) -> str:
+    label = literal(f"{group.name} ({shortened(group.host)})")
+    return f'<span style="color:{ALARM}"><b>▶ {label}</b></span>' if group.culprit else label
+
+
+def label_axis(labels: Sequence[str], *, downwards: bool = True) -> Plotly:
+    """One place for each label. Places are numbers, since two labels may be equal."""
+    ends = [-0.5, len(labels) - 0.5]
+    return axis(
+        tickmode="array",
+        tickvals=list(range(len(labels))),
+        ticktext=list(labels),
+        range=ends[::-1] if downwards else ends,
+        ticks="outside",
+        tickcolor=CLEAR,
+        showgrid=False,
+        zeroline=False,
+    )
+
+
+def rows_height(rows: int) -> int:
+    """Pixels for a figure with a bar or a stripe for each row."""
+    return 100 + rows * (40 if rows <= 4 else 26 if rows <= 12 else 18)

@@ -1,0 +1,104 @@
+"""The tables of a run: phases by rank, hosts and devices, and settings."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct, field
+
+from ..analyse.run import Run
+from ..records import wording
+from ..records.phases import PHASES
+from ..records.report import Report
+from ..scaling.differences import HOSTS, settings
+from .groups import RankGroup, blamed
+
+MAX_HOST_ROWS = 24
+
+
+class Table(Struct, frozen=True, kw_only=True):
+    key: str
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    numbers_from: int | None = None  # this column and those after it hold figures
+    marked: list[int] = field(default_factory=list)  # the rows of culprits
+
+
+def ranks_table(groups: Sequence[RankGroup]) -> Table:
+    phases = [p for p in PHASES if p in ("comm", "wait") or any(group.phases_ms[p] != 0 for group in groups)]
+    return Table(
+        key="ranks",
+        title="Milliseconds a step, by rank",
+        header=["rank", "host", *phases],
+        rows=[
+            [wording.listed(wording.spans(group.ranks)), group.host]
+            + ["-" if (ms := group.phases_ms[phase]) is None else f"{ms:,.1f}" for phase in phases]
+            for group in groups
+        ],
+        numbers_from=2,
+        marked=[row for row, group in enumerate(groups) if group.culprit],
+    )
+
+
+def hosts_table(run: Run, report: Report) -> Table:
+    """A row for each host; of many, the culprits' hosts, and a row for each kind of machine."""
+    culprits = {run.facts(rank).host for rank in blamed(report)}
+    fits = len(run.hosts) <= MAX_HOST_ROWS
+    apart = set(run.hosts if fits else [host for host in run.hosts if host in culprits][: MAX_HOST_ROWS // 2])
+    kinds: dict[tuple[object, ...], list[str]] = {}
+    for host, ranks in run.hosts.items():
+        facts = run.facts(ranks[0])
+        machine = facts.machine
+        kind = (
+            facts.device.name,
+            machine.cpu_model,
+            machine.host_cores,
+            machine.quota_cores,
+            machine.threads,
+        )
+        kinds.setdefault((host,) if host in apart else (host in culprits, *kind), []).append(host)
+    parts = sorted(kinds.values(), key=lambda hosts: not fits and hosts[0] not in culprits)
+    rows = [_host_row(run, hosts) for hosts in parts[:MAX_HOST_ROWS]]
+    if rest := sum(map(len, parts[MAX_HOST_ROWS:])):
+        rows.append([wording.count(rest, "more host"), *[""] * 5])
+    return Table(
+        key="hosts",
+        title="Hosts and devices",
+        header=["host", "ranks", "device", "processor", "threads a rank", "network"],
+        rows=rows,
+        marked=[row for row, hosts in enumerate(parts[:MAX_HOST_ROWS]) if hosts[0] in culprits],
+    )
+
+
+def _host_row(run: Run, hosts: list[str]) -> list[str]:
+    ranks = [rank for host in hosts for rank in run.hosts[host]]
+    facts = run.facts(ranks[0])
+    machine = facts.machine
+    name = wording.listed(hosts) if len(hosts) > 1 or not facts.node else f"{facts.host} on {facts.node}"
+    devices = (run.facts(rank).device for rank in run.hosts[hosts[0]])
+    processor = [
+        machine.cpu_model,
+        machine.host_cores and wording.count(machine.host_cores, "core"),
+        machine.quota_cores and f"limited to {machine.quota_cores:g}",
+    ]
+    links = [
+        f"{link.name} ({wording.rate(link.rated_bits_per_s)})"
+        if link.physical and link.rated_bits_per_s
+        else link.name
+        for link in machine.interfaces
+    ]
+    return [
+        name,
+        wording.listed(wording.spans(ranks)),
+        wording.listed(dict.fromkeys(device.name or device.kind for device in devices)),
+        ", ".join(part for part in processor if part),
+        str(machine.threads),
+        wording.listed([*links, *machine.rdma_devices]),
+    ]
+
+
+def settings_table(run: Run) -> Table:
+    known = {"started": run.meta.started, "clock": run.facts().clock}
+    if run.totals.samples.any():
+        known["batch size a rank"] = f"{run.totals.samples.sum() / run.totals.steps.sum():,.6g}"
+    rows = [[name, value] for name, value in (known | settings(run.meta)).items() if value and name != HOSTS]
+    return Table(key="settings", title="Settings", header=["setting", "value"], rows=rows)

@@ -1,0 +1,124 @@
+"""A run as something to look at: what the HTML page, the TensorBoard tab and ClearML all show."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, field
+
+from ..analyse.run import Run
+from ..diagnose.report import headline
+from ..records import wording
+from ..records.report import FORMAT, Finding, Report
+from .figures.lateness import lateness_figure
+from .figures.phases import phases_figure
+from .figures.progress import progress_figure
+from .figures.style import MAX_LEGIBLE_ROWS, Figure
+from .groups import rank_groups
+from .tables import Table, hosts_table, ranks_table, settings_table
+
+# Evidence may list a thousand ranks. The report's JSON has all of it.
+MAX_EVIDENCE_LENGTH = 300
+
+
+class Card(Struct, frozen=True, kw_only=True):
+    """A finding, in words."""
+
+    severity: str
+    headline: str
+    message: str
+    fix: str
+    evidence: list[tuple[str, str]]
+    stacks: list[tuple[str, str]] = field(default_factory=list)  # of a hang: whose, and the frames
+
+
+class View(Struct, frozen=True, kw_only=True):
+    """All text in it is plain, apart from that inside the figures, which is escaped for plotly."""
+
+    format: int = FORMAT
+    name: str
+    verdict: str
+    tone: str  # "healthy", "warning", "critical" or "neutral"
+    headlines: list[tuple[str, str]]  # a figure and what it is
+    cards: list[Card]
+    figures: list[Figure]
+    tables: list[Table]
+    notes: list[str]
+    caveats: list[str] = field(default_factory=list)  # why the verdict may mislead
+    findings_first: bool = True
+
+
+def run_view(run: Run, report: Report) -> View:
+    groups = rank_groups(report, MAX_LEGIBLE_ROWS)
+    figures = [phases_figure(report, groups), lateness_figure(run, groups), progress_figure(run, report)]
+    tables = [ranks_table(groups), hosts_table(run, report), settings_table(run)]
+    worst = report.findings[0].severity if report.findings else "warning"
+    return View(
+        name=Path(report.run_dir).name if report.run_dir else run.meta.started,
+        verdict=report.verdict,
+        tone={True: "healthy", False: worst, None: "neutral"}[report.healthy],
+        headlines=list(_headlines(report)),
+        cards=[card(finding) for finding in report.findings],
+        figures=[figure for figure in figures if figure],
+        tables=[table for table in tables if table.rows],
+        notes=[*_unmeasured(report), *report.notes],
+    )
+
+
+def card(finding: Finding, prefix: str = "") -> Card:
+    evidence = dict(finding.evidence)
+    stacks: Sequence[Any] = evidence.pop("stacks", ()) if finding.rule == "hang" else ()
+    return Card(
+        severity=finding.severity,
+        headline=prefix + headline(finding),
+        message=finding.message,
+        fix=finding.fix,
+        evidence=[(name, _cut(_reading(value))) for name, value in evidence.items()],
+        stacks=[(wording.ranks(stack["ranks"]), "\n".join(stack["frames"])) for stack in stacks],
+    )
+
+
+def _headlines(report: Report) -> Iterator[tuple[str, str]]:
+    yield f"{report.world_size:,}", "rank" if report.world_size == 1 else "ranks"
+    yield f"{report.steps:,}", "step" if report.steps == 1 else "steps"
+    if report.step_ms is not None:
+        yield wording.milliseconds(report.step_ms), "a step"
+    if report.samples_per_s is not None:
+        yield samples_per_s(report.samples_per_s), "samples/s"
+        if (distinct := report.distinct_samples_per_s) and distinct < 0.99 * report.samples_per_s:
+            yield samples_per_s(distinct), "distinct samples/s"
+    if report.efficiency is not None and report.world_size > 1:
+        yield wording.percent(report.efficiency), "estimated efficiency"
+    if report.bandwidth_bits_per_s and report.gradient_bytes:
+        bound = "≤ " if report.bandwidth_is_upper_bound else ""
+        yield (
+            bound + wording.rate(report.bandwidth_bits_per_s),
+            f"for {wording.size(report.gradient_bytes)} of gradients",
+        )
+
+
+def samples_per_s(rate: float) -> str:
+    return f"{rate:,.{0 if rate >= 100 else 1}f}"
+
+
+def _unmeasured(report: Report) -> Iterator[str]:
+    for why in dict.fromkeys(report.unmeasured.values()):
+        yield f"Not measured: {wording.listed(name for name, own in report.unmeasured.items() if own == why)}: {why}."
+
+
+def _reading(value: object) -> str:
+    if isinstance(value, dict):
+        return "(" + ", ".join(f"{key}: {_reading(item)}" for key, item in value.items()) + ")"
+    if isinstance(value, list | tuple):
+        shown = ", ".join(map(_reading, value[: wording.MAX_LISTED]))
+        more = len(value) - wording.MAX_LISTED
+        return f"{shown} and {more} more" if more > 0 else shown or "none"
+    if isinstance(value, bool) or value is None:
+        return {True: "yes", False: "no", None: "unknown"}[value]
+    if isinstance(value, int | float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return str(value)
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= MAX_EVIDENCE_LENGTH else f"{text[:MAX_EVIDENCE_LENGTH]}…"
