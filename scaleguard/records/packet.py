@@ -19,6 +19,7 @@ class Status(Record, frozen=True):
     limit_s: float = 0.0  # idling for longer than this is unusual for the rank
     stack: tuple[str, ...] = ()  # sent only past the limit; innermost frame last
     finished: bool = False
+    failed: bool = False  # it finished with an exception
 
 
 class Fingerprints(Record, frozen=True):

@@ -1,0 +1,25 @@
+"""Which job this process is part of."""
+
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch.distributed as dist
+
+from .horovod import running_library
+
+
+@dataclass(frozen=True)
+class Job:
+    rank: int = 0
+    world_size: int = 1
+    backend: str | None = None
+    library: ModuleType | None = None  # Horovod or BytePS, where there is no process group
+
+
+def find_job() -> Job:
+    """Asks torch and Horovod themselves: Ignite's first `idist.get_rank()` can be a collective."""
+    if dist.is_available() and dist.is_initialized():
+        return Job(dist.get_rank(), dist.get_world_size(), str(dist.get_backend()))
+    if library := running_library():
+        return Job(library.rank(), library.size(), library.__name__.partition(".")[0], library)
+    return Job()

@@ -1,0 +1,101 @@
+"""What a rank's models are, where they live, and how they are spread over the ranks."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..records.facts import DataParallelUse, Device, Model
+
+# By class name, so that none of these libraries is imported.
+WRAPPERS = {"FSDPModule": "fsdp2", "FullyShardedDataParallel": "fsdp1", "DeepSpeedEngine": "deepspeed"}
+UNTIMED = {
+    "fsdp1": "FSDP1 communicates on streams of its own, where its stalls cannot be told from compute",
+    "deepspeed": "DeepSpeed communicates on streams of its own, where its stalls cannot be told from compute",
+    "xla": "XLA compiles its collectives into the step",
+}
+
+
+def parameters_of(models: Iterable[nn.Module]) -> list[Any]:
+    found = {id(p): p for model in models for p in model.parameters() if not nn.parameter.is_lazy(p)}
+    return list(found.values())
+
+
+def main_device(models: Iterable[nn.Module]) -> torch.device:
+    for model in models:
+        for parameter in model.parameters():
+            if parameter.device.type not in ("cpu", "meta"):
+                return parameter.device
+    return torch.device("cpu")
+
+
+def describe_device(device: torch.device) -> Device:
+    # Counting goes through NVML, and so creates no CUDA context in a job that has none.
+    visible = torch.cuda.device_count()
+    if device.type != "cuda":
+        return Device(kind=device.type, index=device.index, visible_gpus=visible)
+    properties = torch.cuda.get_device_properties(device)
+    uuid = str(getattr(properties, "uuid", ""))
+    return Device(kind="cuda", index=device.index, name=properties.name, uuid=uuid, visible_gpus=visible)
+
+
+def describe_model(models: Sequence[nn.Module], device: torch.device) -> Model:
+    modules = {id(m): (path, m) for model in models for path, m in model.named_modules()}.values()
+    parameters = parameters_of(models)
+    spread = [(path, m) for path, m in modules if isinstance(m, nn.DataParallel)]
+    gpus = {p.device.index for p in parameters if p.device.type == "cuda"}
+    gpus.update(index for _, m in spread for index in m.device_ids)
+    parallelism, data_group = _parallelism([m for _, m in modules], parameters)
+    return Model(
+        name="+".join(dict.fromkeys(_name(model) for model in models)),
+        parameters=sum(p.numel() for p in parameters),
+        gradient_bytes=sum(p.numel() * p.element_size() for p in parameters if p.requires_grad),
+        gpus=len(gpus) or int(device.type == "cuda"),
+        parallelism="xla" if device.type == "xla" else parallelism,
+        data_group=data_group,
+        find_unused_parameters=any(
+            isinstance(m, DistributedDataParallel) and m.find_unused_parameters and not m.static_graph
+            for _, m in modules
+        ),
+        data_parallel=tuple(DataParallelUse(path=path, devices=len(m.device_ids)) for path, m in spread),
+    )
+
+
+def _name(model: nn.Module) -> str:
+    """The user's class, under whatever wraps it."""
+    while (
+        len(model._modules) == 1
+        and (inner := model._modules.get("module", model._modules.get("_orig_mod"))) is not None
+    ):
+        model = inner
+    return type(model).__name__.removeprefix("FSDP")
+
+
+def _parallelism(modules: list[Any], parameters: list[Any]) -> tuple[str, tuple[int, int] | None]:
+    kinds = {
+        kind: next((WRAPPERS[c.__name__] for c in kind.__mro__ if c.__name__ in WRAPPERS), None)
+        for kind in map(type, modules)
+    }
+    for module in modules:
+        if isinstance(module, DistributedDataParallel):
+            ranks = dist.get_process_group_ranks(module.process_group)
+            return "ddp", (min(ranks), len(ranks))
+        if kind := kinds[type(module)]:
+            return kind, _sharding_group(module) if kind == "fsdp2" else None
+    for parameter in parameters:
+        if mesh := getattr(parameter, "device_mesh", None):
+            place = mesh.mesh.flatten().tolist().index(dist.get_rank())
+            return "tensor", (place, dist.get_world_size() // mesh.size())
+    return "none", None
+
+
+def _sharding_group(root: Any) -> tuple[int, int] | None:
+    for module in root.modules():
+        state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        if (info := getattr(groups[0], "mesh_info", None)) is not None:
+            return int(info.mesh.mesh.min()), info.mesh.size()
+    return None

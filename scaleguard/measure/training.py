@@ -1,0 +1,122 @@
+"""Times backward and the optimizer, which look the same under every trainer."""
+
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from ..records.phases import BACKWARD, CHECKPOINT, FORWARD, OPTIMIZER, OTHER, VALIDATION
+from ..records.steps import Flag
+from .collectives import Collectives
+from .gradients import Gradients
+from .patches import Function, Patches, timed_as
+from .recorder import Recorder
+from .tape import LEAD_IN, Entry
+
+
+class Training:
+    def __init__(
+        self,
+        recorder: Recorder,
+        collectives: Collectives | None,
+        gradients: Gradients | None,
+        new_optimizer: Callable[[Any], None],
+    ) -> None:
+        self.anomaly_detection = False
+        # Where no event ends forward, backward does. Lightning has one, and goes on in training_step.
+        self.backward_ends_forward = False
+        self._recorder, self._collectives, self._gradients = recorder, collectives, gradients
+        self._new_optimizer = new_optimizer
+        self._optimizer_type: type | None = None
+        self._before_optimizer: dict[int, Entry] = {}  # by optimizer, while it steps
+
+    def install(self, patches: Patches) -> None:
+        recorder = self._recorder
+        patches.wrap(torch.autograd, "backward", self._timed_backward)
+        patches.wrap(torch.optim.Optimizer, "zero_grad", timed_as(recorder, OPTIMIZER))
+        patches.wrap(torch.serialization, "_save", timed_as(recorder, CHECKPOINT))
+        patches.on_undo(register_optimizer_step_pre_hook(self._optimizer_begins).remove)
+        patches.on_undo(register_optimizer_step_post_hook(self._optimizer_ends).remove)
+
+    def time_optimizer(self, patches: Patches, optimizer: Any) -> None:
+        """For an optimizer that is not torch's, and so fires no hooks."""
+
+        def make(original: Function) -> Function:
+            def step(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+                self._optimizer_begins(owner)
+                try:
+                    return original(owner, *args, **kwargs)
+                finally:
+                    self._optimizer_ends(owner)
+
+            return step
+
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            patches.wrap(type(optimizer), "step", make)
+
+    def _timed_backward(self, original: Function) -> Function:
+        recorder, gradients = self._recorder, self._gradients
+
+        def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return original(tensors, *args, **kwargs)
+            ours = (
+                self._collectives.on_training_thread()
+                if self._collectives
+                else recorder.thread == get_ident()
+            )
+            if not ours or recorder.current == VALIDATION:
+                return original(tensors, *args, **kwargs)
+            outermost, handle = not recorder.backward_depth, None
+            previous = recorder.enter(BACKWARD)
+            recorder.flags |= Flag.BACKWARD
+            try:
+                if torch.is_anomaly_enabled():
+                    self.anomaly_detection = True
+                if gradients:
+                    handle = gradients.backward_begins(tensors, outermost)
+            except Exception as error:
+                recorder.fail(error)
+            recorder.backward_depth += 1
+            try:
+                return original(tensors, *args, **kwargs)
+            finally:
+                recorder.backward_depth -= 1
+                if self.backward_ends_forward and previous in (FORWARD, LEAD_IN):
+                    previous = OPTIMIZER if self._before_optimizer else OTHER
+                recorder.enter(previous)
+                try:
+                    if handle:
+                        handle.remove()
+                    if gradients and outermost:
+                        gradients.backward_ends()
+                except Exception as error:
+                    recorder.fail(error)
+
+        return backward
+
+    def _optimizer_begins(self, optimizer: Any, *_: Any) -> None:
+        recorder = self._recorder
+        if is_dynamo_compiling() or recorder.thread != get_ident():
+            return
+        if type(optimizer) is not self._optimizer_type:
+            self._optimizer_type = type(optimizer)
+            self._new_optimizer(optimizer)
+        # A subclass that calls its parent's step fires the hooks twice; the outer call's place is kept.
+        previous = recorder.nest(OPTIMIZER)
+        if previous != OPTIMIZER:
+            self._before_optimizer[id(optimizer)] = previous
+
+    def _optimizer_ends(self, optimizer: Any, *_: Any) -> None:
+        recorder = self._recorder
+        if is_dynamo_compiling() or recorder.thread != get_ident():
+            return
+        recorder.flags |= Flag.UPDATED
+        if self._collectives:
+            self._collectives.fresh_gradients = False
+        previous = self._before_optimizer.pop(id(optimizer), None)
+        if previous is not None:
+            recorder.enter(previous)
