@@ -1,0 +1,258 @@
+"""Predicts step time, throughput and efficiency at other world sizes."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from ..analyse.run import Run
+from ..diagnose.stored import diagnose_folder
+from ..errors import ScaleGuardError
+from ..records import wording
+from ..records.links import ProbeResult
+from ..records.meta import MAX_WORLD_SIZE
+from ..storage.reader import RunFolder
+from . import networks, quantities
+from .networks import Links
+from .prediction import DEFAULT_TARGET, Forecast, make_forecast, outlook, place
+from .spread import MIN_ROUNDS, normal_spread
+from .step_model import Wire
+from .workload import Workload, plain_workload, run_workload
+
+__all__ = ["Forecast", "forecast_run", "forecast_scaling", "summary_line"]
+
+# Plain numbers outside these bounds are slips, and would overflow the arithmetic.
+SMALLEST, LARGEST = 1e-6, 1e12
+# Without `ranks`, the run's size doubles this many times.
+DOUBLINGS = 4
+
+
+def forecast_scaling(
+    run: str | os.PathLike[str] | RunFolder | Run | None = None,
+    ranks: int | str | Iterable[int | str] | None = None,
+    *,
+    bandwidth: str | None = None,
+    line_rate: bool = False,
+    latency: str | None = None,
+    probe: str | os.PathLike[str] | ProbeResult | None = None,
+    ranks_per_host: int | str | None = None,
+    local_bandwidth: str | None = None,
+    servers: int | None = None,
+    step_ms: float | None = None,
+    samples_per_s: float | None = None,
+    gradient_size: str | None = None,
+    batch_size: float | None = None,
+    accumulation: int | None = None,
+    spread: str | float | None = None,
+    target_efficiency: str | float = DEFAULT_TARGET,
+) -> Forecast:
+    """Forecast from a run or from plain numbers, as `scaleguard forecast` does, with the same options.
+
+    >>> forecast = forecast_scaling(
+    ...     ranks=[2], samples_per_s=54, batch_size=32, gradient_size="102MB", bandwidth="9.3Gbit"
+    ... )
+    >>> round(forecast.forecasts[0].samples_per_s)
+    104
+
+    Rates, sizes and latencies are text with a unit. Raises ScaleGuardError for input that it cannot use.
+    """
+    _check_numbers(
+        step_ms=step_ms, samples_per_s=samples_per_s, batch_size=batch_size, accumulation=accumulation
+    )
+    if servers is not None and not 0 <= servers <= MAX_WORLD_SIZE:
+        raise ScaleGuardError(f"--servers must be from 0 to {MAX_WORLD_SIZE:,}, not {servers}")
+    if not 0 < (target := quantities.read_share(target_efficiency, "the target efficiency")) < 1:
+        raise ScaleGuardError(f"the target efficiency must lie between 0 and 100%, not {target_efficiency}")
+    gradient_bytes = None if gradient_size is None else quantities.read_size(gradient_size)
+    sizes = None if ranks is None else quantities.read_sizes(ranks)
+
+    notices: list[str] = []
+    if run is None:
+        work, links = (
+            _from_numbers(step_ms, samples_per_s, gradient_bytes, batch_size),
+            Links(networks.GPU_WITHIN),
+        )
+    elif step_ms is not None or samples_per_s is not None:
+        raise ScaleGuardError("the step time comes from the run: give a run, or --step-ms or --samples-per-s")
+    else:
+        if not isinstance(run, Run):
+            folder = run if isinstance(run, RunFolder) else RunFolder(run)
+            run, notices = diagnose_folder(folder)[0], folder.notices
+        work = run_workload(run, gradient_bytes)
+        links = networks.links_of_run(run, work)
+        work = _resized(work, gradient_bytes, batch_size)
+    if spread is not None:
+        deviation_ms = quantities.read_share(spread, "the spread") * work.own_ms
+        work = replace(work, spread=normal_spread(deviation_ms), chance_scale=work.accumulation**-0.5)
+    if accumulation is not None:
+        work = work.with_accumulation(accumulation)
+
+    if probe is not None:
+        links = networks.with_probe(links, probe, keep_hosts=run is not None and run.world_size > 1)
+    if ranks_per_host is not None:
+        links = replace(links, capacities=quantities.read_hosts(ranks_per_host, "--ranks-per-host"))
+    sizes = sizes or _usual_sizes(run, links)
+    links = _with_typed(links, bandwidth, line_rate, local_bandwidth)
+    links = _complete(links, run, sizes, hosts_given=ranks_per_host is not None)
+    if latency is not None:
+        links = _with_latency(links, quantities.read_ms(latency))
+
+    layouts = [place(size, links) for size in sizes]
+    hosts, widest = max(map(len, layouts)), max(map(max, layouts))
+    assumptions = [
+        *notices,
+        *_work_assumptions(work, run, spread is not None),
+        *networks.describe(links, hosts, widest),
+        *[_server_assumption(servers)] * (hosts > 1),
+    ]
+    return make_forecast(work, links, sizes, servers=servers, target=target, assumptions=assumptions)
+
+
+def forecast_run(run: Run, ranks: Iterable[int]) -> Forecast | None:
+    """The forecast on the links that `run` measured, or None where it measured none."""
+    if not run.warmed_up or not networks.measured_network(run):
+        return None
+    try:
+        return forecast_scaling(run, [size for size in ranks if size <= MAX_WORLD_SIZE])
+    except ScaleGuardError:
+        return None
+
+
+def summary_line(run: Run) -> str | None:
+    """One line for the end of a run, about twice its size."""
+    if not (forecast := forecast_run(run, [2 * run.world_size])) or not run.step_ms:
+        return None
+    double = forecast.forecasts[0]
+    return (
+        f"Forecast: {outlook(double)}; that is {2 * run.step_ms / double.step_ms:.2f} times this run. "
+        "`scaleguard forecast` has more."
+    )
+
+
+def _check_numbers(**numbers: float | None) -> None:
+    for name, value in numbers.items():
+        if value is not None and not (1 if name == "accumulation" else SMALLEST) <= value <= LARGEST:
+            raise ScaleGuardError(
+                f"--{name.replace('_', '-')} must be a positive number of usual size, not {value}"
+            )
+
+
+def _from_numbers(
+    step_ms: float | None, samples_per_s: float | None, gradient_bytes: float | None, batch_size: float | None
+) -> Workload:
+    if step_ms is not None and samples_per_s is not None:
+        raise ScaleGuardError("give one of --step-ms and --samples-per-s, not both")
+    if samples_per_s is not None:
+        if batch_size is None:
+            raise ScaleGuardError("--samples-per-s needs --batch-size, which turns it into a step time")
+        step_ms = 1000 * batch_size / samples_per_s
+    if step_ms is None:
+        raise ScaleGuardError(
+            "give a run, or one rank's pace: --step-ms, or --samples-per-s with --batch-size"
+        )
+    if gradient_bytes is None:
+        raise ScaleGuardError("without a run, give --gradient-size: 4 bytes for each parameter, as in 102MB")
+    return plain_workload(step_ms, gradient_bytes, batch_size)
+
+
+def _resized(work: Workload, gradient_bytes: float | None, batch_size: float | None) -> Workload:
+    if gradient_bytes is not None:
+        work = work.with_gradients(gradient_bytes)
+    if batch_size is None:
+        return work
+    return (
+        work.with_batch(batch_size / work.batch_size)
+        if work.batch_size
+        else replace(work, batch_size=batch_size)
+    )
+
+
+def _usual_sizes(run: Run | None, links: Links) -> list[tuple[int, ...]]:
+    if len(set(links.capacities)) > 1:
+        return [(ranks,) for ranks in accumulate(links.capacities)]
+    doubled = ((run.world_size if run else 1) * 2**times for times in range(DOUBLINGS + 1))
+    return [(ranks,) for ranks in doubled if ranks <= MAX_WORLD_SIZE]
+
+
+def _with_typed(links: Links, bandwidth: str | None, line_rate: bool, local_bandwidth: str | None) -> Links:
+    if local_bandwidth is not None:
+        within = replace(
+            links.within, bits_per_s=quantities.read_rate(local_bandwidth, "the local bandwidth")
+        )
+        links = replace(links, within=within, within_source="as given")
+    if bandwidth is None:
+        if line_rate:
+            raise ScaleGuardError("--line-rate says what --bandwidth means, so it needs --bandwidth")
+        return links
+    bits_per_s = quantities.read_rate(bandwidth) * (networks.PAYLOAD_SHARE if line_rate else 1)
+    latency_ms = links.between.latency_ms if links.between else networks.USUAL_LATENCY_MS
+    source = "the given line rate, less framing" if line_rate else "as given; for a rating, add --line-rate"
+    if links.within_source == "assumed" and links.within.bits_per_s < bits_per_s:
+        links = replace(links, within=replace(links.within, bits_per_s=bits_per_s))
+    return replace(links, between=Wire(bits_per_s, latency_ms), source=source, notes=())
+
+
+def _with_latency(links: Links, latency_ms: float) -> Links:
+    if links.between is None:
+        return replace(links, within=replace(links.within, latency_ms=latency_ms))
+    return replace(links, between=replace(links.between, latency_ms=latency_ms))
+
+
+def _complete(links: Links, run: Run | None, sizes: Sequence[tuple[int, ...]], hosts_given: bool) -> Links:
+    """Settle what happens where no link between hosts is known."""
+    if links.between is not None:
+        return links
+    one_host = replace(links, capacities=(MAX_WORLD_SIZE,))
+    named_hosts = hosts_given or any(len(size) > 1 for size in sizes)
+    if all(len(place(size, links)) == 1 for size in sizes) or (
+        links.within_source != "assumed" and not named_hosts
+    ):
+        return one_host
+    if run is not None and (rated := networks.with_rating(links, run)).between:
+        return rated
+    raise ScaleGuardError(
+        f"{'the run measured no link between hosts' if run else 'the link between hosts is not known'}: give "
+        "--bandwidth (as in 1Gbit or 1.2GB/s), or --probe with the output of `scaleguard probe`"
+    )
+
+
+def _work_assumptions(work: Workload, run: Run | None, spread_given: bool) -> Iterator[str]:
+    batch = f"a batch of {work.batch_size:,.4g}" if work.batch_size else "its batch"
+    yield (
+        f"Every rank keeps {batch} of its own samples and needs {wording.milliseconds(work.own_ms)} for it, "
+        "with a device, cores and data supply of its own (weak scaling)."
+    )
+    often = "every step" if round(work.accumulation) == 1 else f"every {work.accumulation:,.0f} steps"
+    timing = "at the measured times" if work.ready_measured else "in proportion to their bytes"
+    yield (
+        f"{wording.size(work.gradient_bytes)} of gradients are reduced {often}, in "
+        f"{wording.count(len(work.buckets), 'bucket')}. Backward takes {wording.milliseconds(work.backward_ms)}"
+        f"{'' if run else ', two thirds of the step,'} and completes them {timing}."
+    )
+    if spread_given:
+        yield "Step times vary by the given spread, normally and independently on each rank."
+    elif run is None or len(run.rounds) < MIN_ROUNDS:
+        yield "Every step takes the same time (--spread)."
+    else:
+        yield "Step times vary as in the run, and independently on the added ranks."
+    if run is None:
+        return
+    if not run.warmed_up:
+        yield "The run ended within its warm-up, so its step time is probably too long."
+    if run.communication_gap:
+        yield f"The step time may already include communication: {run.communication_gap}."
+    if run.distinct_share < 1:
+        yield "The run's ranks repeat each other's samples. Until the data is sharded, more ranks gain nothing."
+    if run.facts().model.parallelism.startswith("fsdp"):
+        yield "FSDP's gathers and scatters count as one all-reduce of the same traffic."
+
+
+def _server_assumption(servers: int | None) -> str:
+    if servers == 0:
+        return (
+            "Parameter servers and BytePS run on the workers' hosts, and overlap with backward as DDP does."
+        )
+    many = (
+        "one further host for each worker host" if servers is None else wording.count(servers, "further host")
+    )
+    return f"Parameter servers and BytePS have {many} (--servers), and overlap with backward as DDP does."

@@ -1,0 +1,94 @@
+"""Where adding ranks stops paying, and what would reach a target efficiency."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from msgspec import Struct
+
+from .step_model import Network, fill_hosts, predict
+from .workload import Workload
+
+# Added ranks pay while each does at least this share of what the earlier ones do.
+PAYING_SHARE = 0.5
+# The search for the limit goes this far, or to the largest size that was asked for.
+SEARCHED_RANKS = 1024
+# A remedy that needs more than this many times the present setting is none.
+MAX_FACTOR = 2**14
+HALVINGS = 40
+
+
+class Limit(Struct, frozen=True, kw_only=True):
+    """Going from `ranks` to `next_ranks` is the first growth that does not pay."""
+
+    ranks: int
+    next_ranks: int
+    speedup: float  # of that growth
+    pays_again_at: int | None  # the first size that is well ahead of `ranks`, if any
+
+
+class Remedies(Struct, frozen=True, kw_only=True):
+    """Each setting reaches the target by itself. None where no value of it would."""
+
+    batch_factor: float | None
+    batch_size: int | None  # per rank; None too where the batch size is unknown
+    accumulation: int | None
+    bandwidth_bits_per_s: float | None
+    efficiency_with_16_bit: float  # of gradients half the size
+
+
+def find_limit(work: Workload, network: Network, capacities: Sequence[int], largest: int) -> Limit | None:
+    """Ranks double up to a full host, and then the hosts' ranks double."""
+    sizes = [1]
+    while sizes[-1] < max(largest, SEARCHED_RANKS):
+        sizes.append(min(2 * sizes[-1], capacities[0]) if sizes[-1] < capacities[0] else 2 * sizes[-1])
+    pace = {ranks: ranks / predict(work, network, fill_hosts(ranks, capacities)).ms for ranks in sizes}
+    for ranks, more in pairwise(sizes):
+        speedup = pace[more] / pace[ranks]
+        if speedup - 1 < PAYING_SHARE * (more / ranks - 1):
+            again = (size for size in sizes if size > more and pace[size] >= (1 + PAYING_SHARE) * pace[ranks])
+            return Limit(
+                ranks=ranks, next_ranks=more, speedup=round(speedup, 4), pays_again_at=next(again, None)
+            )
+    return None
+
+
+def find_remedies(work: Workload, network: Network, hosts: Sequence[int], target: float) -> Remedies:
+    def reaches(work: Workload, network: Network = network) -> bool:
+        return predict(work, network, hosts).efficiency >= target
+
+    def faster(factor: float) -> Network:
+        if len(hosts) == 1:
+            return replace(network, within=network.within.scaled(factor))
+        return replace(network, between=network.between.scaled(factor))
+
+    batch = least_factor(lambda factor: reaches(work.with_batch(factor)))
+    steps = least_factor(lambda factor: reaches(work.with_accumulation(work.accumulation * factor)))
+    link = least_factor(lambda factor: reaches(work, faster(factor)))
+    wire = network.within if len(hosts) == 1 else network.between
+    return Remedies(
+        batch_factor=batch and _rounded_up(batch),
+        batch_size=math.ceil(batch * work.batch_size) if batch and work.batch_size else None,
+        accumulation=math.ceil(steps * work.accumulation) if steps else None,
+        bandwidth_bits_per_s=link and _rounded_up(link * wire.bits_per_s),
+        efficiency_with_16_bit=round(
+            predict(work.with_gradients(work.gradient_bytes / 2), network, hosts).efficiency, 4
+        ),
+    )
+
+
+def least_factor(enough: Callable[[float], bool], low: float = 1.0, high: float = MAX_FACTOR) -> float | None:
+    """The least value from `low` to `high` that is `enough`, where more is never worse."""
+    if not enough(high):
+        return None
+    for _ in range(HALVINGS):
+        middle = math.sqrt(low * high)
+        low, high = (low, middle) if enough(middle) else (middle, high)
+    return high
+
+
+def _rounded_up(value: float) -> float:
+    """To three figures, as it is printed, so that the printed value does reach the target."""
+    unit = 10.0 ** (math.floor(math.log10(value)) - 2)
+    return float(f"{math.ceil(value / unit) * unit:.3g}")

@@ -1,0 +1,162 @@
+"""What one rank does in a step, from a run or from plain numbers: the forecast's input."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..analyse.run import Run
+from ..errors import ScaleGuardError
+from ..records.phases import BACKWARD, COMM, OPTIMIZER, OWN, WAIT
+from ..records.steps import Array, Purpose
+from .spread import Spread, measured_spread, normal_spread
+
+# DDP's defaults.
+FIRST_BUCKET_BYTES, BUCKET_BYTES = 2**20, 25 * 2**20
+MAX_BUCKETS = 10_000
+# Backward takes about twice the arithmetic of forward.
+BACKWARD_SHARE = 2 / 3
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Times are per step, and leave out comm and wait."""
+
+    own_ms: float
+    backward_ms: float
+    optimizer_ms: float  # the part of `own_ms` that a larger batch does not lengthen
+    batch_size: float | None
+    accumulation: float  # steps for each reduction
+    buckets: Array  # bytes, in the order they are reduced
+    ready: Array  # the share of backward that has passed when each is complete
+    ready_measured: bool
+    spread: Spread
+    steady_scale: float = 1.0  # of the spread's two waits, after a change of batch size or accumulation
+    chance_scale: float = 1.0
+    # What a run of several ranks showed beyond that: waits such as for rank 0's logging, and other collectives.
+    other_wait_ms: float = 0.0
+    other_comm_ms: float = 0.0  # for each doubling of the ranks
+
+    @property
+    def gradient_bytes(self) -> float:
+        return float(self.buckets.sum())
+
+    def with_batch(self, factor: float) -> "Workload":
+        """Compute grows in proportion to the batch, and chance differences with its square root."""
+        return replace(
+            self,
+            own_ms=self.optimizer_ms + (self.own_ms - self.optimizer_ms) * factor,
+            backward_ms=self.backward_ms * factor,
+            batch_size=self.batch_size and self.batch_size * factor,
+            steady_scale=self.steady_scale * factor,
+            chance_scale=self.chance_scale * math.sqrt(factor),
+        )
+
+    def with_accumulation(self, steps: float) -> "Workload":
+        optimizer_ms = self.optimizer_ms * min(self.accumulation / steps, self.accumulation)
+        return replace(
+            self,
+            own_ms=self.own_ms - self.optimizer_ms + optimizer_ms,
+            optimizer_ms=optimizer_ms,
+            accumulation=steps,
+            chance_scale=self.chance_scale * math.sqrt(self.accumulation / steps),
+        )
+
+    def with_gradients(self, bytes_: float) -> "Workload":
+        return replace(self, buckets=self.buckets * (bytes_ / self.gradient_bytes))
+
+
+def plain_workload(step_ms: float, gradient_bytes: float, batch_size: float | None) -> Workload:
+    buckets = default_buckets(gradient_bytes)
+    return Workload(
+        own_ms=step_ms,
+        backward_ms=BACKWARD_SHARE * step_ms,
+        optimizer_ms=0.0,
+        batch_size=batch_size,
+        accumulation=1,
+        buckets=buckets,
+        ready=np.cumsum(buckets) / buckets.sum(),
+        ready_measured=False,
+        spread=normal_spread(0),
+    )
+
+
+def run_workload(run: Run, gradient_bytes: float | None = None) -> Workload:
+    """`gradient_bytes` stands in where the run recorded none."""
+    if not run.step_ms:
+        raise ScaleGuardError("the run has no steps to forecast from")
+    if run.ranks_per_replica > 1:
+        raise ScaleGuardError("the run splits its model over ranks; a forecast covers data parallelism only")
+    moved = _all_reduced_bytes(run) or gradient_bytes
+    if not moved:
+        raise ScaleGuardError("the run did not record the size of its gradients: give --gradient-size")
+    steps = float(run.totals.steps.sum())
+    phases_ms = run.totals.phases_ms.sum(axis=0) / steps
+    own_ms = max(float(phases_ms[OWN].sum()), 1e-6)
+    backward_ms = float(phases_ms[BACKWARD])
+    if "backward" in run.facts().unmeasured:
+        backward_ms = BACKWARD_SHARE * own_ms
+    buckets, ready, ready_measured = _buckets(run, moved, backward_ms)
+    work = Workload(
+        own_ms=own_ms,
+        backward_ms=backward_ms,
+        optimizer_ms=float(phases_ms[OPTIMIZER]),
+        batch_size=float(run.totals.samples.sum()) / steps or None,
+        accumulation=1 / run.reductions_per_step if run.reductions_per_step else run.work.accumulation,
+        buckets=buckets,
+        ready=ready,
+        ready_measured=ready_measured,
+        spread=measured_spread(run.rounds),
+    )
+    if not (run.reductions_per_step and run.communication_measured):
+        # These rounds are single steps, while ranks would meet only once for each reduction.
+        return replace(work, chance_scale=1 / math.sqrt(work.accumulation))
+    explained_ms = work.spread.steady_wait_ms(run.world_size) + work.spread.chance_wait_ms(run.world_size)
+    other_comm_ms = float(phases_ms[COMM]) - exposed_ms(run) / work.accumulation
+    return replace(
+        work,
+        other_wait_ms=float(phases_ms[WAIT]) - explained_ms,
+        other_comm_ms=max(other_comm_ms, 0.0) / math.log2(max(run.world_size, 2)),
+    )
+
+
+def exposed_ms(run: Run) -> float:
+    """How long gradients and sharded weights held the run up, for each reduction."""
+    if not run.exposed_reduction_ms:
+        return 0.0
+    gathering_ms = sum(source.comm_ms for source in run.sources(Purpose.PARAMETERS).values())
+    return run.exposed_reduction_ms + gathering_ms / (run.reductions_per_step * run.totals.job_steps)
+
+
+def default_buckets(gradient_bytes: float) -> Array:
+    step = max(BUCKET_BYTES, gradient_bytes / MAX_BUCKETS)
+    return np.diff(np.r_[0, np.arange(FIRST_BUCKET_BYTES, gradient_bytes, step), gradient_bytes])
+
+
+def _all_reduced_bytes(run: Run) -> float | None:
+    """The size of the all-reduce that would move as much as the run does for each reduction."""
+    if not (
+        run.gradient_bytes and run.reductions_per_step and run.facts().model.parallelism.startswith("fsdp")
+    ):
+        return run.gradient_bytes
+    gathered = sum(source.bytes for source in run.sources(Purpose.PARAMETERS).values())
+    gathered /= run.reductions_per_step * run.totals.job_steps
+    # A reduce-scatter and an all-gather are half an all-reduce each. Unseen, FSDP gathers the weights twice.
+    return (run.gradient_bytes + (gathered or 2 * run.gradient_bytes)) / 2
+
+
+def _buckets(run: Run, gradient_bytes: float, backward_ms: float) -> tuple[Array, Array, bool]:
+    counters = run.counters()
+    recorded = np.array(counters.bucket_bytes, np.float64)
+    if not len(recorded) or recorded.min() <= 0:
+        recorded = default_buckets(gradient_bytes)
+    buckets = recorded * (gradient_bytes / recorded.sum())
+    timed = getattr(counters, "bucket_ready", ())
+    if len(timed) == len(buckets):
+        # DDP launches its buckets in order.
+        return buckets, np.maximum.accumulate(np.clip(timed, 0, 1)), True
+    ready = np.cumsum(buckets) / buckets.sum()
+    if run.overlap_ms is None or len(buckets) == 1 or not backward_ms:
+        return buckets, ready, len(buckets) == 1 and bool(counters.bucket_bytes)
+    first = float(np.clip(1 - run.overlap_ms / backward_ms, 0, 1))
+    return buckets, np.interp(ready, [ready[0], 1], [first, 1]), True
