@@ -1,5 +1,7 @@
 """Takes in blocks, live or from a run folder, and gives the `Run` that rules and figures read."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ..records.meta import RunMeta
@@ -27,9 +29,11 @@ class Analysis:
     def add(self, block: Block) -> None:
         self._steps += block.stands_for
         if early := self._warmup_rows(block):
-            self._warmup.add(block.part(0, early))
-            self._sample.add(block.part(0, early), keep=False)
-            block = block.part(early, len(block.rows))
+            # A thinned block stands for later steps too, and those were not warm-up.
+            warmup = replace(block.part(0, early), stands_for=early)
+            self._warmup.add(warmup)
+            self._sample.add(warmup, keep=False)
+            block = replace(block.part(early, len(block.rows)), stands_for=block.stands_for - early)
         if len(block.rows):
             for summary in (self._totals, self._sample, self._buckets):
                 summary.add(block)

@@ -7,14 +7,13 @@ import numpy as np
 from ..records.packet import Packet
 from ..records.steps import POINT, STEP, Array, Block
 from .split import book_points
+from .words import tidy
 
 # Rank-steps in one block. Bounds the memory of a join and how long any one numpy call holds the GIL.
 BLOCK_CELLS = 8192
 # Steps that one rank may be ahead before the join goes on without the rest. Ranks drift this far apart
 # only when nothing synchronises them.
 MAX_LEAD_STEPS = 8192
-# Clearing the low 8 bits of a float32 keeps 4.5 digits, and makes a record a quarter smaller on disk.
-_PRECISION = np.uint32(0xFFFFFF00)
 _ROW = np.dtype((np.void, STEP.itemsize))  # numpy copies opaque rows much faster than structured ones
 
 
@@ -66,9 +65,7 @@ class Join:
         cells[step - first, rank] = recorded
         rows = cells.view(STEP)
         syncs = book_points(rows, points.view(POINT), point_step - first, point_rank)
-        for field in ("phases", "tail", "span_ms", "gradient_comm", "extra_comm"):
-            bits = rows[field].view(np.uint32)
-            bits &= _PRECISION
+        tidy(rows)
         return Block(first, rows, syncs, len(rows))
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..records.phases import OWN, WAIT
+from ..records.phases import DATA, OWN, WAIT
 from ..records.steps import Array
 
 
@@ -82,7 +82,7 @@ class Rounds:
         spared = removed.sum(axis=2)
         phases = self.phases - removed
         phases[..., WAIT] += spared - self.gain_ms(spared)[:, None]
-        return replace(self, phases=phases)
+        return replace(self, phases=phases, first_fetch=np.minimum(self.first_fetch, phases[..., DATA]))
 
 
 def peers_pace(values: Array) -> Array:

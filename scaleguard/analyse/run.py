@@ -83,6 +83,15 @@ class Run:
         return {label: source for label, source in self.totals.sources.items() if source.purpose in purposes}
 
     @cached_property
+    def run_queue_share(self) -> Array:
+        """By rank, the share of time in which the training thread was ready to run and had no core."""
+        share = np.zeros(self.world_size)
+        for rank, counters in self.meta.counters.items():
+            if counters.seconds > 0:
+                share[rank] = counters.run_queue_s / counters.seconds
+        return np.clip(share, 0, 1)
+
+    @cached_property
     def work(self) -> Work:
         totals, steps = self.totals, max(float(self.totals.steps.sum()), 1.0)
         batch_size, input_size = float(totals.samples.sum()) / steps, float(totals.input_size.sum()) / steps
@@ -104,7 +113,9 @@ class Run:
     def ranks_per_replica(self) -> float:
         """How many ranks share one batch, as under tensor parallelism."""
         group = self.facts().model.data_group
-        return 1.0 if group is None or self.meta.duplicates.distinct_batches else self.world_size / group[1]
+        if group is None or self.meta.duplicates.distinct_batches:
+            return 1.0
+        return self.world_size / min(max(group[1], 1), self.world_size)
 
     @cached_property
     def samples_per_s(self) -> float | None:
@@ -121,6 +132,11 @@ class Run:
         for rank in self.meta.duplicates.repeated_by_workers:
             share[rank] /= self.facts(rank).loader.workers or 1
         return float(share.mean())
+
+    @cached_property
+    def model_parallel(self) -> bool:
+        """Ranks that exchange activations but no gradients are one model, and share a batch by design."""
+        return bool(self.steps and not self.ever(Flag.REDUCED).any() and self.communication_gap)
 
     @cached_property
     def communication_gap(self) -> str | None:
@@ -183,7 +199,7 @@ class Run:
         if not self.exposed_reduction_ms or not self.gradient_bytes:
             return None
         model = self.facts().model
-        members = model.data_group[1] if model.data_group else self.world_size
+        members = max(model.data_group[1], 1) if model.data_group else self.world_size
         passes = 1 if model.parallelism.startswith("fsdp") else 2  # a reduce-scatter is half an all-reduce
         link_bytes = passes * self.gradient_bytes * (members - 1) / members
         return 8000 * link_bytes / (self.exposed_reduction_ms + (self.overlap_ms or 0)) or None

@@ -69,5 +69,7 @@ def _by_source(points: Array, comm: Array, row: Array, ranks_by_row: Array) -> A
     syncs["label"] = points["label"][first]
     syncs["purpose"] = points["purpose"][first]
     for field, values in (("calls", None), ("bytes", points["bytes"]), ("comm_ms", comm)):
-        syncs[field] = np.bincount(source, values) / ranks_by_row[row[first]]
+        syncs[field] = np.nan_to_num(np.bincount(source, values), posinf=0, neginf=0) / np.maximum(
+            ranks_by_row[row[first]], 1
+        )
     return syncs

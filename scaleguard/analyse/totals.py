@@ -63,14 +63,19 @@ class Totals:
         self._add_sources(block.syncs, weight)
 
     def snapshot(self) -> "Totals":
-        return copy.deepcopy(self)
+        frozen = copy.copy(self)
+        # The dictionaries' values are replaced, never changed, so one level is enough.
+        vars(frozen).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return frozen
 
     def _add_spans(self, rows: Array, weight: float) -> None:
-        where = np.nonzero(rows["span_labels"])
-        labels, ms = rows["span_labels"][where], rows["span_ms"][where]
-        for label in set(labels.tolist()):
+        labels, ms, ranks = rows["span_labels"].ravel(), rows["span_ms"].ravel(), rows.shape[1]
+        rank = np.tile(np.arange(ranks).repeat(rows["span_ms"].shape[2]), len(rows))
+        ordered = np.sort(labels)
+        distinct = ordered[np.r_[True, ordered[1:] != ordered[:-1]]].tolist()
+        for label in filter(None, distinct):
             if label in self.spans_ms or len(self.spans_ms) < MAX_LABELS:
-                sums = np.bincount(where[1], ms * (labels == label), rows.shape[1]) * weight
+                sums = np.bincount(rank, ms * (labels == label), ranks) * weight
                 self.spans_ms[label] = self.spans_ms.get(label, 0) + sums
 
     def _add_sources(self, syncs: Array, weight: float) -> None:

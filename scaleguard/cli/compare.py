@@ -33,7 +33,9 @@ def compare(
     from .sources import open_run
 
     floor, ceiling = _share("--min-efficiency", min_efficiency), _share("--max-slowdown", max_slowdown)
-    comparison = compare_runs(map(open_run, runs), min_efficiency=floor, max_slowdown=ceiling)
+    # A lone argument can only be a folder of runs, which `open_run` would narrow to its newest.
+    sources = runs if len(runs) == 1 else map(open_run, runs)
+    comparison = compare_runs(sources, min_efficiency=floor, max_slowdown=ceiling)
     if html:
         from ..present.page import comparison_page
 

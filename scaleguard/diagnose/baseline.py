@@ -29,5 +29,8 @@ def mismatch_note(run: Run) -> str | None:
     if baseline and baseline.named and run.warmed_up:
         for earlier in baseline.runs:
             if why := other_work(run, earlier):
-                return f"The baseline {earlier.name} is not compared: it had {why}. `scaleguard compare` allows for that."
+                return (
+                    f"The baseline {earlier.name} is not compared: it had {why}. `scaleguard compare` allows "
+                    "for that."
+                )
     return None

@@ -46,7 +46,7 @@ def page(name: str) -> str:
 def reference() -> str:
     """docs/rules.md."""
     opening = (
-        "# Rules\n\n`make docs` generates this page from the rules. `scaleguard explain RULE` prints one entry, "
-        "and [Options](options.md) says how to ignore a rule, change its thresholds or add your own."
+        "# Rules\n\n`make docs` generates this page from the rules. `scaleguard explain RULE` prints one "
+        "entry, and [Options](options.md) says how to ignore a rule, change its thresholds or add your own."
     )
     return "\n\n".join([opening, *map(page, built_in_rules())]) + "\n"

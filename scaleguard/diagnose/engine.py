@@ -1,7 +1,7 @@
 """Runs the rules over a run, grades what they find and puts it in order."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,17 +23,37 @@ def find_causes(run: Run, failed: Failed, own_rules: Sequence[Rule] = ()) -> lis
     causes: list[Finding] = list(run.meta.recorded)
     changes: list[Finding] = []
     replayed = run
-    for rule in sorted([*built_in_rules().values(), *own_rules], key=lambda rule: rule.stage):
-        is_change = rule.stage == Stage.CHANGE
+
+    def apply(rule: Rule) -> bool:
+        """Whether the rule has had its say."""
+        nonlocal replayed
+        is_change, said = rule.stage == Stage.CHANGE, False
         try:
-            for cause in list(rule.check(run if is_change else replayed)):
+            for cause in _listed(rule.check(run if is_change else replayed)):
                 if finding := grade(rule.name, cause, run.meta.thresholds):
                     (changes if is_change else causes).append(finding)
-                    # An ignored rule still takes its time, or a general rule would report it instead.
-                    if isinstance(cause, Cause) and cause.removed is not None:
-                        replayed = replace(replayed, rounds=replayed.rounds.without(cause.removed))
+                # A rule that is ignored, or whose threshold was raised, still takes its time. Otherwise a
+                # general rule would report it instead.
+                elif isinstance(cause, Cause) and _level(cause, list(THRESHOLDS.values())) < 0:
+                    continue
+                said = True
+                if isinstance(cause, Cause) and cause.removed is not None:
+                    replayed = replace(replayed, rounds=replayed.rounds.without(cause.removed))
         except Exception as error:
             failed(rule.name, error)
+            return True
+        return said
+
+    rules = [*built_in_rules().values(), *own_rules]
+    silent: list[tuple[Rule, Run]] = []  # with the run as the rule saw it
+    for stage in Stage:
+        if stage == Stage.REMAINDER:
+            # What hid behind a straggler shows once that is replayed away, and must keep its own name.
+            for rule in [rule for rule, seen in silent if seen is not replayed]:
+                apply(rule)
+        for rule in rules:
+            if rule.stage == stage and not apply(rule) and stage == Stage.SPECIFIC:
+                silent.append((rule, replayed))
     findings = [finding for finding in causes if finding.rule not in run.meta.ignore]
     findings += [
         _behind_its_cause(change, findings) for change in changes if change.rule not in run.meta.ignore
@@ -41,24 +61,43 @@ def find_causes(run: Run, failed: Failed, own_rules: Sequence[Rule] = ()) -> lis
     return sorted(findings, key=_badness, reverse=True)
 
 
+def _listed(result: Iterable[Finding | Cause] | Finding | None) -> list[Finding | Cause]:
+    """A user's `check` may return one finding, or nothing, where it was meant to yield."""
+    found = [result] if isinstance(result, Finding) else list(result or ())
+    for item in found:
+        if not isinstance(item, Finding | Cause):
+            raise TypeError(f"check() must yield Finding objects, not {type(item).__name__}")
+    return found
+
+
+def _limits(rule: str, thresholds: Mapping[str, float]) -> list[float]:
+    """The cost from which each severity starts. A general limit gives way to a more specific one."""
+    limits = list(THRESHOLDS.values())
+    for prefix in ("", f"{rule}."):
+        for index, name in enumerate(THRESHOLDS):
+            if (limit := thresholds.get(prefix + name)) is not None:
+                lower, higher = limits[:index], limits[index + 1 :]
+                limits = [*(min(x, limit) for x in lower), limit, *(max(x, limit) for x in higher)]
+    return limits
+
+
+def _level(cause: Cause, limits: list[float]) -> int:
+    """The index of its severity; -1 where it has none."""
+    level = sum(cause.cost is not None and cause.cost >= limit for limit in limits) - 1
+    if cause.sustained is not None and cause.sustained < limits[1]:
+        level = min(level, 0)
+    return max(level, SEVERITIES.index(cause.at_least)) if cause.at_least else level
+
+
 def grade(rule: str, cause: Cause | Finding, thresholds: Mapping[str, float]) -> Finding | None:
     """`cause` with its severity, or None where it costs too little to mention."""
     if isinstance(cause, Finding):
         # Through JSON and back, so that a user's rule cannot put in the report what could not be written.
         return msgspec.json.decode(msgspec.json.encode(cause, enc_hook=_plain), type=Finding)
-    limits = [
-        thresholds.get(f"{rule}.{name}", thresholds.get(name, limit)) for name, limit in THRESHOLDS.items()
-    ]
-    cost = None if cause.cost is None else min(max(float(cause.cost), 0.0), 1.0)
-    level = max(
-        (index for index, limit in enumerate(limits) if cost is not None and cost >= limit), default=-1
-    )
-    if cause.sustained is not None and cause.sustained < min(limits[1:]):
-        level = min(level, 0)
-    if cause.at_least:
-        level = max(level, SEVERITIES.index(cause.at_least))
+    level = _level(cause, _limits(rule, thresholds))
     if level < 0:
         return None
+    cost = None if cause.cost is None else min(max(float(cause.cost), 0.0), 1.0)
     return Finding(
         rule=rule,
         severity=SEVERITIES[level],

@@ -6,15 +6,17 @@ import numpy as np
 
 from ..analyse.run import Run
 from ..records import wording
-from ..records.phases import COMM, WAIT
+from ..records.phases import BACKWARD, COMM, FORWARD, WAIT
 from ..records.steps import Array
 
 # From here on nvidia-smi looks "fully busy" to a user, and comm plus wait is "high".
 BUSY_GPU, HIGH_SYNC = 0.8, 0.2
+# For about this long, a shared machine can run everything this much slower with nothing wrong.
+DRIFT_MS, MAX_DRIFT = 30_000, 1.8
 
 
 def slowest_span(run: Run, ranks: Sequence[int], peers: Sequence[int] = ()) -> tuple[str, float] | None:
-    """The callback, logger or handler in which `ranks` spend most beyond `peers`, and their ms a step in it."""
+    """The callback or logger in which `ranks` spend most beyond `peers`, and their ms a step in it."""
     best, best_lead = None, 0.0
     for label, sums in run.totals.spans_ms.items():
         means = run.totals.per_step(sums)
@@ -35,13 +37,12 @@ def busy_gpu_note(run: Run) -> str:
     )
 
 
-def run_queue_share(run: Run) -> Array:
-    """By rank, the share of time in which the training thread was ready to run and had no core."""
-    share = np.zeros(run.world_size)
-    for rank, counters in run.meta.counters.items():
-        if counters.seconds:
-            share[rank] = min(counters.run_queue_s / counters.seconds, 1)
-    return share
+def could_be_drift(before: Array, after: Array) -> bool:
+    """Whether a step grew, from the means by phase `before` to those `after`, as it does when a shared
+    machine gets busier: moderately, and in forward and backward alike."""
+    ratio = after.sum() / before.sum()
+    alike = after[[FORWARD, BACKWARD]] > before[[FORWARD, BACKWARD]] * (1 + (ratio - 1) / 2)
+    return bool(ratio < MAX_DRIFT and alike.all())
 
 
 def main_phase(run: Run, removed: Array) -> int:
@@ -61,13 +62,13 @@ def mask(run: Run, ranks: Sequence[int]) -> Array:
 
 
 def lead_over_peers(run: Run, ranks: Sequence[int], phases: list[int]) -> Array:
-    """[round, rank]: how much longer `ranks` spend in `phases` than the others do. Needs at least one other."""
+    """[round, rank]: how much longer `ranks` spend in `phases` than the others, who must exist."""
     values, chosen = run.rounds.of(phases), mask(run, ranks)
     return np.maximum(values - values[:, ~chosen].mean(axis=1, keepdims=True), 0) * chosen  # type: ignore[no-any-return]
 
 
 def largest_spikes(run: Run, phases: list[int], share: Array) -> Array:
-    """[round, rank]: time in `phases` above each rank's usual, in the `share` of its rounds where it is highest.
+    """[round, rank]: time in `phases` above each rank's usual, in the highest `share` of its rounds.
 
     This is the most that an event which hit that share of a rank's rounds can have cost.
     """

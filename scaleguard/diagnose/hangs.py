@@ -28,20 +28,31 @@ def explain_hang(statuses: Mapping[int, Status], silent: Sequence[int], hosts: M
     if silent:
         kind, culprits = "silent", silent
         cause = f"{named(silent)} stopped answering: dead, frozen, or in native code that holds the GIL."
-        fix = "Look at that machine's logs for a crash or an out-of-memory kill; `py-spy dump` shows a frozen process."
-    elif finished or (not elsewhere and _unequal_batches(live)):
+        fix = (
+            "Look at that machine's logs for a crash or an out-of-memory kill; `py-spy dump` shows a frozen "
+            "process."
+        )
+    elif not elsewhere and (finished or _unequal_batches(live)):
         kind = "batch-counts"
         culprits = finished or _fewest_batches(live)
         cause = f"The ranks have different batch counts: r{named(culprits)[1:]} ran out first."
-        fix = "Give every rank the same number of batches (DistributedSampler, drop_last, a fixed epoch length), or use Join."
-    elif elsewhere and waiting:
+        fix = (
+            "Give every rank the same number of batches (DistributedSampler, drop_last, a fixed epoch "
+            "length), or use Join."
+        )
+    elif elsewhere and (waiting or finished):
         kind, culprits, phase = "stuck-rank", elsewhere, live[elsewhere[0]].phase
         place = "loader" if phase == "data" else "code"
-        cause = f"{named(elsewhere)} {wording.agree(elsewhere, 'is stuck in its', 'are stuck in their')} own {place}."
+        cause = (
+            f"{named(elsewhere)} {wording.agree(elsewhere, 'is stuck in its', 'are stuck in their')} own "
+            f"{place}."
+        )
         fix = "Start from the innermost frames of that rank's stack."
     elif elsewhere:
         kind, phase = "stuck-everywhere", live[elsewhere[0]].phase
         cause = "No rank is seen waiting in a collective."
+        if len(live) == 1:
+            cause = f"The process is stuck in its own {'loader' if phase == 'data' else 'code'}."
         fix = "Start from the stacks. On GPUs, a kernel or a collective that never ends looks like this too."
     elif len(groups := _grouped(live, lambda status: (status.collective, status.group, status.enqueued))) > 1:
         kind = "different-collectives"
@@ -49,7 +60,10 @@ def explain_hang(statuses: Mapping[int, Status], silent: Sequence[int], hosts: M
         if 2 * len(groups[0]) > len(live):
             culprits = [rank for group in groups[1:] for rank in group]
         cause = "The ranks are in different collectives, so none can finish."
-        fix = "Make every rank call the same collectives in the same order: look for a sync under `if rank == 0`."
+        fix = (
+            "Make every rank call the same collectives in the same order: look for a sync under `if rank == "
+            "0`."
+        )
     else:
         kind, phase = "same-collective", "comm"
         cause = "All ranks are in the same collective, which points at the network."
@@ -86,7 +100,8 @@ def explain_alone(rank: int, status: Status, why: str, blames_lead: bool) -> Fin
         rule="hang",
         severity="critical",
         ranks=[0] if blames_lead else [],
-        message=f"No progress for {status.idle_s:.0f} s, and {why}. {_place([rank], status, bool(status.collective))}",
+        message=f"No progress for {status.idle_s:.0f} s, and {why}. "
+        f"{_place([rank], status, bool(status.collective))}",
         evidence={
             "kind": "no-lead",
             "idle_s": round(status.idle_s, 1),
@@ -147,5 +162,5 @@ def _place(ranks: Sequence[int], status: Status, waiting: bool) -> str:
 
 
 def _stacks(live: Mapping[int, Status], first: Sequence[int]) -> list[dict[str, object]]:
-    groups = sorted(_grouped(live, lambda status: status.stack), key=lambda ranks: ranks[0] not in first)
+    groups = sorted(_grouped(live, lambda status: status.stack), key=set(first).isdisjoint)
     return [{"ranks": ranks, "frames": list(live[ranks[0]].stack)} for ranks in groups[:MAX_STACKS]]

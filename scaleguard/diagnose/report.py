@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..analyse.rounds import excess
 from ..analyse.run import Run
 from ..records import wording
-from ..records.phases import PHASES
+from ..records.phases import OWN, PHASES
 from ..records.report import Finding, RankReport, Report
 from ..records.steps import Flag
 from .baseline import mismatch_note
-from .engine import Failed, find_causes
-from .rule import Rule, timed
+from .engine import THRESHOLDS, Failed, find_causes
+from .rule import Rule, hiccups, timed
 
 NO_MODEL = (
     "the model was never seen being called, so this time is in `other`. "
@@ -43,6 +44,9 @@ def make_report(
         notes.append("The run has no steps after warm-up, so the figures are those of the warm-up.")
     if run.communication_gap and run.communication_measured:
         notes.append(f"comm and wait are incomplete: {run.communication_gap}.")
+    if healthy and not any(finding.cost for finding in findings) and (stall := _stall_note(run)):
+        verdict = "Healthy: no lasting fault, only the stalls below."
+        notes.append(stall)
     if mismatch := mismatch_note(run):
         notes.append(mismatch)
     if ignored := run.meta.ignore:
@@ -67,6 +71,24 @@ def make_report(
         unmeasured=unmeasured,
         notes=notes,
         run_dir=run_dir,
+    )
+
+
+def _stall_note(run: Run) -> str | None:
+    """Accounts for waiting that is too rare to be anyone's fault, which would else go unexplained."""
+    rounds = run.rounds
+    late = excess(rounds.own)
+    gain, cost = rounds.gain_ms(late), rounds.price(late)
+    if cost < THRESHOLDS["warning"] or rounds.price(late, hiccups(rounds)) > cost / 2:
+        return None
+    worst = int(gain.argmax())
+    rank = int(late[worst].argmax())
+    phases = rounds.phases[worst][:, OWN]
+    phase = PHASES[OWN[int((phases[rank] - phases.min(axis=0)).argmax())]]
+    return (
+        f"A few stalls cost {wording.percent(cost)} of this run, too few to blame anyone. The longest was "
+        f"{wording.milliseconds(float(gain[worst]))} in {phase} on rank {rank}, near step "
+        f"{int(rounds.first_step[worst]) + 1:,}."
     )
 
 

@@ -1,5 +1,6 @@
 """What a rule is, and what it hands back."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from ..records.steps import Array
 MIN_ROUNDS = 4
 # Handing over a batch or calling a callback takes up to this long per step however well it is done.
 FLOOR_MS = 1.0
+# A busy machine stalls any rank in any phase. More stalls than this in one place are not its doing.
+HICCUPS_IN_ONE_PLACE = 2
 
 
 class Stage(IntEnum):
@@ -72,7 +75,7 @@ def timed(run: Run) -> bool:
 
 def hiccups(rounds: Rounds) -> int:
     """How many of the worst rounds a busy machine could account for."""
-    return 1 + len(rounds) // 25
+    return 1 + min(len(rounds) // 25, math.isqrt(len(rounds)) // 3)
 
 
 def host_name(run: Run, rank: int) -> str:

@@ -4,6 +4,7 @@ import os
 
 from ..analyse.analysis import Analysis
 from ..analyse.run import Run
+from ..errors import ScaleGuardError
 from ..records.report import Report
 from ..storage.reader import RunFolder
 from .report import make_report
@@ -11,10 +12,17 @@ from .report import make_report
 
 def diagnose_folder(folder: RunFolder) -> tuple[Run, Report]:
     analysis = Analysis(folder.meta.world_size, folder.meta.warmup_steps)
+    reported = folder.reported_steps()  # first, since a live run adds to both
     for block in folder.blocks():
         analysis.add(block)
     run = analysis.run(folder.meta)
+    if reported > 0 and not run.steps and not folder.notices:
+        raise ScaleGuardError(
+            f"{folder.path} has no step records (steps-*.bin), though its report counts {reported:,} steps"
+        )
     notes = list(folder.notices)
+    if reported > run.steps:
+        notes.append(f"The records hold {run.steps:,} of the {reported:,} steps that report.json counts.")
     if folder.meta.state != "finished":
         unfinished = (
             "is still going, or was killed" if folder.meta.state == "running" else "ended in an exception"

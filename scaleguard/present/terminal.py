@@ -76,7 +76,8 @@ def figures_line(report: Report) -> str:
     if report.bandwidth_bits_per_s and report.gradient_bytes:
         bound = "up to " if report.bandwidth_is_upper_bound else ""
         parts.append(
-            f"{wording.size(report.gradient_bytes)} of gradients at {bound}{wording.rate(report.bandwidth_bits_per_s)}"
+            f"{wording.size(report.gradient_bytes)} of gradients at "
+            f"{bound}{wording.rate(report.bandwidth_bits_per_s)}"
         )
     return ", ".join(parts)
 

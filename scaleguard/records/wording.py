@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 # More than this many ranks or names are counted rather than listed.
 MAX_LISTED = 6
@@ -56,6 +57,7 @@ def spans(numbers: Iterable[int]) -> list[str]:
     return [str(first) if first == last else f"{first}-{last}" for first, last in runs]
 
 
+@lru_cache(maxsize=256)
 def core_count(cores: str) -> int:
     """How many cores a mask such as "0-3,8" holds."""
     ends = re.findall(r"(\d+)(?:-(\d+))?", cores)

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec import Struct, field
 
@@ -124,20 +125,19 @@ def compare_runs(
 
 
 def _load(sources: Sequence[RunSource], notes: list[str]) -> list[_Measured]:
-    if len(sources) > 1:
-        return [_measure(source, notes) for source in sources]
-    measured: list[_Measured] = []
-    if sources:
-        only = sources[0] if isinstance(sources[0], RunFolder) else RunFolder(sources[0])
-        paths = runs_in(only.chosen_from) if only.chosen_from else [only.path]
-        for path in reversed(paths):
-            if len(measured) == MAX_FROM_FOLDER:
-                notes.append(f"{only.chosen_from} holds {len(paths)} runs; these are the newest.")
-                break
-            try:
-                measured.insert(0, _measure(path, notes))
-            except ScaleGuardError as error:
-                notes.append(f"Left out: {error}.")
+    parent = None
+    if len(sources) == 1 and not isinstance(sources[0], RunFolder):
+        parent = Path(os.path.expanduser(sources[0]))
+    paths = runs_in(parent) if parent and os.path.isdir(parent) else []
+    measured = [] if paths else [_measure(source, notes) for source in sources]
+    for path in reversed(paths):
+        if len(measured) == MAX_FROM_FOLDER:
+            notes.append(f"{parent} holds {len(paths):,} runs; these are the newest.")
+            break
+        try:
+            measured.insert(0, _measure(path, notes))
+        except ScaleGuardError as error:
+            notes.append(f"Left out: {error}.")
     if len(measured) < 2:
         found = f"a comparison needs two or more runs, and got {len(measured)}"
         raise ScaleGuardError(". ".join([found, *notes[: wording.MAX_LISTED]]))
@@ -172,7 +172,7 @@ def _measure(source: RunSource, notes: list[str]) -> _Measured:
 
 def _doubts(run: Run, report: Report) -> Iterator[str]:
     rules = {finding.rule for finding in report.findings}
-    if run.distinct_share < 1:
+    if run.distinct_share < 1 and not run.model_parallel:
         yield (
             f"did different work: {wording.percent(1 - run.distinct_share)} of its samples are duplicates of "
             "another rank's or worker's, and do not count as throughput"

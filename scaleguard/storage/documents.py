@@ -1,6 +1,8 @@
 """JSON files: replaced atomically, and read with errors that name the file and the place."""
 
 import json
+import re
+import stat
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,13 +31,30 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 def to_json(document: object) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n"
+    return msgspec.json.format(compact_json(document), indent=1) + b"\n"
+
+
+def compact_json(document: object) -> bytes:
+    try:
+        return msgspec.json.encode(document)
+    except UnicodeEncodeError:  # a path or a host name in bytes that are not UTF-8
+        text = json.dumps(msgspec.to_builtins(document, str_keys=True), ensure_ascii=False)
+        return text.encode(errors="replace")
+
+
+def require_plain_file(path: Path) -> int:
+    """Its size. Opening a pipe or a device in a file's place would block, or never reach an end."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise ScaleGuardError(f"{path} is not a plain file")
+    return status.st_size
 
 
 def read_document(path: Path, kind: type[T]) -> T:
     """Read a JSON file with a `format` number, in any encoding that an editor may have saved it in."""
+    text = ""
     try:
-        if (size := path.stat().st_size) > MAX_JSON_BYTES:
+        if (size := require_plain_file(path)) > MAX_JSON_BYTES:
             raise ScaleGuardError(f"{path} has {size} bytes; the limit is {MAX_JSON_BYTES}")
         raw = path.read_bytes()
         if not raw.strip():
@@ -45,10 +64,20 @@ def read_document(path: Path, kind: type[T]) -> T:
             raise ScaleGuardError(
                 f"{path} has format {version}, and this ScaleGuard reads up to {FORMAT}: upgrade ScaleGuard"
             )
+        if version < 1:
+            raise ScaleGuardError(f"{path} is damaged: there is no format {version}")
         return msgspec.json.decode(text, type=kind)
     except OSError as error:
         raise ScaleGuardError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise ScaleGuardError(f"{path} is not UTF-8 at byte {error.start}: save it as UTF-8") from None
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise ScaleGuardError(f"{path} is damaged: {error}") from None
+    except (msgspec.DecodeError, UnicodeEncodeError, RecursionError) as error:
+        raise ScaleGuardError(f"{path} is damaged{_line(text, error)}: {error}") from None
+
+
+def _line(text: str, error: Exception) -> str:
+    """msgspec gives the place of a syntax error in bytes, and editors go by lines."""
+    if found := re.search(r"\(byte (\d+)\)$", str(error)):
+        line = text.encode(errors="replace").count(b"\n", 0, int(found[1])) + 1
+        return f" in line {line}"
+    return " at its end" if "truncated" in str(error) else ""

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..analyse.words import are_sound
 from ..records.steps import STEP, SYNC, Array, Block
 
 MAGIC = b"SG"
-# Magic, payload bytes, first step, steps, steps it stands for, SYNC rows; then a CRC-32 of header and payload.
+# Magic, payload bytes, first step, steps, steps it stands for, SYNC rows; then a CRC-32 of all.
 _FIELDS = struct.Struct("<2sIIHII")
 HEADER_BYTES = _FIELDS.size + 4
 # No block that ScaleGuard writes comes near this, packed or unpacked.
@@ -78,8 +79,9 @@ def decode(header: Header, payload: bytes, world_size: int) -> Block:
     planes[used] = body[_MASK_BYTES:end].reshape(len(used), cells)
     rows = np.ascontiguousarray(planes.T).view(STEP).reshape(header.steps, world_size)
     syncs = np.ascontiguousarray(body[end:].reshape(SYNC.itemsize, header.syncs).T).view(SYNC).reshape(-1)
-    if not (rows["phases"].min() >= 0 and np.isfinite(rows["phases"].max())):
-        raise ValueError("a record holds a time that is negative or not a number")
+    sums = np.array([syncs[field] for field in ("calls", "bytes", "comm_ms")])
+    if not (are_sound(rows) and np.isfinite(sums).all() and (syncs["row"] < header.steps).all()):
+        raise ValueError("a record holds an impossible value, such as a negative time")
     return Block(header.first_step, rows, syncs, header.stands_for)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
 
 from ..errors import ScaleGuardError
 from ..records.meta import RunMeta
@@ -17,6 +18,10 @@ from .writer import META_FILE, REPORT_FILE
 
 # A live run writes many small blocks. Reading joins them up to this many rank-steps, which is much faster.
 MERGED_CELLS = 8192
+
+
+class _Counted(Struct):
+    steps: int
 
 
 def newest_first(parent: Path) -> Iterator[Path]:
@@ -31,7 +36,10 @@ def newest_first(parent: Path) -> Iterator[Path]:
 
 def runs_in(parent: Path) -> list[Path]:
     """The run folders directly under `parent`, oldest first."""
-    return [path for path in newest_first(parent) if os.path.exists(path / META_FILE)][::-1]
+    try:
+        return [path for path in newest_first(parent) if os.path.exists(path / META_FILE)][::-1]
+    except OSError as error:
+        raise ScaleGuardError(f"cannot read {parent}: {error.strerror}") from None
 
 
 class RunFolder:
@@ -39,7 +47,6 @@ class RunFolder:
 
     def __init__(self, path: str | os.PathLike[str], *, passing_over: Path | None = None) -> None:
         self.notices: list[str] = []  # what the reader chose or skipped, for the user
-        self.chosen_from: Path | None = None  # the folder of runs, where that was given
         self.path = self._locate(Path(os.path.expanduser(path)), passing_over)
         self.meta = read_document(self.path / META_FILE, RunMeta)
         duplicates = self.meta.duplicates
@@ -47,7 +54,8 @@ class RunFolder:
         for rank in named + [rank for group in duplicates.groups for rank in group]:
             if not 0 <= rank < self.meta.world_size:
                 raise ScaleGuardError(
-                    f"{self.path / META_FILE} is damaged: it names rank {rank} in a world of {self.meta.world_size}"
+                    f"{self.path / META_FILE} is damaged: it names rank {rank} in a world of "
+                    f"{self.meta.world_size}"
                 )
 
     def blocks(self) -> Iterator[Block]:
@@ -67,9 +75,19 @@ class RunFolder:
         if held:
             yield _merged(held)
 
+    def reported_steps(self) -> int:
+        """How many steps `report.json` counted: the records hold no fewer, unless some were lost."""
+        try:
+            return read_document(self.path / REPORT_FILE, _Counted).steps
+        except ScaleGuardError:
+            return 0  # it is only a copy of what the records give
+
     def _stored_blocks(self) -> Iterator[Block]:
-        paths = segment_paths(self.path)
-        reached, thinned = 0, False
+        try:
+            paths = segment_paths(self.path)
+        except OSError as error:
+            raise ScaleGuardError(f"cannot read {self.path}: {error.strerror}") from None
+        reached, thinned, skipped = 0, False, 0
         for path in paths:
 
             def torn(offset: int, name: str = path.name) -> None:
@@ -79,6 +97,7 @@ class RunFolder:
                 for offset, header, payload in read_frames(path, torn if path == paths[-1] else None):
                     if header.first_step < reached:
                         continue
+                    skipped += header.first_step - reached
                     reached = header.first_step + header.stands_for
                     thinned |= header.stands_for > header.steps
                     try:
@@ -90,6 +109,8 @@ class RunFolder:
                 continue  # a live run has just merged it into the file before
             except OSError as error:
                 raise ScaleGuardError(f"cannot read {path}: {error.strerror}") from None
+        if skipped:
+            self._notice(f"There are no records of {skipped:,} of the first {reached:,} steps.")
         if thinned:
             self._notice(
                 "Old steps were thinned to keep the folder under its cap; their figures are estimates."
@@ -112,7 +133,6 @@ class RunFolder:
             if runs := [run for run in runs_in(path) if not (passing_over and run.name == passing_over.name)]:
                 if len(runs) > 1:
                     self._notice(f"{path} holds {len(runs)} runs; this is the newest, {runs[-1].name}.")
-                self.chosen_from = path
                 return runs[-1]
             if (path / REPORT_FILE).exists() or segment_paths(path):
                 raise ScaleGuardError(

@@ -1,21 +1,28 @@
 """The files of step records: appending to them, reading them, and thinning the old ones past a cap."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
 from ..errors import ScaleGuardError
 from . import frames
-from .documents import replace_file
+from .documents import replace_file, require_plain_file
 
 DEFAULT_CAP_MB = 256
 # The cap is shared by about this many files, so that thinning one is quick.
 SEGMENTS = 32
+# Compressed data does not end in this many zeros.
+ZEROED_BYTES = 8
+_NAME = re.compile(r"steps-([0-9]+)\.bin")
 
 
 def segment_paths(folder: Path) -> list[Path]:
-    return sorted(folder.glob("steps-*.bin"))
+    """In order. Copies that a file manager or a sync service left beside them are passed over."""
+    numbered = [(int(found[1]), path) for path in folder.iterdir() if (found := _NAME.fullmatch(path.name))]
+    return [path for _, path in sorted(numbered)]
 
 
 def read_frames(path: Path, torn: Callable[[int], None] | None) -> Iterator[tuple[int, frames.Header, bytes]]:
@@ -23,6 +30,7 @@ def read_frames(path: Path, torn: Callable[[int], None] | None) -> Iterator[tupl
 
     A last record that a kill or a crash cut short goes to `torn`; without that it is damage like any other.
     """
+    require_plain_file(path)
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         while (offset := file.tell()) < size:
@@ -34,11 +42,10 @@ def read_frames(path: Path, torn: Callable[[int], None] | None) -> Iterator[tupl
                     if frames.is_intact(raw, payload):
                         yield offset, header, payload
                         continue
-                    if len(payload) == header.payload_bytes or _holds_a_record(payload):
+                    zeroed = payload.endswith(bytes(ZEROED_BYTES)) and _only_zeros_left(file)
+                    if (len(payload) == header.payload_bytes and not zeroed) or _holds_a_record(payload):
                         raise ValueError("a record fails its checksum")
-                elif any(
-                    file.read(frames.MAX_FRAME_BYTES)
-                ):  # a power cut can leave zeros, but only at the end
+                elif not _only_zeros_left(file):
                     raise ValueError("no record starts here")
                 if torn is None:
                     raise ValueError("a record is cut short")
@@ -50,6 +57,12 @@ def read_frames(path: Path, torn: Callable[[int], None] | None) -> Iterator[tupl
 
 def damaged(path: Path, offset: int, cause: Exception) -> ScaleGuardError:
     return ScaleGuardError(f"{path} is damaged at byte {offset}: {cause}")
+
+
+def _only_zeros_left(file: BinaryIO) -> bool:
+    """A power cut can leave zeros in place of what was written last, but only at the end."""
+    rest = file.read(frames.MAX_FRAME_BYTES)
+    return rest.count(0) == len(rest) and not file.read(1)
 
 
 def _holds_a_record(data: bytes) -> bool:
@@ -76,9 +89,12 @@ class SegmentWriter:
             self._thin()
             self._count += 1
             path = self._folder / f"steps-{self._count:06d}.bin"
+        size = self._sizes.setdefault(path, 0)
         with path.open("ab") as file:
+            if file.tell() > size:  # a full disk cut the last record short, and this one would bury it
+                file.truncate(size)
             file.write(record)
-        self._sizes[path] = self._sizes.get(path, 0) + len(record)
+        self._sizes[path] = size + len(record)
 
     def _thin(self) -> None:
         """Make room for one more file by merging old neighbours into one of half their records."""

@@ -3,13 +3,11 @@
 import itertools
 from pathlib import Path
 
-import msgspec
-
 from ..records.meta import RunMeta
 from ..records.report import Report
 from ..records.steps import Block
 from . import frames
-from .documents import replace_file, to_json
+from .documents import compact_json, replace_file, to_json
 from .segments import SegmentWriter
 
 META_FILE, REPORT_FILE = "run.json", "report.json"
@@ -45,5 +43,5 @@ class RunWriter:
         self._write(REPORT_FILE, report)
 
     def _write(self, name: str, document: RunMeta | Report) -> None:
-        encode = to_json if document.world_size <= MAX_INDENTED_RANKS else msgspec.json.encode
+        encode = to_json if document.world_size <= MAX_INDENTED_RANKS else compact_json
         replace_file(self.folder / name, encode(document))

@@ -46,10 +46,11 @@ class AllocatorRetries(Rule):
             phase=PHASES[main_phase(run, spread)] if cost else None,
             cost=cost,
             at_least="warning" if cost is None else None,
-            message=f"The CUDA allocator ran out of room and retried {wording.count(int(retries.max()), 'time')}"
+            message="The CUDA allocator ran out of room and retried "
+            f"{wording.count(int(retries.max()), 'time')}"
             f"{where(run, ranks)}, stopping the device each time." + (f" {costs(cost)}" if cost else ""),
             evidence={"retries": int(retries.max())},
-            fix="Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or free memory with a smaller batch or "
-            "activation checkpointing.",
+            fix="Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or free memory with a smaller batch "
+            "or activation checkpointing.",
             removed=spread,
         )

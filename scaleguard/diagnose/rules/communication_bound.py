@@ -10,7 +10,7 @@ from ...analyse.run import Run
 from ...records import wording
 from ...records.phases import COMM
 from ...records.steps import Purpose
-from ..evidence import busy_gpu_note, run_queue_share
+from ..evidence import busy_gpu_note
 from ..rule import Cause, Rule, Stage, costs, timed
 
 # The share of comm that the advice aims for.
@@ -24,13 +24,13 @@ class CommunicationBound(Rule):
     name = "communication-bound"
     stage = Stage.REMAINDER
     detects = (
-        "Even the last rank to arrive spends a large share of the step in collectives: gradient bytes against "
-        "the bandwidth achieved, or latency where the model is tiny."
+        "Even the last rank to arrive spends a large share of the step in collectives: gradient bytes "
+        "against the bandwidth achieved, or latency where the model is tiny."
     )
     matters = "Transfer that backward does not hide is added to every step, and more hosts do not shrink it."
     fix = (
-        "Do more work per reduction (a larger batch or gradient accumulation; the finding says how much), send "
-        "16-bit gradients, or use a faster link."
+        "Do more work per reduction (a larger batch or gradient accumulation; the finding says how much), "
+        "send 16-bit gradients, or use a faster link."
     )
     false_alarms = "On a CPU, ranks without a free core reduce slowly even over loopback."
 
@@ -44,7 +44,7 @@ class CommunicationBound(Rule):
             return
         # A slow link is slow on every step. Stalls of a busy machine are not, so the median leaves them out.
         shares = rounds.gain_ms(comm) / rounds.wall_ms
-        sustained = float(np.sort(shares)[len(shares) // 2]) - float(run_queue_share(run).mean())
+        sustained = float(np.sort(shares)[len(shares) // 2]) - float(run.run_queue_share.mean())
         comm_ms, moved = cost * rounds.step_ms, run.gradient_bytes or 0
         reduction_ms = run.exposed_reduction_ms or 0
         latency = moved < ALWAYS_LATENCY_BYTES or (moved < LATENCY_BYTES and reduction_ms < LATENCY_MS)
@@ -57,7 +57,10 @@ class CommunicationBound(Rule):
             "bandwidth_bits_per_s": run.bandwidth_bits_per_s,
             "accumulation": math.ceil(factor / (run.reductions_per_step or 1)),
         }
-        fix = f"Do {factor} times as much work per reduction to bring this under {wording.percent(TARGET_SHARE)}: "
+        fix = (
+            f"Do {factor} times as much work per reduction to bring this under "
+            f"{wording.percent(TARGET_SHARE)}: "
+        )
         if batch := round(run.totals.samples.sum() / run.totals.steps.sum()):
             evidence["batch_size"] = batch * factor
             fix += f"a batch size of {batch * factor:,} per rank, or "
@@ -65,7 +68,10 @@ class CommunicationBound(Rule):
         if latency:
             fix += " A model this small may well train faster in one process."
         else:
-            fix += " 16-bit gradients (DDP's fp16_compress_hook) halve the bytes; `scaleguard probe` tests the links."
+            fix += (
+                " 16-bit gradients (DDP's fp16_compress_hook) halve the bytes; `scaleguard probe` tests the "
+                "links."
+            )
         yield Cause(
             phase="comm",
             cost=cost,

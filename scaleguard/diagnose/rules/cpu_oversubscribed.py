@@ -9,7 +9,7 @@ from ...analyse.rounds import excess
 from ...analyse.run import Run
 from ...records import wording
 from ...records.phases import COMM, DATA, OWN
-from ..evidence import mask, run_queue_share
+from ..evidence import mask
 from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, culprits, timed, who
 
 # Counters of CPU time are too coarse before this long.
@@ -36,9 +36,9 @@ class CpuOversubscribed(Rule):
     name = "cpu-oversubscribed"
     stage = Stage.CONTENTION
     detects = (
-        "The ranks of a host, their compute threads and their busy loader workers outnumber the cores really "
-        "available (affinity, the workers' own affinity, cgroup v1 or v2 quota), they use those cores up, and the "
-        "kernel shows them waiting for one or being throttled."
+        "The ranks of a host, their compute threads and their busy loader workers outnumber the cores "
+        "really available (affinity, the workers' own affinity, cgroup v1 or v2 quota), they use those "
+        "cores up, and the kernel shows them waiting for one or being throttled."
     )
     matters = (
         "Ranks take turns on the cores, so adding ranks adds no speed, and spinning threads make it worse."
@@ -49,10 +49,12 @@ class CpuOversubscribed(Rule):
     def check(self, run: Run) -> Iterator[Cause]:
         if not timed(run):
             return
-        queued = run_queue_share(run)
+        queued = run.run_queue_share.copy()
         for rank, counters in run.meta.counters.items():
             if counters.seconds and not counters.run_queue_s:  # a kernel without scheduler statistics
                 queued[rank] = min(counters.throttled_s / counters.seconds, 1)
+        if not queued.any() and not any(counters.worker_queue_s for counters in run.meta.counters.values()):
+            return
         crowded = [pool for pool in _pools(run) if pool.threads + pool.workers > pool.cores + 0.25]
         crowded = [pool for pool in crowded if pool.used >= SATURATED * pool.cores]
         if not crowded:
@@ -68,7 +70,7 @@ class CpuOversubscribed(Rule):
             return
         # Ranks that take turns on a core also look late, and slow to reduce. Those symptoms belong here.
         symptoms = np.minimum(excess(rounds.own), 2 * queued * rounds.wall_ms[:, None])
-        removed = rounds.in_phases(np.maximum(symptoms, queued * rounds.own), OWN)
+        removed = rounds.in_phases(symptoms + queued * (rounds.own - symptoms), OWN)
         removed[..., COMM] = np.minimum(rounds.phases[..., COMM], queue_cost * rounds.wall_ms[:, None])
         removed[..., DATA] = np.maximum(removed[..., DATA], rounds.phases[..., DATA] * (starved >= STARVED))
         pool = max(crowded, key=lambda pool: (pool.threads + pool.workers) / pool.cores)
@@ -79,9 +81,9 @@ class CpuOversubscribed(Rule):
         yield Cause(
             ranks=culprits(run, ranks),
             cost=cost,
-            message=f"{who(run, pool.ranks)} {wording.agree(pool.ranks, 'runs')} {wording.listed(demand)} on "
-            f"{pool.cores:g} {'core' if pool.cores == 1 else 'cores'} ({pool.limit}), and they wait their turn. "
-            f"{costs(cost)}",
+            message=f"{who(run, pool.ranks)} {wording.agree(pool.ranks, 'runs')} {wording.listed(demand)} "
+            f"on {pool.cores:g} {'core' if pool.cores == 1 else 'cores'} ({pool.limit}), and they wait "
+            f"their turn. {costs(cost)}",
             evidence={
                 "cores": pool.cores,
                 "limit": pool.limit,
@@ -135,7 +137,10 @@ def _pools(run: Run) -> Iterator[_Pool]:
 
 def _fix(pool: _Pool) -> str:
     if not pool.threads:
-        return "Let the loader workers use more cores: reset their affinity in worker_init_fn (os.sched_setaffinity)."
+        return (
+            "Let the loader workers use more cores: reset their affinity in worker_init_fn "
+            "(os.sched_setaffinity)."
+        )
     steps = []
     if pool.threads > len(pool.ranks):
         steps.append(f"set OMP_NUM_THREADS={max(1, int((pool.cores - pool.workers) // len(pool.ranks)))}")

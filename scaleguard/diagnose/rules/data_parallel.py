@@ -10,10 +10,13 @@ class DataParallel(Rule):
     name = "data-parallel"
     immediate = True
     detects = (
-        "`nn.DataParallel` over several GPUs in one process. Ignite's `auto_model` applies it unasked whenever "
-        "there is one process and several GPUs are visible."
+        "`nn.DataParallel` over several GPUs in one process. Ignite's `auto_model` applies it unasked "
+        "whenever there is one process and several GPUs are visible."
     )
-    matters = "It copies the model to every GPU on every step from one Python process, and can be slower than one GPU."
+    matters = (
+        "It copies the model to every GPU on every step from one Python process, and can be slower than one "
+        "GPU."
+    )
     fix = "For one GPU, set `CUDA_VISIBLE_DEVICES=0`. For all of them, use DistributedDataParallel."
     false_alarms = "With a small model and very long steps, the copies may not matter."
     unseen_on_hardware = "All of it."
@@ -28,8 +31,9 @@ class DataParallel(Rule):
                         message=f"DataParallel spreads {f'`{use.path}`' if use.path else 'the model'} over "
                         f"{use.devices} GPUs from one process, and copies it to each on every step.{unasked}",
                         evidence={"module": use.path, "devices": use.devices},
-                        fix="For one GPU, set CUDA_VISIBLE_DEVICES=0. For all of them, use DistributedDataParallel "
-                        f"(DDP) with one process each: torchrun --nproc_per_node={use.devices}, with "
-                        "idist.Parallel(backend='nccl') in Ignite or strategy='ddp' in Lightning.",
+                        fix="For one GPU, set CUDA_VISIBLE_DEVICES=0. For all of them, use "
+                        "DistributedDataParallel (DDP) with one process each: torchrun "
+                        f"--nproc_per_node={use.devices}, with idist.Parallel(backend='nccl') in Ignite or "
+                        "strategy='ddp' in Lightning.",
                     )
                     return

@@ -18,8 +18,8 @@ class DebugMode(Rule):
     name = "debug-mode"
     immediate = True
     detects = (
-        "Autograd's anomaly detection, `CUDA_LAUNCH_BLOCKING` or `TORCH_DISTRIBUTED_DEBUG=DETAIL` is on. Where "
-        "the setting has nothing to slow (no GPU, or no process group), it is information."
+        "Autograd's anomaly detection, `CUDA_LAUNCH_BLOCKING` or `TORCH_DISTRIBUTED_DEBUG=DETAIL` is on. "
+        "Where the setting has nothing to slow (no GPU, or no process group), it is information."
     )
     matters = "Each can make a job several times slower, and they are easily left in a script or an image."
     fix = "Turn it off once the debugging is done."

@@ -8,15 +8,18 @@ from ...analyse.run import Run
 from ...records import wording
 from ...records.phases import COMM
 from ...records.steps import Purpose
-from ..evidence import run_queue_share
 from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, hiccups, timed
 
 # By a word in the source's name.
 FIXES = {
     "sync_dist": "Log with on_step=False, on_epoch=True, or without sync_dist.",
     "torchmetrics": "Call update() on each step and compute() once an epoch; leave dist_sync_on_step off.",
-    "SyncBatchNorm": "Use plain BatchNorm if the batch per rank allows, or sync within a host (process_group=).",
-    "buffer": "Pass broadcast_buffers=False to DistributedDataParallel if the buffers need not match on every step.",
+    "SyncBatchNorm": (
+        "Use plain BatchNorm if the batch per rank allows, or sync within a host (process_group=)."
+    ),
+    "buffer": (
+        "Pass broadcast_buffers=False to DistributedDataParallel if the buffers need not match on every step."
+    ),
 }
 GENERAL_FIX = "Call it less often, or pack its tensors into one collective."
 # Sources below this share of the extra time are left to the evidence.
@@ -57,9 +60,9 @@ class ExtraCollectives(Rule):
         yield Cause(
             phase="comm",
             cost=cost,
-            sustained=rounds.price(removed, hiccups(rounds)) - float(run_queue_share(run).mean()),
-            message=f"Collectives other than the gradients' take {wording.milliseconds(total_ms / steps)} a step: "
-            f"{wording.listed(details)}. {costs(cost)}",
+            sustained=rounds.price(removed, hiccups(rounds)) - float(run.run_queue_share.mean()),
+            message=f"Collectives other than the gradients' take {wording.milliseconds(total_ms / steps)} a "
+            f"step: {wording.listed(details)}. {costs(cost)}",
             evidence={
                 "sources": [
                     {

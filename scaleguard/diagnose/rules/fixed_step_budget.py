@@ -9,8 +9,14 @@ from ..rule import Cause, Rule
 class FixedStepBudget(Rule):
     name = "fixed-step-budget"
     immediate = True
-    detects = "Several ranks train for a fixed number of steps (`max_steps`, `max_iters`). This is information only."
-    matters = "Such a job ends no sooner with more ranks. It sees more samples instead, which is easily taken for a fault."
+    detects = (
+        "Several ranks train for a fixed number of steps (`max_steps`, `max_iters`). This is information "
+        "only."
+    )
+    matters = (
+        "Such a job ends no sooner with more ranks. It sees more samples instead, which is easily taken for "
+        "a fault."
+    )
     fix = "To finish sooner, divide the steps or the batch size per rank by the number of ranks."
     false_alarms = "The budget was already divided."
 
@@ -19,8 +25,8 @@ class FixedStepBudget(Rule):
         if budget and replicas > 1 and not run.meta.duplicates.groups:
             yield Cause(
                 at_least="info",
-                message=f"The job stops after a fixed {budget:,} steps, so {replicas} ranks give it {replicas} times "
-                "the samples rather than less time. Judge scaling by samples per second.",
+                message=f"The job stops after a fixed {budget:,} steps, so {replicas} ranks give it "
+                f"{replicas} times the samples rather than less time. Judge scaling by samples per second.",
                 evidence={"steps": budget, "replicas": replicas},
                 fix=f"To finish sooner instead, divide the steps or the batch size per rank by {replicas}.",
             )

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ...analyse.rounds import Rounds
 from ...analyse.run import Run
 from ...records import wording
-from ...records.phases import PHASES
+from ...records.phases import OWN, PHASES
+from ...records.steps import Array
 from ..evidence import main_phase, main_ranks
 from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, culprits, timed, where
 
@@ -31,8 +33,7 @@ class GcPauses(Rule):
         cost = rounds.price(rounds.gc)
         if cost * rounds.step_ms < FLOOR_MS:
             return
-        removed = np.zeros_like(rounds.phases)
-        np.put_along_axis(removed, rounds.gc_phase[..., None].astype(np.intp), rounds.gc[..., None], axis=2)
+        removed = _by_phase(rounds)
         longest = float(rounds.gc.max())
         pauses = int((rounds.gc >= longest / 3).sum())
         ranks = main_ranks(rounds.per_step(rounds.gc))
@@ -43,10 +44,29 @@ class GcPauses(Rule):
             phase=PHASES[main_phase(run, removed)],
             cost=cost,
             sustained=rounds.price(rounds.gc, spikes=2),
-            message=f"Garbage collection stops training{where(run, ranks)} for up to {wording.milliseconds(longest)} "
-            f"at a time{', and the other ranks wait' if run.world_size > 1 else ''}. {costs(cost)}",
+            message=f"Garbage collection stops training{where(run, ranks)} for up to "
+            f"{wording.milliseconds(longest)} at a "
+            f"time{', and the other ranks wait' if run.world_size > 1 else ''}. {costs(cost)}",
             evidence={"longest_pause_ms": longest, "gc_ms": rounds.per_step(rounds.gc)[ranks].mean()},
-            fix="Call gc.freeze() once the model and data are built; or gc.disable(), and gc.collect() on all ranks "
-            "every few hundred steps. Remove any gc.collect() that runs on every step.",
+            fix="Call gc.freeze() once the model and data are built; or gc.disable(), and gc.collect() on "
+            "all ranks every few hundred steps. Remove any gc.collect() that runs on every step.",
             removed=removed,
         )
+
+
+def _by_phase(rounds: Rounds) -> Array:
+    """The pauses as [round, rank, phase].
+
+    A round records one phase for them. Where that cannot hold them all, they fell into several, and are
+    looked for in the phases that took longer than they do at best.
+    """
+    pauses, noted = rounds.gc[..., None], rounds.gc_phase[..., None].astype(np.intp)
+    own = rounds.phases * np.isin(np.arange(len(PHASES)), OWN)
+    removed = np.zeros_like(rounds.phases)
+    np.put_along_axis(removed, noted, pauses, axis=2)
+    scattered = np.take_along_axis(own, noted, axis=2) < 0.9 * pauses
+    if not scattered.any():
+        return removed
+    steps = rounds.steps[:, None, None].astype(np.float32)
+    longer = own - (own / steps).min(axis=0) * steps
+    return np.where(scattered, pauses * longer / np.maximum(longer.sum(axis=2, keepdims=True), 1e-9), removed)

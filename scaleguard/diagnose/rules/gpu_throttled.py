@@ -8,7 +8,7 @@ from ...records.phases import COMPUTE, PHASES
 from ..evidence import lead_over_peers, main_phase, mask
 from ..rule import Cause, Rule, Stage, costs, culprits, timed, who
 
-# A GPU under full load touches its power cap as a matter of course, at clocks above this share of the highest.
+# A GPU under full load touches its power cap routinely, at clocks above this share of the highest.
 NORMAL_CLOCK_SHARE = 0.7
 # Throttled in at least this share of the readings, and of at least this many.
 MIN_SHARE, MIN_SAMPLES = 0.25, 3
@@ -18,11 +18,14 @@ class GpuThrottled(Rule):
     name = "gpu-throttled"
     stage = Stage.SPECIFIC
     detects = (
-        "NVML reports thermal, power or hardware slowdown on a GPU, and its rank computes more slowly than the "
-        "others, or all clocks are far below their highest."
+        "NVML reports thermal, power or hardware slowdown on a GPU, and its rank computes more slowly than "
+        "the others, or all clocks are far below their highest."
     )
     matters = "One hot GPU sets the pace of the whole job."
-    fix = "Check the cooling, the power supply and the power limit (`nvidia-smi -q -d PERFORMANCE`), or exclude the host."
+    fix = (
+        "Check the cooling, the power supply and the power limit (`nvidia-smi -q -d PERFORMANCE`), or "
+        "exclude the host."
+    )
     false_alarms = "A power limit that the site has set on purpose."
     unseen_on_hardware = "All of it."
 
@@ -53,8 +56,8 @@ class GpuThrottled(Rule):
             ranks=culprits(run, ranks),
             phase=PHASES[main_phase(run, spread)],
             cost=cost,
-            message=f"{who(run, ranks)} {wording.agree(ranks, 'runs')} at {wording.percent(clock_share)} of the "
-            f"GPU's highest clock, throttled by {wording.listed(reasons)}. {costs(cost)}",
+            message=f"{who(run, ranks)} {wording.agree(ranks, 'runs')} at {wording.percent(clock_share)} of "
+            f"the GPU's highest clock, throttled by {wording.listed(reasons)}. {costs(cost)}",
             evidence={"reasons": reasons, "clock_share": clock_share},
             fix="Check that GPU's cooling and power (nvidia-smi -q -d PERFORMANCE), or exclude the host.",
             removed=spread,

@@ -10,10 +10,11 @@ class Hang(Rule):
     name = "hang"
     immediate = True
     detects = (
-        "No rank has made progress for `hang_timeout`. While the job is still stuck, it says which ranks wait in "
-        "which collective, where the others are, and their Python stacks. It tells apart a rank stuck in its own "
-        "code, ranks in different collectives or with different batch counts, a rank that died or froze, and all "
-        "ranks in one collective. It never ends the job, and it says so if progress resumes."
+        "No rank has made progress for `hang_timeout`. While the job is still stuck, it says which ranks "
+        "wait in which collective, where the others are, and their Python stacks. It tells apart a rank "
+        "stuck in its own code, ranks in different collectives or with different batch counts, a rank that "
+        "died or froze, and all ranks in one collective. It never ends the job, and it says so if progress "
+        "resumes."
     )
     matters = "Otherwise a hang ends in a timeout, minutes later, that names nobody."
     fix = "Start from the stack of the rank that the others are waiting for."

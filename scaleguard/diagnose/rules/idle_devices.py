@@ -45,6 +45,7 @@ class IdleDevices(Rule):
             message=f"{host} has {wording.count(visible, 'GPU')} visible and "
             f"{f'uses {used}' if used else 'trains on the CPU'}.{more}",
             evidence={"hosts": {name: {"used": u, "visible": v} for name, (u, v) in idle.items()}},
-            fix=f"Start {wording.count(visible, 'process', 'processes')} per host, each with the model on its own "
-            f"GPU (torchrun --nproc_per_node={visible}, or devices={visible}), or ask for fewer GPUs.",
+            fix=f"Start {wording.count(visible, 'process', 'processes')} per host, each with the model on "
+            f"its own GPU (torchrun --nproc_per_node={visible}, or devices={visible}), or ask for fewer "
+            "GPUs.",
         )

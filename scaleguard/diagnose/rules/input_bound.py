@@ -8,7 +8,7 @@ from ...analyse.run import Run
 from ...records import wording
 from ...records.phases import DATA
 from ..evidence import main_ranks
-from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, hiccups, timed
+from ..rule import FLOOR_MS, HICCUPS_IN_ONE_PLACE, Cause, Rule, Stage, costs, timed
 
 # Workers that compute for less than this share of their time are waiting for something else.
 BUSY_WORKER = 0.5
@@ -44,7 +44,7 @@ class InputBound(Rule):
         yield Cause(
             phase="data",
             cost=cost,
-            sustained=rounds.price(data, hiccups(rounds)) - FLOOR_MS / rounds.step_ms,
+            sustained=rounds.price(data, HICCUPS_IN_ONE_PLACE) - FLOOR_MS / rounds.step_ms,
             message=f"{'All ranks wait' if run.world_size > 1 else 'The job waits'} "
             f"{wording.milliseconds(float(means.mean()))} a step for data.{detail} {costs(cost)}",
             evidence={"data_ms": means.mean(), "workers": run.facts().loader.workers, "cause": cause},
@@ -76,7 +76,10 @@ def _cause(run: Run, cost: float) -> tuple[str, str, str]:
         return "unknown", f" {subject} cannot keep up.", f"Try num_workers={enough}, and check the storage."
     busy = float(np.mean([(c.worker_cpu_s + c.worker_queue_s) / c.seconds / workers for c in observed]))
     if busy >= BUSY_WORKER:
-        detail = f" {subject} {'is' if workers == 1 else 'are'} computing {wording.percent(min(busy, 1))} of the time: too few workers."
+        detail = (
+            f" {subject} {'is' if workers == 1 else 'are'} computing {wording.percent(min(busy, 1))} of the "
+            "time: too few workers."
+        )
         return (
             "too-few-workers",
             detail,
@@ -86,5 +89,8 @@ def _cause(run: Run, cost: float) -> tuple[str, str, str]:
         f" {subject} {'is' if workers == 1 else 'are'} blocked {wording.percent(1 - busy)} of the time, "
         "which points at slow storage or a remote source."
     )
-    fix = f"Copy or cache the data on a local disk, read it in larger pieces, or overlap reads with num_workers={enough}."
+    fix = (
+        "Copy or cache the data on a local disk, read it in larger pieces, or overlap reads with "
+        f"num_workers={enough}."
+    )
     return "slow-storage", detail, fix

@@ -26,8 +26,8 @@ class LaunchMismatch(Rule):
     name = "launch-mismatch"
     immediate = True
     detects = (
-        "torchrun, SLURM, MPI, a Kubeflow PyTorchJob or the trainer asked for more processes than the process "
-        "group holds; two hosts have the same node rank; or a process's `RANK` is not its rank."
+        "torchrun, SLURM, MPI, a Kubeflow PyTorchJob or the trainer asked for more processes than the "
+        "process group holds; two hosts have the same node rank; or a process's `RANK` is not its rank."
     )
     matters = "The processes do not form one job: each trains alone on everything, or machines stand idle."
     fix = "Create the process group, and make the launcher's node and task counts agree with the trainer's."
@@ -70,8 +70,9 @@ def _too_small(run: Run) -> Cause | None:
             else f"the process group holds {run.world_size}."
         ),
         evidence={"asked": asked, "world_size": run.world_size, "source": source},
-        fix="Create the process group (init_process_group, idist.Parallel with a backend, or strategy='ddp'), and "
-        "make devices times num_nodes equal the launcher's count. Under SLURM, start the script with srun.",
+        fix="Create the process group (init_process_group, idist.Parallel with a backend, or "
+        "strategy='ddp'), and make devices times num_nodes equal the launcher's count. Under SLURM, start "
+        "the script with srun.",
     )
 
 
@@ -86,7 +87,8 @@ def _duplicate_nodes(run: Run) -> Cause | None:
             return Cause(
                 ranks=[rank for ranks in list(hosts.values())[1:] for rank in ranks],
                 at_least="warning",
-                message=f"The hosts {wording.listed(hosts)} all have {name}={value}; each needs a node rank of its own.",
+                message=f"The hosts {wording.listed(hosts)} all have {name}={value}; each needs a node rank "
+                "of its own.",
                 evidence={"variable": name, "value": value, "hosts": list(hosts)},
                 fix="Number the nodes 0, 1, 2 and so on (--node_rank or NODE_RANK).",
             )
@@ -105,8 +107,9 @@ def _renumbered(run: Run) -> Cause | None:
     return Cause(
         ranks=wrong,
         at_least="warning",
-        message=f"Rank {wrong[0]} of the process group was started with RANK={told[wrong[0]]}. Libraries that read "
-        "the variable will pick another device or shard than those that ask the group.",
+        message=f"Rank {wrong[0]} of the process group was started with RANK={told[wrong[0]]}. Libraries "
+        "that read the variable will pick another device or shard than those that ask the group.",
         evidence={"RANK": {rank: told[rank] for rank in wrong[: wording.MAX_LISTED]}},
-        fix="Let one launcher set the ranks: remove the variables that a container hook or an outer launcher left.",
+        fix="Let one launcher set the ranks: remove the variables that a container hook or an outer "
+        "launcher left.",
     )

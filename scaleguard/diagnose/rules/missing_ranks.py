@@ -11,10 +11,11 @@ def missing(ranks: Sequence[int], world_size: int) -> Cause:
     return Cause(
         ranks=ranks,
         at_least="warning",
-        message=f"Nothing has come from {wording.ranks(ranks)} of {world_size}. ScaleGuard needs every rank to tell "
-        "a slow network from a late rank, so it blames nobody.",
+        message=f"Nothing has come from {wording.ranks(ranks)} of {world_size}. ScaleGuard needs every rank "
+        "to tell a slow network from a late rank, so it blames nobody.",
         evidence={"missing": len(ranks)},
-        fix="Add the callback or attach the handler on every rank, outside any `if rank == 0`. Only rank 0 writes.",
+        fix="Add the callback or attach the handler on every rank, outside any `if rank == 0`. Only rank 0 "
+        "writes.",
     )
 
 

@@ -16,8 +16,8 @@ class NoGradientSync(Rule):
     name = "no-gradient-sync"
     immediate = True
     detects = (
-        "Several ranks step their optimizers, but no gradients are ever reduced: the model is not wrapped, or is "
-        "called past its wrapper. It stays silent where some communication could not be observed."
+        "Several ranks step their optimizers, but no gradients are ever reduced: the model is not wrapped, "
+        "or is called past its wrapper. It stays silent where some communication could not be observed."
     )
     matters = (
         "Each rank trains a model of its own. The job looks fast, and all but one rank's work is thrown away."
@@ -38,15 +38,21 @@ class NoGradientSync(Rule):
         if moved > max(SCALARS_BYTES, WEIGHT_SIZED * model.gradient_bytes) and model.parallelism != "ddp":
             return
         if model.parallelism == "ddp":
-            why = "The model has a DistributedDataParallel wrapper, but the step calls past it or never leaves no_sync()."
+            why = (
+                "The model has a DistributedDataParallel wrapper, but the step calls past it or never "
+                "leaves no_sync()."
+            )
             fix = "Call the wrapper itself, not its .module, and leave no_sync() before the optimizer steps."
         else:
             why = "The model is not wrapped for distributed training."
-            fix = "Wrap the model in DistributedDataParallel (Ignite: idist.auto_model; Lightning: strategy='ddp')."
+            fix = (
+                "Wrap the model in DistributedDataParallel (Ignite: idist.auto_model; Lightning: "
+                "strategy='ddp')."
+            )
         yield Cause(
             at_least="critical",
-            message=f"{wording.count(run.world_size, 'rank')} are training, but their gradients are never reduced, "
-            f"so each learns a model of its own. {why}",
+            message=f"{wording.count(run.world_size, 'rank')} are training, but their gradients are never "
+            f"reduced, so each learns a model of its own. {why}",
             evidence={"optimizer_steps": int(run.ever(Flag.UPDATED).min()), "parallelism": model.parallelism},
             fix=fix,
         )

@@ -21,7 +21,10 @@ class Recompilation(Rule):
     stage = Stage.SPECIFIC
     detects = "torch.compile's counters keep rising after warm-up, and as many training steps are slow."
     matters = "One rank compiling stops them all, and past its limit torch falls back to uncompiled code."
-    fix = "Pad inputs to a few fixed shapes or compile with `dynamic=True`; `TORCH_LOGS=recompiles` names the cause."
+    fix = (
+        "Pad inputs to a few fixed shapes or compile with `dynamic=True`; `TORCH_LOGS=recompiles` names the "
+        "cause."
+    )
     false_alarms = (
         "A short run that meets its few shapes only after warm-up. The cost fades as the run goes on."
     )
@@ -41,9 +44,11 @@ class Recompilation(Rule):
             phase=PHASES[main_phase(run, spread)],
             cost=cost,
             sustained=rounds.price(removed, spikes=1),
-            message=f"torch.compile compiled {int(counts.max())} more times after warm-up{where(run, ranks)}, in "
-            f"steps that took up to {wording.milliseconds(float(removed.max()))} longer. {costs(cost)}",
+            message=f"torch.compile compiled {int(counts.max())} more times after "
+            f"warm-up{where(run, ranks)}, in steps that took up to "
+            f"{wording.milliseconds(float(removed.max()))} longer. {costs(cost)}",
             evidence={"compilations": int(counts.max())},
-            fix="Pad inputs to a few fixed shapes, or compile with dynamic=True. TORCH_LOGS=recompiles says what changes.",
+            fix="Pad inputs to a few fixed shapes, or compile with dynamic=True. TORCH_LOGS=recompiles "
+            "says what changes.",
             removed=spread,
         )

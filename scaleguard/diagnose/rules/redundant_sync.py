@@ -37,7 +37,7 @@ class RedundantSync(Rule):
             evidence={"reductions": round(reductions), "optimizer_steps": round(updates)},
             fix="Call model.set_requires_gradient_sync(False) on micro-batches that don't step."
             if sharded
-            else "Run forward and backward under model.no_sync() on micro-batches that don't step (Lightning: "
-            "accumulate_grad_batches does it; Ignite's gradient_accumulation_steps does not).",
+            else "Run forward and backward under model.no_sync() on micro-batches that don't step "
+            "(Lightning: accumulate_grad_batches does it; Ignite's gradient_accumulation_steps does not).",
             removed=rounds.in_phases(rounds.redundant_comm, [COMM]),
         )

@@ -31,8 +31,9 @@ class SharedDevice(Rule):
             yield Cause(
                 ranks=[rank for ranks in crowds for rank in ranks],
                 at_least="warning",
-                message=f"{who(run, crowds[0])} share GPU {device.index} ({device.name}) and take turns on it.{more}",
+                message=f"{who(run, crowds[0])} share GPU {device.index} ({device.name}) and take turns on "
+                f"it.{more}",
                 evidence={"groups": crowds, "uuid": device.uuid},
-                fix="Call torch.cuda.set_device(local_rank) before building the model, and start no more ranks per "
-                "host than it has GPUs.",
+                fix="Call torch.cuda.set_device(local_rank) before building the model, and start no more "
+                "ranks per host than it has GPUs.",
             )

@@ -10,6 +10,9 @@ from ...records.phases import CALLBACKS, CHECKPOINT, PHASES, VALIDATION
 from ..evidence import main_ranks, mask, slowest_span
 from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, culprits, timed, where
 
+# Calling many quick callbacks takes up to this long, and no single one is to blame.
+UNNAMED_MS = 5 * FLOOR_MS
+
 FIXES = {
     CALLBACKS: "Run {what} less often, or move its work off the training thread.",
     CHECKPOINT: "Save less often, to faster storage, or asynchronously (Lightning: AsyncCheckpointIO).",
@@ -50,28 +53,29 @@ class SlowCallback(Rule):
                 PHASES[phase].replace("checkpoint", "saving checkpoints"),
                 float(means[ranks].mean()),
             )
-            evidence = {"mean_ms": own_ms, "longest_ms": float(removed.max())}
+            evidence: dict[str, float | str] = {"mean_ms": own_ms, "longest_ms": float(removed.max())}
             if phase == CALLBACKS:
                 span = slowest_span(run, ranks)
-                if span is None or span[1] < FLOOR_MS:
+                if span and span[1] >= FLOOR_MS:
+                    what = evidence["callback"] = span[0]
+                elif own_ms < UNNAMED_MS:
                     continue
-                what = span[0]
             # Time in a collective that could not be split may be waiting, which is not this rank's doing.
             unsplit_ms = float(run.totals.per_step(run.totals.unsplit_ms)[ranks].mean())
             removed = removed * np.float32(max(1 - unsplit_ms / own_ms, 0))
             cost = rounds.price(removed)
-            subject = (
-                f"Callbacks, mostly {what}, take" if phase == CALLBACKS else f"{wording.sentence(what)} takes"
-            )
+            subject = f"{wording.sentence(what)} takes"
+            if phase == CALLBACKS:
+                subject = f"Callbacks, mostly {what}, take" if "callback" in evidence else "Callbacks take"
             yield Cause(
                 ranks=culprits(run, ranks),
                 phase=PHASES[phase],
                 cost=cost,
                 sustained=rounds.price(removed, spikes=1) - FLOOR_MS / rounds.step_ms,
-                message=f"{subject} {wording.milliseconds(own_ms)} a step on average{where(run, ranks)}, and up to "
-                f"{wording.milliseconds(evidence['longest_ms'])} at once"
-                f"{', while the other ranks wait' if culprits(run, ranks) else ''}. {costs(cost)}",
-                evidence=evidence | ({"callback": what} if phase == CALLBACKS else {}),
+                message=f"{subject} {wording.milliseconds(own_ms)} a step on average{where(run, ranks)}, "
+                f"and up to {wording.milliseconds(float(removed.max()))} at "
+                f"once{', while the other ranks wait' if culprits(run, ranks) else ''}. {costs(cost)}",
+                evidence=evidence,
                 fix=FIXES[phase].format(what=what),
                 removed=rounds.in_phases(removed, [phase]),
             )

@@ -31,12 +31,15 @@ class SlowTransport(Rule):
     name = "slow-transport"
     stage = Stage.SPECIFIC
     detects = (
-        "gloo carries GPU gradients; a host has an active RDMA port but the traffic goes over sockets; the traffic "
-        "uses a slower physical interface than the host has; or `/dev/shm` is too small for NCCL. The cost is the "
-        "comm that the faster road could save at most."
+        "gloo carries GPU gradients; a host has an active RDMA port but the traffic goes over sockets; the "
+        "traffic uses a slower physical interface than the host has; or `/dev/shm` is too small for NCCL. "
+        "The cost is the comm that the faster road could save at most."
     )
     matters = "These fall back silently, and can be ten times slower than the hardware allows."
-    fix = "Use NCCL; install the RDMA user libraries; name the fast interface and route over it; enlarge `/dev/shm`."
+    fix = (
+        "Use NCCL; install the RDMA user libraries; name the fast interface and route over it; enlarge "
+        "`/dev/shm`."
+    )
     false_alarms = (
         "A faster interface that does not reach the other hosts, and traffic of other programs, which the "
         "interface counters include."
@@ -84,6 +87,8 @@ def _detours(run: Run, rank: int) -> Iterator[_Detour]:
             f"/dev/shm holds only {wording.size(machine.shm_bytes or 0)}, too little for NCCL's buffers",
             "Enlarge /dev/shm (docker --shm-size=1g, or a Kubernetes emptyDir with medium: Memory).",
         )
+    if len(machine.interfaces) < 2 and not machine.rdma_devices:
+        return
     physical = {interface.name: interface for interface in machine.interfaces if interface.physical}
     sent = {name: bytes_ for name, bytes_ in counters.sent_bytes.items() if name != "lo"}
     if len(run.hosts) == 1 or not sent or max(sent.values()) < MIN_TRAFFIC_BYTES:
@@ -101,7 +106,10 @@ def _detours(run: Run, rank: int) -> Iterator[_Detour]:
         elif counters.verbs_loaded is False:
             fix = "Install the RDMA user libraries (rdma-core, libibverbs) in the image."
         else:
-            fix = "Run once with NCCL_DEBUG=INFO to see why NCCL chose sockets; check NCCL_IB_HCA and /dev/infiniband."
+            fix = (
+                "Run once with NCCL_DEBUG=INFO to see why NCCL chose sockets; check NCCL_IB_HCA and "
+                "/dev/infiniband."
+            )
         idle = wording.listed(machine.rdma_devices)
         yield _Detour("rdma", f"Traffic goes over sockets on {busiest} while RDMA ({idle}) is idle", fix)
     elif busiest in physical and (rated := physical[busiest].rated_bits_per_s):
@@ -111,7 +119,7 @@ def _detours(run: Run, rank: int) -> Iterator[_Detour]:
                 "interface",
                 f"Traffic leaves by {busiest} ({wording.rate(rated)}) although {best.name} is rated "
                 f"{wording.rate(best_rated)}",
-                f"Set {'NCCL' if nccl else 'GLOO'}_SOCKET_IFNAME={best.name}, and check that the route to the other "
-                "hosts uses it.",
+                f"Set {'NCCL' if nccl else 'GLOO'}_SOCKET_IFNAME={best.name}, and check that the route to "
+                "the other hosts uses it.",
                 1 - rated / best_rated,
             )

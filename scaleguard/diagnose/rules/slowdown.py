@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ...analyse.rounds import excess
 from ...analyse.run import Run
 from ...records import wording
 from ...records.phases import CHECKPOINT, COMM, OWN, PHASES, VALIDATION, WAIT
 from ...records.steps import Array
-from ..evidence import main_ranks
+from ..evidence import DRIFT_MS, could_be_drift, main_ranks
 from ..rule import FLOOR_MS, Cause, Rule, Stage, culprits, where
 
 # Steps needed before the change and after it, to call one normal and the other lasting.
@@ -16,15 +17,16 @@ MIN_STEPS, MIN_BUCKETS = 12, 3
 # Shared machines drift by less than this without anything being wrong.
 MIN_RATIO = 1.25
 # A change must last this long for a warning: shorter ones come and go on any busy machine.
-LASTING_MS = 1000.0
+LASTING_MS = 500.0
 
 
 class Slowdown(Rule):
     name = "slowdown"
     stage = Stage.CHANGE
     detects = (
-        "Steps became at least a quarter slower at some point and stayed so: from which step, on which ranks, in "
-        "which phase. Validation and checkpoints are left out, and so is a change that larger inputs account for."
+        "Steps became at least a quarter slower at some point and stayed so: from which step, on which "
+        "ranks, in which phase. Validation and checkpoints are left out, and so is a change that larger "
+        "inputs account for."
     )
     matters = "A mean over the run hides it, and the moment of the change is the best clue to its cause."
     fix = "Find what changed at that step on those machines: another job, heat, memory, or storage."
@@ -55,11 +57,22 @@ class Slowdown(Rule):
             return
         grown = after - before
         phase = max([*OWN, COMM], key=lambda phase: grown[:, phase].max())
-        ranks = list(range(run.world_size)) if phase == COMM else main_ranks(grown[:, phase])
-        lost_ms = (after_ms - before_ms) * float(steps[at:].sum())
+        gap_ms = after_ms - before_ms
+        if grown[:, [*OWN, COMM]].sum(axis=1).max() < gap_ms / 2:
+            # No rank got slower on average. Either they now take turns being late, or it is an echo of the
+            # waiting for validation and checkpoints that was taken out.
+            late_ms = timeline.late_ms.mean(axis=1) - excess(periodic).mean(axis=1)
+            if late_ms[at:].mean() < 2 * late_ms[:at].mean():
+                return
+            phase = WAIT
+        ranks = list(range(run.world_size)) if phase in (COMM, WAIT) else main_ranks(grown[:, phase])
+        lost_ms = gap_ms * float(steps[at:].sum())
         cost = lost_ms / float((timeline.step_ms * steps).sum())
         first = int(timeline.first_step[at]) + 1
-        lasting = after_ms * steps[at:].sum() >= LASTING_MS
+        # Time without a core, in a job that has not been slow for long, is what drift looks like from inside.
+        queued_ms = float(run.run_queue_share.max() * (timeline.step_ms * steps).sum())
+        drift = could_be_drift(before.mean(axis=0), after.mean(axis=0)) or queued_ms > 0.75 * lost_ms
+        lasting = after_ms * steps[at:].sum() >= (DRIFT_MS if drift else LASTING_MS)
         yield Cause(
             ranks=culprits(run, ranks),
             phase=PHASES[phase],
@@ -68,12 +81,13 @@ class Slowdown(Rule):
             # Late in a long run the share of the whole is still small, but every further step pays in full.
             at_least="warning" if lasting else None,
             message=f"From {'about ' if steps[at] > 1 else ''}step {first:,} on, a step takes "
-            f"{wording.milliseconds(after_ms)} instead of {wording.milliseconds(before_ms)}. The time went into "
-            f"{PHASES[phase]}{where(run, ranks)}: {wording.milliseconds(float(after[ranks, phase].mean()))}, "
-            f"up from {wording.milliseconds(float(before[ranks, phase].mean()))}.",
+            f"{wording.milliseconds(after_ms)} instead of {wording.milliseconds(before_ms)}. The time went "
+            f"into {PHASES[phase]}{where(run, ranks)}: "
+            f"{wording.milliseconds(float(after[ranks, phase].mean()))}, up from "
+            f"{wording.milliseconds(float(before[ranks, phase].mean()))}.",
             evidence={"from_step": first, "before_ms": before_ms, "after_ms": after_ms},
-            fix=f"Find what changed around step {first:,}{where(run, ranks)}: another job on the machine or the "
-            "network, heat, memory running short, or slower storage.",
+            fix=f"Find what changed around step {first:,}{where(run, ranks)}: another job on the machine or "
+            "the network, heat, memory running short, or slower storage.",
         )
 
 

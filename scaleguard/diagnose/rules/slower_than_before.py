@@ -10,7 +10,7 @@ from ...records import wording
 from ...records.meta import EarlierRun
 from ...records.phases import CHECKPOINT, COMM, OWN, PHASES, VALIDATION, WAIT
 from ..baseline import other_work
-from ..evidence import main_ranks, run_queue_share
+from ..evidence import DRIFT_MS, could_be_drift, main_ranks
 from ..rule import FLOOR_MS, Cause, Rule, Stage, culprits, hiccups, timed, where
 
 # So many of the newest runs set the usual pace. A lasting change becomes the usual after half of them.
@@ -21,17 +21,17 @@ MIN_STEPS = 10
 MIN_RATIO, MIN_DEVIATIONS = 1.25, 4.0
 MIN_GAP_MS = 3 * FLOOR_MS
 # Over a few seconds a machine's speed varies more, so a warning then needs a larger ratio.
-SHORT_RUN_MS, SHORT_RUN_RATIO = 30_000, 1.5
+SHORT_RUN_RATIO = 1.4
 
 
 class SlowerThanBefore(Rule):
     name = "slower-than-before"
     stage = Stage.CHANGE
     detects = (
-        "Steps take at least a quarter longer than in earlier runs of the same job under `output_dir`, or in the "
-        "`baseline` that you name. It says by how much, in which phase, which hosts are new and which settings "
-        "changed. The same job has the same model, trainer, world size, batch and accumulation. Validation and "
-        "checkpoints are left out."
+        "Steps take at least a quarter longer than in earlier runs of the same job under `output_dir`, or "
+        "in the `baseline` that you name. It says by how much, in which phase, which hosts are new and "
+        "which settings changed. The same job has the same model, trainer, world size, batch and "
+        "accumulation. Validation and checkpoints are left out."
     )
     matters = "A job that is slow from its first step, on every rank, looks normal from inside."
     fix = (
@@ -61,9 +61,11 @@ class SlowerThanBefore(Rule):
         if now_ms < least_ms:
             return
         steady_ms = now_ms - _spikes_ms(run)
-        if run.totals.job_steps * step_ms < SHORT_RUN_MS:
-            steady_ms *= 1 - float(run_queue_share(run).max())
+        if run.totals.job_steps * step_ms < DRIFT_MS:
+            steady_ms *= 1 - float(run.run_queue_share.max())
             least_ms = max(least_ms, SHORT_RUN_RATIO * before_ms)
+            before = np.array([usual.phases_ms.get(phase, 0) for phase in PHASES])
+            steady_ms *= not could_be_drift(before, run.phases_ms.mean(axis=0))
         cost = (now_ms - before_ms) / step_ms
         phase, ranks = _where_it_went(run, usual, now_ms - before_ms)
         # Hosts on which the job has run as slowly before are no evidence that those hosts are sound.
@@ -74,7 +76,8 @@ class SlowerThanBefore(Rule):
             source += f", the median of {len(recent)} earlier runs"
         parts = [
             f"A step takes {wording.milliseconds(now_ms)}, {now_ms / before_ms:.1f} times the "
-            f"{wording.milliseconds(before_ms)} of {source}. The time went into {PHASES[phase]}{where(run, ranks)}: "
+            f"{wording.milliseconds(before_ms)} of {source}. The time went into "
+            f"{PHASES[phase]}{where(run, ranks)}: "
             f"{wording.milliseconds(float(run.phases_ms[ranks, phase].mean()))}, up from "
             f"{wording.milliseconds(usual.phases_ms.get(PHASES[phase], 0))}.",
             f"New {wording.agree(new_hosts, 'host', 'hosts')}: {wording.listed(new_hosts)}."
@@ -105,7 +108,8 @@ class SlowerThanBefore(Rule):
                 "new_hosts": new_hosts,
                 "changes": usual.changes,
             },
-            fix=f"{first}{', and the changed settings' if usual.changes else ''}. `scaleguard compare` shows this run beside {usual.name}.",
+            fix=f"{first}{', and the changed settings' if usual.changes else ''}. `scaleguard compare` "
+            f"shows this run beside {usual.name}.",
         )
 
 

@@ -1,5 +1,6 @@
 """The same rank is late, step after step."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,12 +24,15 @@ from ...records.phases import (
 )
 from ...records.steps import Array
 from ..evidence import busy_gpu_note, slowest_span
-from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, hiccups, timed, who
+from ..rule import FLOOR_MS, HICCUPS_IN_ONE_PLACE, Cause, Rule, Stage, costs, timed, who
 
-# Phases that one fault slows together, such as a slow device, and that so make one finding.
-FAMILIES = (COMPUTE, [DATA], [TO_DEVICE], [CALLBACKS], [VALIDATION], [CHECKPOINT], [OTHER])
+# A family is phases that one fault slows together, as a slow device does COMPUTE. It makes one finding.
+FAMILIES = [[DATA], [TO_DEVICE], [CALLBACKS], [VALIDATION], [CHECKPOINT], [OTHER]]
 # A lead smaller than this share of the step cannot be worth a finding.
 MIN_LEAD = 0.03
+# Ranks always differ a little. One is named beside a worse one only with this share of that one's lead, or
+# with a lead that would be worth a warning by itself.
+MIN_SHARE_OF_WORST, PLAIN_LEAD = 0.25, 0.1
 # Late in this share of rounds is a habit. Less needs more rounds to tell from chance: see MIN_Z.
 ALWAYS, MOSTLY = 0.9, 0.7
 MIN_Z = 3.0
@@ -63,9 +67,10 @@ class Straggler(Rule):
     name = "straggler"
     stage = Stage.STRAGGLER
     detects = (
-        "The same rank, or ranks, spend longer in a phase than their peers, and the peers are seen waiting for "
-        "them. For `callbacks` it names the callback or handler. Stragglers that hide behind each other share "
-        "the gain of fixing them all; `cost_alone` in the evidence is the gain of fixing only the one."
+        "The same rank, or ranks, spend longer in a phase than their peers, and the peers are seen waiting "
+        "for them. For `callbacks` it names the callback or handler. Of stragglers that hide behind each "
+        "other, each costs what fixing it adds once the worse ones are fixed, or they share the gain where "
+        "they are about equally late; `cost_alone` in the evidence is the gain of fixing only the one."
     )
     matters = "Ranks meet at every gradient reduction, so the whole job runs at the pace of the slowest."
     fix = "Depends on the phase: check or exclude the machine, its storage, or the callback that it names."
@@ -76,18 +81,32 @@ class Straggler(Rule):
             return
         rounds = run.rounds
         means = rounds.per_step(rounds.phases)
-        found = [suspects for family in FAMILIES for suspects in _suspects(rounds, means, family)]
+        found = [
+            suspects for family in _families(rounds, means) for suspects in _suspects(rounds, means, family)
+        ]
         found.sort(key=lambda suspects: -rounds.per_step(suspects.removed).max())
         alone = [rounds.price(suspects.removed) for suspects in found]
         for suspects, cost, cost_alone in zip(found, _shared_costs(run, found, alone), alone, strict=True):
             yield _cause(run, means, suspects, cost, cost_alone)
 
 
+def _families(rounds: Rounds, means: Array) -> list[list[int]]:
+    """Compute is one family, unless ranks are slow in different parts of it, which its sum would cancel."""
+    quickest = means[:, COMPUTE].sum(axis=1).argmin()
+    crossed = (means[quickest, COMPUTE] - _quartile(means[:, COMPUTE])).max() >= PLAIN_LEAD * rounds.step_ms
+    return ([[phase] for phase in COMPUTE] if crossed else [COMPUTE]) + FAMILIES
+
+
+def _quartile(values: Array) -> Array:
+    """The lower quartile over ranks: the peers' pace even when most ranks are the slow ones."""
+    return np.sort(values, axis=0)[(len(values) - 1) // 4]  # type: ignore[no-any-return]
+
+
 def _suspects(rounds: Rounds, means: Array, family: list[int]) -> Iterator[_Suspects]:
     mean = means[:, family].sum(axis=1)
-    # Measured from the lower quartile, so that it also works when most ranks are the slow ones.
-    lead = mean - np.sort(mean)[(len(mean) - 1) // 4]
-    notable = lead >= max(FLOOR_MS, MIN_LEAD * rounds.step_ms)
+    lead = mean - _quartile(mean)
+    beside_worst = min(lead.max() * MIN_SHARE_OF_WORST, PLAIN_LEAD * rounds.step_ms)
+    notable = lead >= max(FLOOR_MS, MIN_LEAD * rounds.step_ms, beside_worst)
     if not notable.any():
         return
     values = rounds.of(family)
@@ -130,16 +149,19 @@ def _episodic(rounds: Rounds, values: Array, notable: Array, guilty: Array) -> A
 
 
 def _shared_costs(run: Run, found: list[_Suspects], alone: list[float]) -> list[float]:
-    """Give each its own gain, plus a share of what is only won once all are fixed."""
+    """What fixing each adds, worst first; or shares of the whole, where that would put a lesser one first."""
     rounds = run.rounds
-    # Where a collective is not timed, its victims look slow too. Only observed waiting counts then.
-    if len(found) < 2 or run.communication_gap:
-        return alone
+    # Where a collective is not timed, its victims look slow too, and by just as much, so that nobody seems
+    # to wait. Only observed waiting counts then.
     longest_wait = float(rounds.per_step(rounds.phases[..., WAIT].max(axis=1))) / rounds.step_ms
-    together = rounds.price(np.sum([suspects.removed for suspects in found], axis=0))
-    hidden = max(min(together, longest_wait) - sum(alone), 0)
-    leads = [float(rounds.per_step(suspects.removed).max()) / rounds.step_ms for suspects in found]
-    return [min(cost + hidden * lead / sum(leads), lead) for cost, lead in zip(alone, leads, strict=True)]
+    if len(found) < 2 or run.communication_gap or longest_wait < PLAIN_LEAD / 2:
+        return alone
+    fixed = [rounds.price(removed) for removed in itertools.accumulate(one.removed for one in found)]
+    in_turn: list[float] = np.diff(fixed, prepend=0).tolist()
+    if in_turn[0] >= max(in_turn):
+        return [max(cost, 0) for cost in in_turn]
+    leads = [float(rounds.per_step(suspects.removed).max()) for suspects in found]
+    return [fixed[-1] * lead / sum(leads) for lead in leads]
 
 
 def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone: float) -> Cause:
@@ -159,9 +181,10 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
         fix = f"Run {span[0]} less often, or move its work off the training thread."
     their, them = ("its", "it") if len(ranks) == 1 else ("their", "them")
     message = (
-        f"{who(run, ranks)} {wording.agree(ranks, 'spends')} {wording.milliseconds(own_ms)} a step in {place}; "
-        f"{their} peers spend {wording.milliseconds(peers_ms)} and then wait for {them}. {costs(cost)} "
-        f"{'It is' if len(ranks) == 1 else 'They are'} late on {wording.percent(suspects.late_share)} of steps."
+        f"{who(run, ranks)} {wording.agree(ranks, 'spends')} {wording.milliseconds(own_ms)} a step in "
+        f"{place}; {their} peers spend {wording.milliseconds(peers_ms)} and then wait for {them}. "
+        f"{costs(cost)} {'It is' if len(ranks) == 1 else 'They are'} late on "
+        f"{wording.percent(suspects.late_share)} of steps."
     )
     if cost_alone < 0.8 * cost:
         message += f" Another rank is late too, so fixing only this wins {wording.percent(cost_alone)}."
@@ -170,13 +193,13 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
         evidence["input_ratio"] = ratio = float(inputs[ranks].mean() / inputs[suspects.peers].mean())
         message += f" {their.capitalize()} inputs are {ratio:.1f} times as large as the peers'."
         fix = "Give every rank the same amount of input: balance the shards by size, not by count."
-    whole = rounds.price(suspects.removed) or 1.0
+    # A rank that hides behind another gains nothing alone, and its lateness has passed for a habit already.
+    steady = rounds.price(suspects.removed, HICCUPS_IN_ONE_PLACE) / cost_alone if cost_alone > cost / 2 else 1
     return Cause(
         ranks=ranks,
         phase=PHASES[phase],
         cost=cost,
-        sustained=cost
-        * (rounds.price(suspects.removed, hiccups(rounds)) / whole if cost == cost_alone else 1),
+        sustained=cost * steady,
         message=message + busy_gpu_note(run),
         evidence=evidence,
         fix=fix,

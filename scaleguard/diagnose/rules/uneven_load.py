@@ -8,7 +8,7 @@ from ...analyse.rounds import Rounds, excess, peers_pace
 from ...analyse.run import Run
 from ...records import wording
 from ...records.phases import OWN, PHASES
-from ..evidence import busy_gpu_note, run_queue_share
+from ..evidence import busy_gpu_note
 from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, hiccups, timed
 
 # From this correlation on, input size explains half of the variance in lateness.
@@ -21,11 +21,15 @@ class UnevenLoad(Rule):
     name = "uneven-load"
     stage = Stage.REMAINDER
     detects = (
-        "Ranks wait for one another, and the late rank changes from step to step. It says when lateness follows "
-        "the size of the input. Lateness that waiting for a core accounts for is information, not a warning."
+        "Ranks wait for one another, and the late rank changes from step to step. It says when lateness "
+        "follows the size of the input. Lateness that waiting for a core accounts for is information, not "
+        "a warning."
     )
     matters = "Every step takes as long as its slowest rank, and with more ranks the slowest gets slower."
-    fix = "Batch by length or token count so that ranks get equal work, or accumulate so that differences even out."
+    fix = (
+        "Batch by length or token count so that ranks get equal work, or accumulate so that differences "
+        "even out."
+    )
     false_alarms = "Other programs that disturb the machines look the same as uneven work."
 
     def check(self, run: Run) -> Iterator[Cause]:
@@ -47,17 +51,20 @@ class UnevenLoad(Rule):
         late_ms = float(rounds.per_step(rounds.own.max(axis=1) - peers_pace(rounds.own)[:, 0]))
         top_share = float(np.bincount(latest).max() / len(rounds))
         message = (
-            f"The late rank changes from step to step: no rank is last on more than {wording.percent(top_share)} "
-            f"of steps. The last one is {wording.milliseconds(late_ms)} a step behind its peers, mostly in {phase}. "
-            f"{costs(cost)}"
+            "The late rank changes from step to step: no rank is last on more than "
+            f"{wording.percent(top_share)} of steps. The last one is {wording.milliseconds(late_ms)} a step "
+            f"behind its peers, mostly in {phase}. {costs(cost)}"
         )
         sustained = rounds.price(removed, hiccups(rounds))
         if follows_input:
             message += f" Lateness follows input size (correlation {correlation:.2f})."
             fix = "Give the ranks equal work on each step: batch by length or token count, or pack sequences."
         else:
-            fix = f"Find what varies in {phase} from batch to batch, or accumulate gradients so that it evens out."
-            sustained -= (queued := float(run_queue_share(run).mean())) * 2
+            fix = (
+                f"Find what varies in {phase} from batch to batch, or accumulate gradients so that it evens "
+                "out."
+            )
+            sustained -= (queued := float(run.run_queue_share.mean())) * 2
             if queued * 4 >= cost:
                 message += f" Ranks spend {wording.percent(queued)} of their time waiting for a core."
                 fix = "Give the ranks cores that nothing else uses. " + fix

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from ...analyse.run import Run
 from ...records import wording
-from ...records.steps import Flag
 from ..rule import Cause, Rule, culprits
 
 SEEN = {
@@ -26,23 +25,22 @@ class UnshardedData(Rule):
     name = "unsharded-data"
     immediate = True
     detects = (
-        "Data-parallel ranks train on the same samples, or each loader worker yields the whole of a stream. It "
-        "inspects the samplers, and compares checksums of the data set's contents and of the first batches."
+        "Data-parallel ranks train on the same samples, or each loader worker yields the whole of a "
+        "stream. It inspects the samplers, and compares checksums of the data set's contents and of the "
+        "first batches."
     )
     matters = (
         "An epoch takes as long as on one rank, plus the communication, and the extra ranks add nothing."
     )
     fix = "Use a DistributedSampler; shard a stream by rank and by worker in its `__iter__`."
     false_alarms = (
-        "Benchmarks that feed every rank the same synthetic data, and jobs that show each rank the whole data "
-        "set on purpose. It misses streams that are shuffled or augmented differently on each rank."
+        "Benchmarks that feed every rank the same synthetic data, and jobs that show each rank the whole "
+        "data set on purpose. It misses streams that are shuffled or augmented differently on each rank."
     )
 
     def check(self, run: Run) -> Iterator[Cause]:
         duplicates, loader = run.meta.duplicates, run.facts().loader
-        # Ranks that exchange activations but no gradients are parts of one model, and share a batch by design.
-        model_parallel = run.steps and not run.ever(Flag.REDUCED).any() and run.communication_gap
-        groups = () if model_parallel else duplicates.groups
+        groups = () if run.model_parallel else duplicates.groups
         if not groups and not duplicates.repeated_by_workers:
             return
         ranks = sorted({*duplicates.repeated_by_workers, *(rank for group in groups for rank in group)})
@@ -52,14 +50,14 @@ class UnshardedData(Rule):
             subject = (
                 f"All {run.world_size} ranks" if len(sharing) == run.world_size else wording.ranks(sharing)
             )
+            seen = SEEN.get(duplicates.evidence, SEEN["batches"])
             sampler = f" (sampler: {loader.sampler})" if loader.sampler else ""
-            parts.append(
-                f"{wording.sentence(subject)} train on the same samples: {SEEN[duplicates.evidence]}{sampler}."
-            )
+            parts.append(f"{wording.sentence(subject)} train on the same samples: {seen}{sampler}.")
         if duplicates.repeated_by_workers:
             workers = run.facts(duplicates.repeated_by_workers[0]).loader.workers
             parts.append(
-                f"Each of the loader's {workers} workers yields the whole stream, so batches come {workers} times."
+                f"Each of the loader's {workers} workers yields the whole stream, so batches come {workers} "
+                "times."
             )
         cost = 1 - run.distinct_share
         yield Cause(

@@ -11,7 +11,10 @@ MIN_REDUCTIONS = 10
 
 class UnusedParameterSearch(Rule):
     name = "unused-parameter-search"
-    detects = "`find_unused_parameters` is on, and every parameter has had a gradient on every rank and step so far."
+    detects = (
+        "`find_unused_parameters` is on, and every parameter has had a gradient on every rank and step so "
+        "far."
+    )
     matters = "DDP walks the autograd graph after every forward pass and adds a collective, for nothing."
     fix = "Turn `find_unused_parameters` off."
     false_alarms = "A model that skips parameters only later in training, or very rarely."
@@ -23,8 +26,8 @@ class UnusedParameterSearch(Rule):
         if all(run.counters(rank).unused_parameters is False for rank in range(run.world_size)):
             yield Cause(
                 at_least="warning",
-                message=f"find_unused_parameters is on, but no parameter went unused in {reductions} reductions. "
-                "The search walks the graph and adds a collective on every step.",
+                message=f"find_unused_parameters is on, but no parameter went unused in {reductions} "
+                "reductions. The search walks the graph and adds a collective on every step.",
                 evidence={"reductions": reductions},
                 fix="Set find_unused_parameters=False (Lightning: strategy='ddp'), unless the model skips "
                 "parameters later in training.",

@@ -19,7 +19,10 @@ class WorkerRestart(Rule):
     name = "worker-restart"
     stage = Stage.SPECIFIC
     detects = "The first batch of each epoch takes far longer to arrive than the others."
-    matters = "Workers are started anew and their queue is empty, and more ranks make epochs shorter and restarts more frequent."
+    matters = (
+        "Workers are started anew and their queue is empty, and more ranks make epochs shorter and restarts "
+        "more frequent."
+    )
     fix = "Set `persistent_workers=True`, or make epochs longer."
     false_alarms = "A data set that does real work when an epoch starts, such as filling a shuffle buffer."
 
@@ -57,8 +60,9 @@ class WorkerRestart(Rule):
             phase="data",
             cost=cost,
             sustained=cost if restarts else rounds.price(removed, spikes=1),
-            message=f"The first batch of each epoch takes {wording.milliseconds(float(first_ms[ranks].mean()))}"
-            f"{where(run, ranks)} and the others {wording.milliseconds(float(usual[ranks].mean()))}{why}. {costs(cost)}",
+            message="The first batch of each epoch takes "
+            f"{wording.milliseconds(float(first_ms[ranks].mean()))}{where(run, ranks)} and the others "
+            f"{wording.milliseconds(float(usual[ranks].mean()))}{why}. {costs(cost)}",
             evidence={
                 "first_batch_ms": first_ms[ranks].mean(),
                 "other_batches_ms": usual[ranks].mean(),
@@ -67,6 +71,7 @@ class WorkerRestart(Rule):
             },
             fix="Set persistent_workers=True on the DataLoader."
             if restarts
-            else "Make epochs longer, or move the work that starts an epoch (opening files, shuffling) out of __iter__.",
+            else "Make epochs longer, or move the work that starts an epoch (opening files, shuffling) "
+            "out of __iter__.",
             removed=rounds.in_phases(removed, [DATA]),
         )

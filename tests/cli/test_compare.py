@@ -1,0 +1,64 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from scaleguard import ScaleGuardError
+from scaleguard.cli import app
+from tests.support.simulated import Job
+
+HOST = "[bold]nœud\x1b[2J<b>"
+
+
+@pytest.fixture
+def runs(tmp_path):
+    return [str(job.write(tmp_path)) for job in (Job(1), Job(2, comm_ms=49).facts(host=HOST))]
+
+
+def compare(*arguments):
+    return CliRunner().invoke(app, ["compare", *arguments], catch_exceptions=False)
+
+
+def test_table_opens_with_the_verdict_and_keeps_names_as_text(runs):
+    output = compare(*runs).stdout
+    assert output.startswith("ScaleGuard: More ranks are no faster")
+    assert "Weak scaling" in output and "communication-bound" in output
+    assert r"[bold]nœud\x1b[2J<b>" in output
+
+
+def test_json_and_html(runs, tmp_path):
+    page = tmp_path / "pages" / "é.html"
+    document = json.loads(compare(*reversed(runs), "--json", "--html", str(page)).stdout)
+    assert [(run["world_size"], round(run["efficiency"], 1)) for run in document["runs"]] == [(2, 0.5), (1, 1)]
+    assert document["format"] == 1 and "More ranks are no faster" in page.read_text("utf-8")
+    with pytest.raises(ScaleGuardError, match="cannot write"):
+        compare(*runs, "--html", str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("option", "code"),
+    [("--min-efficiency=80%", 1), ("--min-efficiency=0.8", 1), ("--min-efficiency=0.4", 0), ("--max-slowdown=10%", 0)],
+)
+def test_exit_code_for_ci(runs, option, code):
+    result = compare(*runs, option)
+    assert (result.exit_code, "Failed:" in result.stdout) == (code, bool(code))
+
+
+@pytest.mark.parametrize("value", ["80", "high", "-1", "nan", "8%%", ""])
+def test_limit_that_is_no_share(runs, value):
+    with pytest.raises(ScaleGuardError, match="--min-efficiency"):
+        compare(*runs, f"--min-efficiency={value}")
+
+
+def test_as_a_program_on_an_ascii_pipe_and_without_torch(runs):
+    def run(*arguments):
+        command = [sys.executable, "-X", "importtime", "-m", "scaleguard", "compare", *arguments]
+        environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+        return subprocess.run(command, capture_output=True, text=True, timeout=60, env=environment)
+
+    good, bad = run(*runs), run(runs[0], "gone")
+    assert good.returncode == 0 and " torch\n" not in good.stderr
+    assert bad.returncode == 2 and "gone" in bad.stderr and "Traceback" not in bad.stderr

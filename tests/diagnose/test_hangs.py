@@ -1,0 +1,86 @@
+import pytest
+
+from scaleguard.diagnose.hangs import explain_alone, explain_hang, resumed
+from scaleguard.present.terminal import finding_text
+from scaleguard.records.packet import Status
+from tests.support.simulated import Job
+
+HOSTS = {rank: f"node{rank // 2}" for rank in range(4)}
+
+
+def status(**changes):
+    usual = {"step": 12, "phase": "backward", "collective": "all_reduce", "idle_s": 30.0, "stack": ("loop", "backward")}
+    return Status(**usual | changes)
+
+
+def hang(changed, silent=(), world_size=4, **usual):
+    statuses = {rank: changed.get(rank, status(**usual)) for rank in range(world_size) if rank not in silent}
+    return explain_hang(statuses, silent, HOSTS)
+
+
+def kind_and_ranks(finding):
+    return finding.evidence["kind"], finding.ranks
+
+
+@pytest.mark.parametrize("rank", [0, 3])
+def test_rank_stuck_in_its_loader(rank):
+    finding = hang({rank: status(phase="data", collective=None, stack=("loop", "read_shard"))})
+    assert (*kind_and_ranks(finding), finding.phase) == ("stuck-rank", [rank], "data")
+    assert f"Rank {rank} ({HOSTS[rank]}) is stuck in its own loader" in finding.message
+    assert "wait in all_reduce, during backward, at step 12" in finding.message
+    assert [len(stack["ranks"]) for stack in finding.evidence["stacks"]] == [1, 3]
+    assert f"Stack of rank {rank}, innermost last:\n  loop\n  read_shard" in finding_text(finding)
+
+
+def test_under_nccl_the_rank_that_is_behind_is_the_stuck_one():
+    behind = status(phase="forward", collective=None, runs_ahead=True, enqueued=40)
+    finding = hang({2: behind}, collective=None, phase="callbacks", runs_ahead=True, enqueued=42)
+    assert kind_and_ranks(finding) == ("stuck-rank", [2])
+
+
+def test_different_collectives_blame_only_a_minority():
+    assert kind_and_ranks(hang({0: status(collective="barrier")})) == ("different-collectives", [0])
+    assert kind_and_ranks(hang({0: status(collective="barrier")}, world_size=2)) == ("different-collectives", [])
+
+
+@pytest.mark.parametrize("short", [status(epoch=1, step=11, collective="barrier"), status(finished=True)])
+def test_different_batch_counts(short):
+    assert kind_and_ranks(hang({1: short})) == ("batch-counts", [1])
+
+
+def test_rank_stuck_after_the_others_finished_is_no_matter_of_batch_counts():
+    finding = hang({0: status(phase="checkpoint", collective=None)}, finished=True)
+    assert kind_and_ranks(finding) == ("stuck-rank", [0])
+
+
+def test_dead_rank():
+    assert kind_and_ranks(hang({}, silent=[2])) == ("silent", [2])
+
+
+def test_all_in_one_collective_points_at_the_network():
+    finding = hang({})
+    assert kind_and_ranks(finding) == ("same-collective", []) and "network" in finding.message
+
+
+def test_nobody_waiting_blames_nobody():
+    assert kind_and_ranks(hang({}, phase="data", collective=None)) == ("stuck-everywhere", [])
+    assert "stuck in its own loader" in hang({}, world_size=1, phase="data", collective=None).message
+
+
+def test_a_thousand_different_stacks_stay_short_with_the_culprit_first():
+    statuses = {rank: status(step=rank, stack=(f"line {rank}",)) for rank in range(1024)}
+    finding = explain_hang(statuses | {900: status(collective=None, stack=("mine",))}, [], {})
+    assert finding.evidence["stacks"][0] == {"ranks": [900], "frames": ["mine"]}
+    assert len(finding_text(finding)) < 2000
+
+
+def test_survivor_without_rank_0():
+    finding = explain_alone(2, status(), "rank 0 does not answer", blames_lead=True)
+    assert finding.ranks == [0] and "Rank 2 waits in all_reduce" in finding.message
+
+
+def test_hang_leads_the_report_until_progress_resumes():
+    job, stuck = Job().add("data", 40, [1]), hang({})
+    assert [f.rule for f in job.set(recorded=(stuck,)).report().findings] == ["hang", "straggler"]
+    report = Job().set(recorded=(resumed(stuck, 45),)).report()
+    assert report.healthy and report.findings[0].message.startswith("Progress resumed after 45 s")

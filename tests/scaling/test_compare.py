@@ -1,0 +1,129 @@
+import pytest
+
+from scaleguard import ScaleGuardError
+from scaleguard.records.facts import Duplicates
+from scaleguard.scaling.compare import compare_runs
+from tests.support.random_jobs import faulty_job
+from tests.support.simulated import Job
+
+
+@pytest.fixture
+def compare(tmp_path):
+    return lambda *jobs, **limits: compare_runs([job.write(tmp_path) for job in jobs], **limits)
+
+
+def test_weak_scaling_against_the_smallest_in_the_order_given(compare):
+    comparison = compare(Job(4, comm_ms=49), Job(1), Job(2, comm_ms=0))
+    assert (comparison.reference, comparison.scaling, comparison.warnings) == (1, "weak", [])
+    assert [run.world_size for run in comparison.runs] == [4, 1, 2]
+    assert [run.speedup for run in comparison.runs] == pytest.approx([2, 1, 2], rel=0.01)
+    assert [run.efficiency for run in comparison.runs] == pytest.approx([0.5, 1, 1], rel=0.01)
+    assert comparison.runs[1].samples_per_s == pytest.approx(32_000 / 49, rel=0.01)
+    assert comparison.runs[0].loss["comm"] == pytest.approx(0.5, abs=0.01)
+    assert comparison.verdict.startswith("Scales poorly") and comparison.verdict.endswith("loss is in comm.")
+
+
+def test_strong_scaling_by_batch_or_by_accumulation(compare):
+    halved = Job(4, batch_size=16, phases_ms={"forward": 7.5, "backward": 15}, comm_ms=0)
+    comparison = compare(Job(2, comm_ms=0), halved)
+    assert comparison.scaling == "strong" and comparison.runs[1].speedup == pytest.approx(49 / 26.5, rel=0.01)
+    assert max(comparison.runs[1].loss.items(), key=lambda part: part[1])[0] == "optimizer"
+    assert compare(Job(1, accumulate=4), Job(4)).scaling == "strong"
+
+
+def test_duplicated_samples_are_not_throughput(compare):
+    unsharded = Job(3, comm_ms=20).set(duplicates=Duplicates(groups=((0, 1, 2),), evidence="dataset"))
+    comparison = compare(Job(1), unsharded)
+    run = comparison.runs[1]
+    assert run.speedup == pytest.approx(49 / 69, rel=0.02)
+    assert run.processed_samples_per_s == pytest.approx(3 * run.samples_per_s, rel=1e-4)
+    assert "duplicates" in comparison.warnings[0]
+    assert comparison.verdict.startswith("More ranks are slower") and "repeated samples" in comparison.verdict
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_loss_adds_up(compare, seed):
+    run = compare(faulty_job(seed, 2)[0], faulty_job(seed + 10, 8)[0]).runs[1]
+    assert sum(run.loss.values()) == pytest.approx(1 - run.efficiency, abs=1e-4)
+
+
+def test_why_a_container_is_slower(compare):
+    limits = {"container": "docker", "quota_cores": 2.0, "threads": 16}
+    boxed = Job(2).add("backward", 50).facts(machine=limits, environment={"OMP_NUM_THREADS": "16"})
+    comparison = compare(Job(2), boxed.facts([1], versions={"torch": "2.4.0"}))
+    assert comparison.scaling == "same size" and "loss is in backward" in comparison.verdict
+    assert {row.setting: row.values for row in comparison.differences} == {
+        "container": ["none", "docker"],
+        "CPU limit": ["none", "2 cores"],
+        "threads": ["1", "16"],
+        "OMP_NUM_THREADS": ["unset", "16"],
+        "torch": ["2.13.0", "2.13.0 and 2.4.0"],
+    }
+
+
+def test_equal_runs(compare):
+    comparison = compare(Job(), Job(seed=1))
+    assert "equally fast" in comparison.verdict and comparison.differences == comparison.warnings == []
+
+
+def larger_samples():
+    job = Job(2)
+    job.input_size *= 4
+    return job
+
+
+@pytest.mark.parametrize(
+    ("other", "warning"),
+    [
+        (lambda: Job(2, gradient_bytes=400), "its model is"),
+        (larger_samples, "4 times as large"),
+        (lambda: Job(2, batch_size=100), "neither its batch"),
+        (lambda: Job(1, batch_size=100), "its batch size is 100"),
+        (lambda: Job(2, reduce_every=0), "never reduced"),
+        (lambda: Job(2, 3), "no steps after warm-up"),
+        (lambda: Job(2, 7), "only 2 steps"),
+        (lambda: Job(2).set(state="running"), "killed"),
+        (lambda: Job(2).set(absent=(1,)), "lacks the records"),
+        (lambda: Job(2, batch_size=0), "not known"),
+    ],
+)
+def test_warns_where_the_figures_may_mislead(compare, other, warning):
+    (found,) = compare(Job(1), other()).warnings
+    assert warning in found
+
+
+def test_unknown_batch_size_still_gives_a_speed_up(compare):
+    run = compare(Job(1, batch_size=0), Job(2, batch_size=0, comm_ms=0)).runs[1]
+    assert (run.samples_per_s, run.scaling, run.speedup) == (None, "unknown", pytest.approx(2, rel=0.01))
+
+
+def test_limits(compare):
+    assert compare(Job(1), Job(2), min_efficiency=0.9, max_slowdown=0).failures == []
+    assert "below 90.0%" in compare(Job(1), Job(2, comm_ms=20), min_efficiency=0.9).failures[0]
+    assert "above 10.0%" in compare(Job(2), Job(2).add("data", 10), max_slowdown=0.1).failures[0]
+    with pytest.raises(ScaleGuardError, match="min_efficiency"):
+        compare(Job(1), Job(2), min_efficiency=-1)
+
+
+def test_folder_of_runs_gives_those_that_can_be_used(tmp_path):
+    for job in (Job(1), Job(2, steps=0), Job(4), Job(8)):
+        last = job.write(tmp_path)
+    (last / "run.json").write_text("{")
+    comparison = compare_runs(tmp_path)
+    assert [run.world_size for run in comparison.runs] == [1, 4] and len(comparison.notes) == 2
+
+
+def test_parents_among_several_give_their_newest_under_distinct_names(tmp_path):
+    for name, job in (("one", Job(1)), ("many", Job(2)), ("many", Job(4))):
+        job.write(tmp_path / name, f"2025-{min(job.world_size, 4) // 4}")
+    comparison = compare_runs([tmp_path / "one", tmp_path / "many", tmp_path / "many" / "2025-0"])
+    assert [run.name for run in comparison.runs] == ["one/2025-0", "many/2025-1", "many/2025-0"]
+    assert "newest" in comparison.notes[0]
+
+
+def test_runs_that_cannot_be_compared(tmp_path):
+    good, empty = Job().write(tmp_path), Job(steps=0).write(tmp_path)
+    cases = ([], "two or more"), ([good], "two or more"), ([good, empty], "no steps"), ([good, "gone"], "not exist")
+    for runs, cause in cases:
+        with pytest.raises(ScaleGuardError, match=cause):
+            compare_runs(runs)
