@@ -23,7 +23,7 @@ from .groups import Groups
 from .horovod import Horovod
 from .job import Job
 from .loader import describe_loader
-from .model import UNTIMED, describe_device, describe_model, main_device
+from .model import UNTIMED, default_buckets, describe_device, describe_model, main_device
 from .patches import Patches, hide_from_compiler
 from .recorder import Recorder
 from .training import Training
@@ -44,13 +44,14 @@ class Setting:
     device: torch.device | None = None
     world_size: int | None = None  # as the trainer was configured
     step_budget: int | None = None
+    backward_ends_forward: bool = False  # the trainer has no event for the end of forward
 
 
 class Meter:
     def __init__(
         self, job: Job, setting: Setting, batch_size: BatchSize, warn: Warn, wake: Callable[[], None]
     ) -> None:
-        self._job, self._setting, self._batch_size, self._warn = job, setting, batch_size, warn
+        self._job, self.setting, self._batch_size, self.warn = job, setting, batch_size, warn
         self._device = setting.device or main_device(setting.models)
         self.patches = Patches()
         self.native_thread, self.threads = threading.get_native_id(), torch.get_num_threads()
@@ -63,6 +64,7 @@ class Meter:
         self._collectives: Collectives | None = None
         self._horovod: Horovod | None = None
         self._fingerprinted = -1
+        self.default_buckets: tuple[int, ...] = ()
         host, node = environment.host_and_node(os.environ)
         self.facts = RankFacts(
             host=host,
@@ -89,8 +91,9 @@ class Meter:
         if self._job.world_size > 1:
             self._watch_communication()
         self.training = Training(recorder, self._collectives, self.gradients, self._watch_optimizer)
+        self.training.backward_ends_forward = self.setting.backward_ends_forward
         self.training.install(patches)
-        for optimizer in self._setting.optimizers:
+        for optimizer in self.setting.optimizers:
             self.training.time_optimizer(patches, optimizer)
             self._watch_optimizer(optimizer)
         collecting = recorder.collecting
@@ -151,13 +154,15 @@ class Meter:
                 samples = max(int(given(batch)), 0)
             except Exception as error:
                 self._batch_size = None
-                self._warn("stopped calling the batch_size function", error)
+                self.warn("stopped calling the batch_size function", error)
         return given if isinstance(given, int) else samples, elements
 
     def _describe_model(self) -> None:
-        models = list(self._setting.models)
+        models = list(self.setting.models)
         models[:0] = [m for m in (self.gradients.wrappers() if self.gradients else ()) if m not in models]
         model = self._attempt("describe the model", lambda: describe_model(models, self._device), Model())
+        if self._job.world_size == 1:
+            self.default_buckets = self._attempt("describe the model", lambda: default_buckets(models), ())
         if self._job.library:
             model = replace(model, parallelism="horovod")
         self.facts = replace(self.facts, model=model)
@@ -178,7 +183,7 @@ class Meter:
                 return
             patches.undo()
             why = f"torch {torch.__version__} has no {missing}"
-            self._warn(f"cannot measure comm and wait: {why}", None)
+            self.warn(f"cannot measure comm and wait: {why}", None)
         self.cannot_measure("comm", why)
 
     def _watch_optimizer(self, optimizer: Any) -> None:
@@ -189,7 +194,7 @@ class Meter:
         try:
             return action()
         except Exception as error:
-            self._warn(f"could not {what}", error)
+            self.warn(f"could not {what}", error)
             return otherwise
 
 

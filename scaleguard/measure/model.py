@@ -17,6 +17,7 @@ UNTIMED = {
     "deepspeed": "DeepSpeed communicates on streams of its own, where its stalls cannot be told from compute",
     "xla": "XLA compiles its collectives into the step",
 }
+FIRST_BUCKET_BYTES, BUCKET_BYTES = 2**20, 25 * 2**20  # DDP's defaults
 
 
 def parameters_of(models: Iterable[nn.Module]) -> list[Any]:
@@ -62,6 +63,16 @@ def describe_model(models: Sequence[nn.Module], device: torch.device) -> Model:
         ),
         data_parallel=tuple(DataParallelUse(path=path, devices=len(m.device_ids)) for path, m in spread),
     )
+
+
+def default_buckets(models: Iterable[nn.Module]) -> tuple[int, ...]:
+    """The bytes in each bucket that DDP would make, which a forecast from one process needs."""
+    buckets = [0]
+    for parameter in reversed(parameters_of(models)):
+        if buckets[-1] >= (BUCKET_BYTES if len(buckets) > 1 else FIRST_BUCKET_BYTES):
+            buckets.append(0)
+        buckets[-1] += parameter.numel() * parameter.element_size() * parameter.requires_grad
+    return tuple(filter(None, buckets))
 
 
 def _name(model: nn.Module) -> str:

@@ -76,7 +76,11 @@ class Packets:
         except Exception as error:
             self._warn("could not read the machine's counters", error)
         self._counters_due = now + min(self._counters.seconds / 4, MAX_COUNTER_INTERVAL_S)
-        counters = replace(self._counters, anomaly_detection=meter.training.anomaly_detection)
+        counters = replace(
+            self._counters,
+            anomaly_detection=meter.training.anomaly_detection,
+            bucket_bytes=meter.default_buckets,
+        )
         if ddp := meter.gradients:
             counters = replace(
                 counters,

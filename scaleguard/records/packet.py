@@ -31,6 +31,7 @@ class Fingerprints(Record, frozen=True):
 
 
 class Packet(Record, frozen=True):
+    number: int = 0
     first_step: int = 0
     steps: bytes = b""  # consecutive STEP rows
     points: bytes = b""  # POINT rows

@@ -1,0 +1,132 @@
+"""What the Lightning callback and the Ignite handler share: their options, their sessions and `.report`."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from scaleguard.errors import ScaleGuardError
+from scaleguard.live.faults import Faults
+from scaleguard.live.options import read_options, switched
+from scaleguard.records.report import Report
+
+from .sinks import make_sinks, require_installed
+
+if TYPE_CHECKING:
+    from scaleguard.live.session import Session
+    from scaleguard.measure.meter import Meter, Setting
+
+
+class Guard:
+    def __init__(
+        self,
+        *,
+        output_dir: str | os.PathLike[str] | None = None,
+        hang_timeout: float | None = None,
+        batch_size: int | Callable[[Any], int] | None = None,
+        warmup_steps: int | None = None,
+        sinks: Sequence[Any] | None = None,
+        summary: bool | None = None,
+        ignore: Sequence[str] | None = None,
+        thresholds: Mapping[str, float] | None = None,
+        rules: Sequence[Any] | None = None,
+        baseline: str | os.PathLike[str] | None = None,
+        max_disk_mb: float | None = None,
+        store: Any = None,
+    ) -> None:
+        """Options left at None come from SCALEGUARD_<OPTION> where that is set. A wrong one raises at once.
+
+        Args:
+            output_dir: Where each run gets a new folder. Default "scaleguard_logs".
+            hang_timeout: Seconds without progress after which a hang is explained. Default 120.
+            batch_size: Samples in one rank's batch, or a function of the batch. Default: read from the batch.
+            warmup_steps: First steps that the figures leave out. Default 5.
+            sinks: Any of "tensorboard", "clearml" and instances of `scaleguard.Sink`. Default: the current
+                ClearML task if there is one, and TensorBoard if it is installed.
+            summary: Whether to print the summary at the end. Default True.
+            ignore: Names of rules to leave out.
+            thresholds: Shares of wall time from which a severity begins, by "warning" or "straggler.warning".
+            rules: Instances of `scaleguard.Rule` to run beside the built-in ones.
+            baseline: A run to compare with. Default: earlier runs of the same job in `output_dir`.
+            max_disk_mb: Size of a run's records past which old steps are thinned. Default 256.
+            store: A `torch.distributed.Store` or "host:port" to exchange records through. Default: the job's own
+                store, or under Horovod a folder in `output_dir`.
+        """
+        self._options = read_options(locals())
+        require_installed(self._options.sinks)
+        # Ends the names of this object's run folders, which is how a parent finds its spawned child's.
+        self._token = os.urandom(3).hex()
+        self._session: Session | None = None
+        self._report: Report | None = None
+        self._ran_here = self._broken = False
+
+    @property
+    def report(self) -> Report | None:
+        """The diagnosis of the latest run: on rank 0, and in the parent of spawned ranks. Otherwise None."""
+        if self._session is not None:
+            return self._session.report
+        return self._report if self._ran_here else self._stored_report()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_session": None}
+
+    def _start(
+        self,
+        setting: "Callable[[], Setting]",
+        install: "Callable[[Meter], None]",
+        log_dir: Callable[[], Path | None],
+    ) -> None:
+        """Begin a run on this rank. `install` puts the adapter's own wrappers in place."""
+        if self._stays_off():
+            return
+        session = None
+        try:
+            from scaleguard.live.session import Session, running
+            from scaleguard.measure.job import find_job
+
+            if running() is not None:
+                return
+            self._report, self._ran_here = None, True
+            options = self._options
+            session = Session(find_job(), setting(), options, self._token, lambda: self._sinks(log_dir))
+            install(session.meter)
+            session.start()
+            self._session = session
+        except Exception as error:
+            if session is not None:
+                session.meter.patches.undo()
+            self._broken = True
+            Faults().warn("could not start", error)
+
+    def _stays_off(self) -> bool:
+        return self._broken or switched() is False
+
+    def _finish(self, failed: bool, summary: bool = True) -> "Session | None":
+        session = self._session
+        if session is not None:
+            try:
+                session.finish(failed)
+            except Exception as error:
+                session.faults.warn("could not finish its run", error)
+            finally:
+                self._session, self._report = None, session.report
+            if summary:
+                session.print_summary()
+        return session
+
+    def _sinks(self, log_dir: Callable[[], Path | None]) -> list[Any]:
+        try:
+            return make_sinks(self._options.sinks, log_dir())
+        except Exception as error:
+            Faults().warn("could not set up TensorBoard or ClearML", error)
+            return [sink for sink in self._options.sinks or () if not isinstance(sink, str)]
+
+    def _stored_report(self) -> Report | None:
+        from scaleguard.storage.documents import read_document
+        from scaleguard.storage.writer import REPORT_FILE
+
+        try:
+            paths = sorted(self._options.output_dir.glob(f"*{self._token}/{REPORT_FILE}"))
+            return read_document(paths[-1], Report) if paths else None
+        except (OSError, ScaleGuardError):
+            return None

@@ -1,0 +1,23 @@
+"""The `Callback` classes of Lightning's two packages. Ours inherits from each one that the program uses."""
+
+import sys
+
+from ..versions import installed, require
+
+PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+def callback_bases() -> tuple[type, ...]:
+    """Those of the imported packages, since importing the other takes seconds; else of the installed ones."""
+    names = [name for name in PACKAGES if sys.modules.get(name)]
+    names = names or [name for name in PACKAGES if installed(name.partition(".")[0])]
+    bases, too_old = [], None
+    for name in names or PACKAGES[:1]:
+        try:
+            bases.append(require(name).Callback)
+        except ImportError as error:
+            too_old = error
+    if too_old and not bases:
+        raise too_old
+    require("torch")
+    return tuple(bases)

@@ -1,0 +1,42 @@
+"""The oldest libraries that ScaleGuard has been run with, and the messages for missing or older ones."""
+
+import importlib.util
+import re
+from types import ModuleType
+
+# By import name: the oldest version, the distribution, and our extra.
+FLOORS = {
+    "torch": ((2, 4), "torch", "lightning"),
+    "lightning.pytorch": ((2, 2), "lightning", "lightning"),
+    "pytorch_lightning": ((2, 2), "pytorch-lightning", "pytorch-lightning"),
+    "ignite": ((0, 5), "pytorch-ignite", "ignite"),
+}
+
+
+def require(name: str) -> ModuleType:
+    """Import a library, or raise an ImportError that says what to install."""
+    floor, distribution, extra = FLOORS[name]
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name not in (name, name.partition(".")[0]):
+            raise
+        raise ModuleNotFoundError(
+            f"this integration needs {distribution}: pip install 'scaleguard[{extra}]'", name=error.name
+        ) from None
+    version = str(getattr(module, "__version__", ""))
+    found = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if found and found < floor:
+        oldest = ".".join(map(str, floor))
+        raise ImportError(
+            f"ScaleGuard needs {distribution} {oldest} or newer, and this is {version}: "
+            f"pip install --upgrade '{distribution}>={oldest}'"
+        )
+    return module
+
+
+def installed(package: str) -> bool:
+    try:
+        return importlib.util.find_spec(package) is not None
+    except (ImportError, ValueError):
+        return False

@@ -1,0 +1,103 @@
+"""The side of the exchange that every rank but 0 runs."""
+
+import threading
+import time
+from collections import deque
+
+import msgspec
+
+from ..records.packet import Packet
+from ..records.steps import STEP
+from .mailboxes import EMPTY, FAILED, FINISHED, RUN_KEY, mailbox, peek
+from .stores import Store
+
+# Older steps are dropped past this, which is well under the 8 MB that a TCPStore takes in one value.
+MAX_PACKET_BYTES = 3 * 2**20
+
+# A rank can start its next fit while rank 0 is still closing this one.
+_left: deque[tuple[str, int]] = deque(maxlen=16)
+
+
+class Sender:
+    """`add` and `send` may be called from two threads."""
+
+    def __init__(self, rank: int) -> None:
+        self.run: str | None = None
+        self.taken_at: float | None = None  # when rank 0 was last seen to have taken a packet
+        self.lead_ended: bytes | None = None  # FINISHED or FAILED
+        self._rank = rank
+        self._offers = 0
+        self._lock = threading.Lock()
+        self._waiting = Packet()
+        # The published name may be that of a killed run. Until a packet is taken, it is kept to send again.
+        self._unconfirmed: Packet | None = None
+
+    def add(self, packet: Packet) -> None:
+        with self._lock:
+            self._waiting = merged(self._waiting, packet)
+
+    def send(self, store: Store, last: bool = False) -> bool:
+        """Offer what is waiting. Returns whether there is nothing more that this rank can do."""
+        if self.taken_at is None and not self.lead_ended:
+            self._look_for_run(store)
+        if self.run is None or self.lead_ended:
+            return self.lead_ended is not None
+        with self._lock:
+            packet, self._waiting = self._waiting, Packet(status=self._waiting.status)
+        leaving = last and self.taken_at is not None
+        # Numbered, so that a full mailbox never holds what is being offered.
+        self._offers += 1
+        data = msgspec.msgpack.encode(msgspec.structs.replace(packet, number=self._offers))
+        found = store.compare_set(mailbox(self.run, self._rank, leaving), EMPTY, data)
+        if found == data:
+            if self._unconfirmed is None and self.taken_at is None:
+                self._unconfirmed = packet
+            else:
+                self._unconfirmed, self.taken_at = None, time.monotonic()
+            return leaving
+        if found == EMPTY:  # there is no such key
+            self.lead_ended = FAILED if peek(store, RUN_KEY) == FAILED else FINISHED
+            return True
+        self._put_back(packet)
+        return False
+
+    def leave(self) -> None:
+        if self.run is not None:
+            _left.append((self.run, self._rank))
+
+    def _look_for_run(self, store: Store) -> None:
+        value = peek(store, RUN_KEY)
+        if value is None or value in (FINISHED, FAILED):
+            return
+        run = value.decode()
+        if run != self.run and (run, self._rank) not in _left:
+            if self.run and self._unconfirmed and peek(store, mailbox(self.run, self._rank)) in (None, EMPTY):
+                self.lead_ended = FINISHED  # it was taken, and that run is over
+                return
+            self.run = run
+            if self._unconfirmed is not None:
+                self._put_back(self._unconfirmed)
+                self._unconfirmed = None
+
+    def _put_back(self, packet: Packet) -> None:
+        with self._lock:
+            self._waiting = merged(packet, self._waiting)
+
+
+def merged(older: Packet, newer: Packet) -> Packet:
+    """Both packets as one. The older steps are dropped where it would grow too large."""
+    follows = not newer.steps or newer.first_step == older.first_step + len(older.steps) // STEP.itemsize
+    size = len(older.steps) + len(older.points) + len(newer.steps) + len(newer.points)
+    keep = bool(older.steps) and follows and size <= MAX_PACKET_BYTES
+    if size > MAX_PACKET_BYTES and len(newer.steps) + len(newer.points) > MAX_PACKET_BYTES:
+        newer = msgspec.structs.replace(newer, steps=b"", points=b"")
+    return Packet(
+        first_step=older.first_step if keep else newer.first_step,
+        steps=older.steps + newer.steps if keep else newer.steps,
+        points=older.points + newer.points if keep else newer.points,
+        labels=older.labels | newer.labels,
+        facts=newer.facts or older.facts,
+        counters=newer.counters or older.counters,
+        fingerprints=newer.fingerprints or older.fingerprints,
+        status=newer.status,
+    )

@@ -1,0 +1,101 @@
+"""Opens the key-value store that packets travel through."""
+
+import os
+import zlib
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch.distributed as dist
+
+CONNECT_TIMEOUT = timedelta(seconds=30)
+# One of these tells Horovod or BytePS jobs that share an output_dir apart.
+JOB_VARIABLES = (
+    "HOROVOD_GLOO_RENDEZVOUS_ADDR",
+    "HOROVOD_GLOO_RENDEZVOUS_PORT",
+    "PMIX_NAMESPACE",
+    "SLURM_JOB_ID",
+    "DMLC_PS_ROOT_URI",
+    "DMLC_PS_ROOT_PORT",
+)
+
+
+class Store(Protocol):
+    """The part of `torch.distributed.Store` that we use. None of these calls waits for a key."""
+
+    def compare_set(self, key: str, expected: Any, desired: Any, /) -> bytes: ...
+    def multi_get(self, keys: list[str], /) -> list[bytes]: ...
+    def multi_set(self, keys: list[str], values: list[Any], /) -> None: ...
+    def delete_key(self, key: str, /) -> bool: ...
+
+
+def choose_store(named: Any, output_dir: Path) -> Any:
+    """Called on the training thread, while the process group certainly exists. It opens nothing."""
+    if named is not None:
+        return named
+    if dist.is_available() and dist.is_initialized():
+        return dist.distributed_c10d._get_default_store()
+    job = zlib.crc32(" ".join(os.environ.get(name, "") for name in JOB_VARIABLES).encode(errors="replace"))
+    return FolderStore(output_dir / f".exchange-{job:08x}")
+
+
+def connect(chosen: Any, rank: int) -> Store:
+    """A connection of our own: the training thread may sit in a blocking call on the job's."""
+    store: Any
+    if isinstance(chosen, str):
+        host, _, port = chosen.rpartition(":")
+        store = dist.TCPStore(host, int(port), None, rank == 0, CONNECT_TIMEOUT, wait_for_workers=False)
+    elif isinstance(inner := _innermost(chosen), dist.TCPStore):
+        if hasattr(chosen, "clone"):
+            store = chosen.clone()
+        else:
+            store = dist.TCPStore(
+                inner.host, inner.port, None, False, CONNECT_TIMEOUT, wait_for_workers=False
+            )
+    else:  # file and hash stores hold no lock while they wait
+        store = chosen
+    return store  # type: ignore[no-any-return]
+
+
+def _innermost(store: Any) -> Any:
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store
+
+
+class FolderStore:
+    """A file per key, in a folder that all ranks see. torch's FileStore never shrinks, so it would not do.
+
+    `compare_set` is not atomic, and need not be: each key has one writer at a time.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def compare_set(self, key: str, expected: bytes, desired: bytes) -> bytes:
+        try:
+            current = self._path(key).read_bytes()
+        except FileNotFoundError:
+            return expected
+        if current != expected:
+            return current
+        self.multi_set([key], [desired])
+        return desired
+
+    def multi_get(self, keys: Sequence[str]) -> list[bytes]:
+        return [self._path(key).read_bytes() for key in keys]
+
+    def multi_set(self, keys: Sequence[str], values: Sequence[bytes]) -> None:
+        for key, value in zip(keys, values, strict=True):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            draft = self._path(f"{key}.{os.getpid()}.tmp")
+            draft.write_bytes(value)
+            draft.replace(self._path(key))
+
+    def delete_key(self, key: str) -> bool:
+        self._path(key).unlink(missing_ok=True)
+        return True
+
+    def _path(self, key: str) -> Path:
+        return self._folder / key.replace("/", "-")

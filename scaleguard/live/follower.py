@@ -1,0 +1,126 @@
+"""What every other rank does on each tick: send, and speak up itself only when rank 0 cannot."""
+
+import os
+import time
+from pathlib import Path
+
+from ..diagnose.engine import grade
+from ..diagnose.hangs import explain_alone
+from ..diagnose.rules.missing_ranks import MissingRanks, missing
+from ..exchange.mailboxes import FAILED
+from ..exchange.sender import Sender
+from ..exchange.stores import Store
+from ..measure.job import Job
+from ..records.packet import Packet, Status
+from ..records.report import FORMAT
+from ..storage.documents import replace_file, to_json
+from . import pace
+from .announcer import Hangs, say
+from .channel import Channel
+from .faults import Faults
+from .options import Options
+from .worker import Worker, left_until
+
+
+class Follower:
+    def __init__(self, name: str, job: Job, options: Options, channel: Channel, faults: Faults) -> None:
+        self._name, self._job, self._options, self._channel, self._faults = (
+            name,
+            job,
+            options,
+            channel,
+            faults,
+        )
+        self._sender = Sender(job.rank)
+        self._hangs = Hangs("hang" in options.ignore)
+        self._silent_after_s = pace.silent_after_s(options.hang_timeout)
+        self._said_missing = MissingRanks.name in options.ignore
+        self._host = ""
+        self._disk: Worker | None = None
+        self._done = False
+
+    def tick(self, own: Packet, now: float, age_s: float) -> None:
+        self._host = own.facts.host if own.facts else self._host
+        self._sender.add(own)
+        self._channel.call(self._sender.send, wait_s=0)
+        if age_s > pace.ABSENT_AFTER_S:
+            self._check_lead_is_there()
+        status, moved_at = own.status, now - own.status.idle_s
+        changed = self._hangs.end_if_moved(moved_at)
+        if (
+            not self._hangs.ongoing
+            and status.idle_s >= status.limit_s
+            and (why := self._why_alone(status, now))
+        ):
+            changed += self._hangs.begin(explain_alone(self._job.rank, status, *why), moved_at)
+        if changed:
+            self._write_hang_file()
+
+    def end(self, own: Packet, began: float) -> None:
+        sender, channel = self._sender, self._channel
+        sender.add(own)
+        if not own.status.failed and self._hangs.end_if_moved(began):
+            self._write_hang_file()
+
+        def send_last(store: Store) -> None:
+            self._done = self._done or sender.send(store, last=True)
+
+        while not (self._done or channel.lost):
+            patience_s = pace.END_WAIT_FOR_RANKS_S if sender.run else pace.END_WAIT_FOR_ABSENT_S
+            if not (left_s := left_until(began + patience_s)) or (self._said_missing and not sender.run):
+                break
+            if not channel.call(send_last, left_s) or not self._done:
+                time.sleep(pace.POLL_S)
+        if not own.status.failed:
+            self._check_lead_is_there()
+        self.close(began + pace.END_WAIT_S, own.status.failed)
+
+    def close(self, deadline: float, failed: bool) -> None:
+        self._sender.leave()
+        self._channel.close(deadline)
+        if self._disk:
+            self._disk.close(deadline)
+
+    def _check_lead_is_there(self) -> None:
+        if not (self._said_missing or self._sender.run or self._channel.lost or self._channel.stuck_s > 1):
+            self._said_missing = True
+            if finding := grade(MissingRanks.name, missing([0], self._job.world_size), {}):
+                say(finding)
+
+    def _why_alone(self, status: Status, now: float) -> tuple[str, bool] | None:
+        """What became of rank 0, and whether that makes it the culprit; None while it can speak itself."""
+        sender = self._sender
+        if sender.lead_ended == FAILED:
+            return "rank 0 has stopped with an exception", True
+        if sender.lead_ended:
+            return "rank 0 has finished training: it had fewer batches", status.collective is not None
+        if self._channel.lost or self._channel.stuck_s > self._silent_after_s:
+            # torchrun's agent hosts the store; without it rank 0 does. Mere silence may be this host's link.
+            hosted_by_lead = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+            return (
+                "rank 0 or the job's store is dead, frozen or out of reach",
+                self._channel.lost and hosted_by_lead,
+            )
+        if sender.taken_at is None:
+            return "nothing has been heard from rank 0", False
+        if now - sender.taken_at > self._silent_after_s:
+            return "rank 0 has stopped answering: it is dead or frozen", True
+        return None
+
+    def _write_hang_file(self) -> None:
+        folder = self._options.output_dir / Path(self._sender.run or self._name).name
+        rank = self._job.rank
+        content = to_json(
+            {"format": FORMAT, "rank": rank, "host": self._host, "findings": self._hangs.findings}
+        )
+
+        def job() -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            replace_file(folder / f"hang-rank-{rank}.json", content)
+
+        if self._disk is None:
+            self._disk = Worker(
+                "folder", lambda error: self._faults.warn(f"cannot write its hang file in {folder}", error)
+            )
+        if self._disk.backlog < 2:
+            self._disk.submit(job)

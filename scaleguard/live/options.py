@@ -1,0 +1,206 @@
+"""The options of both integrations: their defaults, their variables, and what counts as a valid value."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+from ..errors import ScaleGuardError
+from ..records.report import SEVERITIES
+
+SWITCH = "SCALEGUARD"
+YES, NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+SINK_NAMES = ("tensorboard", "clearml")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    output_dir: Path = Path("scaleguard_logs")
+    hang_timeout: float = 120.0  # well under NCCL's ten minutes, even once stretched
+    batch_size: int | Callable[[Any], int] | None = None
+    warmup_steps: int = 5
+    sinks: tuple[Any, ...] | None = None  # names and Sinks; None takes whichever trackers are there
+    summary: bool = True
+    ignore: tuple[str, ...] = ()
+    thresholds: tuple[tuple[str, float], ...] = ()
+    rules: tuple[Any, ...] = ()
+    baseline: str | None = None
+    max_disk_mb: float = 256.0
+    store: Any = None
+
+
+def switched(environ: Mapping[str, str] = os.environ) -> bool | None:
+    """Whether SCALEGUARD turns ScaleGuard on or off; None where it says neither."""
+    value = environ.get(SWITCH, "").strip().lower()
+    return True if value in YES else False if value in NO else None
+
+
+def read_options(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Options:
+    """Arguments that are None come from SCALEGUARD_<OPTION>, or else keep their default."""
+    values = {}
+    for name, (check, parse) in _OPTIONS.items():
+        variable = f"{SWITCH}_{name.upper()}"
+        value, text = given.get(name), environ.get(variable, "").strip()
+        try:
+            if value is not None:
+                values[name] = check(value)
+            elif text and parse:
+                values[name] = check(_parsed(parse, text))
+        except _Wrong as wrong:
+            quoted = f"{name}={value!r}" if value is not None else f"{variable}={text!r}"
+            raise ScaleGuardError(f"{quoted}: {wrong}") from None
+    values["output_dir"] = Path(os.path.abspath(values.get("output_dir", Options.output_dir)))
+    options = Options(**values)
+    if options.ignore or options.thresholds or options.rules:
+        _check_rule_names(options)
+    return options
+
+
+class _Wrong(Exception):
+    """What a value should have been."""
+
+
+def _parsed(parse: Callable[[str], Any], text: str) -> Any:
+    try:
+        return parse(text)
+    except ValueError:
+        return text  # the check then says what is wanted
+
+
+def _folder(value: Any) -> Path:
+    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(path, str) or not path or "\0" in path or "://" in path:
+        raise _Wrong("must be the path of a local folder")
+    return Path(os.path.expanduser(path))
+
+
+def _positive(unit: str) -> Callable[[Any], float]:
+    def check(value: Any) -> float:
+        if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
+            raise _Wrong(f"must be a positive number of {unit}")
+        return min(float(value), 1e9)
+
+    return check
+
+
+def _whole(value: Any, least: int, otherwise: str = "") -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < 2**31:
+        raise _Wrong(f"must be a whole number from {least} up{otherwise}")
+    return int(value)
+
+
+def _batch_size(value: Any) -> Any:
+    return value if callable(value) else _whole(value, 1, ", or a function from a batch to its samples")
+
+
+def _flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise _Wrong("must be True or False")
+    return value
+
+
+def _several(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
+
+
+def _sinks(value: Any) -> tuple[Any, ...]:
+    sinks: list[Any] = []
+    for sink in _several(value):
+        if not (sink in SINK_NAMES if isinstance(sink, str) else _is_sink(sink)):
+            raise _Wrong(f"must list {', '.join(map(repr, SINK_NAMES))} or instances of scaleguard.Sink")
+        if sink not in sinks:
+            sinks.append(sink)
+    return tuple(sinks)
+
+
+def _is_sink(value: Any) -> bool:
+    from ..present.update import Sink
+
+    return isinstance(value, Sink)
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    names = _several(value)
+    if not all(isinstance(name, str) for name in names):
+        raise _Wrong("must list the names of rules")
+    return names
+
+
+def _thresholds(value: Any) -> tuple[tuple[str, float], ...]:
+    example = "such as {'warning': 0.2, 'straggler.critical': 0.5}"
+    if not isinstance(value, Mapping) or any(str(key).rpartition(".")[2] not in SEVERITIES for key in value):
+        raise _Wrong(f"must map a severity, or a rule and a severity, to a share of wall time, {example}")
+    for share in value.values():
+        if (
+            isinstance(share, bool)
+            or not isinstance(share, Real)
+            or math.isnan(share)
+            or not 0 < float(share) <= 1
+        ):
+            raise _Wrong(f"shares lie above 0 and up to 1, {example}")
+    return tuple((key, float(share)) for key, share in value.items())
+
+
+def _rules(value: Any) -> tuple[Any, ...]:
+    from ..diagnose.rule import Rule
+
+    rules = _several(value)
+    if not all(isinstance(rule, Rule) and isinstance(getattr(rule, "name", None), str) for rule in rules):
+        raise _Wrong("must list instances of scaleguard.Rule, each with a name")
+    return rules
+
+
+def _baseline(value: Any) -> str:
+    path = _folder(value)
+    return os.path.abspath(path) if os.path.exists(path) else str(path)
+
+
+def _store(value: Any) -> Any:
+    address = re.fullmatch(r".+:(\d{1,5})", value) if isinstance(value, str) else None
+    if not (hasattr(value, "compare_set") or (address and 0 < int(address[1]) < 2**16)):
+        raise _Wrong("must be a torch.distributed.Store, or 'host:port' for one that rank 0 opens")
+    return value
+
+
+def _words(text: str) -> list[str]:
+    return [] if text.lower() == "none" else text.replace(",", " ").split()
+
+
+def _yes_or_no(text: str) -> Any:
+    return text.lower() in YES if text.lower() in YES + NO else text
+
+
+# Each option's check, and how its variable is read where it has one.
+_OPTIONS: dict[str, tuple[Callable[[Any], Any], Callable[[str], Any] | None]] = {
+    "output_dir": (_folder, str),
+    "hang_timeout": (_positive("seconds"), float),
+    "batch_size": (_batch_size, int),
+    "warmup_steps": (lambda value: _whole(value, 0), int),
+    "sinks": (_sinks, _words),
+    "summary": (_flag, _yes_or_no),
+    "ignore": (_names, _words),
+    "thresholds": (_thresholds, None),
+    "rules": (_rules, None),
+    "baseline": (_baseline, str),
+    "max_disk_mb": (_positive("megabytes"), float),
+    "store": (_store, str),
+}
+
+
+def _check_rule_names(options: Options) -> None:
+    from ..diagnose.catalogue import built_in_rules, no_such_rule
+
+    known = set(built_in_rules())
+    for rule in options.rules:
+        if rule.name in known:
+            raise ScaleGuardError(f"rules: the name {rule.name!r} is taken")
+        known.add(rule.name)
+    named = [("ignore", name) for name in options.ignore]
+    named += [("thresholds", key.rpartition(".")[0]) for key, _ in options.thresholds if "." in key]
+    for option, name in named:
+        if name not in known:
+            raise ScaleGuardError(f"{option}: {no_such_rule(name)}")

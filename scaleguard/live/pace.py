@@ -1,0 +1,24 @@
+"""How often the background threads run, and how long they wait."""
+
+# Ticks start this short and grow with the run's age, so that early mistakes are said early.
+MIN_TICK_S, MAX_TICK_S = 0.1, 2.0
+AGE_PER_TICK = 8
+# While a run ends, the ranks look for each other this often.
+POLL_S = 0.005
+# A rank that has not been heard of this long after the first step does not run ScaleGuard.
+ABSENT_AFTER_S = 15.0
+# At the end of the run, the wait for such a rank, for the ranks that do run it, and for everything.
+END_WAIT_FOR_ABSENT_S, END_WAIT_FOR_RANKS_S, END_WAIT_S = 2.0, 3.0, 4.7
+
+
+def longest_tick_s(hang_timeout_s: float) -> float:
+    return min(MAX_TICK_S, max(hang_timeout_s / 5, MIN_TICK_S))
+
+
+def tick_s(age_s: float, hang_timeout_s: float) -> float:
+    return min(max(age_s / AGE_PER_TICK, MIN_TICK_S), longest_tick_s(hang_timeout_s))
+
+
+def silent_after_s(hang_timeout_s: float) -> float:
+    """A rank that misses this many seconds of ticks has stopped answering."""
+    return max(5 * longest_tick_s(hang_timeout_s), 2.0)

@@ -1,0 +1,96 @@
+"""Real jobs under both trainers: planted delays come back in the right phase, on the right rank."""
+
+from dataclasses import replace
+
+import pytest
+
+from scaleguard import read_report
+from tests.support.jobs import TRAINERS, Delay, Job, run_job
+
+both_trainers = pytest.mark.parametrize("trainer", TRAINERS)
+EVERY_STEP = ("data", "to_device", "forward", "backward", "optimizer", "callbacks", "other")
+
+
+def lead_ms(report, phase, rank):
+    return report.ranks[rank].phases_ms[phase] - report.ranks[1 - rank].phases_ms[phase]
+
+
+def blame(finding):
+    return finding.rule, finding.ranks, finding.phase
+
+
+@both_trainers
+@pytest.mark.parametrize("phase", [*EVERY_STEP, "validation", "checkpoint"])
+def test_a_planted_delay_is_recovered_and_blamed(trainer, phase, tmp_path):
+    rank = len(phase) % 2
+    result = run_job(Job(trainer, steps=22, delays=(Delay(phase, 40, ranks=(rank,)),)), tmp_path)
+    report = result.report
+    assert blame(report.findings[0]) == ("straggler", [rank], phase)
+    # Only rank 0 writes Lightning's checkpoints, which takes it a few milliseconds more.
+    extra_ms = 8 * (trainer == "lightning" and phase == "checkpoint")
+    assert 36 <= lead_ms(report, phase, rank) <= 44 + extra_ms
+    assert lead_ms(report, "wait", 1 - rank) == pytest.approx(40, abs=6 + extra_ms)
+    for measured, trained in zip(report.ranks, result.ranks, strict=True):
+        assert sum(measured.phases_ms.values()) == pytest.approx(trained.step_ms, rel=0.03)
+    assert not result.faults(0) and not result.faults(1)
+
+
+@both_trainers
+@pytest.mark.parametrize("first_collective", [{"batch_norm": True}, {"synced_bytes": 4}], ids=str)
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_wait_in_another_collective_is_not_the_victims_fault(trainer, first_collective, rank, tmp_path):
+    job = Job(trainer, steps=22, delays=(Delay("data", 40, ranks=(rank,)),), **first_collective)
+    report = run_job(job, tmp_path).report
+    assert blame(report.findings[0]) == ("straggler", [rank], "data")
+    assert abs(lead_ms(report, "forward", rank)) < 4
+    assert lead_ms(report, "wait", 1 - rank) == pytest.approx(40, abs=6)
+
+
+@both_trainers
+def test_a_slow_callback_is_named_once_while_the_job_runs(trainer, tmp_path):
+    result = run_job(Job(trainer, steps=50, delays=(Delay("callbacks", 40, ranks=(1,)),)), tmp_path)
+    name = "Planted.on_train_batch_end" if trainer == "lightning" else "planted_handler"
+    assert result.report.findings[0].evidence["callback"] == name
+    [said] = [record for record in result.said[0] if "[straggler]" in record.text]
+    assert name in said.text and said.at < result.ranks[0].ended_at
+    assert not result.said[1] and result.ranks[1].report is None
+    assert "Critical: straggler on rank 1" in result.output[0]
+    stored = read_report(tmp_path)
+    assert stored.findings == result.report.findings and stored.ranks == result.report.ranks
+
+
+@pytest.mark.parametrize("trainer", [*TRAINERS, "pytorch_lightning"])
+@pytest.mark.parametrize("world_size", [1, 2, 3])
+def test_a_healthy_job_is_called_healthy(trainer, world_size, tmp_path):
+    result = run_job(Job(trainer, world_size, steps=12, epochs=2, forward_ms=25, backward_ms=45), tmp_path)
+    report = result.report
+    assert report.healthy and not result.warnings()
+    assert (report.world_size, report.steps) == (world_size, 24)
+    assert report.samples_per_s == pytest.approx(1000 * 8 * world_size / result.ranks[0].step_ms, rel=0.03)
+    assert report.gradient_bytes == 4 * (17 * 32 + 33)
+
+
+@both_trainers
+def test_a_slow_link_is_communication_and_nobody_is_late(trainer, hosts_available, tmp_path):
+    report = run_job(Job(trainer, steps=14, gradient_bytes=2_000_000, rates=94e6), tmp_path).report
+    assert [blame(f) for f in report.findings if f.severity != "info"] == [
+        ("communication-bound", [], "comm")
+    ]
+    assert report.bandwidth_bits_per_s == pytest.approx(94e6, rel=0.2)
+    assert [rank.host for rank in report.ranks] == ["node0", "node1"]
+
+
+@both_trainers
+def test_ranks_that_take_turns_are_not_a_slow_network(trainer, tmp_path):
+    report = run_job(Job(trainer, delays=(Delay("forward", 40, in_turn=True),)), tmp_path).report
+    assert blame(report.findings[0]) == ("uneven-load", [], "forward")
+    for rank in report.ranks:
+        assert rank.phases_ms["wait"] == pytest.approx(20, abs=5) and rank.phases_ms["comm"] < 10
+
+
+@both_trainers
+def test_accumulation_finds_the_straggler_whose_wait_comes_steps_later(trainer, tmp_path):
+    job = Job(trainer, steps=40, accumulate=4, forward_ms=5, backward_ms=10)
+    result = run_job(replace(job, delays=(Delay("forward", 20, ranks=(1,)),)), tmp_path)
+    assert result.report.steps == 40
+    assert [blame(finding) for finding in result.serious] == [("straggler", [1], "forward")]

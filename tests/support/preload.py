@@ -1,0 +1,14 @@
+"""What the fork server imports once, so that the ranks need not."""
+
+import contextlib
+import gc
+import importlib
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"
+for name in ("torch._dynamo", "lightning.pytorch", "pytorch_lightning", "ignite.engine", "ignite.handlers"):
+    with contextlib.suppress(ImportError):
+        importlib.import_module(name)
+importlib.import_module("scaleguard.live.session")
+# Or the first full collection in each rank would copy every page of those imports.
+gc.freeze()
