@@ -88,8 +88,8 @@ class Run:
         share = np.zeros(self.world_size)
         for rank, counters in self.meta.counters.items():
             if counters.seconds > 0:
-                share[rank] = counters.run_queue_s / counters.seconds
-        return np.clip(share, 0, 1)
+                share[rank] = min(max(counters.run_queue_s / counters.seconds, 0), 1)
+        return share
 
     @cached_property
     def work(self) -> Work:

@@ -41,10 +41,10 @@ class RoundSample:
         if block.first_step != self._next_step:
             self._whole = False
         self._next_step = int(steps[-1]) + 1
-        met = has(rows, Flag.MET).all(axis=1) & has(rows, Flag.SPLIT).all(axis=1)
+        met = np.asarray((has(rows, Flag.MET) & has(rows, Flag.SPLIT)).all(axis=1))
         last_meeting = np.maximum.accumulate(np.where(met, steps, self._last_meeting))
         self._last_meeting = int(last_meeting[-1])
-        complete = block.present.all(axis=1)
+        complete = np.asarray(block.present.all(axis=1))
         ends = np.flatnonzero(met | (steps - last_meeting >= MAX_ROUND_STEPS) | ~complete)
 
         # Each step has two slots, before and after its meeting. Rounds are sums over runs of slots.
@@ -127,4 +127,4 @@ def _uniform(steps: Array) -> Array:
     bits = (steps.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
-    return ((bits >> np.uint64(11)) + 1.0) / 2.0**53  # type: ignore[no-any-return]
+    return ((bits >> np.uint64(11)) + 1.0) / 2.0**53

@@ -21,7 +21,7 @@ def split_points(points: Array) -> tuple[Array, Array]:
     collective[order] = np.repeat(np.arange(len(starts)), counts)
 
     def over_members(reduce: np.ufunc, field: str) -> Array:
-        return reduce.reduceat(points[field][order], starts)[collective]  # type: ignore[no-any-return]
+        return reduce.reduceat(points[field][order], starts)[collective]
 
     shape, ms = points["shape"], points["ms"]
     matched = (counts[collective] == points["members"]) & (shape != Shape.PAIR)

@@ -47,7 +47,7 @@ class Totals:
 
     def per_step(self, sums: Array) -> Array:
         """`sums` divided by each rank's steps."""
-        return (sums.T / np.maximum(self.steps, 1)).T  # type: ignore[no-any-return]
+        return (sums.T / np.maximum(self.steps, 1)).T
 
     def add(self, block: Block) -> None:
         rows, weight = block.rows, block.weight

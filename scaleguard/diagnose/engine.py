@@ -63,7 +63,7 @@ def find_causes(run: Run, failed: Failed, own_rules: Sequence[Rule] = ()) -> lis
 
 def _listed(result: Iterable[Finding | Cause] | Finding | None) -> list[Finding | Cause]:
     """A user's `check` may return one finding, or nothing, where it was meant to yield."""
-    found = [result] if isinstance(result, Finding) else list(result or ())
+    found: list[Finding | Cause] = [result] if isinstance(result, Finding) else list(result or ())
     for item in found:
         if not isinstance(item, Finding | Cause):
             raise TypeError(f"check() must yield Finding objects, not {type(item).__name__}")

@@ -13,6 +13,8 @@ from ..records.steps import Array
 BUSY_GPU, HIGH_SYNC = 0.8, 0.2
 # For about this long, a shared machine can run everything this much slower with nothing wrong.
 DRIFT_MS, MAX_DRIFT = 30_000, 1.8
+# A phase with less of the step than this is too noisy to say how fast the machine is.
+TELLING_SHARE = 0.1
 
 
 def slowest_span(run: Run, ranks: Sequence[int], peers: Sequence[int] = ()) -> tuple[str, float] | None:
@@ -41,7 +43,8 @@ def could_be_drift(before: Array, after: Array) -> bool:
     """Whether a step grew, from the means by phase `before` to those `after`, as it does when a shared
     machine gets busier: moderately, and in forward and backward alike."""
     ratio = after.sum() / before.sum()
-    alike = after[[FORWARD, BACKWARD]] > before[[FORWARD, BACKWARD]] * (1 + (ratio - 1) / 2)
+    old, new = before[[FORWARD, BACKWARD]], after[[FORWARD, BACKWARD]]
+    alike = (new > old * (1 + (ratio - 1) / 2)) & (old >= TELLING_SHARE * before.sum())
     return bool(ratio < MAX_DRIFT and alike.all())
 
 
@@ -52,7 +55,7 @@ def main_phase(run: Run, removed: Array) -> int:
 
 def main_ranks(per_rank: Array) -> list[int]:
     """The ranks that hold a real part of `per_rank`: at least a third of what the worst one does."""
-    return np.flatnonzero(per_rank >= per_rank.max() / 3).tolist()  # type: ignore[no-any-return]
+    return np.flatnonzero(per_rank >= per_rank.max() / 3).tolist()
 
 
 def mask(run: Run, ranks: Sequence[int]) -> Array:

@@ -12,10 +12,21 @@ from ..records.report import Finding
 MAX_STACKS = 8
 
 
-def explain_hang(statuses: Mapping[int, Status], silent: Sequence[int], hosts: Mapping[int, str]) -> Finding:
-    """`statuses` holds the ranks that still answer; `silent` are those that did and no longer do."""
-    live = {rank: status for rank, status in sorted(statuses.items()) if not status.finished}
-    finished = [rank for rank, status in statuses.items() if status.finished]
+def explain_hang(
+    statuses: Mapping[int, Status],
+    silent: Sequence[int],
+    hosts: Mapping[int, str],
+    absent: Sequence[int] = (),
+) -> Finding:
+    """`statuses` holds the ranks that still answer, and those that failed.
+
+    `silent` are the ranks that answered once and no longer do. `absent` are those that never did.
+    """
+    live = {
+        rank: status for rank, status in sorted(statuses.items()) if not status.finished and not status.failed
+    }
+    finished = [rank for rank, status in statuses.items() if status.finished and not status.failed]
+    failed = sorted(rank for rank, status in statuses.items() if status.failed)
     waiting = _waiting(live)
     elsewhere = [rank for rank in live if rank not in waiting]
 
@@ -25,7 +36,14 @@ def explain_hang(statuses: Mapping[int, Status], silent: Sequence[int], hosts: M
 
     culprits: Sequence[int] = []
     phase = None
-    if silent:
+    if failed:
+        kind, culprits = "silent", sorted({*failed, *silent})
+        cause = f"{named(failed)} left training with an exception, and the others were not told."
+        fix = (
+            "Read that rank's traceback, and let the exception end its process so that the launcher stops "
+            "the job."
+        )
+    elif silent:
         kind, culprits = "silent", silent
         cause = f"{named(silent)} stopped answering: dead, frozen, or in native code that holds the GIL."
         fix = (
@@ -48,13 +66,17 @@ def explain_hang(statuses: Mapping[int, Status], silent: Sequence[int], hosts: M
             f"{place}."
         )
         fix = "Start from the innermost frames of that rank's stack."
+    elif absent and (elsewhere or len(_grouped(live, _collective)) <= 1):
+        kind = "unseen-ranks"
+        cause = "The cause may lie with a rank that cannot be seen."
+        fix = "Add the callback or attach the handler on every rank. For now, `py-spy dump` shows the others."
     elif elsewhere:
         kind, phase = "stuck-everywhere", live[elsewhere[0]].phase
         cause = "No rank is seen waiting in a collective."
         if len(live) == 1:
             cause = f"The process is stuck in its own {'loader' if phase == 'data' else 'code'}."
         fix = "Start from the stacks. On GPUs, a kernel or a collective that never ends looks like this too."
-    elif len(groups := _grouped(live, lambda status: (status.collective, status.group, status.enqueued))) > 1:
+    elif len(groups := _grouped(live, _collective)) > 1:
         kind = "different-collectives"
         # With a clear majority, the few that went elsewhere are the ones to look at.
         if 2 * len(groups[0]) > len(live):
@@ -68,6 +90,8 @@ def explain_hang(statuses: Mapping[int, Status], silent: Sequence[int], hosts: M
         kind, phase = "same-collective", "comm"
         cause = "All ranks are in the same collective, which points at the network."
         fix = "Check the links between the hosts (`scaleguard probe`), firewalls, and NCCL_DEBUG=INFO."
+    if absent:
+        cause += f" ScaleGuard does not run on {wording.ranks(absent)}."
     idle_s = min((status.idle_s for status in live.values()), default=0)
     places = [_place(ranks, live[ranks[0]], ranks[0] in waiting) for ranks in _grouped(live, _position)]
     return Finding(
@@ -83,6 +107,8 @@ def explain_hang(statuses: Mapping[int, Status], silent: Sequence[int], hosts: M
             "elsewhere": elsewhere,
             "silent": list(silent),
             "finished": finished,
+            "failed": failed,
+            "absent": list(absent),
             "positions": [
                 {"ranks": ranks, "step": s.step, "phase": s.phase, "collective": s.collective}
                 for ranks in _grouped(live, _position)
@@ -123,6 +149,10 @@ def resumed(hang: Finding, after_s: float) -> Finding:
 
 def _position(status: Status) -> Hashable:
     return status.step, status.phase, status.collective
+
+
+def _collective(status: Status) -> Hashable:
+    return status.collective, status.group, status.enqueued
 
 
 def _grouped(statuses: Mapping[int, Status], key: Callable[[Status], Hashable]) -> list[list[int]]:

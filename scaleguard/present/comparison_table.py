@@ -5,7 +5,7 @@ from rich.console import Console
 from ..diagnose.report import headline
 from ..records import wording
 from ..scaling.compare import Comparison
-from .terminal import STYLES, new_table, plain
+from .terminal import STYLES, new_table, plain, say
 
 SCALING = {
     "weak": "Weak scaling: the batch per rank is the same, so the global batch grows with the ranks.",
@@ -21,10 +21,10 @@ VISIBLE_LOSS = 0.005
 def print_comparison(console: Console, comparison: Comparison) -> None:
     runs = comparison.runs
     numbers = [f"run {number}" for number in range(1, len(runs) + 1)]
-    console.print(plain(f"ScaleGuard: {comparison.verdict}", "bold"))
-    console.print(plain(SCALING[comparison.scaling]))
+    say(console, f"ScaleGuard: {comparison.verdict}", "bold")
+    say(console, SCALING[comparison.scaling])
     for warning in comparison.warnings:
-        console.print(plain(f"Warning: {warning}", STYLES["warning"]))
+        say(console, f"Warning: {warning}", STYLES["warning"])
 
     table = new_table(
         f"Against run {comparison.reference + 1}",
@@ -69,4 +69,4 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
     lines += map(plain, comparison.notes)
     lines += (plain(f"Failed: {failure}", STYLES["critical"]) for failure in comparison.failures)
     if lines:
-        console.print("", *lines, sep="\n")
+        console.print("", *lines, sep="\n", soft_wrap=not console.is_terminal)

@@ -1,9 +1,10 @@
 """The report as the terminal shows it: verdict first, then findings, then phases by rank."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO
 
+import msgspec
 from rich import box
 from rich.console import Console
 from rich.padding import Padding
@@ -39,18 +40,28 @@ def plain(text: str, style: str = "") -> Text:
     return Text(wording.printable(text), style)
 
 
+def say(console: Console, text: str, style: str = "", indent: int = 0) -> None:
+    """Print a paragraph: wrapped on a terminal, and as one line in a log, where it is searched for."""
+    if console.is_terminal:
+        console.print(Padding.indent(plain(text, style), indent) if indent else plain(text, style))
+    else:
+        console.print(plain(" " * indent + text, style), soft_wrap=True)
+
+
 def print_findings(console: Console, findings: Sequence[Finding]) -> None:
     for finding in findings:
         console.print()
-        console.print(plain(f"[{finding.severity}] {headline(finding)}", STYLES[finding.severity]))
-        console.print(Padding.indent(plain(finding.message), 2))
-        console.print(Padding.indent(plain(f"Fix: {finding.fix}"), 2))
+        say(console, f"[{finding.severity}] {headline(finding)}", STYLES[finding.severity])
+        say(console, finding.message, indent=2)
+        say(console, f"Fix: {finding.fix}", indent=2)
+        for line in _stack_lines(finding):
+            say(console, line, indent=2)
 
 
 def print_report(console: Console, report: Report, extra_lines: Sequence[str] = ()) -> None:
     style = {True: "bold green", False: "bold red", None: "bold"}[report.healthy]
-    console.print(plain(f"ScaleGuard: {report.verdict}", style))
-    console.print(plain(figures_line(report)))
+    say(console, f"ScaleGuard: {report.verdict}", style)
+    say(console, figures_line(report))
     print_findings(console, report.findings)
     if report.step_ms is not None:
         console.print()
@@ -60,7 +71,7 @@ def print_report(console: Console, report: Report, extra_lines: Sequence[str] = 
         reasons.setdefault(why, []).append(name)
     unmeasured = [f"Not measured: {wording.listed(names)}: {why}." for why, names in reasons.items()]
     for line in [*unmeasured, *report.notes, *extra_lines]:
-        console.print(plain(line))
+        say(console, line)
     if report.run_dir:
         console.print(plain(f"Run folder: {report.run_dir}"), soft_wrap=True)
 
@@ -84,12 +95,26 @@ def figures_line(report: Report) -> str:
 
 def finding_text(finding: Finding) -> str:
     """One finding for a log, with the stacks of a hang below it."""
-    lines = [f"ScaleGuard {finding.severity} [{finding.rule}] {finding.message} Fix: {finding.fix}"]
-    if finding.rule == "hang" and finding.severity != "info":
-        for stack in finding.evidence.get("stacks", []):
-            lines.append(f"Stack of {wording.ranks(stack['ranks'])}, innermost last:")
-            lines += [f"  {frame}" for frame in stack["frames"]]
-    return wording.printable("\n".join(lines))
+    opening = f"ScaleGuard {finding.severity} [{finding.rule}] {finding.message} Fix: {finding.fix}"
+    return wording.printable("\n".join([opening, *_stack_lines(finding)]))
+
+
+class _Stack(msgspec.Struct):
+    ranks: list[int]
+    frames: list[str]
+
+
+def _stack_lines(finding: Finding) -> Iterator[str]:
+    if finding.rule != "hang" or finding.severity == "info":
+        return
+    try:
+        stacks = msgspec.convert(finding.evidence.get("stacks", []), list[_Stack])
+    except msgspec.ValidationError:  # evidence is free-form, and may come from an edited file
+        return
+    for stack in stacks:
+        if stack.frames:
+            yield f"Stack of {wording.ranks(stack.ranks)}, innermost last:"
+            yield from (f"  {frame}" for frame in stack.frames)
 
 
 def _phase_table(console: Console, report: Report) -> Table:

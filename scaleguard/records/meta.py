@@ -34,7 +34,8 @@ class RunMeta(Struct, frozen=True, kw_only=True):
     world_size: Annotated[int, Meta(ge=1, le=MAX_WORLD_SIZE)]
     started: str = ""  # ISO 8601, UTC
     script: str = ""  # the file name of the program that trained
-    state: str = "running"  # then "finished" or "failed"; a killed run stays "running"
+    # A killed run stays "running".
+    state: Annotated[str, Meta(pattern="^(running|finished|failed)$")] = "running"
     warmup_steps: Annotated[int, Meta(ge=0)] = DEFAULT_WARMUP_STEPS
     ignore: tuple[str, ...] = ()
     thresholds: dict[str, float] = field(default_factory=dict)

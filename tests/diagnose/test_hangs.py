@@ -57,6 +57,18 @@ def test_dead_rank():
     assert kind_and_ranks(hang({}, silent=[2])) == ("silent", [2])
 
 
+def test_rank_that_raised():
+    finding = explain_hang({0: status(), 1: status(finished=True, failed=True)}, [1], HOSTS)
+    assert kind_and_ranks(finding) == ("silent", [1]) and "with an exception" in finding.message
+
+
+@pytest.mark.parametrize("collective", ["all_reduce", None])
+def test_ranks_that_cannot_be_seen_rule_out_any_guess(collective):
+    finding = explain_hang({0: status(collective=collective)}, [], HOSTS, absent=[1, 2, 3])
+    assert kind_and_ranks(finding) == ("unseen-ranks", [])
+    assert "ranks 1-3" in finding.message and "network" not in finding.message
+
+
 def test_all_in_one_collective_points_at_the_network():
     finding = hang({})
     assert kind_and_ranks(finding) == ("same-collective", []) and "network" in finding.message

@@ -148,6 +148,7 @@ def test_path_that_is_not_utf_8(tmp_path):
         (b'{"format": 1, "world_size": 1000000000}', "65536"),
         (b'{"format": 1, "world_size": 3}', "3 ranks"),
         (b'{"format": 1, "world_size": 2, "absent": [2]}', "rank 2"),
+        (b'{"format": 1, "world_size": 2, "state": "Finished"}', "state"),
         (b'{"format": 2, "world": {}}', "upgrade"),
         (b'{"format": 1, "world_size": 2, "script": "\xe9"}', "UTF-8"),
         (b'{"x": ' + b"[" * 100_000, "damaged"),

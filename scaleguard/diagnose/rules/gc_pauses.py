@@ -14,6 +14,8 @@ from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, culprits, timed, where
 
 # Fewer pauses than this on a rank say nothing about whether its peers have them too.
 MIN_PAUSES_TO_BLAME = 3
+# Shares of a pause that must be found again in the phases, whose times are noisy.
+MOST, NEARLY_ALL = 0.75, 0.9
 
 
 class GcPauses(Rule):
@@ -57,16 +59,16 @@ class GcPauses(Rule):
 def _by_phase(rounds: Rounds) -> Array:
     """The pauses as [round, rank, phase].
 
-    A round records one phase for them. Where that cannot hold them all, they fell into several, and are
+    A round records one phase for them. Where that does not account for them, they fell into several, and are
     looked for in the phases that took longer than they do at best.
     """
     pauses, noted = rounds.gc[..., None], rounds.gc_phase[..., None].astype(np.intp)
     own = rounds.phases * np.isin(np.arange(len(PHASES)), OWN)
     removed = np.zeros_like(rounds.phases)
     np.put_along_axis(removed, noted, pauses, axis=2)
-    scattered = np.take_along_axis(own, noted, axis=2) < 0.9 * pauses
-    if not scattered.any():
-        return removed
     steps = rounds.steps[:, None, None].astype(np.float32)
     longer = own - (own / steps).min(axis=0) * steps
-    return np.where(scattered, pauses * longer / np.maximum(longer.sum(axis=2, keepdims=True), 1e-9), removed)
+    in_all = longer.sum(axis=2, keepdims=True)
+    scattered = np.take_along_axis(own, noted, axis=2) < NEARLY_ALL * pauses
+    scattered |= (np.take_along_axis(longer, noted, axis=2) < MOST * pauses) & (in_all >= NEARLY_ALL * pauses)
+    return np.where(scattered, pauses * longer / np.maximum(in_all, 1e-9), removed)

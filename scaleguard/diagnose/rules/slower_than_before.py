@@ -39,7 +39,7 @@ class SlowerThanBefore(Rule):
     )
     false_alarms = (
         "A change to the code or the data that makes a step dearer and keeps the model's size. Use another "
-        "`output_dir` for it; after four more runs it is the usual pace anyway."
+        "`output_dir` for it; after five more runs it is the usual pace anyway."
     )
 
     def check(self, run: Run) -> Iterator[Cause]:
