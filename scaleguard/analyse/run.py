@@ -77,7 +77,8 @@ class Run:
 
     def ever(self, flag: int) -> Array:
         """In how many steps, warm-up included, each rank had `flag`."""
-        return self.warmup.count(flag) + self.totals.count(flag) * self.warmed_up
+        counts: Array = self.warmup.count(flag) + self.totals.count(flag) * self.warmed_up
+        return counts
 
     def sources(self, *purposes: int) -> dict[int, Source]:
         return {label: source for label, source in self.totals.sources.items() if source.purpose in purposes}

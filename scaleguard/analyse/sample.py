@@ -7,7 +7,7 @@ live analysis and a later one of the run folder agree.
 
 import numpy as np
 
-from ..records.phases import DATA, PHASES
+from ..records.phases import ASIDE, DATA, PHASES, WAIT
 from ..records.steps import Array, Block, Flag, has
 from .rounds import Rounds
 
@@ -87,6 +87,8 @@ class RoundSample:
     def rounds(self) -> Rounds:
         order = np.argsort(self._info["first_step"])
         info, values = self._info[order], self._values[order]
+        if len(info) and not self._threshold and self._whole:
+            self._add_last_pause(info, values)
         return Rounds(
             first_step=info["first_step"],
             steps=info["steps"],
@@ -101,6 +103,18 @@ class RoundSample:
             redundant_comm=values[..., _REDUNDANT],
             extra_comm=values[..., _EXTRA],
         )
+
+    def _add_last_pause(self, info: Array, values: Array) -> None:
+        """Add a checkpoint or validation after the last meeting to the last round, as if it were waited for.
+
+        Epochs end in those, so a short run would otherwise lose a large part of them.
+        """
+        usual = np.sort(values[..., ASIDE] / info["steps"][:, None, None], axis=0)[(len(info) - 1) // 2]
+        pause = np.maximum(self._open[:, ASIDE] - usual * (self._open_steps + 1), 0)
+        own = pause.sum(axis=1)
+        values[-1][:, ASIDE] += pause
+        values[-1, :, WAIT] += own.max() - own
+        info["wall"][-1] += own.max()
 
 
 def _channels(rows: Array, met: Array) -> tuple[Array, Array]:

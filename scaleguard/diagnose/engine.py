@@ -11,7 +11,7 @@ import numpy as np
 from ..analyse.run import Run
 from ..records.report import SEVERITIES, Finding, Severity
 from .catalogue import built_in_rules
-from .rule import Cause, Rule, Stage
+from .rule import COST_DIGITS, Cause, Rule, Stage
 
 THRESHOLDS: dict[Severity, float] = {"info": 0.05, "warning": 0.10, "critical": 0.30}
 
@@ -103,7 +103,7 @@ def grade(rule: str, cause: Cause | Finding, thresholds: Mapping[str, float]) ->
         severity=SEVERITIES[level],
         ranks=sorted(map(int, cause.ranks)),
         phase=cause.phase,
-        cost=None if cost is None else round(cost, 4),
+        cost=None if cost is None else round(cost, COST_DIGITS),
         message=cause.message,
         evidence=_rounded(cause.evidence),
         fix=cause.fix,

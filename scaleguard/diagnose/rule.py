@@ -19,6 +19,8 @@ MIN_ROUNDS = 4
 FLOOR_MS = 1.0
 # A busy machine stalls any rank in any phase. More stalls than this in one place are not its doing.
 HICCUPS_IN_ONE_PLACE = 2
+# Costs are stored to a hundredth of a percent.
+COST_DIGITS = 4
 
 
 class Stage(IntEnum):
@@ -101,4 +103,4 @@ def where(run: Run, ranks: Sequence[int]) -> str:
 
 
 def costs(cost: float) -> str:
-    return f"That costs {wording.percent(cost)} of this run."
+    return f"That costs {wording.percent(round(cost, COST_DIGITS))} of this run."

@@ -79,6 +79,11 @@ def test_one_stall_blames_nobody_and_is_still_accounted_for():
     assert "in backward on rank 1, near step 31" in report.notes[0]
 
 
+def test_progress_bar_beside_tiny_steps_is_no_warning():
+    job = Job(2, phases_ms={"forward": 2, "backward": 3, "optimizer": 1}, comm_ms=0.1)
+    assert job.add("callbacks", 1.5, [0], name="ProgressBar").report().healthy
+
+
 def test_slow_first_step_is_warm_up():
     assert rules(Job().add("forward", 9000, [1], [0])) == []
 
@@ -154,6 +159,12 @@ def test_tiny_model_is_bound_by_latency():
     assert only(Job(comm_ms=9, gradient_bytes=4000), "communication-bound", phase="comm").evidence["limit"] == "latency"
 
 
+@pytest.mark.parametrize(("ranks_per_host", "forward_ms", "healthy"), [(2, 15, True), (1, 15, False), (2, 1, False)])
+def test_a_few_milliseconds_over_loopback_are_only_information(ranks_per_host, forward_ms, healthy):
+    phases_ms = {"forward": forward_ms, "backward": 1, "optimizer": 1}
+    assert Job(2, comm_ms=3.5, ranks_per_host=ranks_per_host, phases_ms=phases_ms).report().healthy is healthy
+
+
 def test_a_few_stalled_reductions_are_no_warning():
     job = Job()
     job.comm_ms[[20, 40]] += 400
@@ -221,6 +232,15 @@ def test_short_or_single_collections_are_no_warning():
 def test_rare_work_on_rank_0_is_a_slow_callback(phase):
     job = Job(steps=100).add(phase, 400, [0], slice(9, -1, 15), name="Logger" * (phase == "callbacks"))
     assert only(job, "slow-callback", [0], phase).cost == gain(job, Job(steps=100))
+
+
+def test_checkpoint_after_the_last_step_counts():
+    finding = only(Job(steps=45).add("checkpoint", 1000, [0], [24, 44]), "slow-callback", [0], "checkpoint")
+    assert (finding.severity, finding.cost) == ("critical", pytest.approx(0.5, abs=0.01))
+
+
+def test_one_checkpoint_at_the_end_is_no_warning():
+    assert Job().add("checkpoint", 2000, [0], [59]).report().healthy
 
 
 @pytest.mark.parametrize("name", ["Histogram", None])

@@ -10,7 +10,7 @@ from ...analyse.run import Run
 from ...records import wording
 from ...records.phases import COMM
 from ...records.steps import Purpose
-from ..evidence import busy_gpu_note
+from ..evidence import busy_gpu_note, is_wake_up_time
 from ..rule import Cause, Rule, Stage, costs, timed
 
 # The share of comm that the advice aims for.
@@ -32,7 +32,10 @@ class CommunicationBound(Rule):
         "Do more work per reduction (a larger batch or gradient accumulation; the finding says how much), "
         "send 16-bit gradients, or use a faster link."
     )
-    false_alarms = "On a CPU, ranks without a free core reduce slowly even over loopback."
+    false_alarms = (
+        "On a CPU, ranks without a free core reduce slowly even over loopback. So a few milliseconds "
+        "between the CPU ranks of one host are only information, up to 30% of the step."
+    )
 
     def check(self, run: Run) -> Iterator[Cause]:
         if run.world_size == 1 or not timed(run) or not run.communication_measured:
@@ -46,6 +49,9 @@ class CommunicationBound(Rule):
         shares = rounds.gain_ms(comm) / rounds.wall_ms
         sustained = float(np.sort(shares)[len(shares) // 2]) - float(run.run_queue_share.mean())
         comm_ms, moved = cost * rounds.step_ms, run.gradient_bytes or 0
+        calls = sum(source.calls for source in run.totals.sources.values()) / run.totals.job_steps
+        if is_wake_up_time(run, comm_ms, calls):
+            sustained = 0
         reduction_ms = run.exposed_reduction_ms or 0
         latency = moved < ALWAYS_LATENCY_BYTES or (moved < LATENCY_BYTES and reduction_ms < LATENCY_MS)
         own_ms = float(rounds.per_step(rounds.own).mean())
@@ -78,15 +84,14 @@ class CommunicationBound(Rule):
             sustained=sustained,
             message=f"Communication takes {wording.milliseconds(comm_ms)} of a "
             f"{wording.milliseconds(rounds.step_ms)} step, apart from any waiting for late ranks. "
-            f"{_why(run, moved, latency)} {costs(cost)}{busy_gpu_note(run)}",
+            f"{_why(run, moved, calls, latency)} {costs(cost)}{busy_gpu_note(run)}",
             evidence=evidence,
             fix=fix,
         )
 
 
-def _why(run: Run, moved: int, latency: bool) -> str:
+def _why(run: Run, moved: int, calls: float, latency: bool) -> str:
     if latency:
-        calls = sum(source.calls for source in run.totals.sources.values()) / run.totals.job_steps
         return (
             f"The gradients are only {wording.size(moved)}, so this is the latency of "
             f"{wording.count(max(round(calls), 1), 'collective')} a step, not bandwidth."

@@ -199,7 +199,7 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
         ranks=ranks,
         phase=PHASES[phase],
         cost=cost,
-        sustained=cost * steady,
+        sustained=cost * steady - FLOOR_MS / rounds.step_ms,
         message=message + busy_gpu_note(run),
         evidence=evidence,
         fix=fix,

@@ -55,7 +55,7 @@ class UnevenLoad(Rule):
             f"{wording.percent(top_share)} of steps. The last one is {wording.milliseconds(late_ms)} a step "
             f"behind its peers, mostly in {phase}. {costs(cost)}"
         )
-        sustained = rounds.price(removed, hiccups(rounds))
+        sustained = rounds.price(removed, hiccups(rounds)) - FLOOR_MS / rounds.step_ms
         if follows_input:
             message += f" Lateness follows input size (correlation {correlation:.2f})."
             fix = "Give the ranks equal work on each step: batch by length or token count, or pack sequences."

@@ -46,10 +46,9 @@ class UnshardedData(Rule):
         ranks = sorted({*duplicates.repeated_by_workers, *(rank for group in groups for rank in group)})
         parts = []
         if groups:
+            everyone = "Both ranks" if run.world_size == 2 else f"All {run.world_size:,} ranks"
             sharing = [rank for group in groups for rank in group]
-            subject = (
-                f"All {run.world_size} ranks" if len(sharing) == run.world_size else wording.ranks(sharing)
-            )
+            subject = everyone if len(sharing) == run.world_size else wording.ranks(sharing)
             seen = SEEN.get(duplicates.evidence, SEEN["batches"])
             sampler = f" (sampler: {loader.sampler})" if loader.sampler else ""
             parts.append(f"{wording.sentence(subject)} train on the same samples: {seen}{sampler}.")
