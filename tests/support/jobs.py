@@ -83,7 +83,7 @@ class Trained:
     """What one rank hands back."""
 
     report: Any
-    step_starts: list[float]  # by the job's own clock, and then the end of the last step
+    step_starts: list[float]  # by the job's own clock
     ended_at: float  # time.time() at the end of the last step
     returned_at: float
     weights: bytes

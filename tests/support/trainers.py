@@ -29,21 +29,21 @@ class Training:
         self.guarded = job.guarded is None or rank in job.guarded
         self.options = {"output_dir": output_dir, "sinks": [], **job.options}
         self.guard = None
-        self.starts, self.ended = [], (0.0, 0.0)
+        self.starts, self.ended_at = [], 0.0
 
     def step_begins(self):
         self.plan.step = len(self.starts)
         self.starts.append(time.perf_counter())
 
     def epoch_ends(self):
-        self.ended = time.perf_counter(), time.time()
+        self.ended_at = time.time()
 
     def run(self):
         self.fit()
         returned_at = time.time()
         weights = b"".join(p.detach().numpy().tobytes()[:4096] for p in self.network.parameters())
         report = self.guard.report if self.guard else None
-        return Trained(report, [*self.starts, self.ended[0]], self.ended[1], returned_at, weights)
+        return Trained(report, self.starts, self.ended_at, returned_at, weights)
 
 
 class IgniteTraining(Training):
