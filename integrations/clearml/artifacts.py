@@ -33,7 +33,7 @@ def upload_report(task: Any, update: Update, view: View) -> None:
         REPORT,
         update.report,
         serialization_function=msgspec.json.encode,
-        extension_name=".json",
+        extension_name=f".{_edition(update)}.json",
         delete_after_upload=True,
         preview=view.verdict,
     )
@@ -43,12 +43,18 @@ def upload_report(task: Any, update: Update, view: View) -> None:
         task.upload_artifact(PAGE, page, delete_after_upload=True, preview=view.verdict)
 
 
-def _staged(update: Update, stem: str, suffix: str) -> Path | None:
-    """Where a file waits until ClearML has sent and deleted it. None while the one before still waits.
+def _edition(update: Update) -> str:
+    """Part of a file's name on the server, where uploads during a run then replace each other.
 
-    ClearML stores it under this name, so uploads during the run replace each other on the server.
+    ClearML uploads in no fixed order, so a run's last files, and the next run's, need other names.
     """
+    name = Path(update.report.run_dir).name if update.report.run_dir else "run"
+    return name if update.final else f"{name}-so-far"
+
+
+def _staged(update: Update, stem: str, suffix: str) -> Path | None:
+    """Where a file waits until ClearML has sent and deleted it. None while the one before still waits."""
     if update.report.run_dir is None:
         return None
-    path = Path(update.report.run_dir) / f"scaleguard-{stem}{'' if update.final else '-so-far'}{suffix}"
+    path = Path(update.report.run_dir) / f"scaleguard-{stem}.{_edition(update)}{suffix}"
     return path if update.final or not path.exists() else None

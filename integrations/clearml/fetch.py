@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import fnmatch
 import importlib.util
+import json
 import re
 import shutil
 import sys
@@ -12,10 +13,12 @@ import threading
 import zipfile
 import zlib
 from concurrent.futures import Future, TimeoutError
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, Any
+from urllib.parse import unquote
 
 from scaleguard.errors import ScaleGuardError
+from scaleguard.storage.documents import MAX_JSON_BYTES
 from scaleguard.storage.writer import META_FILE, REPORT_FILE
 
 from .artifacts import RECORDS
@@ -61,12 +64,12 @@ def from_task(task_id: str, timeout_s: float = SERVER_TIMEOUT_S) -> Path:
 
 def from_session(session: Path) -> Path:
     """Unpack the run of an offline session's folder, wherever that has been copied to."""
-    archives = list(session.glob(f"data/**/artifacts/{RECORDS}/*.zip"))
-    if not archives:
-        raise ScaleGuardError(_no_records(f"the ClearML offline session {session}"))
-    return from_archive(
-        max(archives, key=lambda path: (path.stat().st_mtime, path.name)), session.resolve().name
-    )
+    try:
+        files = [str(path) for path in session.glob(f"data/**/{RECORDS}/*")]
+        archive = _latest_records((session / SESSION_FILE).read_bytes(), files, session)
+    except OSError as error:
+        raise ScaleGuardError(f"cannot read {session}: {error.strerror}") from None
+    return from_archive(Path(archive), session.resolve().name)
 
 
 def from_archive(archive: Path, name: str) -> Path:
@@ -75,15 +78,26 @@ def from_archive(archive: Path, name: str) -> Path:
         with zipfile.ZipFile(archive) as packed:
             if SESSION_FILE not in packed.namelist():
                 return _unpack(archive, name, str(archive))
-            inner = [
-                info for info in packed.infolist() if PurePosixPath(info.filename).match(f"{RECORDS}/*.zip")
-            ]
-            if not inner:
-                raise ScaleGuardError(_no_records(f"the ClearML offline session {archive}"))
-            with packed.open(max(inner, key=lambda info: (info.date_time, info.filename))) as records:
+            with packed.open(SESSION_FILE) as file:
+                inner = _latest_records(file.read(MAX_JSON_BYTES), packed.namelist(), archive)
+            with packed.open(inner) as records:
                 return _unpack(records, name, str(archive))
     except _BAD_ZIP as error:
         raise ScaleGuardError(f"cannot unpack {archive}: {error}") from None
+
+
+def _latest_records(task_json: bytes, files: list[str], session: Path) -> str:
+    """Which of `files` the task's artifact stands for. Its address is that of the machine it ran on."""
+    try:
+        artifacts = json.loads(task_json).get("execution", {}).get("artifacts") or []
+        uris = [artifact["uri"] for artifact in artifacts if artifact["key"] == RECORDS]
+        names = {Path(spelling).name for uri in uris for spelling in (uri, unquote(uri))}
+    except (ValueError, AttributeError, KeyError, TypeError, RecursionError) as error:
+        raise ScaleGuardError(f"{SESSION_FILE} in {session} is not a ClearML task: {error}") from None
+    for file in files:
+        if Path(file).name in names:
+            return file
+    raise ScaleGuardError(_no_records(f"the ClearML offline session {session}"))
 
 
 def _unpack(archive: Path | IO[bytes], name: str, source: str) -> Path:

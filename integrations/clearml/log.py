@@ -1,7 +1,7 @@
 """What one run reports to its task, and when."""
 
 import multiprocessing
-import textwrap
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,14 +15,16 @@ from scaleguard.records.report import Finding
 from .artifacts import upload_records, upload_report
 
 TITLE = "ScaleGuard"
-TAG_PREFIX = "scaleguard:"
+TAG_PREFIX, SINGLE_PREFIX = "scaleguard:", "scaleguard/"
 # ClearML spends far longer on a scalar than TensorBoard does, and shares rank 0's cores.
 SCALARS = {"growth": 0.5, "longest_s": 60.0}
 PLOTS = {"growth": 1.0, "shortest_s": 15.0, "longest_s": 300.0}
 # A job that is killed keeps the records of its last upload.
 RECORDS = {"growth": 1.0, "shortest_s": 300.0, "longest_s": 3600.0}
-# plotly's tables do not wrap text that holds an entity, and do not grow to fit.
-COLUMN_WIDTH, LINE_PX, ROW_PX, TABLE_MARGIN_PX = 60, 20, 14, 140
+# Long enough for an event to reach ClearML's pipe. A flush that finds one on its way sleeps for 0.1 s.
+HANDOVER_S = 0.01
+LINE_LENGTH, MAX_COLUMN_LENGTH = 110, 80  # in characters: of a table of usual width, and of one column
+LINE_PX, ROW_PX, TITLE_PX = 20, 12, 60
 
 # By task, the steps of this process's earlier runs. A second fit continues their charts.
 _earlier_steps: dict[str, int] = {}
@@ -37,28 +39,38 @@ class TaskLog:
         self._said: list[Finding] = []
 
     def write(self, update: Update, now: float) -> None:
+        if self._records is None:
+            self._start(update)
+            self._records = Backoff(**RECORDS)
+            self._records.due(now)
         _earlier_steps[self._task.id] = iteration = self._first_step + update.step
-        for name, value in self._scalars.take(update, now).items():
+        scalars = self._scalars.take(update, now)
+        for name, value in scalars.items():
             chart, series = name.split("/")
             self._logger.report_scalar(f"{TITLE} {chart}", series, value, iteration)
         self._said += update.new_findings
         news = update.final or bool(update.new_findings)
-        if not (news or update.run.warmed_up) or not self._plots.due(now, news):
-            return
-        view = run_view(update.run, update.report)
-        self._show(view)
-        for name, value in _single_values(update).items():
-            self._logger.report_single_value(f"scaleguard/{name}", value)
-        # What follows waits for the server, so it comes last.
-        if news:
-            self._tag(update)
-        if self._records is None:
-            self._records = Backoff(**RECORDS)
-            self._records.due(now)
-        hung = any(finding.rule == "hang" for finding in update.new_findings)
-        if self._records.due(now, update.final or hung):
-            upload_records(self._task, update)
-            upload_report(self._task, update, view)
+        if refresh := (news or update.run.warmed_up) and self._plots.due(now, news):
+            view = run_view(update.run, update.report)
+            self._show(view)
+            for name, value in _single_values(update).items():
+                self._logger.report_single_value(SINGLE_PREFIX + name, value)
+            # What follows waits for the server, so it comes last.
+            if news:
+                self._tag(update)
+            hung = any(finding.rule == "hang" for finding in update.new_findings)
+            if self._records.due(now, update.final or hung):
+                upload_records(self._task, update)
+                upload_report(self._task, update, view)
+        # Whoever reports the 100th unflushed event sleeps for 0.1 s. Ours must not make that the trainer.
+        if (scalars or refresh) and not update.final:
+            self._task.flush()
+
+    def _start(self, update: Update) -> None:
+        """ClearML's reporting process reads nothing before its first flush, and plots would fill its pipe."""
+        self._logger.report_single_value(f"{SINGLE_PREFIX}world_size", update.report.world_size)
+        time.sleep(HANDOVER_S)
+        self._task.flush()
 
     def close(self) -> None:
         # ClearML sends the rest as the main process exits. A worker process may end without that.
@@ -68,7 +80,7 @@ class TaskLog:
     def _show(self, view: View) -> None:
         """Always at iteration 0: ClearML replaces a plot of the same name and iteration."""
         figures = ", ".join(f"{value} {what}" for value, what in view.headlines)
-        self._table("verdict", "Verdict", [[view.verdict], [figures], *([note] for note in view.notes)], 2)
+        self._table("verdict", "Verdict", [[view.verdict], [figures], *([note] for note in view.notes)])
         findings = [
             [
                 f"{card.severity}: {card.headline}",
@@ -79,11 +91,11 @@ class TaskLog:
             for card in view.cards
         ]
         header = ["finding", "what happened", "fix", "evidence"]
-        self._table("findings", "Findings", [header, *(findings or [["none", "", "", ""]])], 0.7)
+        self._table("findings", "Findings", [header, *(findings or [["none", "", "", ""]])])
         for figure in view.figures:
             # ClearML puts the title in the layout, and needs room for it.
-            layout = figure.layout | {"margin": figure.layout["margin"] | {"t": 90}}
-            layout["height"] += 60
+            layout = figure.layout | {"margin": figure.layout["margin"] | {"t": TITLE_PX + 30}}
+            layout["height"] += TITLE_PX
             self._logger.report_plotly(
                 f"{TITLE} {figure.key}", figure.title, {"data": figure.data, "layout": layout}, 0
             )
@@ -91,13 +103,22 @@ class TaskLog:
             rows = [
                 [f"▶ {row[0]}", *row[1:]] if at in table.marked else row for at, row in enumerate(table.rows)
             ]
-            self._table(table.key, table.title, [table.header, *rows], 0.5)
+            self._table(table.key, table.title, [table.header, *rows])
 
-    def _table(self, key: str, title: str, rows: Sequence[Sequence[str]], widths: float) -> None:
-        lines = [[_lines(cell, int(widths * COLUMN_WIDTH)) for cell in row] for row in rows]
-        height = TABLE_MARGIN_PX + sum(ROW_PX + LINE_PX * max(map(len, row)) for row in lines)
-        cells = [["<br>".join(map(literal, cell)) for cell in row] for row in lines]
-        self._logger.report_table(f"{TITLE} {key}", title, 0, cells, extra_layout={"height": height})
+    def _table(self, key: str, title: str, rows: Sequence[Sequence[str]]) -> None:
+        """plotly's tables wrap their text, but neither size their columns to it nor grow to fit."""
+        widths = [min(max(map(len, column)), MAX_COLUMN_LENGTH) + 2 for column in zip(*rows, strict=True)]
+        room = [max(width * LINE_LENGTH // sum(widths), 1) for width in widths]
+        lines = sum(max(1 + len(cell) // fits for cell, fits in zip(row, room, strict=True)) for row in rows)
+        margin = {"l": 10, "r": 10, "t": TITLE_PX, "b": 10}
+        self._logger.report_table(
+            f"{TITLE} {key}",
+            title,
+            0,
+            [list(map(literal, row)) for row in rows],
+            extra_layout={"height": 2 * TITLE_PX + ROW_PX * len(rows) + LINE_PX * lines, "margin": margin},
+            extra_data={"columnwidth": widths},
+        )
 
     def _tag(self, update: Update) -> None:
         findings = update.report.findings if update.final else self._said
@@ -109,12 +130,6 @@ class TaskLog:
         tags += [TAG_PREFIX + rule for rule in dict.fromkeys(rules)]
         if set(tags) != set(before):
             self._task.set_tags(tags)
-
-
-def _lines(cell: str, width: int) -> list[str]:
-    if len(cell) <= width:
-        return [cell]
-    return textwrap.wrap(cell, width, break_long_words=False, break_on_hyphens=False) or [""]
 
 
 def _single_values(update: Update) -> dict[str, float]:

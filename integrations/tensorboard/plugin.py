@@ -1,6 +1,7 @@
 """The `scaleguard` tab's routes."""
 
 from collections.abc import Callable
+from os.path import splitdrive
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,6 @@ def _roots(context: Any) -> dict[Path, str]:
     named = {context.logdir: ""} if context.logdir else {}
     for part in filter(None, (getattr(context.flags, "logdir_spec", None) or "").split(",")):
         name, colon, path = part.partition(":")
-        has_name = colon and len(name) > 1 and "/" not in name and not path.startswith("//")
+        has_name = colon and "/" not in name and not path.startswith("//") and not splitdrive(part)[0]
         named[path if has_name else part] = name if has_name else ""
     return {Path(path).expanduser().resolve(): name for path, name in named.items() if "://" not in path}

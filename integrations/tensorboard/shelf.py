@@ -84,7 +84,9 @@ class Shelf:
             except msgspec.DecodeError:
                 continue
             if (folder := self._locate(run, origin)) not in folders:
-                entries[origin.name if run == "." else run] = Entry(origin.name, folder, run, origin.started)
+                entries[posixpath.join(run[:-1], origin.name) if posixpath.basename(run) == "." else run] = (
+                    Entry(origin.name, folder, run, origin.started)
+                )
         return dict(sorted(entries.items(), key=lambda item: item[1].age, reverse=True))
 
     def view(self, entry: Entry, asker: Asker) -> View:

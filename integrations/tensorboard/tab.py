@@ -1,4 +1,4 @@
-"""TensorBoard's entry point. An error while importing it would stop TensorBoard, so it imports next to nothing."""
+"""TensorBoard's entry point. An import error here would stop TensorBoard, so it imports next to nothing."""
 
 import logging
 from typing import TYPE_CHECKING, Any

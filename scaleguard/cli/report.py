@@ -27,11 +27,15 @@ def report(
     run: Annotated[
         str,
         typer.Argument(
-            help="A run folder, a ClearML task id or a ClearML offline session. A folder of runs gives the newest."
+            help="A run folder, a folder of runs (the newest), a ClearML task id or an offline session."
         ),
     ] = "scaleguard_logs",
     json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it as a web page too.")] = None,
+    probe: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Add the links that `probe --output` saved to the page."),
+    ] = None,
     trace: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Write the ranks' steps as a Chrome trace, for Perfetto."),
@@ -47,24 +51,32 @@ def report(
     ] = None,
 ) -> None:
     """Diagnose a run from its records."""
+    from msgspec.structs import replace
+
     from ..diagnose.stored import diagnose_folder
     from ..present.terminal import open_console, print_report
     from ..records.report import SEVERITIES
-    from ..storage.documents import to_json
-    from .sources import open_run
+    from ..storage.documents import read_document, to_json
+    from .sources import UnpackedRun, open_run
 
     if steps is not None and not trace:
         raise ScaleGuardError("--steps chooses the steps of a trace: add --trace FILE")
+    if probe and not html:
+        raise ScaleGuardError("--probe adds the link matrix to the page: add --html FILE")
     chosen = None if steps is None else _step_range(steps)
     folder = open_run(run)
     analysed, result = diagnose_folder(folder)
+    if isinstance(folder, UnpackedRun):
+        result = replace(result, run_dir=run)
     written = []
     if html:
         from ..present.page import write_page
         from ..present.view import run_view
+        from ..records.links import ProbeResult
 
+        view = run_view(analysed, result, read_document(probe.expanduser(), ProbeResult) if probe else None)
         with _output(html, folder) as file:
-            write_page(run_view(analysed, result), file)
+            write_page(view, file)
         written.append(f"Page: {html}")
     if trace:
         from ..present.trace import last_steps, select_steps, write_trace

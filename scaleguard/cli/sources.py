@@ -3,22 +3,23 @@
 import os
 from pathlib import Path
 
-from ..integrations.clearml import fetch
+# mypy knows this package only by its folder, integrations/.
+from ..integrations.clearml import fetch  # type: ignore[import-not-found,unused-ignore]
 from ..storage.reader import RunFolder
 from ..storage.writer import META_FILE
 
 
+class UnpackedRun(RunFolder):
+    """A run from ClearML. Its folder is gone when the command ends."""
+
+
 def open_run(text: str) -> RunFolder:
     """A run folder or a folder of runs; or ClearML's task id, offline session or records artifact."""
-    return RunFolder(_from_clearml(text) or text)
-
-
-def _from_clearml(text: str) -> Path | None:
     path = Path(os.path.expanduser(text))
     if fetch.TASK_ID.fullmatch(text) and not os.path.exists(path):
-        return fetch.from_task(text)
+        return UnpackedRun(fetch.from_task(text))
     if os.path.isfile(path / fetch.SESSION_FILE) and not os.path.exists(path / META_FILE):
-        return fetch.from_session(path)
+        return UnpackedRun(fetch.from_session(path))
     if path.suffix == ".zip" and os.path.isfile(path):
-        return fetch.from_archive(path, path.stem)
-    return None
+        return UnpackedRun(fetch.from_archive(path, path.stem))
+    return RunFolder(text)

@@ -1,11 +1,15 @@
 """A comparison of runs as something to look at."""
 
+from ..diagnose.stored import diagnose_folder
+from ..errors import ScaleGuardError
 from ..records import wording
-from ..scaling.compare import Comparison
+from ..scaling.compare import ComparedRun, Comparison
+from ..scaling.forecast import forecast_run
+from ..storage.reader import RunFolder
 from .comparison_table import SCALING, VISIBLE_LOSS
 from .figures import style
 from .figures.phases import stacked_phases
-from .figures.scaling import Point, scaling_figure
+from .figures.scaling import Point, forecast_points, scaling_figure
 from .figures.style import Figure
 from .tables import Table
 from .view import View, card, samples_per_s
@@ -64,7 +68,24 @@ def _scaling(comparison: Comparison) -> Figure:
     ]
     caption = f"{SCALING[comparison.scaling]} Percentages are measured efficiency."
     unit = "distinct samples/s" if by_samples else "speed-up"
-    return scaling_figure(unit, caption, points[comparison.reference], points)
+    forecast = (
+        _beyond(max(comparison.runs, key=lambda run: run.world_size)) if comparison.scaling == "weak" else []
+    )
+    if forecast:
+        caption += " The forecast is from the largest run."
+    return scaling_figure(unit, caption, points[comparison.reference], points, forecast)
+
+
+def _beyond(largest: ComparedRun) -> list[Point]:
+    """The forecast from a run's size on. A comparison keeps too little for that, so this reads the run."""
+    if not largest.samples_per_s or largest.samples_per_s != largest.processed_samples_per_s:
+        return []
+    try:
+        run, _ = diagnose_folder(RunFolder(largest.run_dir))
+    except ScaleGuardError:  # a comparison may outlive its runs
+        return []
+    forecast = forecast_run(run, [run.world_size * factor for factor in (1, 2, 4)])
+    return [point._replace(label="") for point in forecast_points(run, forecast)] if forecast else []
 
 
 def _phases(comparison: Comparison) -> Figure:
@@ -76,7 +97,7 @@ def _phases(comparison: Comparison) -> Figure:
     return Figure(
         key="phases",
         title="Where each run's time goes",
-        caption="Means per step over the ranks. comm is moving bytes; wait is standing idle for a later rank.",
+        caption="Means over the ranks. comm is moving bytes; wait is standing idle for a later rank.",
         **stacked_phases(labels, [run.phases_ms for run in runs], [None] * len(runs)),
     )
 

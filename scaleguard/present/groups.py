@@ -38,7 +38,7 @@ def blamed(report: Report) -> dict[int, Finding]:
 
 
 def rank_groups(report: Report, limit: int) -> list[RankGroup]:
-    """At most `limit` rows in rank order: one per rank if they fit, else per host, else the slowest hosts."""
+    """At most `limit` rows in rank order: by rank, or by host, or the slowest hosts and the rest."""
     culprits = blamed(report)
     hosts = [rank.host for rank in report.ranks]
     # None becomes NaN.
@@ -47,7 +47,8 @@ def rank_groups(report: Report, limit: int) -> list[RankGroup]:
         parts = [[rank] for rank in range(len(hosts))]
     else:
         parts = _fold(hosts, phases_ms, culprits, limit)
-    return [_group(sorted(part), hosts, phases_ms, part[0] in culprits) for part in sorted(parts, key=min)]
+    groups = [_group(sorted(part), hosts, phases_ms, part[0] in culprits) for part in parts]
+    return sorted(groups, key=lambda group: (hosts[group.ranks[0]] not in (group.host, None), group.ranks[0]))
 
 
 def _fold(

@@ -18,6 +18,7 @@ export async function drawPlots() {
     const { data, layout } = JSON.parse(plot.dataset.plot);
     plot.style.height = `${layout.height}px`;
     layout.font = { color: page.color, family: page.fontFamily, size: 12 };
+    for (const bar of data.filter((trace) => trace.textfont)) bar.textfont.color ??= page.color;
     layout.hoverlabel = { bgcolor: colour("--page"), font: { color: page.color } };
     layout.modebar = { bgcolor: "rgba(0,0,0,0)", color: colour("--muted"), activecolor: page.color };
     layout.uirevision = true; // keeps the reader's zoom while a live run redraws

@@ -118,5 +118,6 @@ def _table(table: Table) -> str:
     )
     return (
         f'<section><h2>{_text(table.title)}</h2><div class="table"><table id="table-{_text(table.key)}">'
-        f"<thead><tr>{''.join(cells('th', table.header))}</tr></thead><tbody>{rows}</tbody></table></div></section>"
+        f"<thead><tr>{''.join(cells('th', table.header))}</tr></thead>"
+        f"<tbody>{rows}</tbody></table></div></section>"
     )

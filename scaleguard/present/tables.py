@@ -60,11 +60,13 @@ def hosts_table(run: Run, report: Report) -> Table:
     rows = [_host_row(run, hosts) for hosts in parts[:MAX_HOST_ROWS]]
     if rest := sum(map(len, parts[MAX_HOST_ROWS:])):
         rows.append([wording.count(rest, "more host"), *[""] * 5])
+    header = ["host", "ranks", "device", "processor", "threads a rank", "network"]
+    known = [column for column in range(len(header)) if any(row[column] for row in rows)]
     return Table(
         key="hosts",
         title="Hosts and devices",
-        header=["host", "ranks", "device", "processor", "threads a rank", "network"],
-        rows=rows,
+        header=[header[column] for column in known],
+        rows=[[row[column] for column in known] for row in rows],
         marked=[row for row, hosts in enumerate(parts[:MAX_HOST_ROWS]) if hosts[0] in culprits],
     )
 

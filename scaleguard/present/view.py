@@ -1,24 +1,36 @@
 """A run as something to look at: what the HTML page, the TensorBoard tab and ClearML all show."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+import msgspec
 from msgspec import Struct, field
 
 from ..analyse.run import Run
 from ..diagnose.report import headline
+from ..errors import ScaleGuardError
 from ..records import wording
+from ..records.links import ProbeResult
 from ..records.report import FORMAT, Finding, Report
+from ..storage.documents import read_document
 from .figures.lateness import lateness_figure
+from .figures.links import links_figure
 from .figures.phases import phases_figure
 from .figures.progress import progress_figure
+from .figures.scaling import forecast_figure
 from .figures.style import MAX_LEGIBLE_ROWS, Figure
 from .groups import rank_groups
 from .tables import Table, hosts_table, ranks_table, settings_table
 
 # Evidence may list a thousand ranks. The report's JSON has all of it.
 MAX_EVIDENCE_LENGTH = 300
+PROBE_FILE = "probe.json"
+
+
+class _Stack(Struct):
+    ranks: list[int]
+    frames: list[str]
 
 
 class Card(Struct, frozen=True, kw_only=True):
@@ -48,9 +60,12 @@ class View(Struct, frozen=True, kw_only=True):
     findings_first: bool = True
 
 
-def run_view(run: Run, report: Report) -> View:
+def run_view(run: Run, report: Report, probe: ProbeResult | None = None) -> View:
+    """Without `probe`, one is looked for in the run folder and beside it."""
+    probe = probe or _nearby_probe(run, report.run_dir)
     groups = rank_groups(report, MAX_LEGIBLE_ROWS)
     figures = [phases_figure(report, groups), lateness_figure(run, groups), progress_figure(run, report)]
+    figures += [forecast_figure(run), links_figure(probe) if probe else None]
     tables = [ranks_table(groups), hosts_table(run, report), settings_table(run)]
     worst = report.findings[0].severity if report.findings else "warning"
     return View(
@@ -58,7 +73,7 @@ def run_view(run: Run, report: Report) -> View:
         verdict=report.verdict,
         tone={True: "healthy", False: worst, None: "neutral"}[report.healthy],
         headlines=list(_headlines(report)),
-        cards=[card(finding) for finding in report.findings],
+        cards=[*map(card, report.findings), *(card(f, "probe: ") for f in (probe.findings if probe else ()))],
         figures=[figure for figure in figures if figure],
         tables=[table for table in tables if table.rows],
         notes=[*_unmeasured(report), *report.notes],
@@ -67,15 +82,30 @@ def run_view(run: Run, report: Report) -> View:
 
 def card(finding: Finding, prefix: str = "") -> Card:
     evidence = dict(finding.evidence)
-    stacks: Sequence[Any] = evidence.pop("stacks", ()) if finding.rule == "hang" else ()
+    stacks: list[_Stack] = []
+    with contextlib.suppress(
+        KeyError, msgspec.ValidationError
+    ):  # a user's rule may mean something else by it
+        stacks = msgspec.convert(evidence["stacks"], list[_Stack])
+        del evidence["stacks"]
     return Card(
         severity=finding.severity,
         headline=prefix + headline(finding),
         message=finding.message,
         fix=finding.fix,
         evidence=[(name, _cut(_reading(value))) for name, value in evidence.items()],
-        stacks=[(wording.ranks(stack["ranks"]), "\n".join(stack["frames"])) for stack in stacks],
+        stacks=[(wording.ranks(stack.ranks), "\n".join(stack.frames)) for stack in stacks],
     )
+
+
+def _nearby_probe(run: Run, run_dir: str | None) -> ProbeResult | None:
+    """Only one that measured a host of this run: a folder of runs may outlive a cluster."""
+    for folder in (Path(run_dir), Path(run_dir).absolute().parent) if run_dir else ():
+        with contextlib.suppress(ScaleGuardError):
+            probe = read_document(folder / PROBE_FILE, ProbeResult)
+            if any(host.name in run.hosts for host in probe.hosts):
+                return probe
+    return None
 
 
 def _headlines(report: Report) -> Iterator[tuple[str, str]]:
@@ -103,7 +133,8 @@ def samples_per_s(rate: float) -> str:
 
 def _unmeasured(report: Report) -> Iterator[str]:
     for why in dict.fromkeys(report.unmeasured.values()):
-        yield f"Not measured: {wording.listed(name for name, own in report.unmeasured.items() if own == why)}: {why}."
+        names = [name for name, own in report.unmeasured.items() if own == why]
+        yield f"Not measured: {wording.listed(names)}: {why}."
 
 
 def _reading(value: object) -> str:

@@ -13,8 +13,6 @@ from .style import Figure
 MIN_SCALE_SHARE = 0.25
 # The scale ends at this quantile of the worst row, so that one stall does not bleach the rest.
 SCALE_QUANTILE = 0.95
-# From all but clear, so that one scale serves light pages and dark ones.
-SCALE = [[0, "rgba(138,144,150,0.12)"], [0.15, "rgba(224,84,27,0.2)"], [1, "rgba(224,84,27,1)"]]
 
 
 def lateness_figure(run: Run, groups: Sequence[RankGroup]) -> Figure | None:
@@ -33,8 +31,8 @@ def lateness_figure(run: Run, groups: Sequence[RankGroup]) -> Figure | None:
         "zmin": 0,
         "zmax": round(top_ms, 3),
         "ygap": 2,
-        "colorscale": SCALE,
-        "colorbar": {"title": {"text": "ms late", "side": "right"}, "thickness": 10, "outlinewidth": 0},
+        "colorscale": style.HEAT,
+        "colorbar": style.colour_bar("ms late"),
         "hovertemplate": "%{y}<br>step %{x:,.0f}: %{z:,.1f} ms late<extra></extra>",
     }
     caption = (

@@ -9,7 +9,13 @@ from .style import Figure, Plotly
 
 # A narrower segment has no room for its name.
 MIN_LABELLED_SHARE = 0.07
-LIGHT_TEXT_ON = ("data", "backward", "checkpoint", "other")
+WAIT_PATTERN = {
+    "shape": "/",
+    "bgcolor": "rgba(154,160,166,0.16)",
+    "fgcolor": "rgba(154,160,166,0.5)",
+    "size": 7,
+}
+TEXT_COLOURS = dict.fromkeys(("data", "backward", "optimizer", "checkpoint", "other"), "#FFFFFF")
 
 
 def phases_figure(report: Report, groups: Sequence[RankGroup]) -> Figure | None:
@@ -17,23 +23,29 @@ def phases_figure(report: Report, groups: Sequence[RankGroup]) -> Figure | None:
         return None
     culprits = blamed(report)
     findings = [culprits.get(group.ranks[0]) for group in groups]
+    # Where the whole job is at fault, its phase is marked on every row.
+    common = (
+        None if culprits else next((f for f in report.findings if f.severity != "info" and f.phase), None)
+    )
     figure = stacked_phases(
         [style.row_label(group) for group in groups],
         [group.phases_ms for group in groups],
-        [finding and finding.phase for finding in findings],
+        [finding.phase if finding else common.phase if common else None for finding in findings],
     )
+    notes = [(row, f"◀ {style.literal(finding.rule)}") for row, finding in enumerate(findings) if finding]
+    if common:
+        notes = [(len(groups) // 2, style.literal(common.rule) + "<br>(whole job)" * (report.world_size > 1))]
     figure["layout"]["annotations"] = [
         {
-            "text": f"<b>◀ {style.literal(finding.rule)}</b>",
-            "x": sum(ms or 0 for ms in group.phases_ms.values()),
-            "y": row,
+            "text": f"<b>{text}</b>",
+            "x": sum(ms or 0 for ms in groups[row].phases_ms.values()),
+            "y": (len(groups) - 1) / 2 if common else row,
             "xanchor": "left",
             "xshift": 4,
             "showarrow": False,
             "font": {"color": style.ALARM},
         }
-        for row, (group, finding) in enumerate(zip(groups, findings, strict=True))
-        if finding
+        for row, text in notes
     ]
     caption = "Means per step."
     if report.world_size > 1:
@@ -48,14 +60,12 @@ def stacked_phases(
 ) -> Plotly:
     """`data` and `layout` for one bar per row, with each row's `marked` phase outlined."""
     longest_ms = max(sum(ms or 0 for ms in row.values()) for row in rows)
-    data = []
+    data: list[Plotly] = []
     for phase in style.STACK_ORDER:
         values = [round(row.get(phase) or 0, 3) for row in rows]
         if not any(values):
             continue
         marker: Plotly = {"color": style.PHASE_COLOURS[phase], "line": {"width": 0}}
-        if phase == "wait":
-            marker["pattern"] = {"shape": "/", "bgcolor": "#E4E6E9", "fgcolor": "#BCC1C7", "size": 7}
         data.append(
             {
                 "type": "bar",
@@ -68,11 +78,14 @@ def stacked_phases(
                 "textposition": "inside",
                 "textangle": 0,
                 "insidetextanchor": "middle",
-                "textfont": {"size": 11, "color": "#FFFFFF" if phase in LIGHT_TEXT_ON else "#15181C"},
+                "textfont": {"size": 11, "color": TEXT_COLOURS.get(phase, "#15181C")},
                 "hovertext": list(labels),
                 "hovertemplate": f"%{{hovertext}}<br>{phase}: %{{x:,.1f}} ms<extra></extra>",
             }
         )
+        if phase == "wait":  # the page shows through the hatching, so its text is the page's
+            marker["pattern"] = WAIT_PATTERN
+            del data[-1]["textfont"]["color"]
     layout = style.layout(
         style.rows_height(len(rows)),
         barmode="stack",

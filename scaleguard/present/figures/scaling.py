@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...analyse.run import Run
+from ...records import wording
+from ...scaling.forecast import Forecast, forecast_run
 from . import style
 from .style import Figure, Plotly
 
-# Sizes that span more than this factor get logarithmic axes, or the small ones would lie on top of each other.
+# Sizes that span more than this factor get logarithmic axes, or the small ones would overlap.
 MAX_LINEAR_SPAN = 16
 MAX_TICKS = 12
 
@@ -17,6 +20,42 @@ class Point(NamedTuple):
     label: str = ""  # shown beside it
     name: str = ""  # shown on hover
     span: tuple[float, float] | None = None  # a forecast's lowest and highest
+
+
+def forecast_figure(run: Run) -> Figure | None:
+    """This run among the sizes around it, where it measured its network."""
+    forecast = forecast_run(run, sorted({max(run.world_size * 2**times // 8, 1) for times in range(7)}))
+    if forecast is None or not run.step_ms:
+        return None
+    return scaling_figure(
+        "samples/s" if run.samples_per_s else "batches/s",
+        "The forecast keeps this run's batch per rank and network, and gives each rank a device and cores of "
+        "its own. Percentages are efficiency.",
+        Point(1, _rate(run, 1, forecast.one_rank_step_ms)),
+        [Point(run.world_size, _rate(run, run.world_size, run.step_ms), name="this run")],
+        forecast_points(run, forecast),
+    )
+
+
+def forecast_points(run: Run, forecast: Forecast) -> list[Point]:
+    return [
+        Point(
+            one.ranks,
+            _rate(run, one.ranks, one.step_ms),
+            wording.percent(one.efficiency),
+            span=(
+                _rate(run, one.ranks, max(one.range.step_ms)),
+                _rate(run, one.ranks, min(one.range.step_ms)),
+            ),
+        )
+        for one in forecast.forecasts
+    ]
+
+
+def _rate(run: Run, ranks: int, step_ms: float) -> float:
+    """Samples a second at the run's batch per rank; batches a second where its size is unknown."""
+    known = run.samples_per_s and run.step_ms and run.samples_per_s * run.step_ms / run.world_size
+    return (known or 1000) * ranks / step_ms
 
 
 def scaling_figure(
@@ -47,7 +86,10 @@ def scaling_figure(
     joined = len({point.ranks for point in measured}) == len(measured) > 1
     data.append(_trace("measured", measured, "lines+" * joined + "markers+text", {"color": style.LINE}))
     data[-1]["marker"] = {"size": 11, "color": style.LINE}
-    scale = {"type": "log"} if sizes[-1] > MAX_LINEAR_SPAN * sizes[0] else {"rangemode": "tozero"}
+    scale: Plotly = {"rangemode": "tozero"}
+    if wide := sizes[-1] > MAX_LINEAR_SPAN * sizes[0]:
+        scale = {"type": "log"}
+    rates = {"dtick": "D2", "tickformat": "~s"} if wide else {}
     ticks = {"tickvals": sizes} if len(sizes) <= MAX_TICKS else {}
     return Figure(
         key="scaling",
@@ -55,7 +97,7 @@ def scaling_figure(
         caption=caption,
         data=data,
         layout=style.layout(
-            340, xaxis=style.axis("ranks", **scale, **ticks), yaxis=style.axis(unit, **scale)
+            340, xaxis=style.axis("ranks", **scale, **ticks), yaxis=style.axis(unit, **scale, **rates)
         ),
     )
 
@@ -68,7 +110,7 @@ def _trace(name: str, points: Sequence[Point], mode: str, line: Plotly) -> Plotl
         "x": [point.ranks for point in points],
         "y": [round(point.value, 3) for point in points],
         "text": [style.literal(point.label) for point in points],
-        "textposition": "bottom right",
+        "textposition": "top center",
         "cliponaxis": False,
         "hovertext": [style.literal(point.name or name) for point in points],
         "hovertemplate": "%{hovertext}<br>%{x} ranks: %{y:,.4~r}<extra></extra>",

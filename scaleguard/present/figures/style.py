@@ -29,11 +29,11 @@ PHASE_COLOURS = {
     "to_device": "#A8DDB5",
     "forward": "#56B4E9",
     "backward": "#0072B2",
-    "optimizer": "#B9C4FF",
+    "optimizer": "#5A48D6",
     "callbacks": "#CC79A7",
     "validation": "#F0E442",
-    "checkpoint": "#A12F63",
-    "other": "#6B6B5E",
+    "checkpoint": "#9C2A2A",
+    "other": "#55595F",
     "comm": "#E69F00",
     "wait": "#9AA0A6",
 }
@@ -42,9 +42,11 @@ STACK_ORDER = tuple(PHASE_COLOURS)
 LINE, SECOND_LINE, MUTED, ALARM = "#2F8FD4", "#009E73", "#8A9096", "#E0541B"
 GRID = "rgba(128,128,128,0.22)"
 CLEAR = "rgba(0,0,0,0)"
+# From all but clear, so that one scale serves light pages and dark ones.
+HEAT = [[0, "rgba(138,144,150,0.12)"], [0.15, "rgba(224,84,27,0.2)"], [1, "rgba(224,84,27,1)"]]
 
 MAX_NAME_LENGTH = 28
-MAX_LEGIBLE_ROWS = 24
+MAX_LEGIBLE_ROWS = 20
 
 
 def literal(text: str) -> str:
@@ -87,9 +89,17 @@ def layout(height: int, **more: Any) -> Plotly:
     }
 
 
+def colour_bar(title: str) -> Plotly:
+    return {"title": {"text": title, "side": "right"}, "thickness": 10, "outlinewidth": 0}
+
+
+def marked(label: str, culprit: bool) -> str:
+    """A culprit stands out by more than its colour."""
+    return f'<span style="color:{ALARM}"><b>▶ {label}</b></span>' if culprit else label
+
+
 def row_label(group: RankGroup) -> str:
-    label = literal(f"{group.name} ({shortened(group.host)})")
-    return f'<span style="color:{ALARM}"><b>▶ {label}</b></span>' if group.culprit else label
+    return marked(literal(f"{group.name} ({shortened(group.host)})"), group.culprit)
 
 
 def label_axis(labels: Sequence[str], *, downwards: bool = True) -> Plotly:
@@ -109,4 +119,4 @@ def label_axis(labels: Sequence[str], *, downwards: bool = True) -> Plotly:
 
 def rows_height(rows: int) -> int:
     """Pixels for a figure with a bar or a stripe for each row."""
-    return 100 + rows * (40 if rows <= 4 else 26 if rows <= 12 else 18)
+    return 100 + rows * (40 if rows <= 4 else 28 if rows <= 12 else 21)

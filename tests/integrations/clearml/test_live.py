@@ -1,0 +1,74 @@
+"""Real jobs that log to ClearML and TensorBoard with no options."""
+
+import json
+from collections import Counter
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from scaleguard import read_report
+from scaleguard.cli.sources import open_run
+from tests.support.clearml_server import (
+    clearml_env,
+    clearml_server,
+    offline_events,
+    offline_session,
+    start_task,
+)
+from tests.support.jobs import TRAINERS, Delay, Job, run_job, started
+
+SLOW_RANK = (Delay("backward", 40, ranks=(1,)),)
+
+
+def with_a_task(rank, job, output_dir, env, close=True):
+    from tests.support.trainers import build
+
+    task = start_task(env) if rank == 0 else None
+    training = build(job, rank, output_dir)
+    if job.trainer == "lightning":
+        from lightning.pytorch.loggers import CSVLogger
+
+        training.arguments["logger"] = CSVLogger(output_dir.parent / "trainer")
+    trained = training.run()
+    if task and close:
+        task.close()
+    return trained
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_both_trackers_get_the_run_once(trainer, tmp_path):
+    job = Job(trainer=trainer, delays=SLOW_RANK, options={"sinks": None})
+    result = run_job(job, tmp_path / "runs", with_a_task, clearml_env(tmp_path / "home"))
+    assert result.faults() == []
+
+    (file,) = (tmp_path / ("trainer" if trainer == "lightning" else "runs")).rglob("events.out.tfevents.*")
+    board = EventAccumulator(str(file.parent)).Reload()
+    assert board.Scalars("scaleguard.wait_ms/rank_0")[-1].value > 20
+    assert len(board.Tensors("scaleguard.findings/straggler")) == 1
+
+    session = offline_session(tmp_path / "home")
+    scalars = [event for event in offline_events(session) if event["type"] == "training_stats_scalar"]
+    points = Counter((e["metric"], e["variant"], e["iter"]) for e in scalars if e["metric"] != "Summary")
+    assert set(points.values()) == {1}
+    assert ("ScaleGuard wait_ms", "rank_0", 30) in points
+    # ClearML has not captured what went to TensorBoard.
+    assert all(metric.startswith("ScaleGuard ") for metric, _, _ in points)
+    assert "scaleguard:straggler" in json.loads((session / "task.json").read_text())["tags"]
+    assert read_report(open_run(str(session)).path).ranks == result.report.ranks
+
+
+def test_a_server_that_stops_answering_costs_one_warning(tmp_path):
+    job = Job(world_size=1, steps=60, options={"sinks": None})
+    with clearml_server() as server:
+        env = clearml_env(tmp_path / "home", server)
+        with started(job, tmp_path / "runs", with_a_task, env, False) as ranks:
+            ranks.wait_for(lambda: list(tmp_path.glob("runs/*/run.json")))
+            server.answering.clear()
+            # ClearML's own exit waits for its server, so that comes back once ScaleGuard has given up.
+            ranks.wait_for(lambda: [said for said in ranks.said(0) if "ClearMLSink" in said.text])
+            server.answering.set()
+            (trained,) = ranks.results()
+            assert sum("ClearMLSink" in said.text for said in ranks.said(0)) == 1
+    assert trained.report.steps == 60
+    assert trained.returned_at - trained.ended_at < 5 + 2  # the promise, and room for a busy machine
+    assert list(tmp_path.glob("runs/*/tensorboard/events.*"))

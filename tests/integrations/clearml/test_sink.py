@@ -1,0 +1,198 @@
+"""What ClearML's own SDK records of a simulated run, offline and against a server on loopback."""
+
+import json
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from scaleguard import ScaleGuardError, read_report
+from scaleguard.cli.sources import open_run
+from scaleguard.integrations.clearml import ClearMLSink
+from tests.support.browser import MARKUP, chromium, visit
+from tests.support.clearml_server import clearml_env, clearml_server, offline_events, offline_session
+
+JOBS = f"""
+import sys
+from tests.support.clearml_server import start_task
+from scaleguard.integrations.clearml import ClearMLSink
+from tests.support.simulated import Job
+from tests.support.updates import feed
+
+task = start_task()
+task.add_tags(["mine"])
+sink = ClearMLSink()
+feed(sink, Job(2, 40).add("data", 40), "runs", name="first")
+feed(sink, Job(4, 100).add("backward", 40, ranks=[1]).facts([1], host={MARKUP!r}), "runs", name="second")
+assert task.get_status() != "completed" and not {{"plotly.graph_objs", "torch"}} & set(sys.modules)
+"""
+
+
+def python(folder, env, *arguments):
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True, timeout=120
+    )
+
+
+@pytest.fixture(scope="module")
+def offline(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("offline")
+    env = clearml_env(folder / "home")
+    done = python(folder, env, "-c", JOBS)
+    assert done.returncode == 0, done.stderr
+    session = offline_session(folder / "home")
+    events = offline_events(session)
+    return SimpleNamespace(
+        folder=folder,
+        env=env,
+        session=session,
+        task=json.loads((session / "task.json").read_text()),
+        scalars=[event for event in events if event["type"] == "training_stats_scalar"],
+        plots=[event for event in events if event["type"] == "plot"],
+        report=read_report(folder / "runs" / "second"),
+    )
+
+
+def last_plots(offline):
+    return {event["metric"]: json.loads(event["plot_str"]) for event in offline.plots}
+
+
+def test_scalars_hold_each_ranks_phases_and_the_jobs_figures(offline):
+    last = {(event["metric"], event["variant"]): event["value"] for event in offline.scalars}
+    assert last["ScaleGuard backward_ms", "rank_1"] == pytest.approx(70, abs=1)
+    assert last["ScaleGuard wait_ms", "rank_0"] == pytest.approx(40, abs=1)
+    assert last["ScaleGuard comm_ms", "rank_3"] == pytest.approx(1, abs=0.1)
+    assert last["ScaleGuard throughput", "samples_per_s"] == pytest.approx(
+        offline.report.samples_per_s, rel=0.02
+    )
+    assert last["ScaleGuard efficiency", "estimated"] == pytest.approx(offline.report.efficiency, abs=0.02)
+    assert last["ScaleGuard bandwidth", "bits_per_s"] > 0
+
+
+def test_no_point_is_logged_twice_and_a_second_fit_continues_the_charts(offline):
+    points = Counter(
+        (e["metric"], e["variant"], e["iter"]) for e in offline.scalars if e["metric"] != "Summary"
+    )
+    assert set(points.values()) == {1}
+    assert max(iteration for _, _, iteration in points) == 140
+
+
+def test_single_values_line_runs_up(offline):
+    values = {event["variant"]: event["value"] for event in offline.scalars if event["metric"] == "Summary"}
+    assert values["scaleguard/world_size"] == 4
+    assert values["scaleguard/samples_per_s"] == offline.report.samples_per_s
+    assert values["scaleguard/wait_ms"] == pytest.approx(30, abs=1)
+
+
+def test_plots_are_refreshed_in_place(offline):
+    places = Counter((event["metric"], event["variant"], event["iter"]) for event in offline.plots)
+    assert min(places.values()) > 1
+    assert len(places) == len(last_plots(offline))
+
+
+def test_tables_name_the_finding_and_each_rank(offline):
+    plots = last_plots(offline)
+    findings, ranks = (plots[f"ScaleGuard {key}"]["data"][0] for key in ("findings", "ranks"))
+    assert "straggler on rank 1" in findings["cells"]["values"][0][0]
+    columns = dict(zip(ranks["header"]["values"], ranks["cells"]["values"], strict=True))
+    assert columns["rank"] == ["0", "▶ 1", "2", "3"]
+    assert float(columns["backward"][1]) == pytest.approx(70, abs=1)
+
+
+def test_recorded_plots_draw_with_names_as_typed(offline, tmp_path):
+    from scaleguard.present.page import plotly_script
+
+    (tmp_path / "blank.html").write_text("<!DOCTYPE html><meta charset=utf-8>")
+    with chromium() as browser, visit(browser, (tmp_path / "blank.html").as_uri()) as seen:
+        seen.page.add_script_tag(path=plotly_script())
+        draw = """async (plot) => {
+            const place = document.body.appendChild(document.createElement("div"));
+            await Plotly.newPlot(place, plot.data, plot.layout);
+            return place.textContent;
+        }"""
+        texts = {name: seen.page.evaluate(draw, plot) for name, plot in last_plots(offline).items()}
+        for key in ("phases", "lateness", "ranks", "hosts"):
+            # Tables turn spaces into line breaks.
+            assert MARKUP.replace(" ", "") in texts[f"ScaleGuard {key}"].replace(" ", "")
+        assert "◀ straggler" in texts["ScaleGuard phases"]
+        assert "straggler from the start" in texts["ScaleGuard progress"]
+        assert (seen.errors, seen.outside) == ([], [])
+
+
+def test_tags_are_the_last_fits_findings_beside_the_users_own(offline):
+    assert sorted(offline.task["tags"]) == ["mine", "scaleguard:straggler"]
+
+
+def test_artifacts_hold_the_report_and_nothing_stays_behind(offline):
+    keys = {artifact["key"] for artifact in offline.task["execution"]["artifacts"]}
+    assert keys == {"scaleguard-records", "scaleguard-report", "scaleguard-report-html"}
+    (report,) = offline.session.glob("data/**/scaleguard-report/*second.json")
+    assert json.loads(report.read_text())["findings"][0]["ranks"] == [1]
+    (page,) = offline.session.glob("data/**/*second.html")
+    assert "straggler on rank 1" in page.read_text()
+    assert not list(offline.folder.glob("runs/*/scaleguard-*"))
+
+
+@pytest.mark.parametrize("form", ["folder", "zip", "artifact"])
+def test_a_copied_session_reads_as_the_run(offline, tmp_path, form):
+    if form == "folder":
+        source = shutil.copytree(offline.session, tmp_path / "copy")
+    else:
+        (artifact,) = offline.session.glob("data/**/*second.zip")
+        source = shutil.copy(f"{offline.session}.zip" if form == "zip" else artifact, tmp_path)
+    report = read_report(open_run(str(source)).path)
+    assert (report.ranks, report.findings) == (offline.report.ranks, offline.report.findings)
+
+
+def test_compare_takes_an_offline_tasks_id(offline):
+    done = python(
+        offline.folder, offline.env, "-m", "scaleguard", "compare", "runs/first", offline.task["id"], "--json"
+    )
+    assert [run["world_size"] for run in json.loads(done.stdout)["runs"]] == [2, 4], done.stderr
+
+
+def test_report_takes_a_task_id_from_a_server(tmp_path):
+    with clearml_server() as server:
+        env = clearml_env(tmp_path / "home", server)
+        done = python(tmp_path, env, "-c", JOBS)
+        assert done.returncode == 0, done.stderr
+        (task,) = server.tasks.values()
+        assert sorted(task["tags"]) == ["mine", "scaleguard:straggler"]
+        shutil.rmtree(tmp_path / "runs")
+
+        done = python(tmp_path, env, "-m", "scaleguard", "report", task["id"], "--json")
+        assert json.loads(done.stdout)["findings"][0]["ranks"] == [1], done.stderr
+
+        server.tasks["1" * 32] = task | {"id": "1" * 32, "execution": {"artifacts": []}}
+        asking = """
+from scaleguard import ScaleGuardError
+from scaleguard.integrations.clearml.fetch import from_task
+for task_id, timeout_s in (("1" * 32, 60), ("2" * 32, 60)):
+    try:
+        from_task(task_id, timeout_s)
+    except ScaleGuardError as error:
+        print(error)
+"""
+        without_records, unknown = python(tmp_path, env, "-c", asking).stdout.splitlines()
+        assert "has no artifact named scaleguard-records" in without_records
+        assert "2" * 32 in unknown
+
+        server.answering.clear()
+        silent = python(tmp_path, env, "-c", asking.replace("60", "0.2")).stdout
+        assert "did not answer within 0.2 s" in silent
+
+
+def test_a_wrong_task_fails_at_construction():
+    with pytest.raises(ScaleGuardError, match="'abc123'"):
+        ClearMLSink("abc123")
+
+
+def test_a_missing_package_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "clearml", None)
+    with pytest.raises(ScaleGuardError, match="pip install clearml"):
+        ClearMLSink()
+    with pytest.raises(ScaleGuardError, match="pip install clearml"):
+        open_run("a" * 32)
