@@ -1,4 +1,4 @@
-"""Trains on scikit-learn's digits with two processes: torchrun --nproc_per_node=2 examples/ignite_digits.py"""
+"""Trains on scikit-learn's digits: torchrun --nproc_per_node=2 examples/ignite_digits.py"""
 
 import os
 

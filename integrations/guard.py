@@ -45,7 +45,7 @@ class Guard:
                 ClearML task if there is one, and TensorBoard if it is installed.
             summary: Whether to print the summary at the end. Default True.
             ignore: Names of rules to leave out.
-            thresholds: Shares of wall time from which a severity begins, by "warning" or "straggler.warning".
+            thresholds: Shares of wall time where a severity begins, by "warning" or "straggler.warning".
             rules: Instances of `scaleguard.Rule` to run beside the built-in ones.
             baseline: A run to compare with. Default: earlier runs of the same job in `output_dir`.
             max_disk_mb: Size of a run's records past which old steps are thinned. Default 256.

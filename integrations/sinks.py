@@ -22,7 +22,7 @@ def make_sinks(chosen: tuple[Any, ...] | None, log_dir: Path | None) -> "list[Si
     """`log_dir` is where the trainer keeps its own logs, if anywhere."""
     if chosen is None:
         chosen = ("clearml",) * _has_clearml_task() + ("tensorboard",) * installed("tensorboard")
-    sinks = []
+    sinks: list[Any] = []
     for sink in chosen:
         if sink == "tensorboard":
             from .tensorboard import TensorBoardSink

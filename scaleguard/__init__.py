@@ -13,10 +13,26 @@ if TYPE_CHECKING:
     from .diagnose.stored import read_report
     from .errors import ScaleGuardError
     from .present.update import Sink, Update
+    from .probe.run import probe_links
     from .records.report import Finding, RankReport, Report
+    from .scaling.compare import compare_runs
+    from .scaling.forecast import forecast_scaling
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "RankReport", "Report", "Rule", "Run", "ScaleGuardError", "Sink", "Update", "read_report"]
+__all__ = [
+    "Finding",
+    "RankReport",
+    "Report",
+    "Rule",
+    "Run",
+    "ScaleGuardError",
+    "Sink",
+    "Update",
+    "compare_runs",
+    "forecast_scaling",
+    "probe_links",
+    "read_report",
+]
 
 # Loaded on first use: Lightning imports this package for every Trainer, wanted or not.
 _HOMES = {

@@ -1,4 +1,4 @@
-"""Finds an Engine's models and optimizers by following what its step function refers to. Nothing is called."""
+"""Finds an Engine's models and optimizers in what its step function refers to. Nothing is called."""
 
 import functools
 import gc

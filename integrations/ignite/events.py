@@ -158,7 +158,8 @@ def _name_of(handler: Any) -> str | None:
             return f"{type(handler.__self__).__name__}.{handler.__name__}"
         name = getattr(handler, "__name__", None) or type(handler).__name__
         if name == "<lambda>":
-            return f"the lambda at {os.path.basename(handler.__code__.co_filename)}:{handler.__code__.co_firstlineno}"
+            code = handler.__code__
+            return f"the lambda at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
         return str(name)
     except Exception:
         return type(handler).__name__

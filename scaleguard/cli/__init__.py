@@ -1,12 +1,16 @@
 """The `scaleguard` command: one module for each subcommand. Heavy imports wait until a command runs."""
 
-import importlib.util
 import sys
 
 import typer
 
 from ..errors import ScaleGuardError
 from ..records.wording import printable
+from .compare import compare
+from .explain import explain
+from .forecast import forecast
+from .probe import probe
+from .report import report
 
 # 1 is kept for a check that the user asked for and that failed, so that CI can tell the two apart.
 BAD_INPUT = 2
@@ -18,9 +22,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for name in ("report", "compare", "forecast", "probe", "explain"):
-    if importlib.util.find_spec(f"{__name__}.{name}"):
-        app.command()(getattr(importlib.import_module(f".{name}", __name__), name))
+for command in (report, compare, forecast, probe, explain):
+    app.command()(command)
 
 
 def main() -> None:

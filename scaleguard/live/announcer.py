@@ -33,7 +33,8 @@ class Announcer:
 
     def announce(self, findings: Sequence[Finding], run: Run, now: float, final: bool) -> list[Finding]:
         """Say those of `findings` that are new and sure, and return them."""
-        rounds, held, new = float(run.rounds.weight.sum()), {}, []
+        rounds, new = float(run.rounds.weight.sum()), []
+        held: dict[tuple[object, ...], tuple[float, float]] = {}
         for finding in findings:
             serious = finding.severity != "info"
             said = self._said.get((finding.rule, serious), self._said.get((finding.rule, True)))

@@ -84,7 +84,7 @@ class SinkOutlet:
                 self._warn(f"is waiting for the sink {self._name}, which blocks; it misses updates meanwhile")
         else:
             update, self._missed = replace(update, new_findings=self._missed), []
-            self._worker.submit(lambda: self._dropped or self._sink.write(update))  # type: ignore[func-returns-value]
+            self._worker.submit(lambda: self._dropped or self._sink.write(update))
         if update.final:
             self._worker.submit(self._sink.close)
 

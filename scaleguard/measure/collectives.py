@@ -154,7 +154,7 @@ class Collectives:
         recorder = self._recorder
 
         def get_future(work: Any) -> Any:
-            # In backward, DDP waits for the future where that is timed. Anywhere else the wait is out of sight.
+            # In backward, DDP waits for the future where that is timed. Elsewhere the wait is out of sight.
             if not is_dynamo_compiling() and recorder.thread == get_ident() and not recorder.backward_depth:
                 recorder.flags |= Flag.UNOBSERVED
             return original(work)

@@ -91,7 +91,7 @@ class CounterReader:
 
 
 def _worker_pids() -> list[int]:
-    """Loader workers are multiprocessing's daemons. `active_children()` would reap them behind torch's back."""
+    """Loader workers are multiprocessing's daemons. `active_children()` would reap them unasked."""
     pids = []
     for child in list(getattr(multiprocessing.process, "_children", ())):
         if child.daemon and (popen := getattr(child, "_popen", None)) and popen.returncode is None:

@@ -1,4 +1,4 @@
-"""Checksums of a rank's first batches and of its data set, to compare between ranks. They are never stored."""
+"""Checksums of a rank's first batches and of its data set, to compare ranks by. They are never stored."""
 
 import os
 import zlib

@@ -62,7 +62,7 @@ class Fold:
         self._gc: dict[int, float] = {}
         self._points: dict[Point, list[float]] = {}  # ms, arrival in ms, end
         self._excess: dict[int, Point] = {}  # by phase
-        # At the step's last meeting of most ranks: their number, the time, and the phases and pauses until then.
+        # At the step's last meeting of most ranks: their number, the time, and the phases and pauses so far.
         self._meeting: tuple[int, float, list[float], float] | None = None
 
     def _add_point(self, point: Point, start: float, end: float) -> None:

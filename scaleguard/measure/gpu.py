@@ -1,4 +1,4 @@
-"""Samples a GPU through NVML, off the training thread. NVML is no CUDA call, so it is safe during graph capture."""
+"""Samples a GPU off the training thread, through NVML, which unlike CUDA is safe during graph capture."""
 
 from collections import Counter
 from collections.abc import Callable

@@ -130,7 +130,7 @@ class Recorder:
         self._samples, self._input_size, self._next_flags, self._cut = samples, input_size, 0, None
 
     def stop(self, keep_open_step: bool, patience_s: float = 1.0) -> None:
-        """End the tape. A device gets `patience_s` to reach the last marks; it is polled, not synchronised."""
+        """End the tape. A device gets `patience_s` to reach the last marks, and is only polled."""
         if self.thread is None:
             return
         self.thread = None

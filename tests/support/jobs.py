@@ -124,7 +124,7 @@ def train(rank, job, output_dir):
 
 @contextmanager
 def started(job, output_dir, function=train, *args):
-    """The job's ranks, running. `function(rank, job, output_dir, *args)` may build and change the training."""
+    """The job's ranks, running. `function(rank, job, output_dir, *args)` may change the training."""
     with ExitStack() as stack:
         hosts = (
             stack.enter_context(namespace_hosts(job.world_size, job.rates)) if job.rates is not None else None

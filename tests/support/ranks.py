@@ -32,7 +32,7 @@ class Said:
 
 
 class Ranks:
-    """Running processes. `function(rank, *args)` runs in each, inside a gloo group unless `group` is False."""
+    """Running processes. `function(rank, *args)` runs in each, in a gloo group unless `group` is False."""
 
     def __init__(self, function, world_size, *args, hosts=None, env=None, group=True):
         self._temporary = tempfile.TemporaryDirectory()

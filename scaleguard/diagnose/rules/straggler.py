@@ -23,7 +23,7 @@ from ...records.phases import (
     WAIT,
 )
 from ...records.steps import Array
-from ..evidence import busy_gpu_note, slowest_span
+from ..evidence import DRIFT_MS, busy_gpu_note, could_be_drift, slowest_span
 from ..rule import FLOOR_MS, HICCUPS_IN_ONE_PLACE, Cause, Rule, Stage, costs, timed, who
 
 # A family is phases that one fault slows together, as a slow device does COMPUTE. It makes one finding.
@@ -34,7 +34,7 @@ MIN_LEAD = 0.03
 # with a lead that would be worth a warning by itself.
 MIN_SHARE_OF_WORST, PLAIN_LEAD = 0.25, 0.1
 # Late in this share of rounds is a habit. Less needs more rounds to tell from chance: see MIN_Z.
-ALWAYS, MOSTLY = 0.9, 0.7
+UNFAILINGLY, ALWAYS, MOSTLY = 0.95, 0.9, 0.7
 MIN_Z = 3.0
 # A rank that is late only now and then must be so this often, and this many times more than any other.
 MIN_EPISODES, MIN_DOMINANCE = 5, 4.0
@@ -74,7 +74,11 @@ class Straggler(Rule):
     )
     matters = "Ranks meet at every gradient reduction, so the whole job runs at the pace of the slowest."
     fix = "Depends on the phase: check or exclude the machine, its storage, or the callback that it names."
-    false_alarms = "Ranks that are meant to do different work, such as unequal pipeline stages."
+    false_alarms = (
+        "Ranks that are meant to do different work, such as unequal pipeline stages. The cores of a shared "
+        "machine differ for seconds at a time, so a CPU rank on the same host as its peers that is less than "
+        "1.8 times slower, in forward and backward alike, is only information for the first 30 s."
+    )
 
     def check(self, run: Run) -> Iterator[Cause]:
         if run.world_size == 1 or not timed(run):
@@ -87,7 +91,9 @@ class Straggler(Rule):
         found.sort(key=lambda suspects: -rounds.per_step(suspects.removed).max())
         alone = [rounds.price(suspects.removed) for suspects in found]
         for suspects, cost, cost_alone in zip(found, _shared_costs(run, found, alone), alone, strict=True):
-            yield _cause(run, means, suspects, cost, cost_alone)
+            # Nobody is seen to wait for a rank that hides behind a worse one, so it must be plainly late.
+            if cost_alone >= MIN_LEAD or suspects is found[0] or suspects.late_share >= UNFAILINGLY:
+                yield _cause(run, means, suspects, cost, cost_alone)
 
 
 def _families(rounds: Rounds, means: Array) -> list[list[int]]:
@@ -164,6 +170,15 @@ def _shared_costs(run: Run, found: list[_Suspects], alone: list[float]) -> list[
     return [fixed[-1] * lead / sum(leads) for lead in leads]
 
 
+def _uneven_cores(run: Run, means: Array, suspects: _Suspects) -> bool:
+    """Whether the suspects compute as a core does whose neighbour is busy, and have not done so for long."""
+    rounds = run.rounds
+    if len(run.hosts) > 1 or run.facts().device.kind != "cpu" or rounds.wall_ms @ rounds.weight >= DRIFT_MS:
+        return False
+    compute = means * np.isin(np.arange(len(PHASES)), COMPUTE)
+    return could_be_drift(compute[suspects.peers].mean(axis=0), compute[suspects.ranks].mean(axis=0))
+
+
 def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone: float) -> Cause:
     rounds, ranks, phase = run.rounds, suspects.ranks, suspects.phase
     own_ms, peers_ms = float(means[ranks, phase].mean()), float(means[suspects.peers, phase].mean())
@@ -188,18 +203,20 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
     )
     if cost_alone < 0.8 * cost:
         message += f" Another rank is late too, so fixing only this wins {wording.percent(cost_alone)}."
-    inputs = rounds.per_step(rounds.input_size)
+    inputs, uneven_cores = rounds.per_step(rounds.input_size), False
     if phase in COMPUTE and inputs[ranks].mean() > LARGER_INPUT * inputs[suspects.peers].mean() > 0:
         evidence["input_ratio"] = ratio = float(inputs[ranks].mean() / inputs[suspects.peers].mean())
         message += f" {their.capitalize()} inputs are {ratio:.1f} times as large as the peers'."
         fix = "Give every rank the same amount of input: balance the shards by size, not by count."
+    elif uneven_cores := phase in COMPUTE and _uneven_cores(run, means, suspects):
+        message += " The ranks share a machine, whose cores can differ this much for a while."
     # A rank that hides behind another gains nothing alone, and its lateness has passed for a habit already.
     steady = rounds.price(suspects.removed, HICCUPS_IN_ONE_PLACE) / cost_alone if cost_alone > cost / 2 else 1
     return Cause(
         ranks=ranks,
         phase=PHASES[phase],
         cost=cost,
-        sustained=cost * steady - FLOOR_MS / rounds.step_ms,
+        sustained=0 if uneven_cores else cost * steady - FLOOR_MS / rounds.step_ms,
         message=message + busy_gpu_note(run),
         evidence=evidence,
         fix=fix,
