@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from scaleguard.errors import ScaleGuardError
-from scaleguard.live.faults import Faults
-from scaleguard.live.options import read_options, switched
+from scaleguard.live.faults import LOG, Faults
+from scaleguard.live.options import read_options, switched, unread_variables
 from scaleguard.records.report import Report
 
 from .sinks import make_sinks, require_installed
@@ -49,26 +49,36 @@ class Guard:
             rules: Instances of `scaleguard.Rule` to run beside the built-in ones.
             baseline: A run to compare with. Default: earlier runs of the same job in `output_dir`.
             max_disk_mb: Size of a run's records past which old steps are thinned. Default 256.
-            store: A `torch.distributed.Store` or "host:port" to exchange records through. Default: the job's own
-                store, or under Horovod a folder in `output_dir`.
+            store: A `torch.distributed.Store` or "host:port" to exchange records through. Default: the job's
+                own store, or under Horovod a folder in `output_dir`.
         """
         self._options = read_options(locals())
-        require_installed(self._options.sinks)
+        if switched() is not False:
+            require_installed(self._options.sinks)
+        for text in unread_variables():
+            LOG.warning("%s", text)
         # Ends the names of this object's run folders, which is how a parent finds its spawned child's.
         self._token = os.urandom(3).hex()
         self._session: Session | None = None
         self._report: Report | None = None
         self._ran_here = self._broken = False
+        self._constructed()
 
     @property
     def report(self) -> Report | None:
         """The diagnosis of the latest run: on rank 0, and in the parent of spawned ranks. Otherwise None."""
         if self._session is not None:
             return self._session.report
-        return self._report if self._ran_here else self._stored_report()
+        if not self._ran_here:
+            return self._stored_report()
+        own = self._report
+        return (own and own.run_dir and self._stored_report(after=Path(own.run_dir).name)) or own
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_session": None}
+
+    def _constructed(self) -> None:
+        """For an adapter: its own `__init__` or `__new__` would hide the options from LightningCLI."""
 
     def _start(
         self,
@@ -121,12 +131,13 @@ class Guard:
             Faults().warn("could not set up TensorBoard or ClearML", error)
             return [sink for sink in self._options.sinks or () if not isinstance(sink, str)]
 
-    def _stored_report(self) -> Report | None:
+    def _stored_report(self, after: str = "") -> Report | None:
+        """That of the latest run of spawned ranks. Folder names sort by time."""
         from scaleguard.storage.documents import read_document
         from scaleguard.storage.writer import REPORT_FILE
 
         try:
             paths = sorted(self._options.output_dir.glob(f"*{self._token}/{REPORT_FILE}"))
-            return read_document(paths[-1], Report) if paths else None
+            return read_document(paths[-1], Report) if paths and paths[-1].parent.name > after else None
         except (OSError, ScaleGuardError):
             return None

@@ -6,10 +6,10 @@ from types import ModuleType
 
 # By import name: the oldest version, the distribution, and our extra.
 FLOORS = {
-    "torch": ((2, 4), "torch", "lightning"),
+    "torch": ((2, 4), "torch", None),
     "lightning.pytorch": ((2, 2), "lightning", "lightning"),
     "pytorch_lightning": ((2, 2), "pytorch-lightning", "pytorch-lightning"),
-    "ignite": ((0, 5), "pytorch-ignite", "ignite"),
+    "ignite": ((0, 5, 1), "pytorch-ignite", "ignite"),
 }
 
 
@@ -21,11 +21,12 @@ def require(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if error.name not in (name, name.partition(".")[0]):
             raise
+        package = f"'scaleguard[{extra}]'" if extra else distribution
         raise ModuleNotFoundError(
-            f"this integration needs {distribution}: pip install 'scaleguard[{extra}]'", name=error.name
+            f"this integration needs {distribution}: pip install {package}", name=error.name
         ) from None
     version = str(getattr(module, "__version__", ""))
-    found = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    found = tuple(map(int, re.findall(r"\d+", version)[: len(floor)]))
     if found and found < floor:
         oldest = ".".join(map(str, floor))
         raise ImportError(

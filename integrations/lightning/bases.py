@@ -7,6 +7,13 @@ from ..versions import installed, require
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
+def require_package_of(trainer: object) -> None:
+    """A package that is too old is no base of ours, but its Trainer may take the callback all the same."""
+    for name in PACKAGES:
+        if any(kind.__module__.startswith(f"{name}.") for kind in type(trainer).__mro__):
+            require(name)
+
+
 def callback_bases() -> tuple[type, ...]:
     """Those of the imported packages, since importing the other takes seconds; else of the installed ones."""
     names = [name for name in PACKAGES if sys.modules.get(name)]

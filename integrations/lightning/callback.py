@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..guard import Guard
-from .bases import callback_bases
+from .bases import callback_bases, require_package_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback
@@ -22,11 +22,10 @@ class ScaleGuardCallback(Guard, _Callback):
 
     _automatic = False
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "ScaleGuardCallback":
+    def _constructed(self) -> None:
         # The other Lightning package may have been imported since this class was made.
         if new := tuple(base for base in callback_bases() if not issubclass(_Callback, base)):
             _Callback.__bases__ += new
-        return super().__new__(cls)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         by_hand = (
@@ -38,6 +37,7 @@ class ScaleGuardCallback(Guard, _Callback):
         def setting() -> Any:
             from .loops import describe
 
+            require_package_of(trainer)
             return describe(trainer)
 
         def install(meter: Any) -> None:
@@ -58,11 +58,13 @@ class ScaleGuardCallback(Guard, _Callback):
         self._finish(failed=True)
 
 
-def automatic_callback() -> ScaleGuardCallback:
-    """One that steps aside for a callback that the user passed."""
+def automatic_callbacks(present: list[object]) -> list[ScaleGuardCallback]:
+    """None beside a callback that the user passed; else one that steps aside if the user adds one later."""
+    if any(isinstance(callback, ScaleGuardCallback) for callback in present):
+        return []
     callback = ScaleGuardCallback()
     callback._automatic = True
-    return callback
+    return [callback]
 
 
 def _log_dir(trainer: Any) -> Path | None:

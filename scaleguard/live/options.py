@@ -1,9 +1,10 @@
 """The options of both integrations: their defaults, their variables, and what counts as a valid value."""
 
+import difflib
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
@@ -15,6 +16,8 @@ from ..records.report import SEVERITIES
 SWITCH = "SCALEGUARD"
 YES, NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 SINK_NAMES = ("tensorboard", "clearml")
+# How alike a misspelt name is. Kubernetes sets others, such as SCALEGUARD_PORT for a service of that name.
+MISSPELLING = 0.75
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +44,8 @@ def switched(environ: Mapping[str, str] = os.environ) -> bool | None:
 
 def read_options(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Options:
     """Arguments that are None come from SCALEGUARD_<OPTION>, or else keep their default."""
+    if switched(environ) is False:  # the way out must work whatever else is set
+        environ = {}
     values = {}
     for name, (check, parse) in _OPTIONS.items():
         variable = f"{SWITCH}_{name.upper()}"
@@ -58,6 +63,21 @@ def read_options(given: Mapping[str, Any], environ: Mapping[str, str] = os.envir
     if options.ignore or options.thresholds or options.rules:
         _check_rule_names(options)
     return options
+
+
+def unread_variables(environ: Mapping[str, str] = os.environ) -> Iterator[str]:
+    """Says which variables look meant for us, but have no effect."""
+    if switched(environ) is False:
+        return
+    if switched(environ) is None and environ.get(SWITCH, "").strip():
+        yield f"{SWITCH}={environ[SWITCH]!r} has no effect: it must be 1 or 0."
+    known = [name.upper() for name, (_, parse) in _OPTIONS.items() if parse]
+    for variable in environ:
+        prefix, _, name = variable.partition("_")
+        if prefix != SWITCH or name in known:
+            continue
+        if close := difflib.get_close_matches(name.upper(), known, 1, MISSPELLING):
+            yield f"{variable} has no effect. Did you mean {SWITCH}_{close[0]}?"
 
 
 class _Wrong(Exception):
@@ -131,7 +151,7 @@ def _names(value: Any) -> tuple[str, ...]:
 
 
 def _thresholds(value: Any) -> tuple[tuple[str, float], ...]:
-    example = "such as {'warning': 0.2, 'straggler.critical': 0.5}"
+    example = "such as {'warning': 0.2, 'straggler.critical': 0.5} (in a variable: warning=0.2)"
     if not isinstance(value, Mapping) or any(str(key).rpartition(".")[2] not in SEVERITIES for key in value):
         raise _Wrong(f"must map a severity, or a rule and a severity, to a share of wall time, {example}")
     for share in value.values():
@@ -170,6 +190,11 @@ def _words(text: str) -> list[str]:
     return [] if text.lower() == "none" else text.replace(",", " ").split()
 
 
+def _shares(text: str) -> dict[str, float]:
+    """Reads "warning=0.2,straggler.critical=0.5"."""
+    return {key: float(share) for key, share in (word.split("=") for word in _words(text))}
+
+
 def _yes_or_no(text: str) -> Any:
     return text.lower() in YES if text.lower() in YES + NO else text
 
@@ -183,7 +208,7 @@ _OPTIONS: dict[str, tuple[Callable[[Any], Any], Callable[[str], Any] | None]] = 
     "sinks": (_sinks, _words),
     "summary": (_flag, _yes_or_no),
     "ignore": (_names, _words),
-    "thresholds": (_thresholds, None),
+    "thresholds": (_thresholds, _shares),
     "rules": (_rules, None),
     "baseline": (_baseline, str),
     "max_disk_mb": (_positive("megabytes"), float),

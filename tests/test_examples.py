@@ -1,0 +1,28 @@
+"""The two examples, started as their first lines say, and each without the other's trainer installed."""
+
+import pytest
+
+from tests.launchers.launching import ROOT, command, only_report
+from tests.support.ranks import free_port
+
+
+def run_example(folder, without, *arguments):
+    (site := folder / "site").mkdir()
+    (site / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({without}))\n")
+    output = command(*arguments, cwd=folder, PYTHONPATH=site, CUDA_VISIBLE_DEVICES="")
+    report = only_report(folder, writer="scaleguard_logs")
+    assert (report.world_size, report.steps, report.work.batch_size) == (2, 45, 64)
+    for rank in report.ranks:
+        assert sum(rank.phases_ms.values()) == pytest.approx(report.step_ms, rel=0.05)
+        assert min(rank.phases_ms[phase] for phase in ("data", "forward", "backward", "comm")) > 0
+    assert output.count("Run folder:") == 1 and "Training is not affected" not in output
+    assert any("scaleguard" in str(path.relative_to(folder)) for path in folder.rglob("*tfevents*"))
+
+
+def test_lightning(tmp_path):
+    run_example(tmp_path, ["ignite", "pytorch_lightning"], ROOT / "examples/lightning_digits.py")
+
+
+def test_ignite(tmp_path):
+    torchrun = "-m", "torch.distributed.run", "--nproc_per_node=2", f"--master_port={free_port()}"
+    run_example(tmp_path, ["lightning", "pytorch_lightning"], *torchrun, ROOT / "examples/ignite_digits.py")
