@@ -1,5 +1,7 @@
 """Opens the key-value store that packets travel through."""
 
+import contextlib
+import functools
 import os
 import zlib
 from collections.abc import Sequence
@@ -15,7 +17,9 @@ JOB_VARIABLES = (
     "HOROVOD_GLOO_RENDEZVOUS_ADDR",
     "HOROVOD_GLOO_RENDEZVOUS_PORT",
     "PMIX_NAMESPACE",
+    "OMPI_MCA_ess_base_jobid",
     "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
     "DMLC_PS_ROOT_URI",
     "DMLC_PS_ROOT_PORT",
 )
@@ -45,17 +49,26 @@ def connect(chosen: Any, rank: int) -> Store:
     store: Any
     if isinstance(chosen, str):
         host, _, port = chosen.rpartition(":")
-        store = dist.TCPStore(host, int(port), None, rank == 0, CONNECT_TIMEOUT, wait_for_workers=False)
+        if rank == 0:
+            _serve(int(port))
+        # The server listens on every address, and a pod often cannot reach itself by its service's name.
+        store = _tcp_store("localhost" if rank == 0 else host.strip("[]"), int(port))
     elif isinstance(inner := _innermost(chosen), dist.TCPStore):
-        if hasattr(chosen, "clone"):
-            store = chosen.clone()
-        else:
-            store = dist.TCPStore(
-                inner.host, inner.port, None, False, CONNECT_TIMEOUT, wait_for_workers=False
-            )
+        store = chosen.clone() if hasattr(chosen, "clone") else _tcp_store(inner.host, inner.port)
     else:  # file and hash stores hold no lock while they wait
         store = chosen
     return store  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _serve(port: int) -> Any:
+    """Stays open: a rank that begins its next run early would otherwise join a server that is closing."""
+    return _tcp_store("localhost", port, serves=True)
+
+
+def _tcp_store(host: str, port: int, serves: bool = False) -> Any:
+    # Some builds of torch lack libuv, and then refuse even a client that asks for it.
+    return dist.TCPStore(host, port, None, serves, CONNECT_TIMEOUT, wait_for_workers=False, use_libuv=False)
 
 
 def _innermost(store: Any) -> Any:
@@ -95,6 +108,8 @@ class FolderStore:
 
     def delete_key(self, key: str) -> bool:
         self._path(key).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # the folder goes with its last key
+            self._folder.rmdir()
         return True
 
     def _path(self, key: str) -> Path:

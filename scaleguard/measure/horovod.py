@@ -9,14 +9,30 @@ from torch.compiler import is_dynamo_compiling
 
 from ..records.steps import Flag, Purpose
 from .callers import source_of
+from .collectives import _bytes_in
 from .gradients import GRADIENTS
 from .groups import Group
 from .patches import Function, Patches, Wrap
 from .recorder import Recorder
 from .tape import Point, phase_of
 
-# Each library, and its module whose `synchronize` waits for a collective of the user's own.
-LIBRARIES = {"horovod.torch": "horovod.torch.mpi_ops", "byteps.torch": "byteps.torch.ops"}
+LIBRARIES = ("horovod.torch", "byteps.torch")
+# The private functions that start Horovod's collectives and return their handles. Without them a collective
+# is still timed, but has no name, size or process set.
+LAUNCHERS = {
+    f"_{grouped}{name}_async": operation
+    for grouped in ("", "grouped_")
+    for name, operation in {
+        "allreduce": "all_reduce",
+        "allgather": "all_gather",
+        "broadcast": "broadcast",
+        "alltoall": "all_to_all",
+        "reducescatter": "reduce_scatter",
+    }.items()
+}
+# Handles that nobody ever waits for are forgotten past this many.
+MAX_LAUNCHED = 65_536
+_UNKNOWN = "a collective", None, 0
 
 
 def running_library() -> ModuleType | None:
@@ -24,50 +40,121 @@ def running_library() -> ModuleType | None:
         try:
             if sys.modules[name].size() > 0:
                 return sys.modules[name]
-        except (KeyError, ValueError):  # not imported, or not initialised
+        except (KeyError, AttributeError, ValueError):  # not imported, not built, or not initialised
             continue
     return None
 
 
 class Horovod:
+    """Horovod starts nothing until every member has asked for it, so even a broadcast is symmetric here."""
+
     def __init__(self, recorder: Recorder, patches: Patches, library: ModuleType) -> None:
-        self._recorder, self._patches = recorder, patches
-        self._group = Group(library.__name__, library.size())
-        patches.wrap(sys.modules.get(LIBRARIES[library.__name__]), "synchronize", self._timed(None))
+        self._recorder, self._patches, self._size = recorder, patches, library.size()
+        self._groups: dict[tuple[int, bool], Group] = {}
+        self._launched: dict[Any, tuple[str, Any, int]] = {}  # by handle: operation, process set and bytes
+        self._reduced_bytes = 0
+        # The library's modules import these functions from each other by name.
+        for name, module in list(sys.modules.items()):
+            if name.startswith(library.__name__):
+                patches.wrap(module, "synchronize", self._timed_wait(name.endswith(".optimizer")))
+                patches.wrap(module, "barrier", self._timed_barrier)
+                for launcher, operation in LAUNCHERS.items():
+                    patches.wrap(module, launcher, self._noting_launch(operation))
 
     def watch(self, optimizer: Any) -> None:
-        if hasattr(optimizer, "synchronize"):
-            parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-            size = sum(p.numel() * p.element_size() for p in parameters)
-            self._patches.wrap(type(optimizer), "synchronize", self._timed(size))
-
-    def _timed(self, gradient_bytes: int | None) -> Wrap:
-        recorder, group = self._recorder, self._group
+        if not hasattr(optimizer, "synchronize"):
+            return
+        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        size = _bytes_in(parameters)
 
         def make(original: Function) -> Function:
-            def synchronize(*args: Any, **kwargs: Any) -> Any:
-                if (
-                    is_dynamo_compiling()
-                    or recorder.thread != get_ident()
-                    or isinstance(recorder.current, Point)
-                ):
-                    return original(*args, **kwargs)
-                # Horovod starts nothing until every rank has asked for it, so even a broadcast is symmetric.
-                point = Point(
-                    GRADIENTS, GRADIENTS, group.label, group.members, phase=phase_of(recorder.current)
-                )
-                point.blocked, point.sequence = True, group.after_call()
-                if gradient_bytes is None:
-                    point.name, point.source = "a collective", source_of("a collective")[0]
-                else:
-                    point.purpose, point.bytes = Purpose.GRADIENTS, gradient_bytes
-                    recorder.flags |= Flag.REDUCED
-                previous = recorder.enter(point)
-                try:
-                    return original(*args, **kwargs)
-                finally:
-                    recorder.enter(previous)
+            def synchronize(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+                point = self._point(GRADIENTS, getattr(owner, "process_set", None), gradients=True)
+                self._reduced_bytes = 0
+                result = self._inside(point, original, owner, *args, **kwargs)
+                if point:  # what really moved is less than the parameters under compression
+                    point.bytes = self._reduced_bytes or size
+                return result
+
+            return synchronize
+
+        # Horovod makes a class for each optimizer that it wraps.
+        self._patches.wrap(type(optimizer), "synchronize", make)
+
+    def _noting_launch(self, operation: str) -> Wrap:
+        def make(original: Function) -> Function:
+            def launch(*args: Any, **kwargs: Any) -> Any:
+                handle = original(*args, **kwargs)
+                if not is_dynamo_compiling():
+                    if len(self._launched) >= MAX_LAUNCHED:
+                        self._launched.clear()
+                    self._launched[handle] = operation, _process_set(args, kwargs), _bytes_in(args[:1])
+                return handle
+
+            return launch
+
+        return make
+
+    def _timed_wait(self, gradients: bool) -> Wrap:
+        """`gradients`: Adasum's optimizer waits for each handle in `step`, past its own `synchronize`."""
+
+        def make(original: Function) -> Function:
+            def synchronize(handle: Any, *args: Any, **kwargs: Any) -> Any:
+                if is_dynamo_compiling():
+                    return original(handle, *args, **kwargs)
+                operation, process_set, size = self._launched.pop(handle, _UNKNOWN)
+                self._reduced_bytes += size
+                point = self._point(GRADIENTS if gradients else operation, process_set, gradients, size)
+                return self._inside(point, original, handle, *args, **kwargs)
 
             return synchronize
 
         return make
+
+    def _timed_barrier(self, original: Function) -> Function:
+        def barrier(*args: Any, **kwargs: Any) -> Any:
+            return self._inside(self._point("barrier", _process_set(args, kwargs)), original, *args, **kwargs)
+
+        return barrier
+
+    def _point(self, name: str, process_set: Any, gradients: bool = False, size: int = 0) -> Point | None:
+        """None where the call is not ours to time, or lies inside one that is being timed."""
+        recorder = self._recorder
+        if is_dynamo_compiling() or recorder.thread != get_ident() or isinstance(recorder.current, Point):
+            return None
+        try:
+            group = self._group(process_set, gradients)
+            if group.members < 2:
+                return None
+            point = Point(name, name, group.label, group.members, phase=phase_of(recorder.current))
+            point.blocked, point.sequence, point.bytes = True, group.after_call(), size
+            if gradients:
+                point.purpose = Purpose.GRADIENTS
+                recorder.flags |= Flag.REDUCED
+            else:
+                point.source = source_of(name)[0]
+        except Exception as error:
+            recorder.fail(error)
+            return None
+        return point
+
+    def _group(self, process_set: Any, gradients: bool) -> Group:
+        # Gradients are numbered by themselves, so that no oddity among the user's calls can mismatch them.
+        number = getattr(process_set, "process_set_id", None) or 0
+        if (number, gradients) not in self._groups:
+            members = (process_set.size() if process_set.included() else 0) if number else self._size
+            self._groups[number, gradients] = Group(f"horovod {number} {gradients}", members)
+        return self._groups[number, gradients]
+
+    def _inside(self, point: Point | None, call: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if point is None:
+            return call(*args, **kwargs)
+        previous = self._recorder.enter(point)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._recorder.enter(previous)
+
+
+def _process_set(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return next((arg for arg in (*args, *kwargs.values()) if type(arg).__name__ == "ProcessSet"), None)
