@@ -1,7 +1,6 @@
 """A forecast as the terminal shows it: verdict, sizes, schemes, remedies, assumptions."""
 
 from rich.console import Console
-from rich.padding import Padding
 from rich.table import Table
 
 from ..records import wording
@@ -12,7 +11,7 @@ SCHEME_TITLES = {"all-reduce": "ring all-reduce", "parameter-server": "parameter
 
 
 def print_forecast(console: Console, forecast: Forecast) -> None:
-    console.print(plain(f"ScaleGuard: {forecast.verdict}", "bold"))
+    console.print(plain(f"ScaleGuard: {forecast.verdict}", "bold"), soft_wrap=True)
     for table in (_sizes(forecast), _schemes(forecast), _remedies(forecast)):
         if table.row_count:
             console.print()
@@ -20,7 +19,7 @@ def print_forecast(console: Console, forecast: Forecast) -> None:
     console.print()
     console.print("Assumptions:")
     for assumption in forecast.assumptions:
-        console.print(Padding(plain(f"- {assumption}"), (0, 0, 0, 2), expand=False))
+        console.print(plain(f"- {assumption}"), soft_wrap=True)
 
 
 def _sizes(forecast: Forecast) -> Table:

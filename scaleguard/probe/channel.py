@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .deadlines import within
 from .meeting import Meeting
 
 
@@ -20,10 +21,13 @@ class Transport:
     device: torch.device
 
     def open(self, name: str, members: Sequence[int]) -> Any:
-        store = dist.PrefixStore(name, self.meeting.store)
+        store = self.meeting.store_for(name)
         place, timeout = members.index(self.meeting.rank), timedelta(seconds=self.meeting.timeout_s)
         if self.backend == "gloo":
-            return dist.ProcessGroupGloo(store, place, len(members), timeout)
+            # gloo retries a connection for five times its timeout, even after the peer has given up.
+            return within(
+                self.meeting.timeout_s, lambda: dist.ProcessGroupGloo(store, place, len(members), timeout)
+            )
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = timeout
         return dist.ProcessGroupNCCL(store, place, len(members), options)

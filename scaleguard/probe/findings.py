@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ..diagnose.rules.slow_link import SlowLink
 from ..records import wording
 from ..records.links import DeviceSpeed, Link, ProbedHost, ProbeResult
 from ..records.report import SEVERITIES, Finding, Severity
-from ..diagnose.rules.slow_link import SlowLink
 
 # Equal links read within a tenth of each other, so this share of the peers' rate is no accident.
 SLOW_SHARE = 0.7
@@ -147,7 +147,7 @@ def _slow_latencies(
             host.ranks if host else best.ranks,
             own,
             RATED_SHARE,  # what latency costs depends on the model, so it is never graded critical
-            f"{subject} of {best.latency_us:,.0f} us or more; the other links have {peer.latency_us:,.0f} us.",
+            f"{subject} of {best.latency_us:,.0f} us or more; other links have {peer.latency_us:,.0f} us.",
             {"kind": "latency", "latency_us": best.latency_us, "peers_latency_us": peer.latency_us},
             "Place the hosts in one zone or rack, and check the route between them (`traceroute`).",
         )
@@ -167,15 +167,16 @@ def _below_rating(
         blamed = [link for host in slow for link in own[host.ranks[0]]]
         best, fix = max(blamed, key=share), SlowLink.fix
         rating = best.bits_per_s / share(best)
+        names = wording.listed(dict.fromkeys(str(host.interface) for host in slow))
         message = (
             f"{_who(slow)} {wording.agree(slow, 'gets')} at most {wording.rate(best.bits_per_s)} from "
-            f"{wording.listed(dict.fromkeys(str(host.interface) for host in slow))}, rated {wording.rate(rating)}."
+            f"{names}, rated {wording.rate(rating)}."
         )
         if (several := best.several_streams_bits_per_s or 0) >= RATED_SHARE * rating:
             message += (
                 f" {result.streams} streams together get {wording.rate(several)}, so the wire is sound."
             )
-            fix = _more_streams(result.backend)
+            fix = _more_streams(result)
         evidence = {"kind": "rating", "bits_per_s": best.bits_per_s, "rated_bits_per_s": round(rating)}
         reached = max(best.bits_per_s, several) / rating
         yield _Fault([rank for host in slow for rank in host.ranks], blamed, reached, message, evidence, fix)
@@ -218,10 +219,10 @@ def _slow_within_hosts(result: ProbeResult, host_of: dict[int, ProbedHost]) -> I
             links,
             worst.bits_per_s / usual,
             f"Within {name}, {wording.count(len(links), 'link')} of {wording.ranks(ranks)} "
-            f"{wording.agree(links, 'carries', 'carry')} as little as {wording.rate(worst.bits_per_s)}; on other "
-            f"hosts the same pair carries {wording.rate(usual)}.",
+            f"{wording.agree(links, 'carries', 'carry')} as little as {wording.rate(worst.bits_per_s)}; "
+            f"on other hosts the same pair carries {wording.rate(usual)}.",
             {"kind": "local", "bits_per_s": worst.bits_per_s, "peers_bits_per_s": usual},
-            "Compare `nvidia-smi topo -m` and `nvidia-smi nvlink -s` with another host's, and the PCIe link width.",
+            "Compare `nvidia-smi topo -m`, `nvidia-smi nvlink -s` and the PCIe width with another host's.",
         )
 
 
@@ -236,8 +237,9 @@ def _device_findings(result: ProbeResult) -> list[Finding]:
             rule="straggler",
             severity=_severity(worst.gflops / usual),
             ranks=ranks,
-            message=f"{wording.sentence(wording.ranks(ranks))} ({hosts}) {wording.agree(ranks, 'computes')} as little "
-            f"as {worst.gflops:,.0f} GFLOP/s on {worst.name}, in every test; the other ranks reach {usual:,.0f}.",
+            message=f"{wording.sentence(wording.ranks(ranks))} ({hosts}) {wording.agree(ranks, 'computes')} "
+            f"only {worst.gflops:,.0f} GFLOP/s on {worst.name} in the best of several tests; the other ranks "
+            f"reach {usual:,.0f}.",
             evidence={"gflops": worst.gflops, "peers_gflops": usual},
             fix="Check that device for other processes, throttling and CPU limits, or run without it.",
         )
@@ -248,9 +250,9 @@ def _notes(result: ProbeResult) -> Iterator[str]:
     between = [link for link in result.links if not link.local]
     gains = [(link.several_streams_bits_per_s or 0) / link.bits_per_s for link in between]
     if gains and (gain := median_high(gains)) >= STREAMS_GAIN:
-        yield f"{result.streams} streams carry {gain:.1f} times what one does. {_more_streams(result.backend)}"
+        yield f"{result.streams} streams carry {gain:.1f} times as much as one. {_more_streams(result)}"
     if result.sampled:
-        yield "There are too many pairs to measure them all. A slow host shows, but a slow pair can be missed."
+        yield "The pairs were sampled. A slow host shows, but a single slow pair can be missed."
     if len(between) == 1 and not any(host.rated_bits_per_s for host in result.hosts):
         yield "One link has no peers to be judged by, and neither host has a rated physical interface."
 
@@ -294,7 +296,7 @@ def _rating(host: ProbedHost) -> str:
     return f"{host.interface} is rated {wording.rate(host.rated_bits_per_s or 0)}"
 
 
-def _more_streams(backend: str) -> str:
-    if backend == "nccl":
+def _more_streams(result: ProbeResult) -> str:
+    if result.backend == "nccl":
         return "Raise NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD, or TCP's buffers."
     return "Name the interface several times in GLOO_SOCKET_IFNAME (eth0,eth0), or raise TCP's buffers."

@@ -9,10 +9,11 @@ from datetime import timedelta
 from typing import TypeVar
 
 import msgspec
-import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from ..errors import ScaleGuardError
 from ..records import wording
+from .deadlines import first_line, within
 from .launch import Launch
 
 # Waiting ranks poll, ever more slowly, so that they leave the cores to the ranks that are measuring.
@@ -20,23 +21,61 @@ FIRST_POLL_S, LAST_POLL_S = 0.001, 0.025
 RECONNECT_S = 0.1
 # Rank 0 may serve the store, so it stays this long after a failure for the others to read the reason.
 LINGER_S = 0.5
+# A store that is alive answers within this long.
+ANSWER_S = 2.0
 
 T = TypeVar("T")
 
 _probes = itertools.count()  # keeps apart the keys of several probes by one process
-# Stores stay open. A rank that goes on to `init_process_group` could otherwise reach rank 0's just as it closes.
-_stores: dict[Launch, dist.Store] = {}
+# Stores stay open, or a rank that goes on to `init_process_group` could reach rank 0's just as it closes.
+_stores: dict[Launch, Store] = {}
 
 
 class Meeting:
-    def __init__(self, store: dist.Store, launch: Launch, timeout_s: float) -> None:
-        self.store = dist.PrefixStore(f"scaleguard/probe/{launch.attempt}/{next(_probes)}", store)
+    def __init__(self, store: Store, launch: Launch, timeout_s: float) -> None:
+        self.store = PrefixStore(f"scaleguard/probe/{launch.attempt}/{next(_probes)}", store)
         self.rank, self.world_size, self.timeout_s = launch.rank, launch.world_size, timeout_s
         self._launch = launch
         self._turn = 0
 
     def roll_call(self, introduction: T, kind: type[T]) -> list[T]:
         """The first `gather`, which also checks that the ranks form one job."""
+        within(self.timeout_s, self._claim_rank)
+        return self.gather(introduction, kind)
+
+    def gather(self, value: T, kind: type[T], *, patience: int = 1) -> list[T]:
+        """Every rank's `value`, in rank order. The wait may last `patience` times the timeout."""
+        limit_s = patience * self.timeout_s
+        lines = within(limit_s + ANSWER_S, lambda: self._exchange(msgspec.json.encode(value), limit_s))
+        return [msgspec.json.decode(line, type=kind) for line in lines]
+
+    def store_for(self, name: str) -> Store:
+        """Keys of its own for a process group."""
+        return PrefixStore(name, self.store)
+
+    def barrier(self) -> None:
+        self.gather(0, int)
+
+    def leave(self) -> None:
+        """Rank 0 leaves last. The result is complete by now, so nothing here may lose it."""
+
+        def sign_out() -> None:
+            self.store.add("left", 1)
+            if self.rank == 0:
+                self._until(lambda: self.store.add("left", 0) >= self.world_size, self.timeout_s)
+
+        with contextlib.suppress(RuntimeError):
+            within(self.timeout_s + ANSWER_S, sign_out)
+
+    def fail(self, reason: str) -> str:
+        """Tell the other ranks. Returns the first reason that any rank gave, which is the cause."""
+        with contextlib.suppress(RuntimeError):
+            reason = within(ANSWER_S, lambda: self.store.compare_set("failure", "", reason)).decode()
+            if self.rank == 0:
+                time.sleep(LINGER_S)
+        return reason
+
+    def _claim_rank(self) -> None:
         size, variable = str(self.world_size), self._launch.size_variable
         if (agreed := self.store.compare_set("size", "", size).decode()) != size:
             raise ScaleGuardError(f"rank {self.rank} has {variable}={size}, but another rank has {agreed}")
@@ -44,39 +83,19 @@ class Meeting:
             raise ScaleGuardError(
                 f"two processes both have rank {self.rank}: give each host its own node rank"
             )
-        return self.gather(introduction, kind)
 
-    def gather(self, value: T, kind: type[T], *, patience: int = 1) -> list[T]:
-        """Every rank's `value`, in rank order. The wait may last `patience` times the timeout."""
+    def _exchange(self, own: bytes, limit_s: float) -> list[bytes]:
         self._turn += 1
         keys = [f"{self._turn}/{rank}" for rank in range(self.world_size)]
         everyone = f"{self._turn}/all"
-        self.store.set(keys[self.rank], msgspec.json.encode(value).decode())
+        self.store.set(keys[self.rank], own.decode())
         if self.store.add(f"{self._turn}/count", 1) == self.world_size:
             self.store.set(everyone, b"\n".join(self.store.multi_get(keys)).decode())
-        if not self._until(lambda: self._is_set(everyone), patience * self.timeout_s):
+        if not self._until(lambda: self._is_set(everyone), limit_s):
             raise ScaleGuardError(
                 self._missing([r for r, key in enumerate(keys) if not self.store.check([key])])
             )
-        return [msgspec.json.decode(line, type=kind) for line in self.store.get(everyone).split(b"\n")]
-
-    def barrier(self) -> None:
-        self.gather(0, int)
-
-    def leave(self) -> None:
-        """Rank 0 leaves last. The result is complete by now, so nothing here may lose it."""
-        with contextlib.suppress(RuntimeError):
-            self.store.add("left", 1)
-            if self.rank == 0:
-                self._until(lambda: self.store.add("left", 0) >= self.world_size, self.timeout_s)
-
-    def fail(self, reason: str) -> str:
-        """Tell the other ranks. Returns the first reason that any rank gave, which is the cause."""
-        with contextlib.suppress(RuntimeError):
-            reason = self.store.compare_set("failure", "", reason).decode()
-            if self.rank == 0:
-                time.sleep(LINGER_S)
-        return reason
+        return self.store.get(everyone).split(b"\n")
 
     def _is_set(self, key: str) -> bool:
         if self.store.check([key]):
@@ -108,37 +127,35 @@ class Meeting:
         return True
 
 
-def open_store(launch: Launch, timeout_s: float) -> dist.Store:
+def open_store(launch: Launch, timeout_s: float) -> Store:
     if launch.world_size == 1:
-        return dist.HashStore()
+        return HashStore()
     if launch not in _stores:
         _stores[launch] = _connect(launch, timeout_s)
     return _stores[launch]
 
 
-def _connect(launch: Launch, timeout_s: float) -> dist.Store:
+def _connect(launch: Launch, timeout_s: float) -> Store:
     serves = launch.rank == 0 and not launch.agent_store
     where = f"{launch.address}:{launch.port}"
     if not serves:
         _await_server(launch, timeout_s)
     try:
-        return dist.TCPStore(
-            # The server listens on every address, and a pod often cannot reach itself by its service's name.
-            "localhost" if serves else launch.address,
-            launch.port,
-            is_master=serves,
-            timeout=timedelta(seconds=timeout_s),
-            wait_for_workers=False,
-            multi_tenant=True,
+        return within(
+            timeout_s,
+            lambda: TCPStore(
+                # It listens on every address, and a pod often cannot reach itself by its service's name.
+                "localhost" if serves else launch.address,
+                launch.port,
+                is_master=serves,
+                timeout=timedelta(seconds=timeout_s),
+                wait_for_workers=False,
+                multi_tenant=True,
+            ),
         )
     except RuntimeError as error:
         failed = f"listen at {where}; choose another MASTER_PORT" if serves else f"join rank 0 at {where}"
         raise ScaleGuardError(f"rank {launch.rank} cannot {failed}: {first_line(error)}") from None
-
-
-def first_line(error: Exception) -> str:
-    """torch's errors go on with a C++ stack."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def _await_server(launch: Launch, timeout_s: float) -> None:

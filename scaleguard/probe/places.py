@@ -69,8 +69,7 @@ def choose_devices(places: Sequence[Place]) -> tuple[str, list[int | None]]:
     without = [rank for rank, index in enumerate(indices) if index is None]
     if without and asked == {"nccl"}:
         raise ScaleGuardError(
-            f"nccl needs a GPU for every rank, and {wording.ranks(without)} {wording.agree(without, 'has', 'have')} "
-            "none; use --backend gloo"
+            f"nccl needs a GPU for every rank, and {wording.ranks(without)} found none: use --backend gloo"
         )
     return ("gloo", [None] * len(places)) if without or asked == {"gloo"} else ("nccl", indices)
 

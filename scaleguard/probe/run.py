@@ -17,8 +17,9 @@ from ..records.links import DeviceSpeed, Link, ProbedHost, ProbeResult
 from . import findings, places, schedule
 from .channel import Transport
 from .compute import measure_gflops
+from .deadlines import first_line
 from .launch import Launch, read_launch
-from .meeting import Meeting, first_line, open_store
+from .meeting import Meeting, open_store
 from .schedule import Pair
 from .transfers import STREAMS, measure_all_reduce, measure_link
 
@@ -84,7 +85,7 @@ class _Probe:
         self.hosts = places.hosts_of(everyone)
         self.host_of = {rank: host for host in self.hosts for rank in host.ranks}
         backend, gpus = places.choose_devices(everyone)
-        device = torch.device("cpu") if backend == "gloo" else torch.device("cuda", gpus[self.rank])
+        device = torch.device("cpu" if backend == "gloo" else f"cuda:{gpus[self.rank]}")
         self.transport = Transport(meeting, backend, device)
         self.notes = []
         if backend == "gloo" and everyone[0].backend is None and any(place.gpus for place in everyone):
@@ -104,7 +105,7 @@ class _Probe:
         return findings.judge(replace(result, seconds=round(seconds, 1)))
 
     def _measure_links(self, rounds: list[list[Pair]]) -> ProbeResult:
-        # Ranks of one host talk over loopback, which would hide the interface that the other hosts are behind.
+        # These go first, as traffic over loopback would hide which interface leads to the other hosts.
         between = [pairs for pairs in rounds if not self._is_local(pairs[0])]
         before = places.sent_bytes()
         links = self._run_rounds("links between hosts", between, STREAMS)
@@ -174,10 +175,10 @@ class _Probe:
     def _blaming(self, what: str, network: bool = True) -> Iterator[None]:
         try:
             yield
-        except (RuntimeError, ValueError) as error:
+        except RuntimeError as error:
             hint = (
-                f". Check that every rank is still running, that {self.transport.backend.upper()}_SOCKET_IFNAME "
-                "names the interface that reaches the other hosts, and the firewall"
+                ". Check that every rank is still running, the firewall, and that "
+                f"{self.transport.backend.upper()}_SOCKET_IFNAME names the interface to the other hosts"
             )
             raise ScaleGuardError(f"{what}: {first_line(error).rstrip('.')}{hint * network}") from None
 

@@ -14,12 +14,12 @@ ROUND_TRIPS = 20
 # A far link gets fewer round trips, rather than more time.
 ROUND_TRIPS_S = 0.1
 # A timed transfer lasts about this long: many round trips, and many times a shaper's burst.
-TRANSFER_S = 0.06
+TRANSFER_S = 0.04
 TRIALS = 3
 FIRST_BYTES = 64 * 2**10
 MAX_BYTES = {"gloo": 64 * 2**20, "nccl": 512 * 2**20}
 # The sweep of all-reduces ends at the first size that takes this long.
-ALL_REDUCE_S = 0.15
+ALL_REDUCE_S = 0.12
 ALL_REDUCE_FIRST_BYTES, ALL_REDUCE_GROWTH = 4 * 2**10, 4
 
 
@@ -86,16 +86,17 @@ def measure_all_reduce(transport: Transport) -> AllReduce:
     world_size = transport.meeting.world_size
     group = transport.open("all", range(world_size))
 
-    def all_reduce_s(bytes_: int, times: int, pick: Callable[[list[float]], float]) -> float:
+    def all_reduce_s(bytes_: int, times: int) -> float:
         message = transport.message(bytes_)
         timed = _repeat_s(lambda: transport.finish([group.allreduce([message])]), 1 + times)[1:]
-        return transport.highest(group, pick(timed))
+        # The quickest, as TCP's lapses and the machine's stalls only ever add time.
+        return transport.highest(group, min(timed))
 
-    seconds = {4: all_reduce_s(4, ROUND_TRIPS // 2, statistics.median)}
+    seconds = {4: all_reduce_s(4, ROUND_TRIPS // 2)}
     span_s, most = max(ALL_REDUCE_S, ROUND_TRIPS * seconds[4] / 2), MAX_BYTES[transport.backend]
     bytes_ = ALL_REDUCE_FIRST_BYTES
     while True:
-        took_s = seconds[bytes_] = all_reduce_s(bytes_, TRIALS, statistics.median)
+        took_s = seconds[bytes_] = all_reduce_s(bytes_, TRIALS)
         if took_s >= span_s or bytes_ >= most:
             break
         # The last size only has to pass the span.

@@ -52,7 +52,7 @@ def forecast_scaling(
     ...     ranks=[2], samples_per_s=54, batch_size=32, gradient_size="102MB", bandwidth="9.3Gbit"
     ... )
     >>> round(forecast.forecasts[0].samples_per_s)
-    104
+    105
 
     Rates, sizes and latencies are text with a unit. Raises ScaleGuardError for input that it cannot use.
     """
@@ -80,10 +80,11 @@ def forecast_scaling(
             run, notices = diagnose_folder(folder)[0], folder.notices
         work = run_workload(run, gradient_bytes)
         links = networks.links_of_run(run, work)
-        work = _resized(work, gradient_bytes, batch_size)
     if spread is not None:
         deviation_ms = quantities.read_share(spread, "the spread") * work.own_ms
         work = replace(work, spread=normal_spread(deviation_ms), chance_scale=work.accumulation**-0.5)
+    if run is not None:
+        work = _resized(work, gradient_bytes, batch_size)
     if accumulation is not None:
         work = work.with_accumulation(accumulation)
 
@@ -223,11 +224,12 @@ def _work_assumptions(work: Workload, run: Run | None, spread_given: bool) -> It
         "with a device, cores and data supply of its own (weak scaling)."
     )
     often = "every step" if round(work.accumulation) == 1 else f"every {work.accumulation:,.0f} steps"
+    backward = wording.milliseconds(work.backward_ms) if run else "two thirds of the step"
     timing = "at the measured times" if work.ready_measured else "in proportion to their bytes"
     yield (
         f"{wording.size(work.gradient_bytes)} of gradients are reduced {often}, in "
-        f"{wording.count(len(work.buckets), 'bucket')}. Backward takes {wording.milliseconds(work.backward_ms)}"
-        f"{'' if run else ', two thirds of the step,'} and completes them {timing}."
+        f"{wording.count(len(work.buckets), 'bucket')}. "
+        f"Backward takes {backward} and completes them {timing}."
     )
     if spread_given:
         yield "Step times vary by the given spread, normally and independently on each rank."
@@ -242,7 +244,7 @@ def _work_assumptions(work: Workload, run: Run | None, spread_given: bool) -> It
     if run.communication_gap:
         yield f"The step time may already include communication: {run.communication_gap}."
     if run.distinct_share < 1:
-        yield "The run's ranks repeat each other's samples. Until the data is sharded, more ranks gain nothing."
+        yield "The run repeats samples. Until its data is sharded, more ranks gain nothing."
     if run.facts().model.parallelism.startswith("fsdp"):
         yield "FSDP's gathers and scatters count as one all-reduce of the same traffic."
 

@@ -22,7 +22,7 @@ USUAL_LATENCY_MS = 0.05
 GPU_WITHIN, CPU_WITHIN = Wire(100e9, 0.01), Wire(10e9, 0.05)
 # Of the 1,538 bytes that a full Ethernet frame takes on the wire, TCP's payload is 1,448.
 PAYLOAD_SHARE = 1448 / 1538
-# Gradients this small cross any link at once, so their reduction measures latency and says nothing of the rate.
+# Gradients this small cross any link at once, so their reduction measures latency rather than the rate.
 LATENCY_ONLY_BYTES, LATENCY_SHARE = 64 * 1024, 0.9
 
 
@@ -57,7 +57,7 @@ def links_of_run(run: Run, work: Workload) -> Links:
     if len(links.capacities) == 1:
         return replace(links, within=wire, within_source="measured by the run")
     # What the run achieved includes its local links, so they cannot be what holds a ring back.
-    within = replace(links.within, bits_per_s=max(links.within.bits_per_s, wire.bits_per_s))
+    within = replace(wire, bits_per_s=max(links.within.bits_per_s, wire.bits_per_s))
     return replace(links, between=wire, within=within, source="measured by the run", flat=True)
 
 
@@ -143,7 +143,7 @@ def _wire(wire: Wire) -> str:
 
 
 def _fitted_wire(work: Workload, links: Links, measured_ms: float) -> Wire:
-    """The link on which the model takes as long as the run did. Bytes over exposed time would overstate it."""
+    """The link on which the model takes as long as the run did. Bytes over exposed time overstate it."""
 
     def network(wire: Wire) -> Network:
         return Network(wire, wire, flat=True)

@@ -74,7 +74,8 @@ def make_forecast(
     network = links.network(servers)
     predictions = [_prediction(work, network, place(size, links), target) for size in sizes]
     largest = max(predictions, key=lambda prediction: prediction.ranks)
-    limit = find_limit(work, network, links.capacities, largest.ranks)
+    capacities = max(sizes, key=sum) if all(len(size) > 1 for size in sizes) else links.capacities
+    limit = find_limit(work, network, capacities, largest.ranks)
     return Forecast(
         verdict=f"{outlook(largest)}. {_limit_text(limit, largest.ranks)}",
         forecasts=predictions,
@@ -82,8 +83,8 @@ def make_forecast(
         target_efficiency=target,
         one_rank_step_ms=_figure(work.own_ms),
         gradient_bytes=round(work.gradient_bytes),
-        bandwidth_bits_per_s=links.between and _figure(links.between.bits_per_s),
-        latency_us=links.between and _figure(1000 * links.between.latency_ms),
+        bandwidth_bits_per_s=_figure(links.between.bits_per_s) if links.between else None,
+        latency_us=_figure(1000 * links.between.latency_ms) if links.between else None,
         assumptions=list(assumptions),
     )
 
@@ -107,8 +108,8 @@ def _limit_text(limit: Limit | None, largest: int) -> str:
     if limit is None:
         return f"Adding ranks pays up to {max(largest, SEARCHED_RANKS):,} at least."
     text = (
-        f"Adding ranks stops paying after {limit.ranks:,}: {limit.next_ranks:,} give {limit.speedup:.2f} times "
-        "that throughput"
+        f"Adding ranks stops paying after {limit.ranks:,}: {limit.next_ranks:,} give "
+        f"{limit.speedup:.2f} times that throughput"
     )
     return text + (
         f", and it takes {limit.pays_again_at:,} to get well ahead." if limit.pays_again_at else "."

@@ -33,7 +33,7 @@ class Workload:
     spread: Spread
     steady_scale: float = 1.0  # of the spread's two waits, after a change of batch size or accumulation
     chance_scale: float = 1.0
-    # What a run of several ranks showed beyond that: waits such as for rank 0's logging, and other collectives.
+    # What a run of several ranks showed besides: waits such as for rank 0's logging, and other collectives.
     other_wait_ms: float = 0.0
     other_comm_ms: float = 0.0  # for each doubling of the ranks
 
@@ -130,7 +130,7 @@ def exposed_ms(run: Run) -> float:
 
 def default_buckets(gradient_bytes: float) -> Array:
     step = max(BUCKET_BYTES, gradient_bytes / MAX_BUCKETS)
-    return np.diff(np.r_[0, np.arange(FIRST_BUCKET_BYTES, gradient_bytes, step), gradient_bytes])
+    return np.diff(np.arange(FIRST_BUCKET_BYTES, gradient_bytes, step), prepend=0, append=gradient_bytes)
 
 
 def _all_reduced_bytes(run: Run) -> float | None:
@@ -151,10 +151,6 @@ def _buckets(run: Run, gradient_bytes: float, backward_ms: float) -> tuple[Array
     if not len(recorded) or recorded.min() <= 0:
         recorded = default_buckets(gradient_bytes)
     buckets = recorded * (gradient_bytes / recorded.sum())
-    timed = getattr(counters, "bucket_ready", ())
-    if len(timed) == len(buckets):
-        # DDP launches its buckets in order.
-        return buckets, np.maximum.accumulate(np.clip(timed, 0, 1)), True
     ready = np.cumsum(buckets) / buckets.sum()
     if run.overlap_ms is None or len(buckets) == 1 or not backward_ms:
         return buckets, ready, len(buckets) == 1 and bool(counters.bucket_bytes)
