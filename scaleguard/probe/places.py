@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch.distributed as dist
 from msgspec import Struct
 
 from ..errors import ScaleGuardError
+from ..measure.environment import host_and_node
 from ..records import wording
 from ..records.facts import Interface
 from ..records.links import ProbedHost
@@ -30,7 +30,7 @@ class Place(Struct, frozen=True):
 
 
 def this_place(backend: str | None) -> Place:
-    machine = hostname = socket.gethostname()
+    machine = hostname = host_and_node(os.environ)[0]
     network = ""
     with contextlib.suppress(OSError):  # Linux only
         machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

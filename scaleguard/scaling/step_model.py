@@ -100,8 +100,8 @@ def extremes(work: Workload, network: Network, hosts: Sequence[int]) -> tuple[St
     quick = replace(work, own_ms=work.own_ms * (1 - OWN_MARGIN), chance_scale=work.chance_scale / SLOW_CHANCE)
     slow = replace(work, own_ms=work.own_ms * (1 + OWN_MARGIN), chance_scale=work.chance_scale * SLOW_CHANCE)
     if not work.ready_measured:
-        # At best the large gradients come first, as in a ResNet. At worst nothing overlaps.
-        quick = replace(quick, ready=np.r_[work.ready[:-1] ** 2, 1.0])
+        # At best all but the last bucket come at once. At worst nothing overlaps.
+        quick = replace(quick, ready=np.r_[np.zeros(len(work.ready) - 1), 1.0])
         slow = replace(slow, ready=np.ones(len(work.ready)))
     between, within = network.between, network.within
     fast = replace(network, between=between.scaled(QUICK_LINK), within=within.scaled(QUICK_LINK))
