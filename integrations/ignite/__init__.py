@@ -2,8 +2,8 @@
 
 from ..versions import require
 
-require("ignite")
 require("torch")
+require("ignite")
 
 from .handler import ScaleGuardHandler  # noqa: E402
 

@@ -3,7 +3,7 @@
 import msgspec
 
 from ..records.packet import Packet
-from .mailboxes import EMPTY, FAILED, FINISHED, RUN_KEY, mailbox
+from .mailboxes import EMPTY, FAILED, RUN_KEY, mailbox
 from .stores import Store
 
 # Mailboxes read in one call. The GIL is held while their contents become Python objects.
@@ -35,7 +35,10 @@ class Collector:
         return packets
 
     def close(self, failed: bool) -> None:
-        self._store.multi_set([RUN_KEY], [FAILED if failed else FINISHED])
+        if failed:
+            self._store.multi_set([RUN_KEY], [FAILED])
+        else:
+            self._store.delete_key(RUN_KEY)
         for keys in self._keys.values():
             for key in keys[1:]:
                 self._store.delete_key(key)

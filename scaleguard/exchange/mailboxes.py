@@ -10,8 +10,8 @@ from .stores import Store
 
 RUN_KEY = "scaleguard/run"
 EMPTY = b"-"
-# What RUN_KEY holds once rank 0 has removed the mailboxes.
-FINISHED, FAILED = b"finished", b"failed"
+# What RUN_KEY holds after an exception on rank 0. After a normal end it is gone, like the mailboxes.
+FAILED = b"failed"
 _ABSENT = b"?"
 
 

@@ -8,7 +8,7 @@ import msgspec
 
 from ..records.packet import Packet
 from ..records.steps import STEP
-from .mailboxes import EMPTY, FAILED, FINISHED, RUN_KEY, mailbox, peek
+from .mailboxes import EMPTY, FAILED, RUN_KEY, mailbox, peek
 from .stores import Store
 
 # Older steps are dropped past this, which is well under the 8 MB that a TCPStore takes in one value.
@@ -24,7 +24,7 @@ class Sender:
     def __init__(self, rank: int) -> None:
         self.run: str | None = None
         self.taken_at: float | None = None  # when rank 0 was last seen to have taken a packet
-        self.lead_ended: bytes | None = None  # FINISHED or FAILED
+        self.lead_ended = self.lead_failed = False
         self._rank = rank
         self._offers = 0
         self._lock = threading.Lock()
@@ -41,7 +41,7 @@ class Sender:
         if self.taken_at is None and not self.lead_ended:
             self._look_for_run(store)
         if self.run is None or self.lead_ended:
-            return self.lead_ended is not None
+            return self.lead_ended
         with self._lock:
             packet, self._waiting = self._waiting, Packet(status=self._waiting.status)
         leaving = last and self.taken_at is not None
@@ -56,7 +56,7 @@ class Sender:
                 self._unconfirmed, self.taken_at = None, time.monotonic()
             return leaving
         if found == EMPTY:  # there is no such key
-            self.lead_ended = FAILED if peek(store, RUN_KEY) == FAILED else FINISHED
+            self.lead_ended, self.lead_failed = True, peek(store, RUN_KEY) == FAILED
             return True
         self._put_back(packet)
         return False
@@ -67,12 +67,12 @@ class Sender:
 
     def _look_for_run(self, store: Store) -> None:
         value = peek(store, RUN_KEY)
-        if value is None or value in (FINISHED, FAILED):
+        if value is None or value == FAILED:
             return
         run = value.decode()
         if run != self.run and (run, self._rank) not in _left:
             if self.run and self._unconfirmed and peek(store, mailbox(self.run, self._rank)) in (None, EMPTY):
-                self.lead_ended = FINISHED  # it was taken, and that run is over
+                self.lead_ended = True  # it was taken, and that run is over
                 return
             self.run = run
             if self._unconfirmed is not None:

@@ -14,6 +14,7 @@ UNANSWERED_S = 30.0
 class Channel:
     def __init__(self, chosen: Any, rank: int, faults: Faults) -> None:
         self.lost = False
+        self.may_close = False  # whether losing the store is to be expected, and so no fault
         self._chosen, self._rank, self._faults = chosen, rank, faults
         self._store: Store | None = None
         self._worker = Worker("exchange", self._lose)
@@ -50,4 +51,5 @@ class Channel:
     def _lose(self, error: BaseException) -> None:
         # For good: torch prints a C++ stack for every call that fails.
         self.lost = True
-        self._faults.warn("lost the job's store, and with it the records of the other ranks", error, "store")
+        if not self.may_close:
+            self._faults.warn("lost the job's store, and with it the records of the other ranks", error, "store")

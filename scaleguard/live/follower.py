@@ -7,7 +7,6 @@ from pathlib import Path
 from ..diagnose.engine import grade
 from ..diagnose.hangs import explain_alone
 from ..diagnose.rules.missing_ranks import MissingRanks, missing
-from ..exchange.mailboxes import FAILED
 from ..exchange.sender import Sender
 from ..exchange.stores import Store
 from ..measure.job import Job
@@ -59,6 +58,8 @@ class Follower:
     def end(self, own: Packet, began: float) -> None:
         sender, channel = self._sender, self._channel
         sender.add(own)
+        # A rank 0 that does not run ScaleGuard leaves without waiting, and takes the store with it.
+        channel.may_close = not channel.lost and (sender.run is None or own.status.failed)
         if not own.status.failed and self._hangs.end_if_moved(began):
             self._write_hang_file()
 
@@ -82,7 +83,9 @@ class Follower:
             self._disk.close(deadline)
 
     def _check_lead_is_there(self) -> None:
-        if not (self._said_missing or self._sender.run or self._channel.lost or self._channel.stuck_s > 1):
+        channel = self._channel
+        cut_off = (channel.lost and not channel.may_close) or channel.stuck_s > 1
+        if not (self._said_missing or self._sender.run or cut_off):
             self._said_missing = True
             if finding := grade(MissingRanks.name, missing([0], self._job.world_size), {}):
                 say(finding)
@@ -90,7 +93,7 @@ class Follower:
     def _why_alone(self, status: Status, now: float) -> tuple[str, bool] | None:
         """What became of rank 0, and whether that makes it the culprit; None while it can speak itself."""
         sender = self._sender
-        if sender.lead_ended == FAILED:
+        if sender.lead_failed:
             return "rank 0 has stopped with an exception", True
         if sender.lead_ended:
             return "rank 0 has finished training: it had fewer batches", status.collective is not None

@@ -8,7 +8,7 @@ POLL_S = 0.005
 # A rank that has not been heard of this long after the first step does not run ScaleGuard.
 ABSENT_AFTER_S = 15.0
 # At the end of the run, the wait for such a rank, for the ranks that do run it, and for everything.
-END_WAIT_FOR_ABSENT_S, END_WAIT_FOR_RANKS_S, END_WAIT_S = 2.0, 3.0, 4.7
+END_WAIT_FOR_ABSENT_S, END_WAIT_FOR_RANKS_S, END_WAIT_S = 2.0, 3.0, 4.4
 
 
 def longest_tick_s(hang_timeout_s: float) -> float:

@@ -78,7 +78,7 @@ class Session:
         finally:
             self._ended = began, failed
             self._wake.set()
-        self._thread.join(began + pace.END_WAIT_S + 0.1 - time.monotonic())
+        self._thread.join(began + pace.END_WAIT_S + 0.4 - time.monotonic())
         if self._thread.is_alive():
             self.faults.warn("did not finish its report in time; a rule of your own may be blocking")
 

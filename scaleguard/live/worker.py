@@ -5,6 +5,9 @@ import threading
 import time
 from collections.abc import Callable
 
+# Enough for an idle worker to end, after another one has used up the time.
+GRACE_S = 0.05
+
 
 class Worker:
     """Runs jobs in order. Unlike an executor's, its thread cannot keep the process from ending."""
@@ -40,7 +43,7 @@ class Worker:
     def close(self, deadline: float) -> bool:
         """Whether all jobs were done by `deadline`."""
         self._jobs.put(None)
-        self._thread.join(left_until(deadline))
+        self._thread.join(max(left_until(deadline), GRACE_S))
         return not self._thread.is_alive()
 
     def _work(self) -> None:

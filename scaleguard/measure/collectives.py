@@ -109,7 +109,7 @@ class Collectives:
         recorder = self._recorder
         point.phase = phase_of(recorder.current)
         point.source, point.purpose, own = source_of(point.name)
-        point.bytes = max(map(_bytes_in, args[:2]), default=0)
+        point.bytes = max(map(bytes_in, args[:2]), default=0)
         # Gradients averaged by hand: an all-reduce of the user's, between backward and the optimizer.
         by_hand = own and self.fresh_gradients and point.name == "all_reduce" and point.phase not in ASIDE
         if by_hand and (point.bytes > SCALARS_BYTES or point.source == self._gradient_source):
@@ -162,7 +162,7 @@ class Collectives:
         return get_future
 
 
-def _bytes_in(value: Any) -> int:
+def bytes_in(value: Any) -> int:
     if isinstance(value, torch.Tensor):
         return 0 if value.is_sparse else value.numel() * value.element_size()
-    return sum(map(_bytes_in, value)) if isinstance(value, list | tuple) else 0
+    return sum(map(bytes_in, value)) if isinstance(value, list | tuple) else 0

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..records.steps import Flag, Purpose
 from .callers import source_of
-from .collectives import _bytes_in
+from .collectives import bytes_in
 from .gradients import GRADIENTS
 from .groups import Group
 from .patches import Function, Patches, Wrap
@@ -65,7 +65,7 @@ class Horovod:
         if not hasattr(optimizer, "synchronize"):
             return
         parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-        size = _bytes_in(parameters)
+        size = bytes_in(parameters)
 
         def make(original: Function) -> Function:
             def synchronize(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +88,7 @@ class Horovod:
                 if not is_dynamo_compiling():
                     if len(self._launched) >= MAX_LAUNCHED:
                         self._launched.clear()
-                    self._launched[handle] = operation, _process_set(args, kwargs), _bytes_in(args[:1])
+                    self._launched[handle] = operation, _process_set(args, kwargs), bytes_in(args[:1])
                 return handle
 
             return launch

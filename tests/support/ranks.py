@@ -82,15 +82,17 @@ class Ranks:
                 records.append(pickle.load(file))
         return records
 
-    def wait_for(self, condition, timeout_s=60):
+    def wait_for(self, condition, timeout_s=30):
         """Poll until `condition()` gives something, and return that."""
         deadline = time.monotonic() + timeout_s
         while not (result := condition()):
+            crashed = any(process.exitcode == 1 for process in self.processes)
+            assert not crashed or condition(), f"a rank raised\n{self._outputs()}"
             assert time.monotonic() < deadline, f"nothing after {timeout_s} s\n{self._outputs()}"
             time.sleep(0.02)
         return result
 
-    def results(self, timeout_s=120):
+    def results(self, timeout_s=90):
         codes = lambda: [process.exitcode for process in self.processes]  # noqa: E731
         self.wait_for(lambda: None not in codes() or any(codes()), timeout_s)
         assert not any(codes()), f"exit codes {codes()}\n{self._outputs()}"

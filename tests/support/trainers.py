@@ -160,7 +160,7 @@ class LightningTraining(Training):
                 skips = job.wrapper in ("none", "bypassed")
                 return (self.lightning_module if skips else super()).training_step(*args)
 
-        self.module = Module()
+        self.module, self.validation_batches = Module(), 1
         callbacks = [Planted()]
         if self.guarded:
             self.guard = ScaleGuardCallback(**self.options)
@@ -190,4 +190,4 @@ class LightningTraining(Training):
 
     def fit(self, **options):
         self.trainer = self.pl.Trainer(**self.arguments)
-        self.trainer.fit(self.module, self.loader, torch.utils.data.DataLoader([0]), **options)
+        self.trainer.fit(self.module, self.loader, torch.utils.data.DataLoader(range(self.validation_batches)), **options)

@@ -14,6 +14,7 @@ SIZES = (
     ("PET_NNODES",),
     ("OMPI_COMM_WORLD_SIZE",),
     ("PMI_SIZE",),
+    ("HOROVOD_SIZE",),
     ("SLURM_STEP_NUM_TASKS",),
     ("SLURM_NTASKS",),
     ("SLURM_NNODES", "SLURM_NTASKS_PER_NODE"),

@@ -15,7 +15,7 @@ def missing(ranks: Sequence[int], world_size: int) -> Cause:
         "to tell a slow network from a late rank, so it blames nobody.",
         evidence={"missing": len(ranks)},
         fix="Add the callback or attach the handler on every rank, outside any `if rank == 0`. Only rank 0 "
-        "writes.",
+        "writes. Under Horovod or BytePS, all ranks must share output_dir, or pass store='host:port'.",
     )
 
 

@@ -43,6 +43,9 @@ class NoGradientSync(Rule):
                 "leaves no_sync()."
             )
             fix = "Call the wrapper itself, not its .module, and leave no_sync() before the optimizer steps."
+        elif model.parallelism == "horovod":
+            why = "The optimizer is not wrapped."
+            fix = "Wrap the optimizer: idist.auto_optim(optimizer), or hvd.DistributedOptimizer."
         else:
             why = "The model is not wrapped for distributed training."
             fix = (

@@ -1,0 +1,1 @@
+"""`make accuracy`: real jobs with planted faults, and healthy look-alikes."""

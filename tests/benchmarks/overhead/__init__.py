@@ -1,0 +1,1 @@
+"""`make bench`: what ScaleGuard costs, in time, memory and disk."""

@@ -1,0 +1,109 @@
+"""Rank 0 among thousands of simulated ranks, through the real senders, a real TCPStore and the real lead.
+
+The senders live in another process. Time is moved on by one tick for each exchange, so nothing sleeps.
+"""
+
+import logging
+import multiprocessing
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import torch.distributed as dist
+from msgspec.structs import replace
+
+from scaleguard.exchange.sender import Sender
+from scaleguard.live import pace
+from scaleguard.live.channel import Channel
+from scaleguard.live.faults import Faults
+from scaleguard.live.lead import Lead
+from scaleguard.live.options import Options
+from scaleguard.records.facts import Counters
+from scaleguard.records.meta import RunMeta
+from scaleguard.records.packet import Status
+from tests.support.simulated import Job
+
+STEPS_PER_S, TICKS, SETTLING_TICKS = 10, 30, 5
+STEPS_PER_TICK = round(STEPS_PER_S * pace.MAX_TICK_S)
+
+
+def other_ranks(pipe, port, world_size):
+    store = dist.TCPStore("127.0.0.1", port)
+    job = Job(world_size, TICKS * STEPS_PER_TICK, ranks_per_host=8).add("backward", 20, ranks=[5])
+    senders, facts = [Sender(rank) for rank in range(world_size)], job.meta.ranks
+    for tick, exchange in enumerate(job.packets(STEPS_PER_TICK)):
+        for rank, packet in reversed(exchange):
+            counters = Counters(seconds=2.0 * tick, cpu_s=1.0, sent_bytes={"eth0": 10**9})
+            extras = {"counters": counters if tick % 3 == 0 else None, "facts": None if tick else facts[rank]}
+            packet = replace(packet, status=Status(step=tick * STEPS_PER_TICK, limit_s=120), **extras)
+            if rank:
+                senders[rank].add(packet)
+                senders[rank].send(store)
+        pipe.send(packet)
+        pipe.recv()
+
+
+def longest_stalls(running, stalls):
+    """With a tiny switch interval, this thread is late only while one call holds the GIL."""
+    while running.wait():
+        began = time.perf_counter()
+        time.sleep(0.0005)
+        if running.is_set():
+            stalls.append(time.perf_counter() - began - 0.0005)
+
+
+def measure(world_size, stalls=None):
+    """The share of a core that rank 0's Python threads take, and that its whole process does."""
+    server = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
+    context = multiprocessing.get_context("forkserver")
+    pipe, theirs = context.Pipe()
+    child = context.Process(target=other_ranks, args=(theirs, server.port, world_size), daemon=True)
+    child.start()
+    running = threading.Event()
+    if stalls is not None:
+        threading.Thread(target=longest_stalls, args=(running, stalls), daemon=True).start()
+    with tempfile.TemporaryDirectory() as folder:
+        faults, options = Faults(), Options(output_dir=Path(folder))
+        lead = Lead(
+            f"run-{world_size}",
+            RunMeta(world_size=world_size),
+            options,
+            Channel(server, 0, faults),
+            [],
+            faults,
+        )
+        clocks = [
+            time.pthread_getcpuclockid(t.ident) for t in threading.enumerate() if "stalls" not in t.name
+        ]
+        for tick in range(TICKS):
+            if tick == SETTLING_TICKS:
+                before = np.array([sum(map(time.clock_gettime, clocks)), time.process_time()])
+            own = pipe.recv()
+            if tick >= SETTLING_TICKS:
+                running.set()
+            lead.tick(own, tick * pace.MAX_TICK_S, 3600 * (tick >= SETTLING_TICKS))
+            lead.publisher.folder.worker.submit(lambda: None).wait()
+            running.clear()
+            pipe.send(None)
+        used = np.array([sum(map(time.clock_gettime, clocks)), time.process_time()]) - before
+        report = lead.publisher.report
+        assert report.findings[0].ranks == [5] and report.ranks[-1].steps > TICKS * STEPS_PER_TICK / 2
+        lead.close(time.monotonic() + 30, failed=False)
+    child.join()
+    return used / ((TICKS - SETTLING_TICKS) * pace.MAX_TICK_S)
+
+
+def main():
+    logging.getLogger("scaleguard").setLevel(logging.ERROR)
+    for world_size in (128, 512, 1024, 4096):
+        ours, whole = measure(world_size)
+        print(f"{world_size:5} ranks: {ours:.2%} of a core; {whole:.2%} with the store's server", flush=True)
+    interval, stalls = sys.getswitchinterval(), []
+    sys.setswitchinterval(1e-4)
+    measure(1024, stalls)
+    sys.setswitchinterval(interval)
+    longest = ", ".join(f"{1000 * stall:.1f}" for stall in sorted(stalls)[:-4:-1])
+    print(f" 1024 ranks: the longest waits for the GIL were {longest} ms, of {len(stalls)} looks")

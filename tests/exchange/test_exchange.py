@@ -1,0 +1,96 @@
+"""Senders and the collector, over real stores."""
+
+import os
+
+import pytest
+import torch.distributed as dist
+
+from scaleguard.exchange.collector import Collector
+from scaleguard.exchange.sender import MAX_PACKET_BYTES, Sender
+from scaleguard.exchange.stores import FolderStore, connect
+from scaleguard.records.facts import RankFacts
+from scaleguard.records.packet import Packet, Status
+from scaleguard.records.steps import STEP
+
+
+@pytest.fixture(params=["tcp", "file", "folder"])
+def store(request, tmp_path):
+    if request.param == "tcp":
+        server = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
+        yield connect(dist.PrefixStore("job", server), 1)
+    else:
+        yield (
+            dist.FileStore(str(tmp_path / "file"))
+            if request.param == "file"
+            else FolderStore(tmp_path / "folder")
+        )
+
+
+def name():
+    return os.urandom(4).hex()
+
+
+def steps(first, count=1, **fields):
+    return Packet(first_step=first, steps=bytes(count * STEP.itemsize), **fields)
+
+
+def received(collector):
+    return [(p.first_step, len(p.steps) // STEP.itemsize) for _, p in collector.collect() if p.steps]
+
+
+def test_steps_wait_for_a_late_or_busy_rank_0_and_arrive_in_order(store):
+    sender = Sender(1)
+    sender.add(steps(0, facts=RankFacts(host="a")))
+    assert not sender.send(store)
+    collector = Collector(store, name(), 3)
+    for step in (1, 2, 3):
+        sender.add(steps(step))
+        sender.send(store)
+    [(rank, first)] = collector.collect()
+    assert (rank, first.facts.host, len(first.steps)) == (1, "a", 2 * STEP.itemsize)
+    sender.send(store)
+    sender.add(steps(4, status=Status(finished=True)))
+    assert sender.send(store, last=True)
+    assert received(collector) + received(collector) == [(2, 2), (4, 1)]
+
+
+def test_a_killed_runs_keys_lose_nothing(store):
+    Collector(store, name(), 2)
+    sender = Sender(1)
+    for step in (0, 1):
+        sender.add(steps(step))
+        sender.send(store)
+    restarted = Collector(store, name(), 2)
+    sender.send(store)
+    assert received(restarted) == [(0, 2)]
+
+
+def test_the_next_fit_does_not_write_into_the_last(store):
+    collector, first, second = Collector(store, name(), 2), Sender(1), Sender(1)
+    first.send(store)
+    collector.collect()
+    first.leave()
+    second.add(steps(0))
+    second.send(store)
+    assert received(collector) == []
+
+
+@pytest.mark.parametrize("failed", [False, True])
+def test_a_rank_learns_how_rank_0_ended(store, failed):
+    collector, sender = Collector(store, name(), 2), Sender(1)
+    sender.send(store)
+    collector.close(failed)
+    assert sender.send(store) and (sender.lead_ended, sender.lead_failed) == (True, failed)
+
+
+def test_no_key_is_left_and_what_waits_is_bounded():
+    store = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
+    before, sender = store.num_keys(), Sender(1)
+    for step in range(0, 100_000, 1000):
+        sender.add(steps(step, 1000))
+    collector = Collector(store, name(), 2)
+    sender.send(store)
+    [(first, count)] = received(collector)
+    assert first + count == 100_000 and count * STEP.itemsize <= MAX_PACKET_BYTES
+    collector.close(failed=False)
+    assert store.num_keys() == before

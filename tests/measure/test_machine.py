@@ -1,0 +1,110 @@
+"""The kernel's and NVML's facts, on files and replies shaped as their documentation gives them."""
+
+import os
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from scaleguard.measure.counters import CounterReader
+from scaleguard.measure.environment import launcher_variables, tuning_variables
+from scaleguard.measure.gpu import GpuSampler
+from scaleguard.measure.machine import describe_machine
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/pod/job", {"pod/cpu.max": "150000 100000", "pod/job/cpu.max": "max 100000"}, 1.5),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("0::/../elsewhere", {"cpu.max": "200000 100000"}, 2),
+        (
+            "3:cpu,cpuacct:/docker/1f",
+            {"cpu,cpuacct/cpu.cfs_quota_us": 50000, "cpu,cpuacct/cpu.cfs_period_us": 100000},
+            0.5,
+        ),
+        ("3:cpu:/\n2:cpuset:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, None),
+    ],
+)
+def test_cgroup_quotas(membership, files, cores, tmp_path):
+    write(tmp_path, {"proc/self/cgroup": membership})
+    write(tmp_path / "sys/fs/cgroup", files)
+    assert describe_machine(0, 1, tmp_path).quota_cores == cores
+
+
+def test_only_a_physical_card_has_a_rating_and_only_an_active_port_counts(tmp_path):
+    for name in ("eth0", "eth1", "veth"):
+        write(tmp_path / "sys/class/net" / name, {"operstate": "up", "speed": 10000})
+    for name, driver in (("eth0", "ixgbe"), ("eth1", "virtio_net")):
+        (tmp_path / f"sys/class/net/{name}/device").mkdir()
+        (tmp_path / f"sys/class/net/{name}/device/driver").symlink_to(tmp_path / driver)
+    write(
+        tmp_path / "sys/class/infiniband",
+        {"mlx5_0/ports/1/state": "4: ACTIVE", "mlx5_1/ports/1/state": "1: DOWN"},
+    )
+    machine = describe_machine(0, 1, tmp_path)
+    assert {i.name: i.rated_bits_per_s for i in machine.interfaces} == {
+        "eth0": 1e10,
+        "eth1": None,
+        "veth": None,
+    }
+    assert machine.rdma_devices == ("mlx5_0",)
+
+
+def test_counters_start_from_their_first_reading(tmp_path):
+    def counts(n):
+        return {
+            "proc/self/cgroup": "0::/",
+            "sys/fs/cgroup/cpu.max": "100000 100000",
+            "sys/fs/cgroup/cpu.stat": f"nr_throttled 4\nthrottled_usec {n * 500_000}",
+            "proc/self/task/7/schedstat": f"1 {n * 250_000_000} 3",
+            "proc/self/net/dev": f"Inter-|\n face |\n  eth0: 1 2 0 0 0 0 0 0 {n * 1000} 9 0 0 0 0 0 0",
+            "sys/class/infiniband/mlx5_0/ports/1/state": "4: ACTIVE",
+            "sys/class/infiniband/mlx5_0/ports/1/counters/port_xmit_data": n * 10,
+            "proc/self/maps": "7f-8f r-xp 0 0 0 /usr/lib/libc.so.6",
+        }
+
+    write(tmp_path, counts(1))
+    reader = CounterReader(7, None, tmp_path)
+    write(tmp_path, counts(3))
+    got = reader.read()
+    assert (got.throttled_s, got.run_queue_s, got.sent_bytes) == (1.0, 0.5, {"eth0": 2000})
+    assert (got.rdma_sent_bytes, got.verbs_loaded) == (80, False)
+
+
+def test_nvml_readings():
+    reasons = iter([pynvml.nvmlClocksThrottleReasonSwThermalSlowdown, pynvml.nvmlClocksThrottleReasonGpuIdle])
+    replies = {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetHandleByUUID": {"GPU-1f": "handle"}.__getitem__,
+        "nvmlDeviceGetMaxClockInfo": lambda *_: 2000,
+        "nvmlDeviceGetClockInfo": lambda *_: 1000,
+        "nvmlDeviceGetUtilizationRates": lambda _: pynvml.c_nvmlUtilization_t(gpu=98),
+        "nvmlDeviceGetCurrentClocksThrottleReasons": lambda _: next(reasons),
+    }
+    assert all(hasattr(pynvml, name) for name in replies)
+    sampler = GpuSampler(SimpleNamespace(**vars(pynvml) | replies), "1f", iter([5, 6, 9]).__next__)
+    sampler.sample()
+    got = sampler.sample()
+    assert (got.utilisation, got.clock_share, got.throttled, got.allocator_retries) == (
+        0.98,
+        0.5,
+        {"heat": 1},
+        4,
+    )
+
+
+def test_without_a_driver_nvml_gives_nothing_and_raises_nothing():
+    assert GpuSampler(pynvml, "no-such-gpu", lambda: 0).sample().samples == 0
+
+
+def test_no_variable_outside_the_lists_is_read():
+    environ = {**os.environ, "NCCL_DEBUG": "INFO", "NCCL_TOKEN": "secret", "SLURM_JWT": "secret"}
+    recorded = tuning_variables(environ) | launcher_variables(environ)
+    assert recorded["NCCL_DEBUG"] == "INFO" and "secret" not in recorded.values()

@@ -1,0 +1,125 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from scaleguard.measure.clocks import HostClock
+from scaleguard.measure.fold import MAX_POINTS
+from scaleguard.measure.recorder import MAX_TAPE, Recorder
+from scaleguard.measure.tape import LEAD_IN, Point
+from scaleguard.records.phases import BACKWARD, CALLBACKS, CHECKPOINT, DATA, FORWARD, OTHER, OWN, VALIDATION
+from scaleguard.records.steps import Flag, Shape
+from tests.support.tapes import new_recorder, rows_of
+
+
+class Tape:
+    def __init__(self):
+        self.now = 0.0
+        self.recorder = new_recorder(HostClock(lambda: self.now))
+
+    def spend(self, entry, ms):
+        self.recorder.enter(entry)
+        self.now += ms / 1000
+
+    def step(self):
+        self.recorder.batch_begins(8, 64)
+
+    def rows(self):
+        self.recorder.stop(keep_open_step=True)
+        return rows_of(self.recorder)
+
+
+def point(shape=Shape.SYMMETRIC, blocked=True, phase=OTHER):
+    return Point("all_reduce", "here", 1, 2, shape, phase=phase, blocked=blocked)
+
+
+phases = st.sampled_from([*OWN, LEAD_IN])
+events = st.one_of(
+    st.tuples(st.sampled_from(["enter", "nest"]), phases),
+    st.tuples(st.sampled_from(["epoch_begins", "fetch_begins"])),
+    st.tuples(st.just("batch_begins"), st.just(8), st.just(64)),
+    st.tuples(st.just("enter"), st.builds(point, st.integers(0, 2), st.booleans(), st.sampled_from(OWN))),
+    st.tuples(st.just("callback"), st.sampled_from("abc")),
+    st.tuples(st.just("collecting"), st.sampled_from(["start", "stop"]), st.just({})),
+)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.lists(st.tuples(events, st.floats(0, 100)), max_size=60))
+def test_any_order_of_events_gives_phases_that_sum_to_the_wall_clock(timeline):
+    tape = Tape()
+    tape.step()
+    for (name, *args), ms in timeline:
+        if name == "callback":
+            tape.recorder.nest(tape.recorder.callback_slot(*args))
+        else:
+            getattr(tape.recorder, name)(*args)
+        tape.now += ms / 1000
+    steps, points, _ = tape.rows()
+    assert len(steps) == 1 + sum(event[0] == "batch_begins" for event, _ in timeline)
+    assert steps["phases"].min() >= 0 and steps["tail"].min() >= 0 and points["ms"].min(initial=0) >= 0
+    assert (steps["tail"] <= steps["phases"] + 1e-3).all()
+    assert steps["phases"].sum() + points["ms"].sum() == pytest.approx(1000 * tape.now, rel=1e-4, abs=1e-3)
+
+
+def test_a_fetch_that_finds_no_batch_starts_no_step():
+    tape = Tape()
+    tape.step()
+    tape.spend(FORWARD, 10)
+    tape.recorder.fetch_begins()
+    tape.spend(DATA, 1)
+    tape.spend(VALIDATION, 50)
+    tape.recorder.epoch_begins()
+    tape.recorder.fetch_begins()
+    tape.spend(DATA, 30)
+    tape.step()
+    steps, _, _ = tape.rows()
+    assert steps["phases"][:, [DATA, VALIDATION]].tolist() == [pytest.approx([1, 50]), pytest.approx([30, 0])]
+    assert (steps["flags"] & Flag.EPOCH_START).tolist() == [0, Flag.EPOCH_START]
+
+
+def test_validation_keeps_its_callbacks_but_not_its_checkpoint():
+    tape = Tape()
+    tape.step()
+    tape.spend(VALIDATION, 1)
+    for slot, ms in ((tape.recorder.callback_slot("Logger"), 2), (FORWARD, 4), (CHECKPOINT, 8)):
+        tape.recorder.nest(slot)
+        tape.now += ms / 1000
+    [step], _, _ = tape.rows()
+    assert step["phases"][[VALIDATION, CHECKPOINT, CALLBACKS]].tolist() == pytest.approx([7, 8, 0])
+
+
+def test_what_follows_the_last_meeting_is_the_tail_and_slow_callbacks_are_named():
+    tape = Tape()
+    tape.step()
+    tape.spend(BACKWARD, 20)
+    tape.spend(point(), 5)
+    for name, ms in (("quick", 0.1), ("slow", 30), ("middling", 3)):
+        tape.spend(tape.recorder.callback_slot(name), ms)
+    tape.spend(point(Shape.ROOTED), 2)
+    [step], points, labels = tape.rows()
+    assert step["tail"].sum() == step["tail"][CALLBACKS] == pytest.approx(33.1)
+    assert [labels[label] for label in step["span_labels"]] == ["slow", "middling"]
+    assert points["in_tail"].tolist() == [0, 1] and points["arrival_ms"][1] == pytest.approx(33.1)
+
+
+def test_an_endless_step_is_handed_over_in_bounded_pieces():
+    tape = Tape()
+    tape.step()
+    for _ in range(3 * MAX_POINTS):
+        tape.spend(VALIDATION, 1)
+        tape.spend(point(phase=VALIDATION), 1)
+    assert max(len(piece.entries) for piece in tape.recorder.pieces) <= MAX_TAPE
+    [step], points, _ = tape.rows()
+    assert len(points) == MAX_POINTS + 1
+    assert step["phases"].sum() + points["ms"].sum(dtype=np.float64) == pytest.approx(6 * MAX_POINTS)
+
+
+def test_a_clock_that_fails_stops_the_recorder_with_one_fault():
+    faults, readings = [], iter([0.0, 1.0])
+    recorder = Recorder(HostClock(lambda: next(readings)), faults.append, wake=lambda: None)
+    for phase in (DATA, FORWARD, BACKWARD):
+        recorder.enter(phase)
+        recorder.batch_begins(1, 1)
+    recorder.stop(keep_open_step=True)
+    assert len(faults) == 1 and recorder.thread is None
