@@ -195,6 +195,17 @@ class Run:
         return min((ms for ms in known if ms is not None), default=None)
 
     @cached_property
+    def hidden_reduction_ms(self) -> float:
+        """The part of a reduction's transfer that backward hides.
+
+        The link may idle between buckets. But the last bucket is never hidden, which bounds the whole.
+        """
+        buckets, hidden_ms = self.counters().bucket_bytes, self.overlap_ms or 0
+        if len(buckets) > 1 and buckets[-1] and self.exposed_reduction_ms:
+            return min(hidden_ms, self.exposed_reduction_ms * sum(buckets[:-1]) / buckets[-1])
+        return hidden_ms
+
+    @cached_property
     def bandwidth_bits_per_s(self) -> float | None:
         """Bits over one link during a whole reduction. An upper bound where `overlap_ms` is None."""
         if not self.exposed_reduction_ms or not self.gradient_bytes:
@@ -203,4 +214,4 @@ class Run:
         members = max(model.data_group[1], 1) if model.data_group else self.world_size
         passes = 1 if model.parallelism.startswith("fsdp") else 2  # a reduce-scatter is half an all-reduce
         link_bytes = passes * self.gradient_bytes * (members - 1) / members
-        return 8000 * link_bytes / (self.exposed_reduction_ms + (self.overlap_ms or 0)) or None
+        return 8000 * link_bytes / (self.exposed_reduction_ms + self.hidden_reduction_ms) or None

@@ -16,7 +16,9 @@ def built_in_rules() -> dict[str, Rule]:
     for entry in pkgutil.iter_modules(rules.__path__):
         module = importlib.import_module(f"{rules.__name__}.{entry.name}")
         for value in vars(module).values():
-            if isinstance(value, type) and issubclass(value, Rule) and value.__module__ == module.__name__:
+            # Python 3.10 takes `list[int]` for a class, and `issubclass` then raises.
+            is_rule = isinstance(value, type) and Rule in value.__mro__
+            if is_rule and value.__module__ == module.__name__:
                 found[value.name] = value()
     return dict(sorted(found.items()))
 

@@ -132,9 +132,7 @@ class Gradients:
             data = module._get_ddp_logging_data()
             sizes = data.get("rebuilt_bucket_sizes") or data["bucket_sizes"]
             self.bucket_bytes = tuple(int(size) for size in str(sizes).split(","))
-            if len(self.bucket_bytes) == 1:
-                self.overlap_ms = 0.0
-            elif self._reductions >= EARLY_READINGS.start:
+            if self._reductions >= EARLY_READINGS.start:
                 self._overlaps.append(data["backward_compute_comm_overlap_time"] / 1e6)
                 self.overlap_ms = max(statistics.median(self._overlaps), 0.0)
         except Exception:  # the report then calls the bandwidth an upper bound

@@ -53,7 +53,7 @@ def _bandwidth(run: Run, before: Totals) -> float | None:
         exposed_ms += source.comm_ms - (earlier.comm_ms if earlier else 0)
     if not moved or not exposed_ms:
         return None
-    hidden_ms = run.overlap_ms or 0
+    hidden_ms = run.hidden_reduction_ms
     lately_ms = exposed_ms * run.gradient_bytes / moved
     return run.bandwidth_bits_per_s * (run.exposed_reduction_ms + hidden_ms) / (lately_ms + hidden_ms)
 

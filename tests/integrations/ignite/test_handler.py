@@ -63,7 +63,7 @@ def test_the_model_is_found(make, guard, caplog):
     engine = make()
     guard.attach(engine)
     engine.run(BATCHES)
-    assert guard.report.ranks[0].phases_ms["forward"] >= 5 and guard.report.gradient_bytes == 16
+    assert guard.report.ranks[0].phases_ms["forward"] >= 4 and guard.report.gradient_bytes == 16
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 

@@ -27,7 +27,7 @@ class Plain(pl.LightningModule):
 
     def training_step(self, batch, batch_idx):
         time.sleep(0.006)
-        self.log("value", 1.0)
+        self.log("value", 1.0, batch_size=4)
         return self.layer(batch).square().mean()
 
     def configure_optimizers(self):
