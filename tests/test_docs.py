@@ -1,0 +1,82 @@
+"""The manual's snippets run, its links lead somewhere, and its generated parts are current."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+from scaleguard.diagnose.catalogue import reference
+from tests.support.ranks import run_ranks
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run_snippets(rank, pages):
+    import lightning.pytorch as pl
+    import torch
+    from ignite.engine import create_supervised_trainer
+
+    from scaleguard.integrations.lightning import ScaleGuardCallback
+    from tests.support.simulated import Job
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 1)
+
+        def training_step(self, batch):
+            return self.layer(batch[0]).mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    loader = torch.utils.data.DataLoader([(torch.randn(2), torch.randn(1)) for _ in range(40)], 4)
+    Job(2).write(Path("scaleguard_logs"), "known-good")
+    for name, world_size in (("one-gpu", 1), ("four-gpus", 4)):
+        Job(world_size).write(Path("logs") / name)
+    ran = 0
+    for page in pages:
+        model = torch.nn.Linear(2, 1)
+        optimizer, loss_fn = torch.optim.SGD(model.parameters()), torch.nn.MSELoss()
+        names = {"model": model, "optimizer": optimizer, "loss_fn": loss_fn, "loader": loader, "module": Module()}
+        names |= {"Trainer": pl.Trainer, "ScaleGuardCallback": ScaleGuardCallback}
+        names["trainer"] = create_supervised_trainer(model, optimizer, loss_fn)
+        for snippet in snippets(page):
+            exec(compile(snippet, page.name, "exec"), names)
+            ran += 1
+            if isinstance(guard := names.get("guard"), ScaleGuardCallback) and guard.report is None:
+                pl.Trainer(max_epochs=1, callbacks=[guard]).fit(Module(), loader)
+                assert guard.report.samples_per_s and not [note for note in guard.report.notes if "failed" in note]
+    return ran
+
+
+def test_every_snippet_runs():
+    assert run_ranks(run_snippets, 1, PAGES) == [sum(len(snippets(page)) for page in PAGES)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w\- ]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_rule_reference_is_current():
+    assert (ROOT / "docs/rules.md").read_text() == reference(), "run `make docs`"
+
+
+def test_every_option_and_page_is_listed():
+    from scaleguard.integrations.ignite import ScaleGuardHandler
+
+    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/options.md").read_text(), re.MULTILINE)
+    assert listed == list(inspect.signature(ScaleGuardHandler).parameters)
+    assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
