@@ -25,10 +25,8 @@ from .transfers import STREAMS, measure_all_reduce, measure_link
 
 DEFAULT_TIMEOUT_S = 60.0
 MAX_TIMEOUT_S = 86_400.0
-# CPU ranks of one machine compute in turns, so that they do not slow each other. More ranks share turns.
-MAX_COMPUTE_TURNS = 8
 # A device is blamed only if it is slow in every one of this many tests.
-COMPUTE_PASSES = 4
+COMPUTE_PASSES = 6
 # Ranks that wait for a pair allow it this many timeouts, so that the pair's own error comes first.
 PAIR_PATIENCE = 2
 
@@ -151,8 +149,9 @@ class _Probe:
         if device.type == "cuda":
             name = torch.cuda.get_device_name(device)
         else:
-            turn = machines[: self.rank].count(machines[self.rank]) % MAX_COMPUTE_TURNS
-            turns = min(max(map(machines.count, set(machines))), MAX_COMPUTE_TURNS)
+            # CPU ranks of one machine take turns, or those that share a core would look slow.
+            turn = machines[: self.rank].count(machines[self.rank])
+            turns = max(map(machines.count, set(machines)))
         gflops = 0.0
         for _ in range(COMPUTE_PASSES):
             for now in range(turns):

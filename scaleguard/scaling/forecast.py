@@ -68,10 +68,8 @@ def forecast_scaling(
 
     notices: list[str] = []
     if run is None:
-        work, links = (
-            _from_numbers(step_ms, samples_per_s, gradient_bytes, batch_size),
-            Links(networks.GPU_WITHIN),
-        )
+        work = _from_numbers(step_ms, samples_per_s, gradient_bytes, batch_size)
+        links = Links(networks.GPU_WITHIN)
     elif step_ms is not None or samples_per_s is not None:
         raise ScaleGuardError("the step time comes from the run: give a run, or --step-ms or --samples-per-s")
     else:
