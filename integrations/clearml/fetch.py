@@ -94,10 +94,12 @@ def _latest_records(task_json: bytes, files: list[str], session: Path) -> str:
         names = {Path(spelling).name for uri in uris for spelling in (uri, unquote(uri))}
     except (ValueError, AttributeError, KeyError, TypeError, RecursionError) as error:
         raise ScaleGuardError(f"{SESSION_FILE} in {session} is not a ClearML task: {error}") from None
-    for file in files:
-        if Path(file).name in names:
-            return file
-    raise ScaleGuardError(_no_records(f"the ClearML offline session {session}"))
+    uploaded = [file for file in files if Path(file).match(f"{RECORDS}/*.zip")]
+    if not uploaded:
+        raise ScaleGuardError(_no_records(f"the ClearML offline session {session}"))
+    # Offline, the parent process overwrites the list of artifacts that a child made. Then the name decides:
+    # it begins with the time, and a run's last upload sorts after its earlier ones.
+    return max(uploaded, key=lambda file: (Path(file).name in names, Path(file).name))
 
 
 def _unpack(archive: Path | IO[bytes], name: str, source: str) -> Path:

@@ -1,6 +1,7 @@
 """What one run reports to its task, and when."""
 
 import multiprocessing
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -32,6 +33,7 @@ _earlier_steps: dict[str, int] = {}
 
 class TaskLog:
     def __init__(self, task: Any) -> None:
+        _forget_dead_pools()
         self._task, self._logger = task, task.get_logger()
         self._scalars, self._plots = ScalarFeed(Backoff(**SCALARS)), Backoff(**PLOTS)
         self._records: Backoff | None = None
@@ -130,6 +132,17 @@ class TaskLog:
         tags += [TAG_PREFIX + rule for rule in dict.fromkeys(rules)]
         if set(tags) != set(before):
             self._task.set_tags(tags)
+
+
+def _forget_dead_pools() -> None:
+    """A forked child inherits ClearML's upload pools without their threads, so it can never exit once it has
+    reported anything. That is only with `report_use_subprocess` off. ClearML makes new pools when needed.
+    """
+    metrics = getattr(sys.modules.get("clearml.backend_interface.metrics.interface"), "Metrics", None)
+    for name in ("_upload_pool", "_file_upload_pool"):
+        keeper = getattr(getattr(metrics, name, None), "_worker_handler", None)
+        if keeper is not None and not keeper.is_alive():
+            setattr(metrics, name, None)
 
 
 def _single_values(update: Update) -> dict[str, float]:

@@ -25,6 +25,10 @@ class ClearMLSink(Sink):
         self.task = task
         self._log: TaskLog | None = None
 
+    def __getstate__(self) -> dict[str, object]:
+        """A trainer may be pickled or copied in mid-run, with its callbacks and their sinks."""
+        return self.__dict__ | {"_log": None}
+
     def write(self, update: Update) -> None:
         if self._log is None:
             from .log import TaskLog

@@ -1,5 +1,6 @@
 """An event file. torch's SummaryWriter is of no use here: ClearML would log all of it a second time."""
 
+import functools
 import os
 import re
 import socket
@@ -7,22 +8,24 @@ import time
 from collections.abc import Iterable, Mapping
 
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
-from tensorboard.compat.tensorflow_stub.io import gfile
 from tensorboard.plugins.custom_scalar import layout_pb2
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 LAYOUT_TAG = "custom_scalars__config__"
+CASTAGNOLI = 0x82F63B78
 
 
 class EventFile:
-    """Writes on the caller's thread. TensorBoard's EventFileWriter would add one, and import TensorFlow."""
+    """TensorBoard's own writers would cost rank 0 a thread and 13 MB of imports, or all of TensorFlow."""
 
     def __init__(self, folder: str) -> None:
         path = f"{folder}/events.out.tfevents.{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}"
-        self._records = RecordWriter(gfile.GFile(path, "wb") if is_remote(folder) else open(path, "xb"))  # noqa: SIM115
-        self._records.write(
-            event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
-        )
+        if is_remote(folder):
+            from tensorboard.compat.tensorflow_stub.io import gfile
+
+            self._file = gfile.GFile(path, "wb")
+        else:
+            self._file = open(path, "xb")  # noqa: SIM115
+        self._append(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         self._write(
@@ -50,14 +53,36 @@ class EventFile:
         self._write(step, [value])
 
     def flush(self) -> None:
-        self._records.flush()
+        self._file.flush()
 
     def close(self) -> None:
-        self._records.close()
+        self._file.close()
 
     def _write(self, step: int, values: Iterable[object]) -> None:
         event = event_pb2.Event(wall_time=time.time(), step=step, summary=summary_pb2.Summary(value=values))
-        self._records.write(event.SerializeToString())
+        self._append(event.SerializeToString())
+
+    def _append(self, record: bytes) -> None:
+        """In the TFRecord format."""
+        length = len(record).to_bytes(8, "little")
+        self._file.write(length + _checksum(length) + record + _checksum(record))
+
+
+@functools.cache
+def _crc_table() -> list[int]:
+    table = list(range(256))
+    for _ in range(8):
+        table = [crc >> 1 ^ (CASTAGNOLI if crc & 1 else 0) for crc in table]
+    return table
+
+
+def _checksum(data: bytes) -> bytes:
+    """CRC-32C, masked as TFRecord has it."""
+    crc, table = 0xFFFFFFFF, _crc_table()
+    for byte in data:
+        crc = table[crc & 0xFF ^ byte] ^ crc >> 8
+    crc ^= 0xFFFFFFFF
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
 
 
 def is_remote(folder: str) -> bool:

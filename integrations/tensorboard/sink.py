@@ -27,6 +27,10 @@ class TensorBoardSink(Sink):
         self.log_dir = None if log_dir is None else os.fspath(log_dir)
         self._log: RunLog | None = None
 
+    def __getstate__(self) -> dict[str, object]:
+        """A trainer may be pickled or copied in mid-run, with its callbacks and their sinks."""
+        return self.__dict__ | {"_log": None}
+
     def write(self, update: Update) -> None:
         if self._log is None:
             # TensorBoard's protocol buffers take a while to import, so that waits for the sink's thread.

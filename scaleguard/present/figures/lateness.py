@@ -35,9 +35,8 @@ def lateness_figure(run: Run, groups: Sequence[RankGroup]) -> Figure | None:
         "colorbar": style.colour_bar("ms late"),
         "hovertemplate": "%{y}<br>step %{x:,.0f}: %{z:,.1f} ms late<extra></extra>",
     }
-    caption = (
-        "Own work beyond the peers' pace. A stripe is a fixed straggler; speckles are ranks taking turns."
-    )
+    caption = "Own work beyond the peers' pace. "
+    caption += "A stripe is a fixed straggler; colour on all rows is ranks taking turns."
     if len(groups) < run.world_size:
         caption += " A row shows its latest rank."
     return Figure(

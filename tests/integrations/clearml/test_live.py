@@ -68,7 +68,7 @@ def test_a_server_that_stops_answering_costs_one_warning(tmp_path):
             ranks.wait_for(lambda: [said for said in ranks.said(0) if "ClearMLSink" in said.text])
             server.answering.set()
             (trained,) = ranks.results()
-            assert sum("ClearMLSink" in said.text for said in ranks.said(0)) == 1
+            assert sum(said.text.endswith("Training is not affected.") for said in ranks.said(0)) == 1
     assert trained.report.steps == 60
     assert trained.returned_at - trained.ended_at < 5 + 2  # the promise, and room for a busy machine
     assert list(tmp_path.glob("runs/*/tensorboard/events.*"))

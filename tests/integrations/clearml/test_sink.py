@@ -185,6 +185,37 @@ for task_id, timeout_s in (("1" * 32, 60), ("2" * 32, 60)):
         assert "did not answer within 0.2 s" in silent
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_child_process_delivers_its_run_and_exits(tmp_path, method):
+    (tmp_path / "job.py").write_text(f"""
+import multiprocessing
+from scaleguard.integrations.clearml import ClearMLSink
+from tests.support.clearml_server import start_task
+from tests.support.simulated import Job
+from tests.support.updates import feed
+
+def train():
+    feed(ClearMLSink(), Job(2, 40), "runs")
+
+if __name__ == "__main__":
+    task = start_task()
+    task.get_logger().report_scalar("loss", "train", 1, 0)
+    task.flush(wait_for_uploads=True)
+    child = multiprocessing.get_context({method!r}).Process(target=train)
+    child.start()
+    child.join(45)
+    child.kill()
+    assert child.exitcode == 0
+""")
+    done = python(tmp_path, clearml_env(tmp_path / "home"), "job.py")
+    assert done.returncode == 0, done.stderr
+    session = offline_session(tmp_path / "home")
+    assert {"loss", "ScaleGuard wait_ms", "ScaleGuard phases"} <= {
+        e["metric"] for e in offline_events(session)
+    }
+    assert read_report(open_run(str(session)).path).steps == 40
+
+
 def test_a_wrong_task_fails_at_construction():
     with pytest.raises(ScaleGuardError, match="'abc123'"):
         ClearMLSink("abc123")

@@ -50,6 +50,7 @@ def test_a_live_run_can_be_read_before_it_ends(tmp_path):
     events = read(tmp_path / "logs")
     assert [point.step for point in events.Scalars("scaleguard.wait_ms/rank_0")] == [20]
     assert b"rank 1" in texts(events, "scaleguard.findings/straggler")[0]
+    assert pickle.loads(pickle.dumps(sink)).log_dir == sink.log_dir
     sink.close()
 
 
