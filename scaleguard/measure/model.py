@@ -25,7 +25,9 @@ def parameters_of(models: Iterable[nn.Module]) -> list[Any]:
     return list(found.values())
 
 
-def main_device(models: Iterable[nn.Module]) -> torch.device:
+def main_device(models: Sequence[nn.Module]) -> torch.device:
+    if not models and torch.cuda.is_initialized():  # a host clock would time only the launches
+        return torch.device("cuda", torch.cuda.current_device())
     for model in models:
         for parameter in model.parameters():
             if parameter.device.type not in ("cpu", "meta"):

@@ -63,7 +63,7 @@ class Network(nn.Module):
             self.register_buffer("table", torch.zeros(job.buffer_bytes // 4))
         if job.unused:
             self.spare = nn.Linear(2, 2)
-        self.square = torch.eye(WIDTH)
+        self.square = torch.eye(WIDTH, requires_grad=True)
 
     def forward(self, x):
         job = self.plan.job

@@ -30,7 +30,7 @@ class Draw(random.Random):
 
     def real(self, world_sizes=(2,), **fields):
         return self.job(
-            world_sizes, forward_ms=0, backward_ms=0, matmuls=self.choice((30, 40)), steps=45, **fields
+            world_sizes, forward_ms=0, backward_ms=0, matmuls=self.choice((25, 35)), steps=45, **fields
         )
 
     def rank(self, job):
