@@ -1,5 +1,6 @@
 """Turns the `sinks` option into sinks."""
 
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,5 +38,8 @@ def make_sinks(chosen: tuple[Any, ...] | None, log_dir: Path | None) -> "list[Si
 
 
 def _has_clearml_task() -> bool:
+    # ClearML leaves "pid:task id" to its children, and a spawned rank may not have imported it.
+    if os.environ.get("CLEARML_PROC_MASTER_ID", "").partition(":")[2] and installed("clearml"):
+        return True
     task = getattr(sys.modules.get("clearml"), "Task", None)
     return task is not None and task.current_task() is not None
