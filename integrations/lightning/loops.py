@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from scaleguard.measure.meter import Meter, Setting
 from scaleguard.measure.patches import Function, Wrap, timed_as
-from scaleguard.records.phases import BACKWARD, DATA, TO_DEVICE, VALIDATION
+from scaleguard.records.phases import BACKWARD, CHECKPOINT, DATA, TO_DEVICE, VALIDATION
 
 from .spans import timed_profile
 
@@ -103,6 +103,7 @@ def watch_trainer(trainer: Any, meter: Meter, finish: Callable[..., Any]) -> Non
     wrap(trainer.strategy, "batch_to_device", transferring, "to_device")
     wrap(trainer.strategy, "backward", timed_as(recorder, BACKWARD))
     wrap(fit_loop, "on_advance_start", both(ending_on_error, before(recorder.epoch_begins)))
+    wrap(trainer, "save_checkpoint", timed_as(recorder, CHECKPOINT), "checkpoint")
     wrap(fit_loop, "advance", ending_on_error)
     wrap(fit_loop, "on_advance_end", both(ending_on_error, before(batches_ran_out)))
     wrap(fit_loop, "on_run_end", ending)

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from scaleguard.measure.patches import Function, Wrap
 from scaleguard.measure.recorder import Recorder
 from scaleguard.measure.tape import Entry
-from scaleguard.records.phases import CHECKPOINT, DATA, FORWARD, OPTIMIZER, TO_DEVICE, VALIDATION
+from scaleguard.records.phases import DATA, FORWARD, OPTIMIZER, TO_DEVICE, VALIDATION
 
 # By the name of the strategy's or the module's hook.
 PHASE_OF_HOOK = {
@@ -23,7 +23,6 @@ PHASE_OF_HOOK = {
     "on_after_batch_transfer": TO_DEVICE,
     "train_dataloader": DATA,
     "validation_step": VALIDATION,
-    "save_checkpoint": CHECKPOINT,
 }
 # The user's code may open spans too, with a new name each time.
 MAX_SPANS = 2048
@@ -82,7 +81,7 @@ def _slot_for(action: str, trainer: Any, recorder: Recorder) -> int | None:
     kind, _, key = subject.partition("]")
     if kind == "[Callback":
         owner = next(callback for callback in trainer.callbacks if callback.state_key == key)
-    elif hook in PHASE_OF_HOOK and (kind.startswith("[") or not kind):
+    elif hook in PHASE_OF_HOOK and kind.startswith("["):
         return PHASE_OF_HOOK[hook]
     elif kind in ("[LightningModule", "[LightningDataModule") and hook.startswith("on_"):
         owner = trainer.lightning_module if kind == "[LightningModule" else trainer.datamodule

@@ -164,7 +164,8 @@ def fail(rank, job, output_dir):
 def test_an_exception_comes_through_and_the_steps_before_it_are_kept(trainer, action, phase, tmp_path):
     job = Job(trainer, delays=(Delay(phase, 20, start=9, action=action),), **QUICK)
     for (without, with_), left in run_ranks(fail, 2, job, tmp_path):
-        assert with_ == without is not None and left == []
+        assert with_ == without and left == []
+        assert without or action is press_ctrl_c  # which older versions of Lightning swallow themselves
     report = read_report(tmp_path)
     assert [rank.steps for rank in report.ranks] == [9, 9]
     assert "The run ended in an exception." in report.notes
