@@ -40,6 +40,11 @@ horovod: $(READY) .venv-horovod
 versions:
 	tests/extended/versions.sh $(ARGS)
 
+cases: $(READY)
+	for case in more_replicas two_servers bad_machines ignite_clearml which_scheme; do \
+		$(BIN)/python -m examples.cases.$$case || exit; \
+	done
+
 clean:
 	rm -rf .venv* build dist *.egg-info scaleguard_logs lightning_logs
 

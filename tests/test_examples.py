@@ -1,8 +1,10 @@
 """The two examples, started as their first lines say, and each without the other's trainer installed."""
 
+import importlib
+
 import pytest
 
-from tests.launchers.launching import ROOT, command, only_report
+from tests.launchers.launching import ROOT, command, in_process, only_report
 from tests.support.ranks import free_port
 
 
@@ -26,3 +28,20 @@ def test_lightning(tmp_path):
 def test_ignite(tmp_path):
     torchrun = "-m", "torch.distributed.run", "--nproc_per_node=2", f"--master_port={free_port()}"
     run_example(tmp_path, ["lightning", "pytorch_lightning"], *torchrun, ROOT / "examples/ignite_digits.py")
+
+
+def short_case():
+    for path in (ROOT / "examples/cases").glob("[a-z]*.py"):
+        importlib.import_module(f"examples.cases.{path.stem}")
+    from examples.cases import jobs, rig
+
+    def job():
+        jobs.make_trainer(jobs.OnAGpu(1e4, step_ms=10)).run(jobs.digits(8, sharded=False), epoch_length=10)
+
+    return rig.train("Unsharded", job, 2)
+
+
+def test_the_cases_import_and_their_rig_trains(tmp_path):
+    """`make cases` runs them in full."""
+    report, output = in_process(short_case, tmp_path)
+    assert report.findings[0].rule == "unsharded-data" and "ScaleGuard: Critical: unsharded-data" in output
