@@ -15,6 +15,7 @@ from ..records.facts import Device, Loader, Model, RankFacts
 from ..records.steps import Flag
 from . import environment
 from .batches import measure_batch
+from .buckets import BucketTimes
 from .clocks import Clock, CudaClock, HostClock
 from .collectives import Collectives
 from .fingerprints import Fingerprinter
@@ -92,6 +93,8 @@ class Meter:
             self._watch_communication()
         self.training = Training(recorder, self._collectives, self.gradients, self._watch_optimizer)
         self.training.backward_ends_forward = self.setting.backward_ends_forward
+        if self._job.world_size == 1:
+            self.training.bucket_times = BucketTimes(_clock_for(self._device))
         self.training.install(patches)
         for optimizer in self.setting.optimizers:
             self.training.time_optimizer(patches, optimizer)

@@ -81,6 +81,10 @@ class Packets:
             anomaly_detection=meter.training.anomaly_detection,
             bucket_bytes=meter.default_buckets,
         )
+        sizes, ready = meter.training.bucket_times.buckets if meter.training.bucket_times else ((), ())
+        # A backward that reached only part of the model, as under reentrant checkpointing, tells too little.
+        if sizes and sum(sizes) == sum(meter.default_buckets):
+            counters = replace(counters, bucket_bytes=sizes, bucket_ready=ready)
         if ddp := meter.gradients:
             counters = replace(
                 counters,

@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ..records.phases import BACKWARD, CHECKPOINT, FORWARD, OPTIMIZER, OTHER, VALIDATION
 from ..records.steps import Flag
+from .buckets import BucketTimes
 from .collectives import Collectives
 from .gradients import Gradients
 from .patches import Function, Patches, timed_as
@@ -28,6 +29,7 @@ class Training:
         self.anomaly_detection = False
         # Where no event ends forward, backward does. Lightning has one, and goes on in training_step.
         self.backward_ends_forward = False
+        self.bucket_times: BucketTimes | None = None
         self._recorder, self._collectives, self._gradients = recorder, collectives, gradients
         self._new_optimizer = new_optimizer
         self._optimizer_type: type | None = None
@@ -72,12 +74,15 @@ class Training:
                 return original(tensors, *args, **kwargs)
             outermost, handle = not recorder.backward_depth, None
             previous = recorder.enter(BACKWARD)
+            timers: list[Any] = []
             recorder.flags |= Flag.BACKWARD
             try:
                 if torch.is_anomaly_enabled():
                     self.anomaly_detection = True
                 if gradients:
                     handle = gradients.backward_begins(tensors, outermost)
+                elif self.bucket_times and outermost:
+                    timers = self.bucket_times.backward_begins(tensors, recorder.steps)
             except Exception as error:
                 recorder.fail(error)
             recorder.backward_depth += 1
@@ -91,6 +96,10 @@ class Training:
                 try:
                     if handle:
                         handle.remove()
+                    for timer in timers:
+                        timer.remove()
+                    if timers and self.bucket_times:
+                        self.bucket_times.backward_ends()
                     if gradients and outermost:
                         gradients.backward_ends()
                 except Exception as error:

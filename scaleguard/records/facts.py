@@ -112,6 +112,7 @@ class Counters(Record, frozen=True):
     anomaly_detection: bool = False
     unused_parameters: bool | None = None
     bucket_bytes: tuple[int, ...] = ()  # DDP's buckets, in the order they are reduced
+    bucket_ready: tuple[float, ...] = ()  # in one process: the share of backward before each is complete
     overlap_ms: float | None = None  # from the first bucket's launch to the end of backward
 
 

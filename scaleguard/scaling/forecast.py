@@ -121,10 +121,11 @@ def summary_line(run: Run) -> str | None:
     """One line for the end of a run, about twice its size."""
     if not (forecast := forecast_run(run, [2 * run.world_size])) or not run.step_ms:
         return None
-    double = forecast.forecasts[0]
+    double, facts = forecast.forecasts[0], run.facts()
+    given = ", if each has cores of its own" if facts.device.kind == "cpu" else ""
     return (
-        f"Forecast: {outlook(double)}; that is {2 * run.step_ms / double.step_ms:.2f} times this run. "
-        "`scaleguard forecast` has more."
+        f"Forecast: {outlook(double)}{given}; that is {2 * run.step_ms / double.step_ms:.2f} times this "
+        "run. `scaleguard forecast` has more."
     )
 
 

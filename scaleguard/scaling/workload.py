@@ -151,6 +151,8 @@ def _buckets(run: Run, gradient_bytes: float, backward_ms: float) -> tuple[Array
     if not len(recorded) or recorded.min() <= 0:
         recorded = default_buckets(gradient_bytes)
     buckets = recorded * (gradient_bytes / recorded.sum())
+    if len(counters.bucket_ready) == len(buckets):
+        return buckets, np.maximum.accumulate(np.clip(counters.bucket_ready, 0, 1)), True
     ready = np.cumsum(buckets) / buckets.sum()
     if run.overlap_ms is None or len(buckets) == 1 or not backward_ms:
         return buckets, ready, len(buckets) == 1 and bool(counters.bucket_bytes)

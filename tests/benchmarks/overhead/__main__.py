@@ -8,6 +8,8 @@ from importlib.metadata import version
 import psutil
 
 PARTS = ("steps", "ddp", "memory", "scale", "commands", "cuda")
+# A module named cuda would hide the real one from the scripts beside it.
+MODULES = {"cuda": "on_gpu"}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -19,4 +21,4 @@ if __name__ == "__main__":
     print(f"{psutil.cpu_count()} cores, Python {platform.python_version()}, {libraries}")
     for part in parts:
         print(f"\n== {part}", flush=True)
-        importlib.import_module(f"{__package__}.{part}").main()
+        importlib.import_module(f"{__package__}.{MODULES.get(part, part)}").main()
