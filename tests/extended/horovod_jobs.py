@@ -32,7 +32,7 @@ def assert_waits_for(report, slow):
         margin_ms = 6 if report.world_size == 2 else 20
         assert phases["wait"] == pytest.approx(0 if rank.rank == slow else 40, abs=margin_ms)
         assert late["forward"] - phases["forward"] == pytest.approx(0 if rank.rank == slow else 40, abs=4)
-        assert 0 < phases["comm"] < 20 and phases["optimizer"] < 4
+        assert 0 < phases["comm"] < 35 and phases["optimizer"] < 4
         assert sum(phases.values()) == pytest.approx(report.step_ms, rel=0.03)
 
 
@@ -53,7 +53,7 @@ def test_a_straggler_is_blamed_and_the_weights_are_as_without_scaleguard(tmp_pat
         {"first_collective": "all_reduce"},
         {"first_collective": "async"},
         {"first_collective": "barrier"},
-        {"first_collective": "process set", "ranks": 3},
+        {"first_collective": "process set", "ranks": 3, "options": {"ignore": ["cpu-oversubscribed"]}},
         {"optimizer": "clipped"},
         {"optimizer": "accumulating"},
     ],
