@@ -11,7 +11,7 @@ from .step_model import Network, fill_hosts, predict
 from .workload import Workload
 
 # Added ranks pay while each does at least this share of what the earlier ones do.
-PAYING_SHARE = 0.5
+PAYING_SHARE = 0.25
 # The search for the limit goes this far, or to the largest size that was asked for.
 SEARCHED_RANKS = 1024
 # A remedy that needs more than this many times the present setting is none.

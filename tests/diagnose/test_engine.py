@@ -69,7 +69,14 @@ class SlowSteps(Rule):
     def check(self, run):
         if run.step_ms > 40:
             evidence = {"ms": np.float32(run.step_ms), "odd": math.nan, "place": object()}
-            yield Finding(rule=self.name, severity="warning", ranks=[np.int64(1)], message="m", fix="f", evidence=evidence)
+            yield Finding(
+                rule=self.name,
+                severity="warning",
+                ranks=[np.int64(1)],
+                message="m",
+                fix="f",
+                evidence=evidence,
+            )
 
 
 def own_rule(check):
@@ -131,7 +138,10 @@ def test_random_faults_are_named_and_priced(seeds, world_size):
         serious = [finding for finding in report.findings if finding.severity != "info"]
         assert serious, seed
         for finding in serious:
-            assert finding.rule in truth.rules and (finding.ranks, finding.phase) == (truth.ranks, truth.phase), seed
+            assert finding.rule in truth.rules and (finding.ranks, finding.phase) == (
+                truth.ranks,
+                truth.phase,
+            ), seed
         # Accumulation evens turns out in part: what all ranks did within one round is work, not lateness.
         if serious[0].rule != "uneven-load" or report.work.accumulation == 1:
             gain = 1 - healthy_job(seed, world_size).run().step_ms / report.step_ms

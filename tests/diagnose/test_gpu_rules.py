@@ -84,7 +84,9 @@ def test_allocator_retries():
 def test_recompilation():
     job = gpu_job().counters(compilations=6)
     assert found(job) == []
-    assert found(job.add("forward", 900, steps=[8, 11, 19, 30, 41, 55])) == [("recompilation", "critical", [])]
+    assert found(job.add("forward", 900, steps=[8, 11, 19, 30, 41, 55])) == [
+        ("recompilation", "critical", [])
+    ]
 
 
 def test_compiling_once_for_a_short_last_batch_is_no_recompilation():
@@ -113,7 +115,10 @@ def test_small_shared_memory():
 )
 def test_sockets_beside_idle_rdma(environment, verbs, advice):
     job = gpu_job(comm_ms=40).facts(machine={"rdma_devices": ("mlx5_0",)}, environment=environment)
-    assert advice in transport(job.counters(sent_bytes={"eth0": 10**9}, rdma_sent_bytes=0, verbs_loaded=verbs)).fix
+    assert (
+        advice
+        in transport(job.counters(sent_bytes={"eth0": 10**9}, rdma_sent_bytes=0, verbs_loaded=verbs)).fix
+    )
 
 
 def test_rdma_in_use_beside_other_traffic():
@@ -123,9 +128,14 @@ def test_rdma_in_use_beside_other_traffic():
 
 def test_traffic_on_the_slower_interface():
     job = gpu_job(comm_ms=40).facts(machine={"interfaces": (GIGABIT, TEN_GIGABIT)})
-    finding = transport(job.counters(sent_bytes={"ens2f0": 10**9}).counters([2, 3], sent_bytes={"eno1": 2 * 10**9}))
+    finding = transport(
+        job.counters(sent_bytes={"ens2f0": 10**9}).counters([2, 3], sent_bytes={"eno1": 2 * 10**9})
+    )
     assert finding.ranks == [2, 3] and "NCCL_SOCKET_IFNAME=ens2f0" in finding.fix
 
 
 def test_a_virtual_interfaces_rating_means_nothing():
-    assert found(gpu_job().facts(machine={"interfaces": (GIGABIT, VETH)}).counters(sent_bytes={"eno1": 10**9})) == []
+    assert (
+        found(gpu_job().facts(machine={"interfaces": (GIGABIT, VETH)}).counters(sent_bytes={"eno1": 10**9}))
+        == []
+    )

@@ -9,7 +9,13 @@ HOSTS = {rank: f"node{rank // 2}" for rank in range(4)}
 
 
 def status(**changes):
-    usual = {"step": 12, "phase": "backward", "collective": "all_reduce", "idle_s": 30.0, "stack": ("loop", "backward")}
+    usual = {
+        "step": 12,
+        "phase": "backward",
+        "collective": "all_reduce",
+        "idle_s": 30.0,
+        "stack": ("loop", "backward"),
+    }
     return Status(**usual | changes)
 
 
@@ -40,7 +46,10 @@ def test_under_nccl_the_rank_that_is_behind_is_the_stuck_one():
 
 def test_different_collectives_blame_only_a_minority():
     assert kind_and_ranks(hang({0: status(collective="barrier")})) == ("different-collectives", [0])
-    assert kind_and_ranks(hang({0: status(collective="barrier")}, world_size=2)) == ("different-collectives", [])
+    assert kind_and_ranks(hang({0: status(collective="barrier")}, world_size=2)) == (
+        "different-collectives",
+        [],
+    )
 
 
 @pytest.mark.parametrize("short", [status(epoch=1, step=11, collective="barrier"), status(finished=True)])

@@ -48,8 +48,12 @@ def test_process_that_trains_alone_against_its_launch(launcher):
 
 
 def test_duplicate_node_ranks_and_renumbered_ranks():
-    assert found(Job(4, ranks_per_host=2).facts(launcher={"NODE_RANK": "0"})) == [("launch-mismatch", "warning", [2, 3])]
-    assert found(Job(2).facts(launcher={"RANK": "0", "WORLD_SIZE": "2"})) == [("launch-mismatch", "warning", [1])]
+    assert found(Job(4, ranks_per_host=2).facts(launcher={"NODE_RANK": "0"})) == [
+        ("launch-mismatch", "warning", [2, 3])
+    ]
+    assert found(Job(2).facts(launcher={"RANK": "0", "WORLD_SIZE": "2"})) == [
+        ("launch-mismatch", "warning", [1])
+    ]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +97,10 @@ def test_unused_parameter_search():
     assert found(searching().counters(unused_parameters=None)) == []
 
 
-@pytest.mark.parametrize(("devices", "rule"), [(0, "data-parallel-single-device"), (1, "data-parallel-single-device"), (4, "data-parallel")])
+@pytest.mark.parametrize(
+    ("devices", "rule"),
+    [(0, "data-parallel-single-device"), (1, "data-parallel-single-device"), (4, "data-parallel")],
+)
 def test_data_parallel(devices, rule):
     job = Job(1).facts(model={"data_parallel": (DataParallelUse(path="encoder", devices=devices),)})
     assert found(job) == [(rule, "warning", [])]
@@ -136,7 +143,11 @@ def crowded(**machine):
     ("machine", "counters", "limit"),
     [
         ({"cores": "0-1"}, {"cpu_s": 5.0, "run_queue_s": 4.0}, "CPU affinity"),
-        ({"cores": "0-7", "host_cores": 8, "threads": 8}, {"cpu_s": 20.0, "run_queue_s": 4.0}, "all the host has"),
+        (
+            {"cores": "0-7", "host_cores": 8, "threads": 8},
+            {"cpu_s": 20.0, "run_queue_s": 4.0},
+            "all the host has",
+        ),
         ({"quota_cores": 2.0, "cgroup": "/pod"}, {"cpu_s": 5.0, "throttled_s": 4.0}, "cgroup quota"),
     ],
 )
@@ -158,3 +169,11 @@ def test_workers_pinned_to_one_core_take_the_cost_from_input_bound():
 def test_threads_that_sleep_or_fit_are_not_oversubscribed():
     assert found(crowded(cores="0-1", threads=8).counters(cpu_s=0.5, run_queue_s=0.1)) == []
     assert found(crowded(cores="0-7", threads=2).counters(cpu_s=19.0, run_queue_s=0.1)) == []
+
+
+def test_a_rank_that_queues_no_more_than_its_peers_is_still_a_straggler():
+    job = crowded(cores="0-1", threads=8).counters(cpu_s=10.0, run_queue_s=3.0).add("forward", 60, ranks=[1])
+    assert {(f.rule, tuple(f.ranks)) for f in job.report().findings if f.severity != "info"} == {
+        ("straggler", (1,)),
+        ("cpu-oversubscribed", ()),
+    }

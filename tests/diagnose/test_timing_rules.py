@@ -40,7 +40,11 @@ def test_straggler_is_named_and_priced(world_size, phase):
 @pytest.mark.parametrize("culprit", [0, 2])
 @pytest.mark.parametrize("shape", [Shape.ROOTED, Shape.SYMMETRIC])
 def test_waiting_in_an_earlier_collective_is_not_the_victims_fault(culprit, shape):
-    job = Job().add("callbacks", 40, [culprit], name="Plot").collective("buffers", 0.1, "to_device", shape=shape)
+    job = (
+        Job()
+        .add("callbacks", 40, [culprit], name="Plot")
+        .collective("buffers", 0.1, "to_device", shape=shape)
+    )
     assert only(job, "straggler", [culprit], "callbacks").cost == gain(job, Job())
 
 
@@ -120,7 +124,8 @@ def test_unevenness_from_waiting_for_cores_is_only_information():
 
 
 @pytest.mark.parametrize(
-    ("workers", "worker_cpu_s", "cause"), [(0, 0, "no-workers"), (2, 19, "too-few-workers"), (2, 1, "slow-storage")]
+    ("workers", "worker_cpu_s", "cause"),
+    [(0, 0, "no-workers"), (2, 19, "too-few-workers"), (2, 1, "slow-storage")],
 )
 @pytest.mark.parametrize("world_size", [1, 4])
 def test_input_bound_tells_its_causes_apart(world_size, workers, worker_cpu_s, cause):
@@ -156,10 +161,15 @@ def test_communication_bound_gives_bandwidth_and_advice():
 
 
 def test_tiny_model_is_bound_by_latency():
-    assert only(Job(comm_ms=9, gradient_bytes=4000), "communication-bound", phase="comm").evidence["limit"] == "latency"
+    assert (
+        only(Job(comm_ms=9, gradient_bytes=4000), "communication-bound", phase="comm").evidence["limit"]
+        == "latency"
+    )
 
 
-@pytest.mark.parametrize(("ranks_per_host", "forward_ms", "healthy"), [(2, 15, True), (1, 15, False), (2, 1, False)])
+@pytest.mark.parametrize(
+    ("ranks_per_host", "forward_ms", "healthy"), [(2, 15, True), (1, 15, False), (2, 1, False)]
+)
 def test_a_few_milliseconds_over_loopback_are_only_information(ranks_per_host, forward_ms, healthy):
     phases_ms = {"forward": forward_ms, "backward": 1, "optimizer": 1}
     assert Job(2, comm_ms=3.5, ranks_per_host=ranks_per_host, phases_ms=phases_ms).report().healthy is healthy
@@ -192,7 +202,11 @@ def test_proper_accumulation_and_a_skipping_scaler_are_not_redundant():
 
 @pytest.mark.parametrize(
     ("source", "advice"),
-    [("self.log(sync_dist=True)", "on_epoch"), ("SyncBatchNorm", "plain BatchNorm"), ("train.py:12", "less often")],
+    [
+        ("self.log(sync_dist=True)", "on_epoch"),
+        ("SyncBatchNorm", "plain BatchNorm"),
+        ("train.py:12", "less often"),
+    ],
 )
 def test_extra_collectives_name_their_source(source, advice):
     job = Job().collective(source, 20, "forward")
@@ -269,7 +283,10 @@ def test_slowdown_of_the_whole_job():
 def test_slowdown_into_taking_turns_is_in_wait():
     job = Job(8, 100)
     job.add("forward", (50 * turns(job))[50:], steps=slice(50, None))
-    assert [(f.rule, f.phase) for f in job.report().findings] == [("uneven-load", "forward"), ("slowdown", "wait")]
+    assert [(f.rule, f.phase) for f in job.report().findings] == [
+        ("uneven-load", "forward"),
+        ("slowdown", "wait"),
+    ]
 
 
 def test_passing_dips_longer_inputs_and_validation_are_no_slowdown():

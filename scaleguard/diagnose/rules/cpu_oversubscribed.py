@@ -69,7 +69,11 @@ class CpuOversubscribed(Rule):
         if cost * rounds.step_ms < FLOOR_MS:
             return
         # Ranks that take turns on a core also look late, and slow to reduce. Those symptoms belong here.
-        symptoms = np.minimum(excess(rounds.own), 2 * queued * rounds.wall_ms[:, None])
+        # A lasting lead does so only as far as that rank queues more than its peers do.
+        own_ms = rounds.per_step(rounds.own)
+        unexplained = np.maximum(own_ms - own_ms.min() - (queued - queued.min()) * rounds.step_ms, 0)
+        late = np.maximum(excess(rounds.own) - unexplained * rounds.steps[:, None], 0)
+        symptoms = np.minimum(late, 2 * queued * rounds.wall_ms[:, None])
         removed = rounds.in_phases(symptoms + queued * (rounds.own - symptoms), OWN)
         removed[..., COMM] = np.minimum(rounds.phases[..., COMM], queue_cost * rounds.wall_ms[:, None])
         removed[..., DATA] = np.maximum(removed[..., DATA], rounds.phases[..., DATA] * (starved >= STARVED))

@@ -23,7 +23,7 @@ from ...records.phases import (
     WAIT,
 )
 from ...records.steps import Array
-from ..evidence import DRIFT_MS, busy_gpu_note, could_be_drift, slowest_span
+from ..evidence import DRIFT_MS, MAX_DRIFT, busy_gpu_note, could_be_drift, slowest_span
 from ..rule import FLOOR_MS, HICCUPS_IN_ONE_PLACE, Cause, Rule, Stage, costs, timed, who
 
 # A family is phases that one fault slows together, as a slow device does COMPUTE. It makes one finding.
@@ -77,7 +77,8 @@ class Straggler(Rule):
     false_alarms = (
         "Ranks that are meant to do different work, such as unequal pipeline stages. The cores of a shared "
         "machine differ for seconds at a time, so a CPU rank on the same host as its peers that is less than "
-        "1.8 times slower, in forward and backward alike, is only information for the first 30 s."
+        "1.8 times slower, in forward and backward alike or on only some steps, is only information for the "
+        "first 30 s."
     )
 
     def check(self, run: Run) -> Iterator[Cause]:
@@ -176,7 +177,13 @@ def _uneven_cores(run: Run, means: Array, suspects: _Suspects) -> bool:
     if len(run.hosts) > 1 or run.facts().device.kind != "cpu" or rounds.wall_ms @ rounds.weight >= DRIFT_MS:
         return False
     compute = means * np.isin(np.arange(len(PHASES)), COMPUTE)
-    return could_be_drift(compute[suspects.peers].mean(axis=0), compute[suspects.ranks].mean(axis=0))
+    peers, own = compute[suspects.peers].mean(axis=0), compute[suspects.ranks].mean(axis=0)
+    if could_be_drift(peers, own):
+        return True
+    # In one phase alone it can be the core too, if the rank is busy all that time and not always late.
+    busy = min(c.cpu_s / c.seconds if c.seconds else 0 for c in map(run.counters, suspects.ranks))
+    computing = busy * rounds.step_ms >= own.sum() - (own.sum() - peers.sum()) / 2
+    return bool(computing and suspects.late_share < UNFAILINGLY and own.sum() < MAX_DRIFT * peers.sum())
 
 
 def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone: float) -> Cause:

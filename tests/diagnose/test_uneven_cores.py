@@ -1,0 +1,29 @@
+"""CPU ranks of one machine differ for a while with nothing wrong. Real stragglers must still be warned of."""
+
+import pytest
+
+from tests.support.simulated import Job
+
+
+def severity(job):
+    [finding] = [finding for finding in job.report().findings if finding.rule == "straggler"]
+    assert finding.ranks == [1]
+    return finding.severity
+
+
+@pytest.mark.parametrize(
+    ("steps", "ranks_per_host", "factor", "expected"),
+    [(60, 2, 1.3, "info"), (600, 2, 1.3, "warning"), (60, 1, 1.3, "warning"), (60, 2, 2.0, "critical")],
+)
+def test_slower_in_forward_and_backward_alike(steps, ranks_per_host, factor, expected):
+    job = Job(2, steps, ranks_per_host=ranks_per_host)
+    job.add("forward", 15 * (factor - 1), ranks=[1]).add("backward", 30 * (factor - 1), ranks=[1])
+    assert severity(job) == expected
+
+
+@pytest.mark.parametrize(
+    ("cpu_s", "expected"), [(9.8, "info"), (7.0, "warning")], ids=["computing", "blocked"]
+)
+def test_slower_in_one_phase_on_most_steps(cpu_s, expected):
+    job = Job(2, ranks_per_host=2).add("forward", 20, ranks=[1], steps=[s for s in range(60) if s % 6])
+    assert severity(job.counters(seconds=10.0, cpu_s=cpu_s)) == expected
