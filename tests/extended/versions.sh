@@ -27,12 +27,12 @@ fi
 # Every `name>=floor` of the dependencies and the extras.
 floors=$(sed -n '/^dependencies/,/^dev = /p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | sort -u)
 if [ "$which" = oldest ]; then
-    # The first release of each, which is `~=X.Y.0` only where X.Y.0 itself was withdrawn.
-    wanted=$(echo "$floors" | sed 's/>=/==/')
+    # Lightning 2.2 itself needs pkg_resources, which setuptools has since dropped. Any build of torch will do.
+    wanted="$(echo "$floors" | sed 's/>=/==/; /^torch=/s/$/.0.*/') setuptools<80"
 else
     wanted="--upgrade $floors"
 fi
-tools='build hypothesis jsonargparse[signatures] playwright pytest pytest-timeout scikit-learn setuptools'
+tools='build hypothesis jsonargparse[signatures] playwright pytest pytest-timeout pyyaml scikit-learn setuptools>=70.1'
 set -f
 # shellcheck disable=SC2086
 "$python" -m pip install --quiet $wanted $tools --editable .
