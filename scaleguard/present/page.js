@@ -14,7 +14,7 @@ export function setTheme(dark) {
 export async function drawPlots() {
   const page = getComputedStyle(document.body);
   const colour = (name) => page.getPropertyValue(name).trim();
-  for (const plot of document.querySelectorAll(".plot")) {
+  for (const plot of document.querySelectorAll("div.plot")) {
     const { data, layout } = JSON.parse(plot.dataset.plot);
     plot.style.height = `${layout.height}px`;
     layout.font = { color: page.color, family: page.fontFamily, size: 12 };
