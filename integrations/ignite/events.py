@@ -12,7 +12,7 @@ from ignite.handlers import Checkpoint
 from scaleguard.measure.meter import Meter
 from scaleguard.measure.patches import Function, timed_as
 from scaleguard.measure.recorder import Recorder
-from scaleguard.measure.tape import LEAD_IN
+from scaleguard.measure.tape import LEAD_IN, Entry
 from scaleguard.records.phases import CHECKPOINT, DATA, OTHER, VALIDATION
 from scaleguard.records.steps import Flag
 
@@ -30,14 +30,14 @@ class _TimedHandlers(list[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         firing, self.firing = self.firing, False
-        return self._timed() if firing else super().__iter__()
+        return self._timed() if firing else list.__iter__(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self[:],)
 
     def _timed(self) -> Iterator[Any]:
         recorder, slots = self.recorder, self.slots
-        for handler in super().__iter__():
+        for handler in list.__iter__(self):
             known = slots.get(id(handler[0]))
             if known is None:
                 name = _name_of(handler[0])
@@ -69,21 +69,22 @@ def watch_engine(engine: Engine, meter: Meter, finish: Callable[..., Any]) -> No
             if owner is not engine or event is raised:
                 recorder.beats += recorder.thread == get_ident()
                 return original(owner, event, *args, **kwargs)
-            following = recorder.current
+            following: Entry
             if event is step_began:
                 meter.batch_begins(engine.state.batch)
                 recorder.flags |= Flag.NO_FORWARD
                 following = LEAD_IN
             elif event is step_ended:
-                models.step_done()
+                if models.searching:
+                    models.step_done()
                 following = OTHER
             elif event is fetch_began or event is ran_dry:
-                recorder.fetch_begins()
+                recorder.fetch_begins(DATA)
                 following = DATA
             elif event is fetch_ended:
-                following = OTHER
+                following = DATA  # for the moment until the step begins
             else:
-                following = rarer_event(event, following)
+                following = rarer_event(event, recorder.current)
             handlers = by_event.get(event)
             if handlers and recorder.thread == get_ident():
                 if type(handlers) is not _TimedHandlers:
@@ -91,13 +92,15 @@ def watch_engine(engine: Engine, meter: Meter, finish: Callable[..., Any]) -> No
                     handlers.recorder, handlers.slots = recorder, slots
                 handlers.firing = True
             try:
-                return original(owner, event, *args, **kwargs)
+                # Unpacking nothing makes a call several times as slow.
+                return original(owner, event, *args, **kwargs) if args or kwargs else original(owner, event)
             finally:
-                recorder.enter(following)
+                if recorder.current != following:
+                    recorder.enter(following)
 
         return fire
 
-    def rarer_event(event: Any, current: Any) -> Any:
+    def rarer_event(event: Any, current: Entry) -> Entry:
         """Returns the phase that follows the event's handlers."""
         skips_completed = event is Events.TERMINATE and engine.should_terminate == "skip_completed"
         if event is Events.COMPLETED or event is Events.INTERRUPT or skips_completed:

@@ -65,10 +65,19 @@ class ScaleGuardHandler(Guard):
         from .discovery import describe, log_dir
         from .events import watch_engine
 
+        def install(meter: Any) -> None:
+            watch_engine(engine, meter, self._finish)
+            # It has nothing to do during a run, and would cost every step a handler's call.
+            trigger = Events.ITERATION_STARTED
+            engine.remove_event_handler(self._begin_midway, trigger)
+            meter.patches.on_undo(
+                lambda: engine.add_event_handler(trigger, self._begin_midway, models, optimizers)
+            )
+
         self._engine_id = id(engine)
         self._start(
             lambda: describe(engine, models, optimizers),
-            lambda meter: watch_engine(engine, meter, self._finish),
+            install,
             lambda: log_dir(engine),
         )
 

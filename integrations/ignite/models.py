@@ -27,18 +27,16 @@ class ModelCalls:
         self._ids: set[int] = set()
         self._modules: list[torch.nn.Module] = []
         self._depth = 0
-        self._seen = False
+        self.searching = True  # until a step is seen to call a model, or there is nowhere left to look
         self._watch(meter.setting.models)
 
     def step_done(self) -> None:
-        if self._seen or self._depth > MAX_DEPTH:
-            return
-        self._seen = not self._meter.recorder.flags & Flag.NO_FORWARD
-        if not self._seen:
+        self.searching = bool(self._meter.recorder.flags & Flag.NO_FORWARD)
+        if self.searching:
             self._depth += 1
             self._watch([part for module in self._modules for part in _parts(module)])
             if self._depth > MAX_DEPTH or not self._modules:
-                self._depth = MAX_DEPTH + 1
+                self.searching = False
                 self._meter.warn(NOT_SEEN, None)
 
     def _watch(self, modules: Iterable[torch.nn.Module]) -> None:

@@ -1,8 +1,8 @@
 """Turns the spans that Lightning gives its profiler into phases. The user's profiler still gets them all."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from threading import get_ident
+from contextlib import AbstractContextManager, contextmanager
+from threading import RLock, get_ident
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -26,7 +26,6 @@ PHASE_OF_HOOK = {
 }
 # The user's code may open spans too, with a new name each time.
 MAX_SPANS = 2048
-_NOTHING = nullcontext()
 
 
 class _Span:
@@ -37,7 +36,7 @@ class _Span:
         self._previous: list[Entry] = []
 
     def __enter__(self) -> None:
-        self._previous.append(self._recorder.nest(self._slot))
+        self._previous.append(self._recorder.enter(self._slot, True))
 
     def __exit__(self, *_: object) -> None:
         self._recorder.enter(self._previous.pop())
@@ -47,7 +46,8 @@ def timed_profile(trainer: Any, recorder: Recorder) -> Wrap:
     """Wraps `Profiler.profile`."""
     profiler = trainer.profiler
     idle = type(profiler).__name__ == "PassThroughProfiler"
-    spans: dict[str, AbstractContextManager[None]] = {}
+    spans: dict[str, AbstractContextManager[Any]] = {}
+    nothing = RLock()  # a context that does nothing on one thread and, unlike nullcontext, runs no Python
 
     def make(original: Function) -> Function:
         def profile(owner: Any, action_name: str) -> Any:
@@ -59,7 +59,7 @@ def timed_profile(trainer: Any, recorder: Recorder) -> Wrap:
                     slot = _slot_for(action_name, trainer, recorder)
                 except Exception:  # a span of the user's that only looks like Lightning's
                     slot = None
-                span = _NOTHING if slot is None else _Span(recorder, slot)
+                span = nothing if slot is None else _Span(recorder, slot)
                 if len(spans) < MAX_SPANS:
                     spans[action_name] = span
             return span if idle else _both(original(owner, action_name), span)
@@ -70,7 +70,7 @@ def timed_profile(trainer: Any, recorder: Recorder) -> Wrap:
 
 
 @contextmanager
-def _both(theirs: AbstractContextManager[Any], ours: AbstractContextManager[None]) -> Iterator[Any]:
+def _both(theirs: AbstractContextManager[Any], ours: AbstractContextManager[Any]) -> Iterator[Any]:
     with theirs as value, ours:
         yield value
 

@@ -52,4 +52,6 @@ class Channel:
         # For good: torch prints a C++ stack for every call that fails.
         self.lost = True
         if not self.may_close:
-            self._faults.warn("lost the job's store, and with it the records of the other ranks", error, "store")
+            self._faults.warn(
+                "lost the job's store, and with it the records of the other ranks", error, "store"
+            )

@@ -10,12 +10,12 @@ from torch.nn.utils.rnn import PackedSequence
 
 # This runs on every step, so a batch of a thousand small objects is only looked into.
 MAX_LEAVES, MAX_DEPTH = 32, 4
-_SCALARS = (str, bytes, int, float)
+_SCALARS, _ARRAYS = (str, bytes, int, float), (torch.Tensor, np.ndarray)
 
 
 def leaves(batch: Any, found: list[Any], depth: int = 0) -> list[Any]:
     """Add to `found` the batch's tensors, arrays and lists of plain values."""
-    if isinstance(batch, torch.Tensor | np.ndarray):
+    if isinstance(batch, _ARRAYS):
         found.append(batch)
         return found
     if isinstance(batch, list | tuple):
@@ -39,6 +39,21 @@ def leaves(batch: Any, found: list[Any], depth: int = 0) -> list[Any]:
 
 def measure_batch(batch: Any) -> tuple[int, int]:
     """The batch's samples and elements; 0 samples where there is no telling."""
+    try:
+        # Most batches are a few tensors of one length, which is quick to see.
+        parts = batch.values() if type(batch) is dict else batch if type(batch) in (list, tuple) else (batch,)
+        samples = elements = 0
+        for part in parts:
+            shape = part.shape if type(part) is torch.Tensor else ()
+            if not shape or (samples and shape[0] != samples) or len(parts) > MAX_LEAVES:
+                return _measure_any(batch)
+            samples, elements = shape[0], elements + shape.numel()  # type: ignore[attr-defined]
+        return samples, elements
+    except Exception:  # the report then asks for the batch_size option
+        return 0, 0
+
+
+def _measure_any(batch: Any) -> tuple[int, int]:
     lengths: list[int] = []
     plain: list[int] = []
     elements = 0

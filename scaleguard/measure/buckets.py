@@ -15,6 +15,8 @@ from .model import BUCKET_BYTES, FIRST_BUCKET_BYTES
 
 # The first steps allocate and tune. The median of these three shrugs off one hiccup.
 TIMED_STEPS = range(3, 6)
+# A GPU that lags has reached their marks by then.
+LAST_STEP = 64
 # Walking a larger graph in Python would be felt.
 MAX_NODES = 50_000
 

@@ -1,7 +1,9 @@
 """Turns pieces of tape into STEP and POINT rows, off the training thread."""
 
 import math
+import operator
 import struct
+from typing import Any
 
 from ..records.phases import OTHER, PHASES, TO_DEVICE
 from ..records.steps import Flag, Purpose, Shape, label_of
@@ -10,7 +12,7 @@ from .tape import LEAD_IN, PHASE_BITS, PHASE_MASK, Piece, Point, phase_of
 _P = len(PHASES)
 _STEP = struct.Struct(f"<Iff{_P}f{_P}fffIIIff12x")
 _POINT = struct.Struct("<IIIIIfffBBBB")
-_NO_TAIL = [0.0] * (_P + 1)
+_NO_TAIL, _NO_SPANS = [0.0] * _P, [0, 0, 0.0, 0.0]
 # Collectives of one step past this many stay in the phases around them.
 MAX_POINTS = 4096
 # A callback quicker than this is not worth a name in the record.
@@ -36,28 +38,30 @@ class Fold:
         return taken
 
     def add(self, piece: Piece) -> None:
-        phases, spans, marks = self._phases, self._spans, piece.marks
-        pauses = _pauses_by_entry(piece) if piece.pauses else None
-        start = marks[0]
-        for index, entry in enumerate(piece.entries):
-            end = marks[index + 1]
-            ms = (end - start) * 1000
-            if type(entry) is int:
-                phases[entry & PHASE_MASK] += ms
-                if entry > PHASE_MASK:
-                    spans[entry] = spans.get(entry, 0.0) + ms
-                if pauses and index in pauses:
-                    self._gc[entry & PHASE_MASK] = self._gc.get(entry & PHASE_MASK, 0.0) + min(
-                        pauses[index], ms
-                    )
-            elif isinstance(entry, Point):
+        phases, marks = self._phases, iter(piece.marks)
+        start = next(marks)
+        entries: list[Any] = _with_pauses(piece) if piece.pauses else piece.entries
+        for entry, end in zip(entries, marks):  # noqa: B905
+            if type(entry) is int and entry <= PHASE_MASK:
+                phases[entry] += (end - start) * 1000
+            elif type(entry) is Point:
                 self._add_point(entry, start, end)
+            else:
+                self._add_slot(*(entry if type(entry) is tuple else (entry, 0.0)), (end - start) * 1000)
             start = end
         if piece.ends_step:
             self._close(piece)
 
+    def _add_slot(self, slot: int, paused_ms: float, ms: float) -> None:
+        phase = slot & PHASE_MASK
+        self._phases[phase] += ms
+        if slot > PHASE_MASK:
+            self._spans[slot] = self._spans.get(slot, 0.0) + ms
+        if paused_ms:
+            self._gc[phase] = self._gc.get(phase, 0.0) + min(paused_ms, ms)
+
     def _reset(self) -> None:
-        self._phases = [0.0] * (_P + 1)
+        self._phases = [0.0] * (_P + 1)  # the last is LEAD_IN
         self._spans: dict[int, float] = {}
         self._gc: dict[int, float] = {}
         self._points: dict[Point, list[float]] = {}  # ms, arrival in ms, end
@@ -84,28 +88,36 @@ class Fold:
     def _close(self, piece: Piece) -> None:
         flags, phases, gc = piece.flags | Flag.PRESENT, self._phases, self._gc
         lead_in = OTHER if flags & Flag.NO_FORWARD else TO_DEVICE
-        gc_ms, gc_tail, tail, met_at = sum(gc.values()), 0.0, _NO_TAIL, math.inf
+        gc_ms, gc_tail, gc_phase, tail, met_at = 0.0, 0.0, 0, _NO_TAIL, math.inf
+        if gc:
+            gc_ms, gc_phase = sum(gc.values()), max(gc, key=gc.__getitem__)
+            gc_phase = lead_in if gc_phase == LEAD_IN else gc_phase
         if self._meeting:
             flags |= Flag.MET
             _, met_at, head, gc_head = self._meeting
-            tail, gc_tail = [total - part for total, part in zip(phases, head, strict=True)], gc_ms - gc_head
-            tail[lead_in] += tail[LEAD_IN]
-        phases[lead_in] += phases[LEAD_IN]
-        gc_phase = max(gc, key=gc.__getitem__) if gc else 0
-        labels, span_ms = [0, 0], [0.0, 0.0]
-        if self._spans and max(self._spans.values()) >= MIN_SPAN_MS:
-            for place, (slot, ms) in enumerate(sorted(self._spans.items(), key=lambda span: -span[1])[:2]):
-                if ms >= MIN_SPAN_MS:
-                    labels[place], span_ms[place] = self._label(self._names[slot >> PHASE_BITS]), ms
-        pauses = gc_ms, gc_tail, lead_in if gc_phase == LEAD_IN else gc_phase
-        sizes = piece.samples, piece.input_size
-        self._rows.append(_STEP.pack(flags, *sizes, *phases[:_P], *tail[:_P], *pauses, *labels, *span_ms))
+            tail, gc_tail = list(map(operator.sub, phases, head)), gc_ms - gc_head
+            tail[lead_in] += tail.pop()
+        phases[lead_in] += phases.pop()
+        spans = self._slowest() if self._spans and max(self._spans.values()) >= MIN_SPAN_MS else _NO_SPANS
+        self._rows.append(
+            _STEP.pack(
+                flags, piece.samples, piece.input_size, *phases, *tail, gc_ms, gc_tail, gc_phase, *spans
+            )
+        )
         for p, (ms, arrival_ms, end) in self._points.items():
             identity = self.steps, p.group, p.sequence, p.members, self._label(p.source)
             kind = p.shape, p.purpose, p.phase, end > met_at
             self._point_rows.append(_POINT.pack(*identity, p.bytes, ms, arrival_ms, *kind))
         self.steps += 1
         self._reset()
+
+    def _slowest(self) -> list[float]:
+        """The labels of the step's two slowest callbacks, and then their times."""
+        fields = _NO_SPANS[:]
+        for place, (slot, ms) in enumerate(sorted(self._spans.items(), key=lambda span: -span[1])[:2]):
+            if ms >= MIN_SPAN_MS:
+                fields[place], fields[place + 2] = self._label(self._names[slot >> PHASE_BITS]), ms
+        return fields
 
     def _label(self, name: str) -> int:
         label = self._labels.get(name)
@@ -117,8 +129,12 @@ class Fold:
         return label
 
 
-def _pauses_by_entry(piece: Piece) -> dict[int, float]:
-    pauses: dict[int, float] = {}
+def _with_pauses(piece: Piece) -> list[Any]:
+    """The entries, with each slot that a collection paused as a pair of it and the pause's milliseconds."""
+    paused_ms: dict[int, float] = {}
     for index, seconds in piece.pauses:
-        pauses[index] = pauses.get(index, 0.0) + seconds * 1000
-    return pauses
+        paused_ms[index] = paused_ms.get(index, 0.0) + seconds * 1000
+    return [
+        (entry, paused_ms[index]) if index in paused_ms and type(entry) is int else entry
+        for index, entry in enumerate(piece.entries)
+    ]

@@ -132,9 +132,12 @@ class Meter:
         if recorder.thread is None:
             return
         try:
-            self._step_ends()
-            self.batch_fetched(batch)
-            recorder.batch_begins(*self._size_of(batch))
+            if self.groups or recorder.steps == 1:
+                self._step_ends()
+            if self.fingerprints.wanted:
+                self.batch_fetched(batch)
+            samples, elements = measure_batch(batch)
+            recorder.batch_begins(samples if self._batch_size is None else self._given_size(batch), elements)
         except Exception as error:
             recorder.fail(error)
 
@@ -142,23 +145,19 @@ class Meter:
         recorder = self.recorder
         if self.groups and self.groups.any_unseen() and recorder.steps:
             recorder.flags |= Flag.UNOBSERVED
-        if (
-            recorder.steps == 1
-        ):  # lazy modules have their parameters now, and DDP wrappers have shown themselves
+        # Lazy modules have their parameters now, and DDP wrappers have shown themselves.
+        if recorder.steps == 1:
             self._describe_model()
 
-    def _size_of(self, batch: Any) -> tuple[int, int]:
+    def _given_size(self, batch: Any) -> int:
         try:
-            samples, elements = measure_batch(batch)
-        except Exception:  # the report then asks for the batch_size option
-            samples, elements = 0, 0
-        if callable(given := self._batch_size):
-            try:
-                samples = max(int(given(batch)), 0)
-            except Exception as error:
-                self._batch_size = None
-                self.warn("stopped calling the batch_size function", error)
-        return given if isinstance(given, int) else samples, elements
+            return (
+                max(int(self._batch_size(batch)), 0) if callable(self._batch_size) else self._batch_size or 0
+            )
+        except Exception as error:
+            self._batch_size = None
+            self.warn("stopped calling the batch_size function", error)
+            return measure_batch(batch)[0]
 
     def _describe_model(self) -> None:
         models = list(self.setting.models)

@@ -71,7 +71,7 @@ def timed_as(recorder: Recorder, slot: int) -> Wrap:
         def timed(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or recorder.thread != get_ident():
                 return original(*args, **kwargs)
-            previous = recorder.nest(slot)
+            previous = recorder.enter(slot, True)
             try:
                 return original(*args, **kwargs)
             finally:

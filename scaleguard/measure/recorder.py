@@ -41,7 +41,7 @@ class Recorder:
         self.names = [""]
         self.pieces: deque[Piece] = deque()  # read by the clock, for the background thread
         self._failed, self._wake = failed, wake
-        self._mark = clock.mark
+        self._mark, self._lags = clock.mark, clock.lags
         self._tape: list[Any] = [clock.mark(), OTHER]
         self._unread: deque[Piece] = deque()
         self._slots: dict[str, int] = {}
@@ -61,10 +61,15 @@ class Recorder:
         """Whether the next step has begun, but its batch has not come."""
         return (self._cut is not None or not self.steps) and not self.out_of_batches
 
-    def enter(self, entry: Entry) -> Entry:
-        """Begin `entry`, and return the one that it ends."""
+    def enter(self, entry: Entry, nested: bool = False) -> Entry:
+        """Begin `entry`, and return the one that it ends.
+
+        If it is `nested`, validation and checkpoints keep it for themselves.
+        """
         previous = self.current
-        if entry != previous and self.thread is not None:
+        if nested and (previous == CHECKPOINT or (previous == VALIDATION and entry != CHECKPOINT)):
+            self.beats += 1
+        elif entry != previous and self.thread is not None:
             try:
                 if len(self._tape) >= MAX_TAPE and type(previous) is int and not self.backward_depth:
                     self._hand_over(self._here(), ends_step=False)
@@ -73,14 +78,6 @@ class Recorder:
             except Exception as error:
                 self.fail(error)
         return previous
-
-    def nest(self, slot: int) -> Entry:
-        """Like `enter`, but validation and checkpoints keep whatever runs inside them."""
-        previous = self.current
-        if (previous == VALIDATION and slot != CHECKPOINT) or previous == CHECKPOINT:
-            self.beats += 1
-            return previous
-        return self.enter(slot)
 
     def just_left(self, point: Point) -> bool:
         """Whether `point` can be entered again and still lie within one piece."""
@@ -107,10 +104,11 @@ class Recorder:
         self._cut = None
         self.fetch_begins()
 
-    def fetch_begins(self) -> None:
-        """The next step begins here, unless it has begun already or no batch comes."""
+    def fetch_begins(self, phase: int | None = None) -> None:
+        """The next step begins here, with `phase`, unless it has begun already or no batch comes."""
         if self._cut is None and self.thread is not None:
             try:
+                self.current = self.current if phase is None else phase
                 self._cut = self._here()
             except Exception as error:
                 self.fail(error)
@@ -122,7 +120,8 @@ class Recorder:
             if self.steps:
                 self._hand_over(self._here() if self._cut is None else self._cut, ends_step=True)
                 self.flags = 0
-            self.clock.next_step()
+            if self._lags:
+                self.clock.next_step()
         except Exception as error:
             self.fail(error)
         self.steps += 1
@@ -172,23 +171,18 @@ class Recorder:
         if self._cut is not None:
             self._cut = 0
         self.beats += 1
-        self._unread.append(
-            Piece(
-                tape[: end + 1 : 2],
-                tape[1:end:2],
-                pauses,
-                ends_step,
-                self.flags,
-                self._samples,
-                self._input_size,
-            )
-        )
-        self._read()
-        waiting = len(self.pieces)
-        if waiting == WAKE_AT_PIECES or self.steps == 1:
+        marks, entries = tape[: end + 1 : 2], tape[1:end:2]
+        piece = Piece(marks, entries, pauses, ends_step, self.flags, self._samples, self._input_size)
+        if self._lags:
+            self._unread.append(piece)
+            self._read()
+        else:
+            self.pieces.append(piece)
+        waiting = len(self.pieces) + len(self._unread)
+        if (waiting and waiting % WAKE_AT_PIECES == 0) or self.steps == 1:
+            if waiting >= MAX_PIECES:
+                raise RuntimeError(f"{MAX_PIECES} steps are waiting to be read")
             self._wake()
-        if waiting + len(self._unread) > MAX_PIECES:
-            raise RuntimeError(f"{MAX_PIECES} steps are waiting to be read")
 
     def _read(self) -> None:
         unread = self._unread

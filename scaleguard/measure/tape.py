@@ -6,6 +6,8 @@ That is a slot or a `Point`. A slot is a phase in its low four bits and, above t
 from dataclasses import dataclass, replace
 from typing import Any
 
+from msgspec import Struct
+
 from ..records.phases import OTHER, PHASES
 from ..records.steps import Purpose, Shape
 
@@ -37,8 +39,7 @@ class Point:
 Entry = int | Point
 
 
-@dataclass(slots=True)
-class Piece:
+class Piece(Struct, gc=False):
     """A step's tape, or part of it where the step is very long."""
 
     marks: list[Any]  # one more than `entries`; seconds, once the clock has read them

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ..records.phases import BACKWARD, CHECKPOINT, FORWARD, OPTIMIZER, OTHER, VALIDATION
 from ..records.steps import Flag
-from .buckets import BucketTimes
+from .buckets import LAST_STEP, BucketTimes
 from .collectives import Collectives
 from .gradients import Gradients
 from .patches import Function, Patches, timed_as
@@ -60,16 +60,12 @@ class Training:
             patches.wrap(type(optimizer), "step", make)
 
     def _timed_backward(self, original: Function) -> Function:
-        recorder, gradients = self._recorder, self._gradients
+        recorder, collectives, gradients = self._recorder, self._collectives, self._gradients
 
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return original(tensors, *args, **kwargs)
-            ours = (
-                self._collectives.on_training_thread()
-                if self._collectives
-                else recorder.thread == get_ident()
-            )
+            ours = recorder.thread == get_ident() or (collectives and collectives.on_training_thread())
             if not ours or recorder.current == VALIDATION:
                 return original(tensors, *args, **kwargs)
             outermost, handle = not recorder.backward_depth, None
@@ -81,7 +77,7 @@ class Training:
                     self.anomaly_detection = True
                 if gradients:
                     handle = gradients.backward_begins(tensors, outermost)
-                elif self.bucket_times and outermost:
+                elif recorder.steps <= LAST_STEP and self.bucket_times and outermost:
                     timers = self.bucket_times.backward_begins(tensors, recorder.steps)
             except Exception as error:
                 recorder.fail(error)
@@ -115,7 +111,7 @@ class Training:
             self._optimizer_type = type(optimizer)
             self._new_optimizer(optimizer)
         # A subclass that calls its parent's step fires the hooks twice; the outer call's place is kept.
-        previous = recorder.nest(OPTIMIZER)
+        previous = recorder.enter(OPTIMIZER, nested=True)
         if previous != OPTIMIZER:
             self._before_optimizer[id(optimizer)] = previous
 

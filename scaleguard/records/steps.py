@@ -122,7 +122,9 @@ class Block:
         stop = min(stop, len(self.rows))
         syncs = self.syncs[(self.syncs["row"] >= start) & (self.syncs["row"] < stop)]
         syncs["row"] -= start
-        return Block(self.first_step + start, self.rows[start:stop], syncs, round((stop - start) * self.weight))
+        return Block(
+            self.first_step + start, self.rows[start:stop], syncs, round((stop - start) * self.weight)
+        )
 
 
 def has(rows: Array, flag: int) -> Array:

@@ -35,7 +35,7 @@ def point(shape=Shape.SYMMETRIC, blocked=True, phase=OTHER):
 
 phases = st.sampled_from([*OWN, LEAD_IN])
 events = st.one_of(
-    st.tuples(st.sampled_from(["enter", "nest"]), phases),
+    st.tuples(st.just("enter"), phases, st.booleans()),
     st.tuples(st.sampled_from(["epoch_begins", "fetch_begins"])),
     st.tuples(st.just("batch_begins"), st.just(8), st.just(64)),
     st.tuples(st.just("enter"), st.builds(point, st.integers(0, 2), st.booleans(), st.sampled_from(OWN))),
@@ -51,7 +51,7 @@ def test_any_order_of_events_gives_phases_that_sum_to_the_wall_clock(timeline):
     tape.step()
     for (name, *args), ms in timeline:
         if name == "callback":
-            tape.recorder.nest(tape.recorder.callback_slot(*args))
+            tape.recorder.enter(tape.recorder.callback_slot(*args), nested=True)
         else:
             getattr(tape.recorder, name)(*args)
         tape.now += ms / 1000
@@ -83,7 +83,7 @@ def test_validation_keeps_its_callbacks_but_not_its_checkpoint():
     tape.step()
     tape.spend(VALIDATION, 1)
     for slot, ms in ((tape.recorder.callback_slot("Logger"), 2), (FORWARD, 4), (CHECKPOINT, 8)):
-        tape.recorder.nest(slot)
+        tape.recorder.enter(slot, nested=True)
         tape.now += ms / 1000
     [step], _, _ = tape.rows()
     assert step["phases"][[VALIDATION, CHECKPOINT, CALLBACKS]].tolist() == pytest.approx([7, 8, 0])
