@@ -20,7 +20,7 @@ from .publisher import Publisher
 from .roster import Roster
 
 # Diagnosing takes the GIL from the training thread, so the pause after it is this many times as long...
-PAUSE_FACTOR = 1000
+PAUSE_FACTOR = 2000
 # ...but no longer than this, or than a share of a young run's age, unless even this factor would be missed.
 MAX_PAUSE_S, AGE_PER_PAUSE, MIN_PAUSE_FACTOR = 5.0, 5, 20
 LARGE_JOB, LARGE_JOB_PAUSE_S = 256, 10.0

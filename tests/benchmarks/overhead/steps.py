@@ -19,7 +19,7 @@ from tests.support.ranks import free_port
 JOB = Path(__file__).with_name("tiny_job.py")
 TRACEML = JOB.parents[3] / ".venv-traceml/bin/traceml"
 # ScaleGuard's threads have slowed to their lasting pace by then.
-SETTLE_S, SECONDS_PER_JOB = 16, 8
+SETTLE_S, SECONDS_PER_JOB = 16, 10
 
 
 def command(trainer, tool, tensors, log):
