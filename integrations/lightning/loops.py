@@ -45,12 +45,15 @@ def watch_trainer(trainer: Any, meter: Meter, finish: Callable[..., Any]) -> Non
             for phase in phases:
                 meter.cannot_measure(phase, why)
 
+    # A callback may train something else, with another Trainer of the same classes.
+    loops = {id(loop) for loop in (fit_loop, epoch_loop, getattr(epoch_loop, "val_loop", None))}
+
     def before(action: Callable[[], None]) -> Wrap:
         def make(original: Function) -> Function:
-            def call(*args: Any, **kwargs: Any) -> Any:
-                if recorder.thread == get_ident():
+            def call(loop: Any, *args: Any, **kwargs: Any) -> Any:
+                if id(loop) in loops and recorder.thread == get_ident():
                     action()
-                return original(*args, **kwargs)
+                return original(loop, *args, **kwargs)
 
             return call
 
@@ -58,22 +61,23 @@ def watch_trainer(trainer: Any, meter: Meter, finish: Callable[..., Any]) -> Non
 
     def ending_on_error(original: Function) -> Function:
         # Under spawn and fork, on_exception runs only in the parent.
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(loop: Any, *args: Any, **kwargs: Any) -> Any:
             try:
-                return original(*args, **kwargs)
+                return original(loop, *args, **kwargs)
             except StopIteration:
                 raise
             except BaseException:
-                finish(failed=True)
+                if loop is fit_loop:
+                    finish(failed=True)
                 raise
 
         return call
 
     def ending(original: Function) -> Function:
         # What other callbacks do at on_train_end is no part of the last step, wherever ours stands.
-        def on_run_end(*args: Any, **kwargs: Any) -> Any:
-            session = finish(failed=False, summary=False)
-            result = original(*args, **kwargs)
+        def on_run_end(loop: Any, *args: Any, **kwargs: Any) -> Any:
+            session = finish(failed=False, summary=False) if loop is fit_loop else None
+            result = original(loop, *args, **kwargs)
             if session is not None:
                 session.print_summary()  # once the progress bar has closed
             return result

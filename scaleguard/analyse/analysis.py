@@ -54,7 +54,7 @@ class Analysis:
         if not self._updated:
             # Steps without a backward pass are not accumulating towards anything.
             done = np.flatnonzero(
-                (has(block.rows, Flag.UPDATED) | ~has(block.rows, Flag.BACKWARD)).all(axis=1)
+                (has(block.rows, Flag.UPDATED | Flag.REDUCED) | ~has(block.rows, Flag.BACKWARD)).all(axis=1)
             )
             self._updated = bool(len(done))
             reached = block.first_step + int(done[0]) + 1 if len(done) else MAX_WARMUP_STEPS

@@ -15,8 +15,8 @@ BUSY_GPU, HIGH_SYNC = 0.8, 0.2
 DRIFT_MS, MAX_DRIFT = 30_000, 1.8
 # A phase with less of the step than this is too noisy to say how fast the machine is.
 TELLING_SHARE = 0.1
-# Over loopback, gloo takes up to this long for a collective on a shared machine, however small it is.
-WAKE_UP_MS, MAX_WAKE_UP_MS, MAX_WAKE_UP_SHARE = 4.0, 8.0, 0.3
+# Over loopback, gloo takes up to this long for two ranks' collective on a shared machine, however small.
+WAKE_UP_MS, MAX_WAKE_UP_MS, MAX_WAKE_UP_HOPS, MAX_WAKE_UP_SHARE = 4.0, 8.0, 3, 0.3
 
 
 def slowest_span(run: Run, ranks: Sequence[int], peers: Sequence[int] = ()) -> tuple[str, float] | None:
@@ -47,7 +47,9 @@ def is_wake_up_time(run: Run, comm_ms: float, calls: float) -> bool:
     That says more about the machine's load than about the job, unless the steps are tiny beside it.
     """
     local = len(run.hosts) == 1 and run.facts().device.kind == "cpu"
-    return local and comm_ms < min(WAKE_UP_MS * calls, MAX_WAKE_UP_MS, MAX_WAKE_UP_SHARE * run.rounds.step_ms)
+    # A ring's hops, and so the wake-ups, grow with its ranks.
+    allowed_ms = min(WAKE_UP_MS * calls, MAX_WAKE_UP_MS) * min(run.world_size - 1, MAX_WAKE_UP_HOPS)
+    return local and comm_ms < min(allowed_ms, MAX_WAKE_UP_SHARE * run.rounds.step_ms)
 
 
 def could_be_drift(before: Array, after: Array) -> bool:

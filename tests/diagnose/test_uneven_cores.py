@@ -27,3 +27,11 @@ def test_slower_in_forward_and_backward_alike(steps, ranks_per_host, factor, exp
 def test_slower_in_one_phase_on_most_steps(cpu_s, expected):
     job = Job(2, ranks_per_host=2).add("forward", 20, ranks=[1], steps=[s for s in range(60) if s % 6])
     assert severity(job.counters(seconds=10.0, cpu_s=cpu_s)) == expected
+
+
+@pytest.mark.parametrize(
+    ("world_size", "ranks_per_host", "expected"), [(4, 4, "info"), (2, 2, "warning"), (4, 1, "warning")]
+)
+def test_more_ranks_on_one_host_take_longer_to_wake_each_other(world_size, ranks_per_host, expected):
+    job = Job(world_size, ranks_per_host=ranks_per_host, comm_ms=9, gradient_bytes=2000)
+    assert [(f.rule, f.severity) for f in job.report().findings] == [("communication-bound", expected)]

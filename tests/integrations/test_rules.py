@@ -1,0 +1,71 @@
+"""The facts behind the rules, gathered from real jobs. `make accuracy` runs many more."""
+
+import gc
+
+import pytest
+import torch
+
+from tests.support.jobs import TRAINERS, Delay, Job, run_job
+from tests.support.trainers import build
+
+both_trainers = pytest.mark.parametrize("trainer", TRAINERS)
+
+
+def rules(result):
+    return {finding.rule for finding in result.serious}
+
+
+@both_trainers
+def test_setup_mistakes_are_said_once_and_early(trainer, tmp_path):
+    mistakes = {"data": "shuffled", "wrapper": "data-parallel", "anomaly": True, "find_unused": True}
+    result = run_job(Job(trainer, steps=25, **mistakes), tmp_path)
+    early = {"unsharded-data", "data-parallel-single-device", "debug-mode"}
+    assert rules(result) >= early | {"unused-parameter-search"}
+    for rule in early:
+        [said] = [record for record in result.said[0] if f"[{rule}]" in record.text]
+        assert said.at < result.ranks[0].ended_at
+
+
+@both_trainers
+def test_a_bypassed_wrapper_and_a_stream_that_workers_repeat(trainer, tmp_path):
+    job = Job(trainer, steps=12, wrapper="bypassed", data="rank-sharded stream", workers=2)
+    assert rules(run_job(job, tmp_path)) == {"no-gradient-sync", "unsharded-data"}
+
+
+@both_trainers
+def test_their_look_alikes(trainer, tmp_path):
+    fine = {"data": "sharded stream", "workers": 2, "find_unused": True, "unused": True, "accumulate": 2}
+    assert not run_job(Job(trainer, steps=26, **fine), tmp_path).warnings()
+
+
+@both_trainers
+def test_reducing_on_every_micro_batch_and_restarting_workers(trainer, tmp_path):
+    job = Job(trainer, steps=8, epochs=3, accumulate=4, no_sync=False, workers=1, worker_start_ms=200)
+    assert rules(run_job(job, tmp_path)) >= {"redundant-sync", "worker-restart"}
+
+
+@both_trainers
+def test_collections_and_a_synced_metric_are_named(trainer, hosts_available, tmp_path):
+    pause = Delay("forward", ranks=(1,), action=gc.collect)
+    job = Job(trainer, steps=14, garbage=1_000_000, delays=(pause,), synced_bytes=600_000, rates=94e6)
+    findings = {finding.rule: finding for finding in run_job(job, tmp_path).serious}
+    assert findings["gc-pauses"].ranks == [1] and "straggler" not in findings
+    assert "all_reduce in sync_metric (workload.py)" in findings["extra-collectives"].message
+
+
+def with_a_new_shape_on_every_step(rank, job, output_dir):
+    training = build(job, rank, output_dir)
+    compiled = torch.compile(lambda x: x.sin().sum(), backend="aot_eager", dynamic=False)
+
+    def compile_again(*_):
+        step = training.plan.step
+        compiled(torch.ones(step if step > 12 and step % 3 == 0 else 1))
+
+    training.network.register_forward_pre_hook(compile_again)
+    return training.run()
+
+
+def test_recompilation(tmp_path):
+    job = Job(world_size=1, steps=32, forward_ms=40, backward_ms=0, options={"thresholds": {"info": 0.01}})
+    findings = run_job(job, tmp_path, with_a_new_shape_on_every_step).report.findings
+    assert "recompilation" in [finding.rule for finding in findings]
