@@ -44,7 +44,13 @@ def run_snippets(rank, pages):
     for page in pages:
         model = torch.nn.Linear(2, 1)
         optimizer, loss_fn = torch.optim.SGD(model.parameters()), torch.nn.MSELoss()
-        names = {"model": model, "optimizer": optimizer, "loss_fn": loss_fn, "loader": loader, "module": Module()}
+        names = {
+            "model": model,
+            "optimizer": optimizer,
+            "loss_fn": loss_fn,
+            "loader": loader,
+            "module": Module(),
+        }
         names |= {"Trainer": pl.Trainer, "ScaleGuardCallback": ScaleGuardCallback}
         names["trainer"] = create_supervised_trainer(model, optimizer, loss_fn)
         for snippet in snippets(page):
@@ -52,7 +58,9 @@ def run_snippets(rank, pages):
             ran += 1
             if isinstance(guard := names.get("guard"), ScaleGuardCallback) and guard.report is None:
                 pl.Trainer(max_epochs=1, callbacks=[guard]).fit(Module(), loader)
-                assert guard.report.samples_per_s and not [note for note in guard.report.notes if "failed" in note]
+                assert guard.report.samples_per_s and not [
+                    note for note in guard.report.notes if "failed" in note
+                ]
     return ran
 
 

@@ -47,7 +47,7 @@ def measure_batch(batch: Any) -> tuple[int, int]:
             shape = part.shape if type(part) is torch.Tensor else ()
             if not shape or (samples and shape[0] != samples) or len(parts) > MAX_LEAVES:
                 return _measure_any(batch)
-            samples, elements = shape[0], elements + shape.numel()  # type: ignore[attr-defined]
+            samples, elements = shape[0], elements + shape.numel()
         return samples, elements
     except Exception:  # the report then asks for the batch_size option
         return 0, 0

@@ -47,7 +47,8 @@ class Fold:
             elif type(entry) is Point:
                 self._add_point(entry, start, end)
             else:
-                self._add_slot(*(entry if type(entry) is tuple else (entry, 0.0)), (end - start) * 1000)
+                slot, paused_ms = entry if type(entry) is tuple else (entry, 0.0)
+                self._add_slot(slot, paused_ms, (end - start) * 1000)
             start = end
         if piece.ends_step:
             self._close(piece)

@@ -280,13 +280,15 @@ def _verdict(runs: list[ComparedRun], at: int) -> str:
             return f"The runs are equally fast, within {wording.percent(NOISE)}."
         if run.speedup > 1:
             return f"{run.name} is {run.speedup:.2f} times as fast as {base.name}{_mostly(run, -1)}."
-        return f"{run.name} is slower: it has {wording.percent(run.speedup)} of the speed of {base.name}{_mostly(run, 1)}."
+        share = wording.percent(run.speedup)
+        return f"{run.name} is slower: it has {share} of the speed of {base.name}{_mostly(run, 1)}."
     opening = "Scales well" if run.efficiency >= SCALES_WELL else "Scales poorly"
     if run.speedup < 1 + NOISE and run.efficiency < SCALES_WELL:
         opening = "More ranks are slower" if run.speedup < 1 - NOISE else "More ranks are no faster"
+    cause = _mostly(run, 1) if run.efficiency < 1 - NOISE else ""
     text = (
-        f"{opening}: {run.world_size:,} ranks give {run.speedup:.2f} times the throughput of {base.world_size:,}, "
-        f"an efficiency of {wording.percent(run.efficiency)}{_mostly(run, 1) if run.efficiency < 1 - NOISE else ''}."
+        f"{opening}: {run.world_size:,} ranks give {run.speedup:.2f} times the throughput of "
+        f"{base.world_size:,}, an efficiency of {wording.percent(run.efficiency)}{cause}."
     )
     fastest = max(others, key=lambda run: run.speedup)
     if fastest.speedup > max(run.speedup, 1) * (1 + NOISE):

@@ -25,7 +25,9 @@ def test_comm_and_wait_are_split_step_by_step():
 
 
 def test_late_root_is_wait_and_not_a_slow_network():
-    job = Job(3, comm_ms=0, noise=0).add("data", 50, [0]).collective("buffers", 0.5, "data", shape=Shape.ROOTED)
+    job = (
+        Job(3, comm_ms=0, noise=0).add("data", 50, [0]).collective("buffers", 0.5, "data", shape=Shape.ROOTED)
+    )
     expected = np.array([[0.5, 0], [0.5, 50], [0.5, 50]])
     assert job.run().phases_ms[:, [COMM, WAIT]] == pytest.approx(expected, abs=0.01)
 
@@ -51,7 +53,9 @@ def test_the_order_in_which_packets_arrive_changes_nothing(seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_rounds_and_timeline_agree_with_the_exact_means(seed):
     run = faulty_job(seed)[0].run()
-    assert np.average(run.timeline.step_ms, weights=run.timeline.steps[:, 0]) == pytest.approx(run.step_ms, rel=1e-3)
+    assert np.average(run.timeline.step_ms, weights=run.timeline.steps[:, 0]) == pytest.approx(
+        run.step_ms, rel=1e-3
+    )
     assert run.rounds.step_ms == pytest.approx(run.step_ms, rel=0.15)
 
 

@@ -16,7 +16,9 @@ def prints(samples, dataset=None):
 
 def look(all_prints, loader=STREAM, data_group=lambda rank: None):
     facts = {
-        rank: RankFacts(loader=loader(rank) if callable(loader) else loader, model=Model(data_group=data_group(rank)))
+        rank: RankFacts(
+            loader=loader(rank) if callable(loader) else loader, model=Model(data_group=data_group(rank))
+        )
         for rank in range(len(all_prints))
     }
     return find_duplicates(dict(enumerate(all_prints)), facts)
@@ -52,11 +54,19 @@ def test_shards_are_distinct():
 
 
 def test_ranks_with_a_data_set_each():
-    assert look([prints(range(1000 * rank, 1000 * rank + 128), dataset=rank + 1) for rank in range(2)], WHOLE).groups == ()
+    assert (
+        look(
+            [prints(range(1000 * rank, 1000 * rank + 128), dataset=rank + 1) for rank in range(2)], WHOLE
+        ).groups
+        == ()
+    )
 
 
 def test_proper_sampler_is_trusted_over_equal_contents():
-    assert look([prints(range(128))] * 2, lambda rank: Loader(sampling="distributed", shard=(rank, 2))).groups == ()
+    assert (
+        look([prints(range(128))] * 2, lambda rank: Loader(sampling="distributed", shard=(rank, 2))).groups
+        == ()
+    )
 
 
 def test_constant_inputs_prove_nothing():

@@ -73,9 +73,7 @@ def measure(shapes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "--others", action="store_true", help="real compute, and a top-heavy shape"
-    )
+    parser.add_argument("--others", action="store_true", help="real compute, and a top-heavy shape")
     others = parser.parse_args().others
     if reason := why_no_hosts():
         sys.exit(reason)

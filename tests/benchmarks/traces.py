@@ -29,7 +29,9 @@ def diagnose_trace(path: Path) -> Report:
     """The traces hold compute alone. The ranks are taken to meet after each step's backward."""
     with path.open(newline="", encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
-    steps, ranks = (np.unique([int(row[key]) for row in rows], return_inverse=True)[1] for key in ("step", "rank"))
+    steps, ranks = (
+        np.unique([int(row[key]) for row in rows], return_inverse=True)[1] for key in ("step", "rank")
+    )
     job = Job(int(ranks.max()) + 1, int(steps.max()) + 1, comm_ms=0)
     if len(set(zip(steps, ranks, strict=True))) != job.steps * job.world_size:
         raise ValueError("not every rank has a row for every step")

@@ -32,7 +32,10 @@ def test_table_opens_with_the_verdict_and_keeps_names_as_text(runs):
 def test_json_and_html(runs, tmp_path):
     page = tmp_path / "pages" / "é.html"
     document = json.loads(compare(*reversed(runs), "--json", "--html", str(page)).stdout)
-    assert [(run["world_size"], round(run["efficiency"], 1)) for run in document["runs"]] == [(2, 0.5), (1, 1)]
+    assert [(run["world_size"], round(run["efficiency"], 1)) for run in document["runs"]] == [
+        (2, 0.5),
+        (1, 1),
+    ]
     assert document["format"] == 1 and "More ranks are no faster" in page.read_text("utf-8")
     with pytest.raises(ScaleGuardError, match="cannot write"):
         compare(*runs, "--html", str(tmp_path))
@@ -40,7 +43,12 @@ def test_json_and_html(runs, tmp_path):
 
 @pytest.mark.parametrize(
     ("option", "code"),
-    [("--min-efficiency=80%", 1), ("--min-efficiency=0.8", 1), ("--min-efficiency=0.4", 0), ("--max-slowdown=10%", 0)],
+    [
+        ("--min-efficiency=80%", 1),
+        ("--min-efficiency=0.8", 1),
+        ("--min-efficiency=0.4", 0),
+        ("--max-slowdown=10%", 0),
+    ],
 )
 def test_exit_code_for_ci(runs, option, code):
     result = compare(*runs, option)

@@ -17,7 +17,9 @@ def test_lists_every_rule():
 @pytest.mark.parametrize("name", built_in_rules())
 def test_page_of_each_rule(name):
     page = explain(name)
-    assert all(text in page for text in (name, "What it detects", "Why it matters", "Fix", "Known false alarms"))
+    assert all(
+        text in page for text in (name, "What it detects", "Why it matters", "Fix", "Known false alarms")
+    )
 
 
 def test_gpu_rules_say_that_they_have_not_met_hardware():

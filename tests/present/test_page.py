@@ -42,7 +42,9 @@ def test_the_culprit_is_on_the_first_screen_and_names_show_as_typed(browser, tmp
         assert page.title() == f"ScaleGuard: {MARKUP}"
         assert "straggler on rank 1, in callbacks" in page.inner_text("h1")
         assert BREAKOUT in page.inner_text("article")
-        assert page.locator(".plot .main-svg >> visible=true").count() >= page.locator("div.plot").count() == 5
+        assert (
+            page.locator(".plot .main-svg >> visible=true").count() >= page.locator("div.plot").count() == 5
+        )
         culprit = page.locator("#phases .ytick text", has_text="▶")
         assert culprit.text_content() == f"▶ rank 1 ({MARKUP})"
         assert culprit.bounding_box()["y"] < page.viewport_size["height"]

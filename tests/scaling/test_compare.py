@@ -123,7 +123,12 @@ def test_parents_among_several_give_their_newest_under_distinct_names(tmp_path):
 
 def test_runs_that_cannot_be_compared(tmp_path):
     good, empty = Job().write(tmp_path), Job(steps=0).write(tmp_path)
-    cases = ([], "two or more"), ([good], "two or more"), ([good, empty], "no steps"), ([good, "gone"], "not exist")
+    cases = (
+        ([], "two or more"),
+        ([good], "two or more"),
+        ([good, empty], "no steps"),
+        ([good, "gone"], "not exist"),
+    )
     for runs, cause in cases:
         with pytest.raises(ScaleGuardError, match=cause):
             compare_runs(runs)

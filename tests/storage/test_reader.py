@@ -37,7 +37,12 @@ def offsets(path):
 
 def test_sample_of_format_1_opens_whole():
     report, stored = read_report(SAMPLE), read_document(SAMPLE / "report.json", Report)
-    assert (report.steps, report.notes, report.ranks, report.work) == (stored.steps, [], stored.ranks, stored.work)
+    assert (report.steps, report.notes, report.ranks, report.work) == (
+        stored.steps,
+        [],
+        stored.ranks,
+        stored.work,
+    )
     assert [(f.rule, f.ranks, f.phase) for f in report.findings] == [
         ("straggler", [1], "callbacks"),
         ("slower-than-before", [1], "callbacks"),
@@ -83,7 +88,9 @@ def test_any_changed_byte_is_named_by_file_and_place(folder):
     whole, starts = (folder / STEPS).read_bytes(), offsets(folder / STEPS)
     chance = random.Random(0)
     for at in [*range(starts[2], starts[2] + frames.HEADER_BYTES), *chance.sample(range(starts[-1]), 100)]:
-        (folder / STEPS).write_bytes(whole[:at] + bytes([whole[at] ^ chance.randrange(1, 256)]) + whole[at + 1 :])
+        (folder / STEPS).write_bytes(
+            whole[:at] + bytes([whole[at] ^ chance.randrange(1, 256)]) + whole[at + 1 :]
+        )
         place = max(start for start in starts if start <= at)
         with pytest.raises(ScaleGuardError, match=f"{STEPS} is damaged at byte {place}:"):
             read_report(folder)
@@ -182,7 +189,12 @@ def test_pipe_in_a_files_place_does_not_block(folder, name):
 def test_what_is_not_a_run(folder, tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "notes.txt").touch()
-    for name, cause in (("gone", "does not exist"), ("empty", "holds no"), ("notes.txt", "is a file"), ("a\0", "exist")):
+    for name, cause in (
+        ("gone", "does not exist"),
+        ("empty", "holds no"),
+        ("notes.txt", "is a file"),
+        ("a\0", "exist"),
+    ):
         with pytest.raises(ScaleGuardError, match=cause):
             read_report(tmp_path / name)
     (folder / STEPS).unlink()
@@ -217,7 +229,9 @@ def test_lost_and_cut_files_before_the_last(tmp_path):
     folder = Job(2, 200).write(tmp_path, cap_bytes=32 * 1500)
     second = folder / "steps-000002.bin"
     os.truncate(second, 100)
-    with pytest.raises(ScaleGuardError, match=r"steps-000002\.bin is damaged at byte 0: a record is cut short"):
+    with pytest.raises(
+        ScaleGuardError, match=r"steps-000002\.bin is damaged at byte 0: a record is cut short"
+    ):
         read_report(folder)
     second.unlink()
     assert "no records of" in read_report(folder).notes[0]

@@ -33,7 +33,9 @@ def test_old_steps_are_thinned_past_the_cap(tmp_path, accumulate):
     assert 50_000 < stored_bytes(folder) <= 100_000
     assert (report.steps, report.warmup_steps) == (6000, 5) and "thinned" in report.notes[0]
     assert report.step_ms == pytest.approx(whole.step_ms, rel=0.01)
-    assert [(f.ranks, f.cost) for f in report.findings] == [([1], pytest.approx(whole.findings[0].cost, abs=0.01))]
+    assert [(f.ranks, f.cost) for f in report.findings] == [
+        ([1], pytest.approx(whole.findings[0].cost, abs=0.01))
+    ]
 
 
 def test_kill_in_the_middle_of_thinning_counts_no_step_twice(tmp_path):

@@ -190,4 +190,6 @@ class LightningTraining(Training):
 
     def fit(self, **options):
         self.trainer = self.pl.Trainer(**self.arguments)
-        self.trainer.fit(self.module, self.loader, torch.utils.data.DataLoader(range(self.validation_batches)), **options)
+        self.trainer.fit(
+            self.module, self.loader, torch.utils.data.DataLoader(range(self.validation_batches)), **options
+        )

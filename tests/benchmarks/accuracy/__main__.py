@@ -1,4 +1,4 @@
-"""Runs every case, and its fixed job where it has one, then prints the confusion table and the cost errors."""
+"""Runs every case, and its fixed job if it has one, then prints the confusion table and the cost errors."""
 
 import argparse
 import statistics
@@ -65,7 +65,8 @@ def summarise(outcomes):
     print(f"\nFaulty jobs with the right rule, ranks and phase first: {sum(faulty)} of {len(faulty)}")
     print(f"Healthy jobs with a warning: {sum(alarms)} of {len(alarms)}")
     print(
-        f"Cost against measured gain, {len(errors)} jobs: median {statistics.median(errors):.1f} points, worst {max(errors):.1f}"
+        f"Cost against measured gain, {len(errors)} jobs: "
+        f"median {statistics.median(errors):.1f} points, worst {max(errors):.1f}"
     )
     priced = statistics.median(errors) <= MAX_MEDIAN_POINTS and max(errors) <= MAX_WORST_POINTS
     return sum(faulty) >= MIN_RIGHT * len(faulty) and not any(alarms) and priced

@@ -40,7 +40,7 @@ def signal_all(processes, number):
 
 
 def take_turns(jobs, seconds, block_s):
-    """`jobs` maps a name to its processes and its StepLog's path. Returns each one's seconds a step, by block."""
+    """`jobs` maps a name to its processes and StepLog path. Returns each one's seconds a step, by block."""
     for processes, _ in jobs.values():
         signal_all(processes, signal.SIGSTOP)
     turns = {name: [] for name in jobs}

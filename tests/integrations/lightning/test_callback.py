@@ -112,6 +112,8 @@ def test_what_other_callbacks_do_after_training_is_no_part_of_a_step(tmp_path):
 def test_a_trainer_inside_a_callback_does_not_end_the_run(tmp_path):
     class Probes(pl.Callback):
         def on_train_epoch_end(self, *_):
-            pl.Trainer(accelerator="cpu", max_steps=2, barebones=True).fit(Plain(), DataLoader(Stream(), None))
+            pl.Trainer(accelerator="cpu", max_steps=2, barebones=True).fit(
+                Plain(), DataLoader(Stream(), None)
+            )
 
     assert fit(Plain(), tmp_path, callbacks=[Probes()]).steps == 20
