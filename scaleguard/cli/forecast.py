@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-DEFAULT_RUNS = "scaleguard_logs"
+from ..records.meta import DEFAULT_OUTPUT_DIR
 
 
 def _option(metavar: str, help: str) -> Any:
@@ -51,8 +51,8 @@ def forecast(
     from ..storage.documents import to_json
     from .sources import open_run
 
-    if run is None and step_ms is None and samples_per_s is None and Path(DEFAULT_RUNS).is_dir():
-        run = DEFAULT_RUNS
+    if run is None and step_ms is None and samples_per_s is None and Path(DEFAULT_OUTPUT_DIR).is_dir():
+        run = DEFAULT_OUTPUT_DIR
     result = forecast_scaling(
         None if run is None else open_run(run),
         ranks,

@@ -12,6 +12,7 @@ from typing import IO, TYPE_CHECKING, Annotated
 import typer
 
 from ..errors import ScaleGuardError
+from ..records.meta import DEFAULT_OUTPUT_DIR
 
 if TYPE_CHECKING:
     from ..storage.reader import RunFolder
@@ -29,7 +30,7 @@ def report(
         typer.Argument(
             help="A run folder, a folder of runs (the newest), a ClearML task id or an offline session."
         ),
-    ] = "scaleguard_logs",
+    ] = DEFAULT_OUTPUT_DIR,
     json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it as a web page too.")] = None,
     probe: Annotated[

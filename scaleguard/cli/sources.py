@@ -3,8 +3,11 @@
 import os
 from pathlib import Path
 
+from ..errors import ScaleGuardError
+
 # mypy knows this package only by its folder, integrations/.
 from ..integrations.clearml import fetch  # type: ignore[import-not-found,unused-ignore]
+from ..records.meta import DEFAULT_OUTPUT_DIR
 from ..storage.reader import RunFolder
 from ..storage.writer import META_FILE
 
@@ -22,4 +25,10 @@ def open_run(text: str) -> RunFolder:
         return UnpackedRun(fetch.from_session(path))
     if path.suffix == ".zip" and os.path.isfile(path):
         return UnpackedRun(fetch.from_archive(path, path.stem))
+    if not os.path.exists(path):
+        # Findings and comparisons call a run by its folder's name.
+        if os.path.exists(DEFAULT_OUTPUT_DIR / path / META_FILE):
+            return RunFolder(DEFAULT_OUTPUT_DIR / path)
+        if path == Path(DEFAULT_OUTPUT_DIR):
+            raise ScaleGuardError(f"{path} does not exist here: name a run folder, or the job's output_dir")
     return RunFolder(text)

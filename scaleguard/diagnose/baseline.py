@@ -1,12 +1,18 @@
-"""Which of a run's earlier runs did the same work, so that their step times compare."""
+"""Which of a run's earlier runs did the same work, so that their speeds compare."""
 
 import math
+from dataclasses import dataclass
 
 from ..analyse.run import Run
+from ..records import wording
 from ..records.meta import EarlierRun
+from ..records.report import Work
+from .rule import timed
 
 # Batches of varying size, and inputs of varying length, differ by about this much between two runs of a job.
 SAME_WORK = 0.1
+# From this efficiency on, added ranks are commonly thought worth their price.
+SCALES_WELL = 0.8
 
 
 def other_work(run: Run, earlier: EarlierRun) -> str | None:
@@ -34,3 +40,35 @@ def mismatch_note(run: Run) -> str | None:
                     "for that."
                 )
     return None
+
+
+def sample_size_ratio(work: Work, other: Work) -> float | None:
+    """How many times as large the samples of `work` are, or None where they are not known to differ."""
+    own, others = (one.input_size / (one.batch_size or math.inf) for one in (work, other))
+    return own / others if own and others and not math.isclose(own, others, rel_tol=SAME_WORK) else None
+
+
+@dataclass(frozen=True)
+class Scaling:
+    efficiency: float
+    gain: str
+    note: str
+
+
+def measured_scaling(run: Run) -> Scaling | None:
+    """Against the same job on fewer ranks. Only that shows how ranks slow each other's compute."""
+    smaller = run.meta.baseline.smaller if run.meta.baseline else ()
+    alike = [one for one in smaller if one.samples_per_s and not sample_size_ratio(run.work, one.work)]
+    if not alike or not run.samples_per_s or not timed(run):
+        return None
+    base = min(alike, key=lambda one: one.world_size)
+    speedup = run.samples_per_s * run.distinct_share / base.samples_per_s
+    efficiency = speedup * base.world_size / run.world_size
+    gain = (
+        f"{speedup:.2f} times the throughput of the earlier run on {wording.count(base.world_size, 'rank')}"
+    )
+    note = (
+        f"Measured efficiency is {wording.percent(efficiency)}: {gain}, {base.name}. `scaleguard compare` "
+        "shows the two side by side."
+    )
+    return Scaling(efficiency, gain, note)

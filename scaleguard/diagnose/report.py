@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..analyse.rounds import excess
 from ..analyse.run import Run
 from ..records import wording
-from ..records.phases import OWN, PHASES
+from ..records.phases import PHASES
 from ..records.report import Finding, RankReport, Report
 from ..records.steps import Flag
-from .baseline import mismatch_note
+from .baseline import SCALES_WELL, measured_scaling, mismatch_note
 from .engine import THRESHOLDS, Failed, find_causes
-from .rule import Rule, hiccups, timed
+from .notes import stall_note, validation_note, warmup_note
+from .rule import Rule, timed
 
 NO_MODEL = (
     "the model was never seen being called, so this time is in `other`. "
@@ -39,16 +39,18 @@ def make_report(
     findings = find_causes(run, note_failure, own_rules)
     unmeasured = _unmeasured(run)
     healthy, verdict = _verdict(run, findings, bool(broken))
-    notes = [*notes, *broken]
-    if run.steps and not run.warmed_up:
-        notes.append("The run has no steps after warm-up, so the figures are those of the warm-up.")
+    notes = [*notes, *broken, *filter(None, [warmup_note(run), validation_note(run), mismatch_note(run)])]
     if run.communication_gap and run.communication_measured:
         notes.append(f"comm and wait are incomplete: {run.communication_gap}.")
-    if healthy and not any(finding.cost for finding in findings) and (stall := _stall_note(run)):
+    if healthy and not any(finding.cost for finding in findings) and (stall := stall_note(run)):
         verdict = "Healthy: no lasting fault, only the stalls below."
         notes.append(stall)
-    if mismatch := mismatch_note(run):
-        notes.append(mismatch)
+    if scaling := measured_scaling(run):
+        notes.append(scaling.note)
+        if healthy and scaling.efficiency < SCALES_WELL:
+            verdict = f"Healthy from inside, but it has only {scaling.gain}."
+    if run.meta.state == "failed" and healthy is not False:
+        verdict = f"Ended in an exception. {verdict}"
     if ignored := run.meta.ignore:
         notes.append(f"Ignored rules: {', '.join(ignored)}.")
     samples_per_s, bandwidth = run.samples_per_s, run.bandwidth_bits_per_s
@@ -71,24 +73,6 @@ def make_report(
         unmeasured=unmeasured,
         notes=notes,
         run_dir=run_dir,
-    )
-
-
-def _stall_note(run: Run) -> str | None:
-    """Accounts for waiting that is too rare to be anyone's fault, which would else go unexplained."""
-    rounds = run.rounds
-    late = excess(rounds.own)
-    gain, cost = rounds.gain_ms(late), rounds.price(late)
-    if cost < THRESHOLDS["warning"] or rounds.price(late, hiccups(rounds)) > cost / 2:
-        return None
-    worst = int(gain.argmax())
-    rank = int(late[worst].argmax())
-    phases = rounds.phases[worst][:, OWN]
-    phase = PHASES[OWN[int((phases[rank] - phases.min(axis=0)).argmax())]]
-    return (
-        f"A few stalls cost {wording.percent(cost)} of this run, too few to blame anyone. The longest was "
-        f"{wording.milliseconds(float(gain[worst]))} in {phase} on rank {rank}, near step "
-        f"{int(rounds.first_step[worst]) + 1:,}."
     )
 
 
@@ -147,6 +131,8 @@ def _verdict(run: Run, findings: list[Finding], rules_failed: bool) -> tuple[boo
         return None, f"Too short to judge: {wording.count(run.steps, 'step')} recorded."
     if rules_failed:
         return None, "No fault found, but a rule failed."
-    if any(finding.cost for finding in findings):
+    if cost := max((finding.cost or 0 for finding in findings), default=0):
+        if cost >= THRESHOLDS["critical"]:
+            return True, f"Healthy: no lasting fault, but a passing one cost {wording.percent(cost)}."
         return True, "Healthy: no lasting fault, only the smaller points below."
     return True, "Healthy: nothing is holding this job back."

@@ -1,6 +1,8 @@
 """Says each finding once, through logging, as soon as it is sure."""
 
+import contextlib
 import logging
+import sys
 from collections.abc import Sequence
 
 from ..analyse.run import Run
@@ -22,7 +24,17 @@ MAX_HANGS = 4
 def say(finding: Finding) -> None:
     # That a hang is over matters as much as the hang did.
     quiet = finding.severity == "info" and finding.rule != "hang"
+    if not quiet and LOG.isEnabledFor(logging.WARNING):
+        _leave_progress_bar()
     LOG.log(logging.INFO if quiet else logging.WARNING, "%s", finding_text(finding))
+
+
+def _leave_progress_bar() -> None:
+    """End the line of a tqdm bar. Its own way to write takes a lock that the training thread needs."""
+    bars = getattr(getattr(sys.modules.get("tqdm"), "tqdm", None), "_instances", None)
+    with contextlib.suppress(Exception):
+        if bars:
+            sys.stderr.write("\n")
 
 
 class Announcer:

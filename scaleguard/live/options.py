@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ScaleGuardError
+from ..records.meta import DEFAULT_OUTPUT_DIR
 from ..records.report import SEVERITIES
 
 SWITCH = "SCALEGUARD"
@@ -22,7 +23,7 @@ MISSPELLING = 0.75
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    output_dir: Path = Path("scaleguard_logs")
+    output_dir: Path = Path(DEFAULT_OUTPUT_DIR)
     hang_timeout: float = 120.0  # well under NCCL's ten minutes, even once stretched
     batch_size: int | Callable[[Any], int] | None = None
     warmup_steps: int = 5

@@ -47,7 +47,8 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
 
     if parts := [part for part in runs[0].loss if any(abs(run.loss[part]) >= VISIBLE_LOSS for run in runs)]:
         others = [index for index in range(len(runs)) if index != comparison.reference]
-        table = new_table("Efficiency lost", ["to"], [numbers[index] for index in others])
+        title = "Time lost" if comparison.scaling == "same size" else "Efficiency lost"
+        table = new_table(title, ["to"], [numbers[index] for index in others])
         for part in sorted(parts, key=lambda part: -max(runs[index].loss[part] for index in others)):
             table.add_row(part, *(wording.percent(runs[index].loss[part]) for index in others))
         console.print("", table, sep="\n")

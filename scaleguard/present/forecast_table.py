@@ -61,7 +61,7 @@ def _schemes(forecast: Forecast) -> Table:
 
 
 def _remedies(forecast: Forecast) -> Table:
-    target, no_use = forecast.target_efficiency, "none would"
+    target, no_use = forecast.target_efficiency, "out of reach"
     title = f"To reach {100 * target:g}% efficiency, any one of"
     table = new_table(title, [], ["ranks", "batch per rank", "accumulation", "bandwidth", "16-bit gradients"])
     for size in forecast.forecasts:

@@ -82,6 +82,8 @@ def figures_line(report: Report) -> str:
         parts.append(f"{wording.milliseconds(report.step_ms)} a step")
     if report.samples_per_s is not None:
         parts.append(f"{report.samples_per_s:,.{0 if report.samples_per_s >= 100 else 1}f} samples/s")
+        if (distinct := report.distinct_samples_per_s) is not None and distinct < report.samples_per_s:
+            parts[-1] += f" ({wording.percent(1 - distinct / report.samples_per_s)} of them repeats)"
     if report.efficiency is not None and report.world_size > 1:
         parts.append(f"estimated efficiency {wording.percent(report.efficiency)}")
     if report.bandwidth_bits_per_s and report.gradient_bytes:

@@ -9,10 +9,11 @@ from .report import FORMAT, Finding, Work
 
 MAX_WORLD_SIZE = 65_536
 DEFAULT_WARMUP_STEPS = 5
+DEFAULT_OUTPUT_DIR = "scaleguard_logs"
 
 
 class EarlierRun(Struct, frozen=True, kw_only=True):
-    """What `slower-than-before` needs of another run, so that this one's folder can be read without it."""
+    """What a report needs of another run, so that this one's folder can be read without it."""
 
     name: str  # of its folder
     script: str = ""
@@ -20,6 +21,7 @@ class EarlierRun(Struct, frozen=True, kw_only=True):
     work: Work
     phases_ms: dict[str, float]  # means over the ranks
     peak_ms: dict[str, float]  # of the rank with the most in each phase
+    samples_per_s: float = 0.0  # without repeated samples; 0 where it is unknown
     hosts: tuple[str, ...] = ()
     changes: tuple[str, ...] = ()  # the settings that differ now, as in "torch: 2.4, now 2.5"
 
@@ -27,6 +29,7 @@ class EarlierRun(Struct, frozen=True, kw_only=True):
 class Baseline(Struct, frozen=True, kw_only=True):
     named: bool = False  # the user chose it
     runs: tuple[EarlierRun, ...] = ()  # newest first
+    smaller: tuple[EarlierRun, ...] = ()  # the same script and model on fewer ranks, newest first
 
 
 class RunMeta(Struct, frozen=True, kw_only=True):

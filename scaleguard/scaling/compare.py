@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import Struct, field
 
 from ..analyse.run import Run
-from ..diagnose.baseline import SAME_WORK
+from ..diagnose.baseline import SAME_WORK, SCALES_WELL, sample_size_ratio
 from ..diagnose.rule import timed
 from ..diagnose.stored import diagnose_folder
 from ..errors import ScaleGuardError
@@ -18,14 +18,12 @@ from ..records.phases import PHASES
 from ..records.report import FORMAT, Finding, Report, Work
 from ..records.steps import Flag
 from ..storage.reader import RunFolder, runs_in
-from .differences import Difference, differences, settings
+from .differences import MODEL, TRAINED, Difference, differences, settings
 
 # The key in `loss` for time spent on samples that another rank or loader worker also trains on.
 REPEATED = "repeated samples"
 # Two runs of one job differ by this much without any cause.
 NOISE = 0.05
-# From this efficiency on, added ranks are commonly thought worth their price.
-SCALES_WELL = 0.8
 # A folder of runs stands for at most this many of its newest.
 MAX_FROM_FOLDER = 12
 
@@ -113,7 +111,7 @@ def compare_runs(
             "The batch size is not known in every run, so speed-ups assume the same batch per rank."
         )
     return Comparison(
-        verdict=_verdict(compared, at),
+        verdict=_verdict(compared, at, [not _other_job(run, measured[at]) for run in measured]),
         scaling=scaling,
         reference=at,
         runs=compared,
@@ -195,15 +193,23 @@ def _other_work(measured: list[_Measured], names: list[str], at: int) -> Iterato
     base = measured[at]
     for run, name in zip(measured, names, strict=True):
         opening = f"{name} did different work from {names[at]}"
-        if (model := run.settings.get("model")) != base.settings.get("model"):
-            yield f"{opening}: its model is {model}, not {base.settings.get('model')}."
-        sizes = [one.work.input_size / (one.work.batch_size or math.inf) for one in (run, base)]
-        if all(sizes) and not math.isclose(*sizes, rel_tol=SAME_WORK):
-            yield f"{opening}: its samples are {sizes[0] / sizes[1]:.2g} times as large."
+        yield from (f"{opening}: {how}." for how in _other_job(run, base))
         if _scaling(run, base) == "mixed":
             yield f"{opening}: neither its batch per rank nor its global batch is the same."
         elif _scaling(run, base) == "same size" and not _same_batch(run, base):
             yield f"{opening}: its batch size is {run.work.batch_size:g}, not {base.work.batch_size:g}."
+
+
+def _other_job(run: _Measured, base: _Measured) -> list[str]:
+    """What makes a sample dearer or cheaper in `run`, so that its speed-up says nothing of scaling."""
+    found = []
+    if (model := run.settings.get(MODEL)) != base.settings.get(MODEL):
+        found.append(f"its model is {model}, not {base.settings.get(MODEL)}")
+    elif (size := run.settings.get(TRAINED)) != base.settings.get(TRAINED):
+        found.append(f"it trains {size} of its parameters, not {base.settings.get(TRAINED)}")
+    if ratio := sample_size_ratio(run.work, base.work):
+        found.append(f"its samples are {ratio:.2g} times as large")
+    return found
 
 
 def _global_batch(run: _Measured) -> float:
@@ -272,8 +278,10 @@ def _names(folders: list[str]) -> list[str]:
     return ["/".join(path[-depth:]) for path in paths]
 
 
-def _verdict(runs: list[ComparedRun], at: int) -> str:
-    base, others = runs[at], runs[:at] + runs[at + 1 :]
+def _verdict(runs: list[ComparedRun], at: int, same_job: list[bool]) -> str:
+    base = runs[at]
+    alike = [run for run, same in zip(runs, same_job, strict=True) if same and run is not base]
+    others = alike or runs[:at] + runs[at + 1 :]
     run = max(others, key=lambda run: (run.world_size, abs(math.log(run.speedup or 1e-6))))
     if run.world_size == base.world_size:
         if abs(run.speedup - 1) < NOISE:
@@ -283,7 +291,9 @@ def _verdict(runs: list[ComparedRun], at: int) -> str:
         share = wording.percent(run.speedup)
         return f"{run.name} is slower: it has {share} of the speed of {base.name}{_mostly(run, 1)}."
     opening = "Scales well" if run.efficiency >= SCALES_WELL else "Scales poorly"
-    if run.speedup < 1 + NOISE and run.efficiency < SCALES_WELL:
+    if not alike:
+        opening = "Not like for like"
+    elif run.speedup < 1 + NOISE and run.efficiency < SCALES_WELL:
         opening = "More ranks are slower" if run.speedup < 1 - NOISE else "More ranks are no faster"
     cause = _mostly(run, 1) if run.efficiency < 1 - NOISE else ""
     text = (

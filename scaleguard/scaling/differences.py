@@ -9,7 +9,7 @@ from ..records.facts import RankFacts
 from ..records.meta import RunMeta
 
 UNSET = "unset"
-HOSTS = "hosts"
+HOSTS, MODEL, TRAINED = "hosts", "model", "trainable parameters"
 
 
 class Difference(Struct, frozen=True):
@@ -64,7 +64,8 @@ def _describe(facts: RankFacts) -> Iterator[tuple[str, str]]:
         "RDMA devices": len(machine.rdma_devices) or "none",
         "backend": facts.backend or "none",
         "trainer": facts.trainer,
-        "model": model.name and f"{model.name} ({wording.count(model.parameters, 'parameter')})",
+        MODEL: model.name and f"{model.name} ({wording.count(model.parameters, 'parameter')})",
+        TRAINED: wording.size(model.gradient_bytes) if model.gradient_bytes else None,
         "parallelism": "DataParallel" if model.data_parallel else model.parallelism,
         "find_unused_parameters": "on" if model.find_unused_parameters else "off",
         "distributed debug level": facts.debug_level,

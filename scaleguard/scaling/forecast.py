@@ -14,7 +14,7 @@ from ..records.meta import MAX_WORLD_SIZE
 from ..storage.reader import RunFolder
 from . import networks, quantities
 from .networks import Links
-from .prediction import DEFAULT_TARGET, Forecast, make_forecast, outlook, place
+from .prediction import DEFAULT_TARGET, Forecast, make_forecast, place
 from .spread import MIN_ROUNDS, normal_spread
 from .step_model import Wire
 from .workload import Workload, plain_workload, run_workload
@@ -25,6 +25,8 @@ __all__ = ["Forecast", "forecast_run", "forecast_scaling", "summary_line"]
 SMALLEST, LARGEST = 1e-6, 1e12
 # Without `ranks`, the run's size doubles this many times.
 DOUBLINGS = 4
+# From this share of the step on, slower ranks explain why the remedies ask for so much.
+LASTING_WAIT = 0.03
 
 
 def forecast_scaling(
@@ -124,8 +126,9 @@ def summary_line(run: Run) -> str | None:
     double, facts = forecast.forecasts[0], run.facts()
     given = ", if each has cores of its own" if facts.device.kind == "cpu" else ""
     return (
-        f"Forecast: {outlook(double)}{given}; that is {2 * run.step_ms / double.step_ms:.2f} times this "
-        "run. `scaleguard forecast` has more."
+        f"Forecast: {double.ranks:,} ranks on {wording.count(double.hosts, 'host')} would give "
+        f"{2 * run.step_ms / double.step_ms:.2f} times this run's throughput{given}. `scaleguard forecast` "
+        "has more."
     )
 
 
@@ -238,6 +241,16 @@ def _work_assumptions(work: Workload, run: Run | None, spread_given: bool) -> It
         yield "Step times vary as in the run, and independently on the added ranks."
     if run is None:
         return
+    if run.world_size > len(run.hosts):
+        yield (
+            "One rank alone is taken to compute as those of the run did. Ranks that share a host slow each "
+            "other, so speed-ups over one may be too high: `scaleguard compare` measures them."
+        )
+    if (steady_ms := work.spread.steady_wait_ms(run.world_size)) >= LASTING_WAIT * work.own_ms:
+        yield (
+            f"Some ranks of the run are always slower. The wait for them, {wording.milliseconds(steady_ms)} "
+            "a step, keeps its share whatever the batch, the accumulation or the link."
+        )
     if not run.warmed_up:
         yield "The run ended within its warm-up, so its step time is probably too long."
     if run.communication_gap:

@@ -1,4 +1,4 @@
-"""Finds the earlier runs that `slower-than-before` compares a run with.
+"""Finds the earlier runs that a run is compared with: for `slower-than-before`, and for its scaling.
 
 Only the two JSON files of each are read, never its step records, and the search is bounded in folders,
 bytes and time.
@@ -25,7 +25,7 @@ from .differences import HOSTS, differences, host_names, settings
 # The search ends at the first of these limits. The newest folders come first.
 MAX_FOLDERS, MAX_BYTES, MAX_SECONDS = 2000, 32 * 2**20, 1.0
 # The rule uses fewer; the rest are for those that turn out to have had another batch size.
-MAX_RUNS = 16
+MAX_RUNS, MAX_SMALLER = 16, 4
 # A run with fewer steps than this after warm-up, such as a smoke test, says little about its usual pace.
 MIN_STEPS = 10
 # A run that did not finish counts once it has trained this long: long jobs often end by preemption.
@@ -57,6 +57,7 @@ def find_baseline(
         return None
     job, now, deadline = _job(meta), settings(meta), clock() + MAX_SECONDS
     runs: list[EarlierRun] = []
+    smaller: list[EarlierRun] = []
     left_bytes = MAX_BYTES
     for folder in itertools.islice(folders, MAX_FOLDERS):
         if len(runs) == MAX_RUNS or left_bytes <= 0 or clock() > deadline:
@@ -68,15 +69,18 @@ def find_baseline(
                 continue
             left_bytes -= size
             earlier = read_document(folder / META_FILE, RunMeta)
-            if not earlier.ranks or _job(earlier) != job:
+            if not earlier.ranks:
+                continue
+            same = _job(earlier) == job
+            if not same and not (len(smaller) < MAX_SMALLER and _is_smaller(earlier, meta)):
                 continue
             left_bytes -= (folder / REPORT_FILE).stat().st_size
             report = read_document(folder / REPORT_FILE, Report)
         except (OSError, ScaleGuardError):
             continue
         if _is_telling(earlier, report):
-            runs.append(_summary(folder, earlier, report, now))
-    return Baseline(runs=tuple(runs)) if runs else None
+            (runs if same else smaller).append(_summary(folder, earlier, report, now))
+    return Baseline(runs=tuple(runs), smaller=tuple(smaller)) if runs or smaller else None
 
 
 def _named_run(output_dir: Path, meta: RunMeta, named: str, own_folder: Path | None) -> EarlierRun:
@@ -98,6 +102,15 @@ def _job(meta: RunMeta) -> Hashable:
     facts: RankFacts = meta.ranks[min(meta.ranks)]
     model = msgspec.structs.replace(facts.model, find_unused_parameters=False, data_parallel=(), gpus=0)
     return meta.world_size, facts.trainer, facts.device.kind, model
+
+
+def _is_smaller(earlier: RunMeta, meta: RunMeta) -> bool:
+    def program(meta: RunMeta) -> Hashable:
+        facts = meta.ranks[min(meta.ranks)]
+        model = facts.model.name, facts.model.parameters, facts.model.gradient_bytes
+        return meta.script, facts.trainer, facts.device.kind, facts.device.name, model
+
+    return earlier.world_size < meta.world_size and program(earlier) == program(meta)
 
 
 def _timed_steps(meta: RunMeta, report: Report) -> int:
@@ -127,6 +140,7 @@ def _summary(folder: Path, meta: RunMeta, report: Report, now: dict[str, str]) -
             phase: round(sum(rank[phase] for rank in ranks) / max(len(ranks), 1), 3) for phase in PHASES
         },
         peak_ms={phase: max((rank[phase] for rank in ranks), default=0.0) for phase in PHASES},
+        samples_per_s=report.distinct_samples_per_s or 0.0,
         hosts=tuple(host_names(meta)),
         changes=tuple(
             f"{row.setting}: {row.values[0]}, now {row.values[1]}" for row in changed[:MAX_CHANGES]

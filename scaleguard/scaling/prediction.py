@@ -77,7 +77,7 @@ def make_forecast(
     capacities = max(sizes, key=sum) if all(len(size) > 1 for size in sizes) else links.capacities
     limit = find_limit(work, network, capacities, largest.ranks)
     return Forecast(
-        verdict=f"{outlook(largest)}. {_limit_text(limit, largest.ranks)}",
+        verdict=f"{_outlook(largest)}. {_limit_text(limit, largest.ranks, links)}",
         forecasts=predictions,
         stops_paying=limit,
         target_efficiency=target,
@@ -94,7 +94,7 @@ def place(size: tuple[int, ...], links: Links) -> tuple[int, ...]:
     return size if len(size) > 1 else fill_hosts(size[0], links.capacities)
 
 
-def outlook(prediction: Prediction) -> str:
+def _outlook(prediction: Prediction) -> str:
     pace = (
         f"{prediction.speedup:.2f} times" if prediction.speedup < 10 else f"{prediction.speedup:,.1f} times"
     )
@@ -104,7 +104,9 @@ def outlook(prediction: Prediction) -> str:
     )
 
 
-def _limit_text(limit: Limit | None, largest: int) -> str:
+def _limit_text(limit: Limit | None, largest: int, links: Links) -> str:
+    if limit is None and links.between is None:
+        return "Adding ranks pays for as many as one host can run; for more hosts, give --bandwidth."
     if limit is None:
         return f"Adding ranks pays up to {max(largest, SEARCHED_RANKS):,} at least."
     text = (

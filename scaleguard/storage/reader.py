@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from ..errors import ScaleGuardError
-from ..records.meta import RunMeta
+from ..records.meta import DEFAULT_OUTPUT_DIR, RunMeta
 from ..records.steps import Block
 from . import frames
 from .documents import read_document
@@ -141,7 +141,8 @@ class RunFolder:
         except OSError as error:
             raise ScaleGuardError(f"cannot read {path}: {error.strerror}") from None
         raise ScaleGuardError(
-            f"{path} holds no ScaleGuard run: there is no {META_FILE} in it or its subfolders"
+            f"{path} holds no ScaleGuard run: there is no {META_FILE} in it or its subfolders. Runs are in "
+            f"the job's output_dir, by default {DEFAULT_OUTPUT_DIR}"
         )
 
 

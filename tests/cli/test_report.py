@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import version
 
 import msgspec
 import pytest
@@ -133,3 +134,15 @@ def test_a_clearml_source_without_a_run_says_why(tmp_path, name, content, cause)
     (tmp_path / name).write_text(content)
     with pytest.raises(ScaleGuardError, match=cause):
         report(tmp_path / name.split("/")[0])
+
+
+def test_a_run_is_found_by_the_name_that_findings_give_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ScaleGuardError, match="name a run folder"):
+        report()
+    older, _ = (Job(size).write(tmp_path / "scaleguard_logs") for size in (3, 2))
+    assert json.loads(report(older.name, "--json").stdout)["world_size"] == 3
+
+
+def test_version():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"scaleguard {version('scaleguard')}\n"

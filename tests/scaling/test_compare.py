@@ -132,3 +132,10 @@ def test_runs_that_cannot_be_compared(tmp_path):
     for runs, cause in cases:
         with pytest.raises(ScaleGuardError, match=cause):
             compare_runs(runs)
+
+
+def test_the_verdict_rests_on_runs_of_the_same_job(compare):
+    frozen = Job(2, phases_ms={"backward": 5}).facts(model={"gradient_bytes": 400_000})
+    alone = compare(Job(1), frozen)
+    assert alone.verdict.startswith("Not like for like") and "trains 400 kB" in alone.warnings[0]
+    assert compare(Job(1), Job(2, comm_ms=25), frozen).verdict.startswith("Scales poorly")

@@ -155,3 +155,18 @@ def test_named_baseline_that_cannot_be_used_says_why(tmp_path):
     for named, cause in (("tiny", "no steps after warm-up"), ("gone", "does not exist")):
         with pytest.raises(ScaleGuardError, match=cause):
             with_history(slow(), tmp_path, named)
+
+
+def test_scaling_is_measured_against_an_earlier_run_on_fewer_ranks(tmp_path):
+    Job(1).write(tmp_path)
+    Job(1).facts(model={"gradient_bytes": 400}).add("forward", 500).write(tmp_path)
+    Job(1).set(script="other.py").add("forward", 500).write(tmp_path)
+    crowded = with_history(Job(2, comm_ms=0).add("backward", 49), tmp_path).report()
+    assert crowded.healthy and crowded.efficiency > 0.95 and not crowded.findings
+    assert "only 1.00 times the throughput of the earlier run on 1 rank" in crowded.verdict
+    assert crowded.notes[0].startswith("Measured efficiency is 50%")
+    sound = with_history(Job(2), tmp_path).report()
+    assert sound.verdict.startswith("Healthy: nothing") and "efficiency is 98%" in sound.notes[0]
+    longer = Job(2)
+    longer.input_size *= 4
+    assert with_history(longer, tmp_path).report().notes == []

@@ -63,11 +63,11 @@ class CommunicationBound(Rule):
             "bandwidth_bits_per_s": run.bandwidth_bits_per_s,
             "accumulation": math.ceil(factor / (run.reductions_per_step or 1)),
         }
-        fix = (
-            f"Do {factor} times as much work per reduction to bring this under "
-            f"{wording.percent(TARGET_SHARE)}: "
-        )
-        if batch := round(run.totals.samples.sum() / run.totals.steps.sum()):
+        aim = f"bring this under {wording.percent(TARGET_SHARE)}" if cost > TARGET_SHARE else "halve this"
+        fix = f"Do {factor} times as much work per reduction to {aim}: "
+        if cost <= TARGET_SHARE:
+            fix = f"Little is lost. {fix}"
+        if batch := round(run.work.batch_size):
             evidence["batch_size"] = batch * factor
             fix += f"a batch size of {batch * factor:,} per rank, or "
         fix += f"gradient accumulation over {evidence['accumulation']} steps."

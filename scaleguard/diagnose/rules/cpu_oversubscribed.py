@@ -147,7 +147,8 @@ def _fix(pool: _Pool) -> str:
         )
     steps = []
     if pool.threads > len(pool.ranks):
-        steps.append(f"set OMP_NUM_THREADS={max(1, int((pool.cores - pool.workers) // len(pool.ranks)))}")
+        threads = max(1, int((pool.cores - pool.workers) // len(pool.ranks)))
+        steps.append(f"set OMP_NUM_THREADS={threads} (torch.set_num_threads overrides it)")
     if pool.workers >= 0.5:
         steps.append("lower num_workers")
     if len(pool.ranks) > pool.cores:

@@ -1,5 +1,6 @@
 """Every rank waits for its next batch."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,6 +13,8 @@ from ..rule import FLOOR_MS, HICCUPS_IN_ONE_PLACE, Cause, Rule, Stage, costs, ti
 
 # Workers that compute for less than this share of their time are waiting for something else.
 BUSY_WORKER = 0.5
+# A rank that computes for this share of its time is not waiting for storage.
+BUSY_RANK = 0.8
 # Workers' use of the CPU is sampled, and means little before this long.
 MIN_OBSERVED_S = 0.3
 
@@ -53,6 +56,14 @@ class InputBound(Rule):
         )
 
 
+def _no_core_to_spare(run: Run) -> bool:
+    """Whether rank 0 computes all the time, loading included, and its host has a core per rank at most."""
+    facts, counters = run.facts(), run.counters()
+    cores = min(facts.machine.quota_cores or math.inf, facts.machine.host_cores or math.inf)
+    computing = counters.seconds >= MIN_OBSERVED_S and counters.cpu_s >= BUSY_RANK * counters.seconds
+    return computing and cores <= len(run.hosts.get(facts.host, ()))
+
+
 def _cause(run: Run, cost: float) -> tuple[str, str, str]:
     workers = run.facts().loader.workers
     if workers is None:
@@ -65,11 +76,17 @@ def _cause(run: Run, cost: float) -> tuple[str, str, str]:
     enough = int(np.ceil(max(workers, cost) / max(1 - cost, 0.02)))
     if workers == 0:
         detail = " The loader has no workers, so each batch is prepared while training stands still."
-        return (
-            "no-workers",
-            detail,
-            f"Set num_workers={max(enough, 2)} and persistent_workers=True on the DataLoader.",
-        )
+        fix = f"num_workers={max(enough, 2)} and persistent_workers=True on each rank's DataLoader."
+        if _no_core_to_spare(run):
+            fix = (
+                "Make each sample cheaper (cache or precompute it): loading is computation, and the ranks "
+                f"leave no core for workers. With more cores, set {fix}"
+            )
+        else:
+            fix = f"Set {fix}"
+        if run.facts().trainer == "ignite" and run.world_size > len(run.hosts):
+            fix += " idist.auto_dataloader divides its num_workers among a host's ranks."
+        return "no-workers", detail, fix
     observed = [c for c in run.meta.counters.values() if c.seconds >= MIN_OBSERVED_S and c.worker_samples]
     subject = f"The loader's {wording.count(workers, 'worker')} per rank"
     if not observed:

@@ -40,6 +40,8 @@ MIN_Z = 3.0
 MIN_EPISODES, MIN_DOMINANCE = 5, 4.0
 # Inputs this much larger than the peers' are worth pointing out.
 LARGER_INPUT = 1.15
+# From this share on, the time that earlier rules took makes the message differ visibly from the table.
+OTHER_FINDINGS = 0.2
 
 FIXES = {
     DATA: "Check that rank's storage, its loader workers and the shard it reads.",
@@ -51,6 +53,7 @@ FIXES = {
     OTHER: "Look for code that only that rank runs, outside the model and the callbacks.",
 }
 COMPUTE_FIX = "Check that machine and its device (clocks, cooling, other processes), or exclude it."
+SAME_HOST_FIX = "Check that rank's device or cores (clocks, cooling, other processes)."
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,11 @@ class Straggler(Rule):
         alone = [rounds.price(suspects.removed) for suspects in found]
         for suspects, cost, cost_alone in zip(found, _shared_costs(run, found, alone), alone, strict=True):
             # Nobody is seen to wait for a rank that hides behind a worse one, so it must be plainly late.
-            if cost_alone >= MIN_LEAD or suspects is found[0] or suspects.late_share >= UNFAILINGLY:
+            if cost_alone < MIN_LEAD and suspects is not found[0] and suspects.late_share < UNFAILINGLY:
+                continue
+            # Slightly late on some steps, on a core that was merely busier: not even worth naming the rank.
+            slight = cost < PLAIN_LEAD and suspects.late_share < ALWAYS
+            if not (slight and _uneven_cores(run, means, suspects)):
                 yield _cause(run, means, suspects, cost, cost_alone)
 
 
@@ -174,6 +181,8 @@ def _shared_costs(run: Run, found: list[_Suspects], alone: list[float]) -> list[
 def _uneven_cores(run: Run, means: Array, suspects: _Suspects) -> bool:
     """Whether the suspects compute as a core does whose neighbour is busy, and have not done so for long."""
     rounds = run.rounds
+    if suspects.phase not in COMPUTE:
+        return False
     if len(run.hosts) > 1 or run.facts().device.kind != "cpu" or rounds.wall_ms @ rounds.weight >= DRIFT_MS:
         return False
     compute = means * np.isin(np.arange(len(PHASES)), COMPUTE)
@@ -196,7 +205,7 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
         "late_share": suspects.late_share,
         "cost_alone": cost_alone,
     }
-    place, fix = PHASES[phase], FIXES.get(phase, COMPUTE_FIX)
+    place, fix = PHASES[phase], FIXES.get(phase, COMPUTE_FIX if len(run.hosts) > 1 else SAME_HOST_FIX)
     if phase == CALLBACKS and (span := slowest_span(run, ranks, suspects.peers.tolist())):
         evidence["callback"] = span[0]
         place += f", mostly in {span[0]}"
@@ -208,6 +217,8 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
         f"{costs(cost)} {'It is' if len(ranks) == 1 else 'They are'} late on "
         f"{wording.percent(suspects.late_share)} of steps."
     )
+    if (elsewhere_ms := float(run.phases_ms[ranks, phase].mean()) - own_ms) > OTHER_FINDINGS * own_ms:
+        message += f" Other findings account for {wording.milliseconds(elsewhere_ms)} more in that phase."
     if cost_alone < 0.8 * cost:
         message += f" Another rank is late too, so fixing only this wins {wording.percent(cost_alone)}."
     inputs, uneven_cores = rounds.per_step(rounds.input_size), False
@@ -215,7 +226,7 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
         evidence["input_ratio"] = ratio = float(inputs[ranks].mean() / inputs[suspects.peers].mean())
         message += f" {their.capitalize()} inputs are {ratio:.1f} times as large as the peers'."
         fix = "Give every rank the same amount of input: balance the shards by size, not by count."
-    elif uneven_cores := phase in COMPUTE and _uneven_cores(run, means, suspects):
+    elif uneven_cores := _uneven_cores(run, means, suspects):
         message += " The ranks share a machine, whose cores can differ this much for a while."
     # A rank that hides behind another gains nothing alone, and its lateness has passed for a habit already.
     steady = rounds.price(suspects.removed, HICCUPS_IN_ONE_PLACE) / cost_alone if cost_alone > cost / 2 else 1

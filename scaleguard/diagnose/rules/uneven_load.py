@@ -7,7 +7,7 @@ import numpy as np
 from ...analyse.rounds import Rounds, excess, peers_pace
 from ...analyse.run import Run
 from ...records import wording
-from ...records.phases import OWN, PHASES
+from ...records.phases import ASIDE, OWN, PHASES
 from ..evidence import busy_gpu_note
 from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, hiccups, timed
 
@@ -15,6 +15,8 @@ from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, hiccups, timed
 FOLLOWS_INPUT = 0.7
 # With this share of all lateness on one rank, the ranks are not taking turns.
 ONE_RANK = 0.9
+# Ranks that want a core for this share of their own time do not sleep or wait for anything else.
+COMPUTING = 0.95
 
 
 class UnevenLoad(Rule):
@@ -30,7 +32,10 @@ class UnevenLoad(Rule):
         "Batch by length or token count so that ranks get equal work, or accumulate so that differences "
         "even out."
     )
-    false_alarms = "Other programs that disturb the machines look the same as uneven work."
+    false_alarms = (
+        "Other programs that disturb the machines look the same as uneven work. So CPU ranks of one host "
+        "that do nothing but compute get a warning only where evening out their times would win 10%."
+    )
 
     def check(self, run: Run) -> Iterator[Cause]:
         if run.world_size == 1 or not timed(run):
@@ -55,14 +60,20 @@ class UnevenLoad(Rule):
             f"{wording.percent(top_share)} of steps. The last one is {wording.milliseconds(late_ms)} a step "
             f"behind its peers, mostly in {phase}. {costs(cost)}"
         )
-        sustained = rounds.price(removed, hiccups(rounds)) - FLOOR_MS / rounds.step_ms
+        # Cores of one machine vary by themselves, so there only what evening out would win makes a warning.
+        lasting = over_mean if _only_computing_on_one_host(run) else removed
+        sustained = rounds.price(lasting, hiccups(rounds)) - FLOOR_MS / rounds.step_ms
         if follows_input:
             message += f" Lateness follows input size (correlation {correlation:.2f})."
             fix = "Give the ranks equal work on each step: batch by length or token count, or pack sequences."
+            if run.facts().trainer == "lightning":
+                fix += " Lightning reshuffles unless the Trainer has use_distributed_sampler=False."
         else:
             fix = (
-                f"Find what varies in {phase} from batch to batch, or accumulate gradients so that it evens "
-                "out."
+                f"Give the ranks equal work in {phase}, on the same steps, or run it less often."
+                if PHASES.index(phase) in ASIDE
+                else f"Find what varies in {phase} from batch to batch, or accumulate gradients so that it "
+                "evens out."
             )
             sustained -= (queued := float(run.run_queue_share.mean())) * 2
             if queued * 4 >= cost:
@@ -81,6 +92,14 @@ class UnevenLoad(Rule):
             },
             fix=fix,
         )
+
+
+def _only_computing_on_one_host(run: Run) -> bool:
+    counters = [c for c in run.meta.counters.values() if c.seconds]
+    if len(run.hosts) > 1 or run.facts().device.kind != "cpu" or not counters:
+        return False
+    busy = sum(c.cpu_s + c.run_queue_s for c in counters) / sum(c.seconds for c in counters)
+    return busy >= COMPUTING * run.share(*OWN)
 
 
 def _input_correlation(rounds: Rounds) -> float:

@@ -1,0 +1,59 @@
+"""What a report says beside its findings: lost time that is nobody's fault, or that the figures leave out."""
+
+from ..analyse.rounds import excess
+from ..analyse.run import Run
+from ..records import wording
+from ..records.phases import OWN, PHASES, VALIDATION
+from .engine import THRESHOLDS
+from .rule import hiccups, timed
+
+# Warm-up, or validation on all ranks, is worth a word from this share of the run on...
+LARGE_SHARE = 0.25
+# ...and warm-up only if it is this much slower than later steps, since every job takes a moment to start.
+LONG_WARMUP_MS = 3000
+
+
+def stall_note(run: Run) -> str | None:
+    """Accounts for waiting that is too rare to be anyone's fault, which would else go unexplained."""
+    rounds = run.rounds
+    late = excess(rounds.own)
+    gain, cost = rounds.gain_ms(late), rounds.price(late)
+    if cost < THRESHOLDS["warning"] or rounds.price(late, hiccups(rounds)) > cost / 2:
+        return None
+    worst = int(gain.argmax())
+    rank = int(late[worst].argmax())
+    phases = rounds.phases[worst][:, OWN]
+    phase = PHASES[OWN[int((phases[rank] - phases.min(axis=0)).argmax())]]
+    return (
+        f"A few stalls cost {wording.percent(cost)} of this run, too few to blame anyone. The longest was "
+        f"{wording.milliseconds(float(gain[worst]))} in {phase} on rank {rank}, near step "
+        f"{int(rounds.first_step[worst]) + 1:,}."
+    )
+
+
+def warmup_note(run: Run) -> str | None:
+    """Says why the job took far longer than its steps times the step time."""
+    if not run.steps:
+        return None
+    if not run.warmed_up:
+        return "The run has no steps after warm-up, so the figures are those of the warm-up."
+    warmup = run.warmup
+    warmup_ms, later_ms = (float(part.phases_ms.sum(axis=1).max()) for part in (warmup, run.totals))
+    extra_ms = warmup_ms - warmup.job_steps * (run.step_ms or 0)
+    if extra_ms < max(LONG_WARMUP_MS, LARGE_SHARE * (warmup_ms + later_ms)):
+        return None
+    extra = (warmup.phases_ms - run.phases_ms * warmup.steps[:, None]).max(axis=0)
+    return (
+        f"The figures leave out warm-up: {wording.count(round(warmup.job_steps), 'step')} that took "
+        f"{wording.milliseconds(warmup_ms)}, mostly in {PHASES[max(OWN, key=lambda phase: extra[phase])]}."
+    )
+
+
+def validation_note(run: Run) -> str | None:
+    """Validation that all ranks share is work and no fault, but its owner may not know its price."""
+    if not timed(run) or (least_ms := float(run.phases_ms[run.recorded, VALIDATION].min())) == 0:
+        return None
+    share = least_ms / (run.step_ms or least_ms)
+    if share < LARGE_SHARE:
+        return None
+    return f"Validation takes {wording.percent(share)} of this run. If that is too much, validate less often."
