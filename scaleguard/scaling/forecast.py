@@ -123,6 +123,8 @@ def summary_line(run: Run) -> str | None:
     """One line for the end of a run, about twice its size."""
     if not (forecast := forecast_run(run, [2 * run.world_size])) or not run.step_ms:
         return None
+    if run.meta.duplicates.groups:
+        return "Forecast: until the data is sharded, more ranks only repeat the same samples."
     double, facts = forecast.forecasts[0], run.facts()
     given = ", if each has cores of its own" if facts.device.kind == "cpu" else ""
     return (

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from scaleguard.cli import app
 from scaleguard.errors import ScaleGuardError
-from scaleguard.records.facts import Interface, Machine
+from scaleguard.records.facts import Duplicates, Interface, Machine
 from scaleguard.scaling import forecast as module
 from scaleguard.scaling.forecast import forecast_run, forecast_scaling, summary_line
 from scaleguard.storage.documents import to_json
@@ -153,6 +153,12 @@ def test_the_summary_has_a_line_only_where_the_network_was_measured():
     assert [summary_line(job.run()) for job in (Job(1), Job(2, reduce_every=0), Job(2, steps=3))] == [
         None
     ] * 3
+
+
+def test_the_summary_promises_no_gain_from_ranks_that_repeat_each_other():
+    job = Job(3, comm_ms=30).set(duplicates=Duplicates(groups=((0, 1, 2),), evidence="dataset"))
+    line = summary_line(job.run())
+    assert "until the data is sharded" in line and "times" not in line
 
 
 def test_one_process_needs_a_link_or_a_rated_interface():
