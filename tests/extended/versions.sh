@@ -27,8 +27,9 @@ fi
 # Every `name>=floor` of the dependencies and the extras.
 floors=$(sed -n '/^dependencies/,/^dev = /p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | sort -u)
 if [ "$which" = oldest ]; then
-    # Lightning 2.2 itself needs pkg_resources, which setuptools has since dropped. Any build of torch will do.
-    wanted="$(echo "$floors" | sed 's/>=/==/; /^torch=/s/$/.0.*/') setuptools<80"
+    # Lightning 2.2 and TensorBoard 2.16 use names that setuptools and protobuf have since dropped.
+    # Any build of torch will do.
+    wanted="$(echo "$floors" | sed 's/>=/==/; /^torch=/s/$/.0.*/') setuptools<80 protobuf<5"
 else
     wanted="--upgrade $floors"
 fi
