@@ -58,6 +58,10 @@ class Run:
         return hosts
 
     @cached_property
+    def on_one_cpu_host(self) -> bool:
+        return len(self.hosts) == 1 and self.facts().device.kind == "cpu"
+
+    @cached_property
     def recorded(self) -> Array:
         """Which ranks have steps."""
         return self.totals.steps > 0

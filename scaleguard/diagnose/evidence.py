@@ -46,10 +46,9 @@ def is_wake_up_time(run: Run, comm_ms: float, calls: float) -> bool:
 
     That says more about the machine's load than about the job, unless the steps are tiny beside it.
     """
-    local = len(run.hosts) == 1 and run.facts().device.kind == "cpu"
     # A ring's hops, and so the wake-ups, grow with its ranks.
     allowed_ms = min(WAKE_UP_MS * calls, MAX_WAKE_UP_MS) * min(run.world_size - 1, MAX_WAKE_UP_HOPS)
-    return local and comm_ms < min(allowed_ms, MAX_WAKE_UP_SHARE * run.rounds.step_ms)
+    return run.on_one_cpu_host and comm_ms < min(allowed_ms, MAX_WAKE_UP_SHARE * run.rounds.step_ms)
 
 
 def could_be_drift(before: Array, after: Array) -> bool:

@@ -51,9 +51,9 @@ def warmup_note(run: Run) -> str | None:
 
 def validation_note(run: Run) -> str | None:
     """Validation that all ranks share is work and no fault, but its owner may not know its price."""
-    if not timed(run) or (least_ms := float(run.phases_ms[run.recorded, VALIDATION].min())) == 0:
+    if not timed(run) or not run.step_ms:
         return None
-    share = least_ms / (run.step_ms or least_ms)
+    share = float(run.phases_ms[run.recorded, VALIDATION].min()) / run.step_ms
     if share < LARGE_SHARE:
         return None
     return f"Validation takes {wording.percent(share)} of this run. If that is too much, validate less often."

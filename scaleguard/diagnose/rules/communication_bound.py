@@ -63,10 +63,11 @@ class CommunicationBound(Rule):
             "bandwidth_bits_per_s": run.bandwidth_bits_per_s,
             "accumulation": math.ceil(factor / (run.reductions_per_step or 1)),
         }
-        aim = f"bring this under {wording.percent(TARGET_SHARE)}" if cost > TARGET_SHARE else "halve this"
-        fix = f"Do {factor} times as much work per reduction to {aim}: "
-        if cost <= TARGET_SHARE:
-            fix = f"Little is lost. {fix}"
+        more = f"Do {factor} times as much work per reduction"
+        if cost > TARGET_SHARE:
+            fix = f"{more} to bring this under {wording.percent(TARGET_SHARE)}: "
+        else:
+            fix = f"Little is lost. {more} to halve this: "
         if batch := round(run.work.batch_size):
             evidence["batch_size"] = batch * factor
             fix += f"a batch size of {batch * factor:,} per rank, or "

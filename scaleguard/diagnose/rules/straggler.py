@@ -181,9 +181,7 @@ def _shared_costs(run: Run, found: list[_Suspects], alone: list[float]) -> list[
 def _uneven_cores(run: Run, means: Array, suspects: _Suspects) -> bool:
     """Whether the suspects compute as a core does whose neighbour is busy, and have not done so for long."""
     rounds = run.rounds
-    if suspects.phase not in COMPUTE:
-        return False
-    if len(run.hosts) > 1 or run.facts().device.kind != "cpu" or rounds.wall_ms @ rounds.weight >= DRIFT_MS:
+    if suspects.phase not in COMPUTE or not run.on_one_cpu_host or rounds.wall_ms @ rounds.weight >= DRIFT_MS:
         return False
     compute = means * np.isin(np.arange(len(PHASES)), COMPUTE)
     peers, own = compute[suspects.peers].mean(axis=0), compute[suspects.ranks].mean(axis=0)

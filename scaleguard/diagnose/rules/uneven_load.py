@@ -96,7 +96,7 @@ class UnevenLoad(Rule):
 
 def _only_computing_on_one_host(run: Run) -> bool:
     counters = [c for c in run.meta.counters.values() if c.seconds]
-    if len(run.hosts) > 1 or run.facts().device.kind != "cpu" or not counters:
+    if not run.on_one_cpu_host or not counters:
         return False
     busy = sum(c.cpu_s + c.run_queue_s for c in counters) / sum(c.seconds for c in counters)
     return busy >= COMPUTING * run.share(*OWN)
