@@ -3,8 +3,8 @@
 from msgspec import Struct, field
 
 
-class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    pass
+class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """Has no cycles. Tracked, those that rank 0 gets from each rank would bring on full collections."""
 
 
 class Interface(Record, frozen=True):

@@ -23,7 +23,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     fix: str
 
 
-class RankReport(Struct, frozen=True, kw_only=True):
+class RankReport(Struct, frozen=True, kw_only=True, gc=False):  # as for Record
     """One rank's means per step. A rank that sent nothing has no host, and None for every phase."""
 
     rank: int
