@@ -31,7 +31,7 @@ def test_a_planted_delay_is_recovered_and_blamed(trainer, phase, tmp_path):
     assert 36 <= lead_ms(report, phase, rank) <= 44 + extra_ms
     assert lead_ms(report, "wait", 1 - rank) == pytest.approx(40, abs=6 + extra_ms)
     for measured, trained in zip(report.ranks, result.ranks, strict=True):
-        assert sum(measured.phases_ms.values()) == pytest.approx(trained.step_ms, rel=0.03)
+        assert sum(measured.phases_ms.values()) == pytest.approx(trained.wall_ms, rel=0.03)
     assert not result.faults(0) and not result.faults(1)
 
 
@@ -66,7 +66,7 @@ def test_a_healthy_job_is_called_healthy(trainer, world_size, tmp_path):
     report = result.report
     assert report.healthy and not result.warnings()
     assert (report.world_size, report.steps) == (world_size, 24)
-    assert report.samples_per_s == pytest.approx(1000 * 8 * world_size / result.ranks[0].step_ms, rel=0.03)
+    assert report.samples_per_s == pytest.approx(1000 * 8 * world_size / result.ranks[0].wall_ms, rel=0.03)
     assert report.gradient_bytes == 4 * (17 * 32 + 33)
 
 

@@ -87,6 +87,12 @@ class Trained:
     ended_at: float  # time.time() at the end of the last step
     returned_at: float
     weights: bytes
+    fetches: list[float]  # time.time() as the trainer turns to each batch
+
+    @property
+    def wall_ms(self):
+        """The mean over the same steps as the report's, from the first one's fetch to the last one's end."""
+        return 1000 * (self.ended_at - self.fetches[WARMUP_STEPS]) / (len(self.step_starts) - WARMUP_STEPS)
 
     @property
     def step_ms(self):

@@ -29,7 +29,10 @@ class Training:
         self.guarded = job.guarded is None or rank in job.guarded
         self.options = {"output_dir": output_dir, "sinks": [], **job.options}
         self.guard = None
-        self.starts, self.ended_at = [], 0.0
+        self.fetches, self.starts, self.ended_at = [], [], 0.0
+
+    def fetch_begins(self):
+        self.fetches.append(time.time())
 
     def step_begins(self):
         self.plan.step = len(self.starts)
@@ -43,7 +46,7 @@ class Training:
         returned_at = time.time()
         weights = b"".join(p.detach().numpy().tobytes()[:4096] for p in self.network.parameters())
         report = self.guard.report if self.guard else None
-        return Trained(report, self.starts, self.ended_at, returned_at, weights)
+        return Trained(report, self.starts, self.ended_at, returned_at, weights, self.fetches)
 
 
 class IgniteTraining(Training):
@@ -90,6 +93,7 @@ class IgniteTraining(Training):
 
             saver = Checkpoint({"model": model}, save, n_saved=None, save_on_rank=rank)
             engine.add_event_handler(Events.ITERATION_COMPLETED(every=every), saver)
+        engine.add_event_handler(Events.GET_BATCH_STARTED, self.fetch_begins)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self.epoch_ends)
         if self.guarded:
             self.guard = ScaleGuardHandler(**self.options).attach(engine)
@@ -190,6 +194,13 @@ class LightningTraining(Training):
 
     def fit(self, **options):
         self.trainer = self.pl.Trainer(**self.arguments)
+        loop = self.trainer.fit_loop.epoch_loop
+
+        def advance(*args):  # no hook comes before the broadcast that opens a step
+            self.fetch_begins()
+            type(loop).advance(loop, *args)
+
+        loop.advance = advance
         self.trainer.fit(
             self.module, self.loader, torch.utils.data.DataLoader(range(self.validation_batches)), **options
         )
