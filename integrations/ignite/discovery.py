@@ -30,6 +30,7 @@ def describe(engine: Engine, models: list[Any], optimizers: list[Any]) -> Settin
         trainer="ignite",
         models=_outermost(wrappers + models) if models else roots,
         loader=engine.state.dataloader,
+        iterator=lambda: engine._dataloader_iter,
         optimizers=optimizers or [each for each in found if isinstance(each, torch.optim.Optimizer)],
         step_budget=getattr(engine.state, "max_iters", None),
         backward_ends_forward=True,

@@ -24,6 +24,7 @@ def describe(trainer: Any) -> Setting:
         trainer="lightning",
         models=[trainer.strategy.model],
         loader=getattr(loader, "flattened", [loader])[0],
+        iterator=lambda: trainer.fit_loop._combined_loader._iterator.iterators[0],
         optimizers=trainer.optimizers,
         device=trainer.strategy.root_device,
         world_size=trainer.num_nodes * trainer.num_devices,

@@ -23,7 +23,7 @@ from .gradients import Gradients
 from .groups import Groups
 from .horovod import Horovod
 from .job import Job
-from .loader import describe_loader
+from .loader import Prefetching, describe_loader
 from .model import UNTIMED, default_buckets, describe_device, describe_model, main_device
 from .patches import Patches, hide_from_compiler
 from .recorder import Recorder
@@ -41,6 +41,7 @@ class Setting:
     trainer: str
     models: Sequence[torch.nn.Module]
     loader: Any = None
+    iterator: Callable[[], Any] | None = None  # gives the loader's current one
     optimizers: Sequence[Any] = ()
     device: torch.device | None = None
     world_size: int | None = None  # as the trainer was configured
@@ -82,6 +83,7 @@ class Meter:
             device=self._attempt("describe the device", lambda: describe_device(self._device), Device()),
             loader=self._attempt("describe the loader", lambda: describe_loader(setting.loader), Loader()),
         )
+        self.prefetching = Prefetching(setting.iterator) if self.facts.loader.workers else None
         self._describe_model()
         self._attempt("read the data set", lambda: self.fingerprints.add_loader(setting.loader), None)
 
@@ -136,6 +138,8 @@ class Meter:
                 self._step_ends()
             if self.fingerprints.wanted:
                 self.batch_fetched(batch)
+            if self.prefetching:
+                self.prefetching.look()
             samples, elements = measure_batch(batch)
             recorder.batch_begins(samples if self._batch_size is None else self._given_size(batch), elements)
         except Exception as error:

@@ -80,6 +80,7 @@ class Packets:
             self._counters,
             anomaly_detection=meter.training.anomaly_detection,
             bucket_bytes=meter.default_buckets,
+            workers_ahead=meter.prefetching.ahead_share if meter.prefetching else None,
         )
         sizes, ready = meter.training.bucket_times.buckets if meter.training.bucket_times else ((), ())
         # A backward that reached only part of the model, as under reentrant checkpointing, tells too little.

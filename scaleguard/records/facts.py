@@ -104,6 +104,7 @@ class Counters(Record, frozen=True):
     worker_cores: str = ""
     worker_samples: int = 0
     worker_queue_s: float = 0.0
+    workers_ahead: float | None = None  # the share of all fetches that left the next batches ready
     sent_bytes: dict[str, int] = field(default_factory=dict)  # by interface
     rdma_sent_bytes: int | None = None
     verbs_loaded: bool | None = None

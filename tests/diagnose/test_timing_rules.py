@@ -135,6 +135,15 @@ def test_input_bound_tells_its_causes_apart(world_size, workers, worker_cpu_s, c
     assert finding.cost == gain(job, Job(world_size))
 
 
+@pytest.mark.parametrize(
+    ("ahead", "every", "cause"), [(0.95, 1, "hand-over"), (0.5, 1, "slow-storage"), (0.9, 10, "slow-storage")]
+)
+def test_workers_that_are_ahead_are_not_waiting_for_storage(ahead, every, cause):
+    job = Job().add("data", 30 * every, steps=slice(0, None, every)).facts(loader={"workers": 2})
+    job.counters(worker_cpu_s=1, worker_samples=5, workers_ahead=ahead)
+    assert only(job, "input-bound", phase="data").evidence["cause"] == cause
+
+
 def test_handing_over_a_batch_in_a_tiny_step_is_not_input_bound():
     assert rules(Job(1, phases_ms={"data": 0.8, "forward": 0.5, "backward": 1, "optimizer": 0.2})) == []
 

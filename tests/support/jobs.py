@@ -70,6 +70,7 @@ class Job:
     worker_start_ms: float = 0
     worker_batch_ms: float = 0
     busy_workers: bool = False  # they compute for that time, rather than sleep
+    batch_tensors: int = 0  # small ones beside the input and target; workers hand over each by itself
     garbage: int = 0  # live objects for a collection to go through
     cores: tuple[int, ...] | None = None  # the affinity of all ranks
     rates: float | Mapping[int, float] | None = None  # each rank then gets a host behind such a link

@@ -124,7 +124,7 @@ class _Collate:
         turn = self.batches + (plan.rank if job.lengths == "uneven" else 0)
         self.batches += 1
         length = 1 if job.lengths == "equal" else LENGTHS[turn % len(LENGTHS)]
-        return x.repeat(1, round(4 * length)), y
+        return x.repeat(1, round(4 * length)), y, *(torch.zeros(len(y)) for _ in range(job.batch_tensors))
 
 
 def _start_worker(ms, _):

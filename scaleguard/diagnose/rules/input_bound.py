@@ -17,6 +17,8 @@ BUSY_WORKER = 0.5
 BUSY_RANK = 0.8
 # Workers' use of the CPU is sampled, and means little before this long.
 MIN_OBSERVED_S = 0.3
+# Workers that have the next batches ready after this share of the fetches are not what training waits for.
+MOSTLY_AHEAD = 0.7
 
 
 class InputBound(Rule):
@@ -24,10 +26,14 @@ class InputBound(Rule):
     stage = Stage.PHASE
     detects = (
         "All ranks wait for data. It tells a loader without workers from one whose workers are all computing "
-        "(too few) and from one whose workers are mostly blocked (slow storage)."
+        "(too few), one whose workers are mostly blocked (slow storage), and one whose batches are ready but "
+        "slow to hand over."
     )
     matters = "The device idles while a batch is prepared, and more ranks on the same storage make it worse."
-    fix = "Use loader workers, or more of them; cache the data on a local disk; make each sample cheaper."
+    fix = (
+        "Use loader workers, or more of them; cache the data on a local disk; make each sample cheaper; "
+        "collate a batch into few tensors."
+    )
     false_alarms = "A data source that is slow by nature, such as a live stream or a simulator."
 
     def check(self, run: Run) -> Iterator[Cause]:
@@ -64,6 +70,14 @@ def _no_core_to_spare(run: Run) -> bool:
     return computing and cores <= len(run.hosts.get(facts.host, ()))
 
 
+def _slow_to_hand_over(run: Run) -> bool:
+    """Whether the workers are ahead, and the usual fetch is slow all the same. Storage that stalls now and
+    then also leaves them ahead most of the time, but its usual fetch is quick."""
+    ahead = [c.workers_ahead for c in run.meta.counters.values() if c.workers_ahead is not None]
+    fetches = run.rounds.phases[..., DATA] / run.rounds.steps[:, None]
+    return bool(ahead and np.mean(ahead) >= MOSTLY_AHEAD and np.median(fetches) >= fetches.mean() / 2)
+
+
 def _cause(run: Run, cost: float) -> tuple[str, str, str]:
     workers = run.facts().loader.workers
     if workers is None:
@@ -89,6 +103,13 @@ def _cause(run: Run, cost: float) -> tuple[str, str, str]:
         return "no-workers", detail, fix
     observed = [c for c in run.meta.counters.values() if c.seconds >= MIN_OBSERVED_S and c.worker_samples]
     subject = f"The loader's {wording.count(workers, 'worker')} per rank"
+    if _slow_to_hand_over(run):
+        return (
+            "hand-over",
+            " The loader's workers have the batches ready, so the time goes in handing them over.",
+            "Collate a batch into a few compact tensors: each one passes between processes by itself. "
+            "If samples are cheap to prepare, try num_workers=0.",
+        )
     if not observed:
         return "unknown", f" {subject} cannot keep up.", f"Try num_workers={enough}, and check the storage."
     busy = float(np.mean([(c.worker_cpu_s + c.worker_queue_s) / c.seconds / workers for c in observed]))
