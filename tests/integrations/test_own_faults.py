@@ -7,6 +7,7 @@ import signal
 import time
 from dataclasses import replace
 from itertools import pairwise
+from statistics import mean
 
 import pytest
 import torch
@@ -52,11 +53,12 @@ class Mine(Rule):
 
 
 def assert_trained_at_full_speed(result, steps=20):
-    """A fault would slow every later step, or stall one until a timeout. A busy machine does neither."""
+    """Steps take 45 ms. A fault would slow all later ones, stall some, or hold one until a timeout."""
     for rank in result.ranks:
         assert len(rank.step_starts) == steps
         steps_ms = [1000 * (end - start) for start, end in pairwise(rank.step_starts)]
         assert min(steps_ms[steps // 2 :]) < 70 and max(steps_ms[1:]) < 1500
+        assert mean(steps_ms[1:]) < 135
         assert rank.returned_at - rank.ended_at < 5.5
 
 
