@@ -23,10 +23,12 @@ class Sender:
 
     def __init__(self, rank: int) -> None:
         self.run: str | None = None
-        self.taken_at: float | None = None  # when rank 0 was last seen to have taken a packet
+        self.heard = False  # whether rank 0 has been seen to take a packet
+        self.untaken_s = 0.0  # how long the store has shown the last packet lying in the mailbox
         self.lead_ended = self.lead_failed = False
         self._rank = rank
         self._offers = 0
+        self._full_since: float | None = None
         self._lock = threading.Lock()
         self._waiting = Packet()
         # The published name may be that of a killed run. Until a packet is taken, it is kept to send again.
@@ -38,26 +40,33 @@ class Sender:
 
     def send(self, store: Store, last: bool = False) -> bool:
         """Offer what is waiting. Returns whether there is nothing more that this rank can do."""
-        if self.taken_at is None and not self.lead_ended:
+        if not self.heard and not self.lead_ended:
             self._look_for_run(store)
         if self.run is None or self.lead_ended:
             return self.lead_ended
         with self._lock:
             packet, self._waiting = self._waiting, Packet(status=self._waiting.status)
-        leaving = last and self.taken_at is not None
+        leaving = last and self.heard
         # Numbered, so that a full mailbox never holds what is being offered.
         self._offers += 1
         data = msgspec.msgpack.encode(msgspec.structs.replace(packet, number=self._offers))
+        asked_at = time.monotonic()
         found = store.compare_set(mailbox(self.run, self._rank, leaving), EMPTY, data)
         if found == data:
-            if self._unconfirmed is None and self.taken_at is None:
+            self._full_since, self.untaken_s = None, 0.0
+            if self._unconfirmed is None and not self.heard:
                 self._unconfirmed = packet
             else:
-                self._unconfirmed, self.taken_at = None, time.monotonic()
+                self._unconfirmed, self.heard = None, True
             return leaving
         if found == EMPTY:  # there is no such key
             self.lead_ended, self.lead_failed = True, peek(store, RUN_KEY) == FAILED
             return True
+        # From the first answer to the latest question: time spent waiting for the store is not rank 0's.
+        if self._full_since is None:
+            self._full_since = time.monotonic()
+        else:
+            self.untaken_s = asked_at - self._full_since
         self._put_back(packet)
         return False
 

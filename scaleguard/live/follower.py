@@ -46,11 +46,7 @@ class Follower:
             self._check_lead_is_there()
         status, moved_at = own.status, now - own.status.idle_s
         changed = self._hangs.end_if_moved(moved_at)
-        if (
-            not self._hangs.ongoing
-            and status.idle_s >= status.limit_s
-            and (why := self._why_alone(status, now))
-        ):
+        if not self._hangs.ongoing and status.idle_s >= status.limit_s and (why := self._why_alone(status)):
             changed += self._hangs.begin(explain_alone(self._job.rank, status, *why), moved_at)
         if changed:
             self._write_hang_file()
@@ -90,7 +86,7 @@ class Follower:
             if finding := grade(MissingRanks.name, missing([0], self._job.world_size), {}):
                 say(finding)
 
-    def _why_alone(self, status: Status, now: float) -> tuple[str, bool] | None:
+    def _why_alone(self, status: Status) -> tuple[str, bool] | None:
         """What became of rank 0, and whether that makes it the culprit; None while it can speak itself."""
         sender = self._sender
         if sender.lead_failed:
@@ -104,9 +100,9 @@ class Follower:
                 "rank 0 or the job's store is dead, frozen or out of reach",
                 self._channel.lost and hosted_by_lead,
             )
-        if sender.taken_at is None:
+        if not sender.heard:
             return "nothing has been heard from rank 0", False
-        if now - sender.taken_at > self._silent_after_s:
+        if sender.untaken_s > self._silent_after_s:
             return "rank 0 has stopped answering: it is dead or frozen", True
         return None
 

@@ -1,6 +1,5 @@
 """Real jobs that hang: the diagnosis comes while they are still stuck."""
 
-import json
 import os
 import signal
 import time
@@ -10,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 from scaleguard import read_report
-from tests.support.jobs import TRAINERS, Delay, Job, run_job, started, train
+from tests.support.jobs import TRAINERS, Delay, Job, hang_in, run_job, started, train
 from tests.support.ranks import Ranks
 
 both_trainers = pytest.mark.parametrize("trainer", TRAINERS)
@@ -20,13 +19,6 @@ def hanging(trainer="ignite", world_size=2, *delays):
     return Job(
         trainer, world_size, 12, forward_ms=20, backward_ms=20, delays=delays, options={"hang_timeout": 1}
     )
-
-
-def hang_in(folder, pattern="*/report.json"):
-    for path in folder.glob(pattern):
-        for finding in json.loads(path.read_text())["findings"]:
-            if finding["rule"] == "hang":
-                return finding
 
 
 def stuck_in_my_code():
@@ -129,6 +121,7 @@ def test_without_rank_0_the_survivors_speak_for_themselves(end, tmp_path):
         hang = ranks.wait_for(lambda: hang_in(tmp_path, "*/hang-rank-1.json"))
         assert ranks.processes[1].is_alive() and "in stuck_in_my_code" in ranks.output(1)
     assert "rank 0 or the job's store is dead" in hang["message"]
+    assert hang["ranks"] == ([0] if end is die else [])
 
 
 def with_a_store_beside_the_network(rank, job, output_dir, hosts):

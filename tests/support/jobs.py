@@ -5,6 +5,7 @@
 Sleeps stand for compute unless `matmuls` is set, so that the truth is known on a busy machine.
 """
 
+import json
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, contextmanager
@@ -145,3 +146,10 @@ def run_job(job, output_dir, function=train, *args):
     with started(job, output_dir, function, *args) as ranks:
         every = range(job.world_size)
         return Result(ranks.results(), [ranks.said(r) for r in every], [ranks.output(r) for r in every])
+
+
+def hang_in(folder, pattern="*/report.json"):
+    for path in folder.glob(pattern):
+        for finding in json.loads(path.read_text())["findings"]:
+            if finding["rule"] == "hang":
+                return finding
