@@ -35,6 +35,7 @@ class InputBound(Rule):
         "collate a batch into few tensors."
     )
     false_alarms = "A data source that is slow by nature, such as a live stream or a simulator."
+    unseen_on_hardware = "Telling a slow hand-over from slow storage where the loader pins memory."
 
     def check(self, run: Run) -> Iterator[Cause]:
         if not timed(run):
@@ -101,8 +102,6 @@ def _cause(run: Run, cost: float) -> tuple[str, str, str]:
         if run.facts().trainer == "ignite" and run.world_size > len(run.hosts):
             fix += " idist.auto_dataloader divides its num_workers among a host's ranks."
         return "no-workers", detail, fix
-    observed = [c for c in run.meta.counters.values() if c.seconds >= MIN_OBSERVED_S and c.worker_samples]
-    subject = f"The loader's {wording.count(workers, 'worker')} per rank"
     if _slow_to_hand_over(run):
         return (
             "hand-over",
@@ -110,6 +109,8 @@ def _cause(run: Run, cost: float) -> tuple[str, str, str]:
             "Collate a batch into a few compact tensors: each one passes between processes by itself. "
             "If samples are cheap to prepare, try num_workers=0.",
         )
+    observed = [c for c in run.meta.counters.values() if c.seconds >= MIN_OBSERVED_S and c.worker_samples]
+    subject = f"The loader's {wording.count(workers, 'worker')} per rank"
     if not observed:
         return "unknown", f" {subject} cannot keep up.", f"Try num_workers={enough}, and check the storage."
     busy = float(np.mean([(c.worker_cpu_s + c.worker_queue_s) / c.seconds / workers for c in observed]))
