@@ -31,6 +31,10 @@ class Join:
             self._arrived.append((rank, packet))
             self._reached[rank] = packet.first_step + len(packet.steps) // STEP.itemsize
 
+    def behind(self, rank: int) -> bool:
+        """Whether `rank` has delivered fewer steps than rank 0."""
+        return bool(self._reached[rank] < self._reached[0])
+
     def blocks(self, gone: Collection[int] = ()) -> Iterator[Block]:
         """Yield the steps that every rank has delivered, apart from the `gone` ranks."""
         self._unpack()

@@ -84,7 +84,7 @@ class Lead:
             self._said += self._hangs.end_if_moved(began)
         try:
             if self._channel:
-                self._await_last_packets(self._channel, began, own.status.step if failed else None)
+                self._await_last_packets(self._channel, began, failed)
                 self._channel.call(lambda _: self._close_collector(failed), wait_s=0)
             self._ledger.amend(state="failed" if failed else "finished", recorded=tuple(self._hangs.findings))
             if self._channel and not self._channel.lost and own.first_step + len(own.steps):
@@ -121,14 +121,14 @@ class Lead:
         if collector:
             collector.close(failed)
 
-    def _await_last_packets(self, channel: Channel, began: float, failed_at_step: int | None) -> None:
-        """After an exception the others may never finish, so it is enough that they have caught up."""
+    def _await_last_packets(self, channel: Channel, began: float, failed: bool) -> None:
+        """After an exception the others may never finish, so it is enough that their steps have come."""
         roster = self._roster
         while not channel.lost and (waited_s := time.monotonic() - began) < pace.END_WAIT_FOR_RANKS_S:
             self._collect(pace.END_WAIT_FOR_RANKS_S - waited_s)
             silent = set(roster.silent())
             awaited = any(
-                not (status.finished or rank in silent or (failed_at_step and status.step >= failed_at_step))
+                not (status.finished or rank in silent or (failed and not self._ledger.behind(rank)))
                 for rank, status in roster.statuses.items()
             )
             may_come = not self._ledger.meta.absent and waited_s < pace.END_WAIT_FOR_ABSENT_S

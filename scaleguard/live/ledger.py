@@ -42,6 +42,9 @@ class Ledger:
         if packet.facts or packet.fingerprints:
             self.changed = self._prints_changed = True
 
+    def behind(self, rank: int) -> bool:
+        return self._join.behind(rank)
+
     def blocks(self, gone: Collection[int]) -> list[Block]:
         """The steps that all ranks but the `gone` have now delivered."""
         blocks = list(self._join.blocks(gone))
