@@ -33,6 +33,7 @@ def probe_then_train(rank):
     inside = probe(rank)
     total = torch.ones(1)
     dist.all_reduce(total)
+    dist.destroy_process_group()  # while `total` lives: torch 2.4 can deadlock if gloo has to free it
     return before, inside, total.item(), torch.equal(random, torch.get_rng_state()), torch.get_num_threads()
 
 
