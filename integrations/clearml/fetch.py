@@ -19,7 +19,7 @@ from urllib.parse import unquote
 
 from scaleguard.errors import ScaleGuardError
 from scaleguard.storage.documents import MAX_JSON_BYTES
-from scaleguard.storage.writer import META_FILE, REPORT_FILE
+from scaleguard.storage.writer import META_FILE, RECORD_FILES
 
 from .artifacts import RECORDS
 
@@ -29,7 +29,6 @@ SESSION_FILE = "task.json"
 SERVER_TIMEOUT_S = 20.0
 # Sixty times the default cap of a run folder.
 MAX_RECORDS_BYTES = 16 * 2**30
-_RUN_FILES = (META_FILE, REPORT_FILE, "steps-*.bin")
 _BAD_ZIP = (OSError, EOFError, RuntimeError, NotImplementedError, zipfile.BadZipFile, zlib.error)
 
 
@@ -108,7 +107,7 @@ def _unpack(archive: Path | IO[bytes], name: str, source: str) -> Path:
             info
             for info in packed.infolist()
             if not re.search(r"[/\\]", info.filename)
-            and any(fnmatch.fnmatch(info.filename, own) for own in _RUN_FILES)
+            and any(fnmatch.fnmatch(info.filename, own) for own in RECORD_FILES)
         ]
         if META_FILE not in (info.filename for info in members):
             raise ScaleGuardError(f"{source} holds no ScaleGuard run: there is no {META_FILE} at its top")

@@ -13,6 +13,7 @@ from ignite.engine import Engine, State
 from torch.utils.data import DataLoader, Dataset
 
 from scaleguard.measure.meter import Setting
+from scaleguard.paths import as_url, local_path
 
 MAX_DEPTH, MAX_ITEMS, MAX_VISITS = 6, 64, 5000
 _OPAQUE = (ModuleType, type, str, bytes, torch.Tensor, DataLoader, Dataset, State)
@@ -43,8 +44,8 @@ def log_dir(engine: Engine) -> Path | None:
         for arg in args:
             if type(arg).__name__ == "TensorboardLogger":
                 folder = getattr(arg.writer, "log_dir", None) or getattr(arg.writer, "logdir", None)
-                if folder and "://" not in str(folder):
-                    return Path(folder).absolute()
+                if folder and not as_url(folder):
+                    return local_path(folder).absolute()
     return None
 
 

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from scaleguard.paths import as_url, local_path
+
 from ..guard import Guard
 from .bases import callback_bases, require_package_of
 
@@ -71,6 +73,6 @@ def _log_dir(trainer: Any) -> Path | None:
     """From the loggers themselves: reading `trainer.log_dir` is a collective."""
     for logger in sorted(trainer.loggers, key=lambda logger: "TensorBoard" not in type(logger).__name__):
         folder = getattr(logger, "log_dir", None)
-        if isinstance(folder, str | Path) and "://" not in str(folder):
-            return Path(folder).absolute()
+        if isinstance(folder, str | Path) and not as_url(folder):
+            return local_path(folder).absolute()
     return None

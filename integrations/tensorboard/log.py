@@ -37,10 +37,10 @@ class RunLog:
         name = Path(run_dir).name if run_dir else re.sub(r"\W", "", started)
         if log_dir is None:
             folder = str(new_folder(Path(run_dir or ""), FOLDER_IN_RUN))
-        elif is_remote(log_dir := log_dir.removeprefix("file://")):
+        elif is_remote(log_dir):
             folder = f"{log_dir.rstrip('/')}/scaleguard-{name}"
         else:
-            folder = str(new_folder(Path(log_dir).expanduser(), f"scaleguard-{name}"))
+            folder = str(new_folder(Path(log_dir), f"scaleguard-{name}"))
         self._events = EventFile(folder)
         self._scalars, self._findings = ScalarFeed(Backoff(**SCALARS)), FindingFeed()
         self._views = None if log_dir is None else Backoff(**VIEWS)

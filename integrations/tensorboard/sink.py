@@ -6,6 +6,7 @@ import time
 from typing import TYPE_CHECKING
 
 from scaleguard.errors import ScaleGuardError
+from scaleguard.paths import as_url, local_path
 from scaleguard.present.update import Sink, Update
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class TensorBoardSink(Sink):
             raise ScaleGuardError(f"log_dir must be a path, not {log_dir!r}")
         if importlib.util.find_spec("tensorboard") is None:
             raise ScaleGuardError("logging to TensorBoard needs its package: pip install tensorboard")
-        self.log_dir = None if log_dir is None else os.fspath(log_dir)
+        self.log_dir = None if log_dir is None else as_url(log_dir) or str(local_path(log_dir))
         self._log: RunLog | None = None
 
     def __getstate__(self) -> dict[str, object]:

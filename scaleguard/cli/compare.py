@@ -2,54 +2,55 @@
 
 import math
 import sys
-from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from ..errors import ScaleGuardError
 
 
+@click.command()
+@click.argument("runs", nargs=-1, required=True)
+@click.option("--json", is_flag=True, help="Print the comparison as JSON.")
+@click.option("--html", metavar="FILE", help="Write it as a web page too.")
+@click.option(
+    "--min-efficiency", metavar="SHARE", help="Exit with 1 if a run's efficiency is below this: 80% or 0.8."
+)
+@click.option(
+    "--max-slowdown",
+    metavar="SHARE",
+    help="Exit with 1 if a run is slower than the smallest by more: 10% or 0.1.",
+)
 def compare(
-    runs: Annotated[list[str], typer.Argument(help="Two or more runs, or one folder of runs.")],
-    json: Annotated[bool, typer.Option("--json", help="Print the comparison as JSON.")] = False,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it as a web page too.")] = None,
-    min_efficiency: Annotated[
-        str | None,
-        typer.Option(metavar="SHARE", help="Exit with 1 if a run's efficiency is below this: 80% or 0.8."),
-    ] = None,
-    max_slowdown: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SHARE", help="Exit with 1 if a run is slower than the smallest by more: 10% or 0.1."
-        ),
-    ] = None,
+    runs: tuple[str, ...], json: bool, html: str | None, min_efficiency: str | None, max_slowdown: str | None
 ) -> None:
-    """Measure scaling from two or more runs, and list what differs between them."""
+    """Measure scaling from two or more runs, and list what differs between them.
+
+    RUNS are two or more runs, or one folder of runs.
+    """
     from ..present.comparison_table import print_comparison
-    from ..present.terminal import open_console
+    from ..present.console import Console
     from ..scaling.compare import compare_runs
     from ..storage.documents import to_json
+    from .outputs import open_output, output_path
     from .sources import open_run
 
     floor, ceiling = _share("--min-efficiency", min_efficiency), _share("--max-slowdown", max_slowdown)
+    page = output_path(html, runs) if html else None
     # A lone argument can only be a folder of runs, which `open_run` would narrow to its newest.
     sources = runs if len(runs) == 1 else map(open_run, runs)
     comparison = compare_runs(sources, min_efficiency=floor, max_slowdown=ceiling)
-    if html:
-        from ..present.page import comparison_page
+    if page:
+        from ..present.comparison_view import comparison_view
+        from ..present.page import write_page
 
-        try:
-            html.parent.mkdir(parents=True, exist_ok=True)
-            html.write_text(comparison_page(comparison), encoding="utf-8", errors="replace")
-        except OSError as error:
-            raise ScaleGuardError(f"cannot write {html}: {error.strerror}") from None
+        with open_output(page) as file:
+            write_page(comparison_view(comparison), file)
     if json:
         sys.stdout.buffer.write(to_json(comparison))
     else:
-        print_comparison(open_console(sys.stdout), comparison)
+        print_comparison(Console(sys.stdout), comparison)
     if comparison.failures:
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
 def _share(option: str, text: str | None) -> float | None:

@@ -1,27 +1,30 @@
 """`scaleguard explain`."""
 
 import sys
-from typing import Annotated
+import textwrap
 
-import typer
+import click
 
 
-def explain(
-    rule: Annotated[str | None, typer.Argument(help="A rule's name; none lists them all.")] = None,
-) -> None:
-    """Print a rule's page: what it detects, why it matters, the fix, and known false alarms."""
-    from rich.markdown import Markdown
-    from rich.table import Table
+@click.command()
+@click.argument("rule", required=False)
+def explain(rule: str | None) -> None:
+    """Print a rule's page: what it detects, why it matters, the fix, and known false alarms.
 
-    from ..diagnose.catalogue import built_in_rules, page
-    from ..present.terminal import open_console
+    Without RULE, it lists all rules.
+    """
+    from ..diagnose.catalogue import built_in_rules, sections
+    from ..present.console import Console
 
-    console = open_console(sys.stdout)
+    console = Console(sys.stdout)
     if rule is not None:
-        console.print(Markdown(page(rule)))
+        page = sections(rule)
+        console.say(rule, "bold")
+        for title, text in page.items():
+            console.say(f"\n{title}", "bold")
+            console.say(text.replace("`", ""), indent=2)
         return
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
+    margin = max(map(len, built_in_rules())) + 2
     for name, known in built_in_rules().items():
-        table.add_row(name, known.detects.split(". ")[0].replace("`", "").rstrip(".") + ".")
-    console.print(table)
+        summary = known.detects.split(". ")[0].replace("`", "").rstrip(".") + "."
+        click.echo(textwrap.fill(name.ljust(margin) + summary, console.width, subsequent_indent=" " * margin))

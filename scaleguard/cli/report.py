@@ -1,63 +1,50 @@
 """`scaleguard report`."""
 
-import contextlib
 import re
 import sys
-from collections.abc import Iterator
-from enum import Enum
 from itertools import chain
-from pathlib import Path
-from typing import IO, TYPE_CHECKING, Annotated
 
-import typer
+import click
 
 from ..errors import ScaleGuardError
+from ..paths import local_path
 from ..records.meta import DEFAULT_OUTPUT_DIR
-
-if TYPE_CHECKING:
-    from ..storage.reader import RunFolder
+from ..records.report import SEVERITIES, Severity
 
 
-class Level(str, Enum):
-    info = "info"
-    warning = "warning"
-    critical = "critical"
-
-
+@click.command()
+@click.argument("run", default=DEFAULT_OUTPUT_DIR)
+@click.option("--json", is_flag=True, help="Print the report as JSON.")
+@click.option("--html", metavar="FILE", help="Write it as a web page too.")
+@click.option("--probe", metavar="FILE", help="Add the links that `probe --output` saved to the page.")
+@click.option("--trace", metavar="FILE", help="Write the ranks' steps as a Chrome trace, for Perfetto.")
+@click.option(
+    "--steps", metavar="FIRST-LAST", help="The trace's steps, counted from 1. The default is the last 100."
+)
+@click.option(
+    "--fail-on", type=click.Choice(SEVERITIES), help="Exit with 1 if a finding is this severe or worse."
+)
 def report(
-    run: Annotated[
-        str,
-        typer.Argument(
-            help="A run folder, a folder of runs (the newest), a ClearML task id or an offline session."
-        ),
-    ] = DEFAULT_OUTPUT_DIR,
-    json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it as a web page too.")] = None,
-    probe: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Add the links that `probe --output` saved to the page."),
-    ] = None,
-    trace: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Write the ranks' steps as a Chrome trace, for Perfetto."),
-    ] = None,
-    steps: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FIRST-LAST", help="The trace's steps, counted from 1. The default is the last 100."
-        ),
-    ] = None,
-    fail_on: Annotated[
-        Level | None, typer.Option(help="Exit with 1 if a finding is this severe or worse.")
-    ] = None,
+    run: str,
+    json: bool,
+    html: str | None,
+    probe: str | None,
+    trace: str | None,
+    steps: str | None,
+    fail_on: Severity | None,
 ) -> None:
-    """Diagnose a run from its records."""
+    """Diagnose a run from its records.
+
+    RUN is a run folder, a folder of runs (the newest is taken), a ClearML task id or an offline session. The
+    default is scaleguard_logs.
+    """
     from msgspec.structs import replace
 
     from ..diagnose.stored import diagnose_folder
-    from ..present.terminal import open_console, print_report
-    from ..records.report import SEVERITIES
+    from ..present.console import Console
+    from ..present.terminal import print_report
     from ..storage.documents import read_document, to_json
+    from .outputs import open_output, output_path
     from .sources import UnpackedRun, open_run
 
     if steps is not None and not trace:
@@ -65,35 +52,37 @@ def report(
     if probe and not html:
         raise ScaleGuardError("--probe adds the link matrix to the page: add --html FILE")
     chosen = None if steps is None else _step_range(steps)
+    page = output_path(html, filter(None, [run, probe, trace])) if html else None
+    timeline = output_path(trace, [run]) if trace else None
     folder = open_run(run)
     analysed, result = diagnose_folder(folder)
     if isinstance(folder, UnpackedRun):
         result = replace(result, run_dir=run)
     written = []
-    if html:
+    if page:
         from ..present.page import write_page
         from ..present.view import run_view
         from ..records.links import ProbeResult
 
-        view = run_view(analysed, result, read_document(probe.expanduser(), ProbeResult) if probe else None)
-        with _output(html, folder) as file:
+        view = run_view(analysed, result, read_document(local_path(probe), ProbeResult) if probe else None)
+        with open_output(page) as file:
             write_page(view, file)
         written.append(f"Page: {html}")
-    if trace:
+    if timeline:
         from ..present.trace import last_steps, select_steps, write_trace
 
         chosen = chosen or last_steps(folder.blocks(), analysed.world_size)
         rows = select_steps(folder.blocks(), chosen)
         first = next(rows)  # a range without records fails here, before the file is touched
-        with _output(trace, folder) as file:
+        with open_output(timeline) as file:
             last = write_trace(folder.meta, chain([first], rows), file)
         written.append(f"Timeline of steps {first[0]:,} to {last:,}, for ui.perfetto.dev: {trace}")
     if json:
         sys.stdout.buffer.write(to_json(result))
     else:
-        print_report(open_console(sys.stdout), result, written)
-    if fail_on and any(f.severity in SEVERITIES[SEVERITIES.index(fail_on.value) :] for f in result.findings):
-        raise typer.Exit(1)
+        print_report(Console(sys.stdout), result, written)
+    if fail_on and any(f.severity in SEVERITIES[SEVERITIES.index(fail_on) :] for f in result.findings):
+        sys.exit(1)
 
 
 def _step_range(text: str) -> range:
@@ -105,19 +94,3 @@ def _step_range(text: str) -> range:
     if last < first:
         raise ScaleGuardError(f"--steps {text} holds no step: steps count from 1, and the first comes first")
     return range(first, last + 1)
-
-
-@contextlib.contextmanager
-def _output(path: Path, folder: "RunFolder") -> Iterator[IO[bytes]]:
-    from ..storage.writer import META_FILE, REPORT_FILE
-
-    path = path.expanduser()
-    try:
-        own = path.name in (META_FILE, REPORT_FILE) or path.match("steps-*.bin")
-        if own and path.parent.resolve() == folder.path.resolve():
-            raise ScaleGuardError(f"{path} is one of the run's own files: choose another name")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            yield file
-    except OSError as error:
-        raise ScaleGuardError(f"cannot write {path}: {error.strerror}") from None

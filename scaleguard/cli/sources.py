@@ -7,6 +7,7 @@ from ..errors import ScaleGuardError
 
 # mypy knows this package only by its folder, integrations/.
 from ..integrations.clearml import fetch  # type: ignore[import-not-found,unused-ignore]
+from ..paths import local_path
 from ..records.meta import DEFAULT_OUTPUT_DIR
 from ..storage.reader import RunFolder
 from ..storage.writer import META_FILE
@@ -18,7 +19,7 @@ class UnpackedRun(RunFolder):
 
 def open_run(text: str) -> RunFolder:
     """A run folder or a folder of runs; or ClearML's task id, offline session or records artifact."""
-    path = Path(os.path.expanduser(text))
+    path = local_path(text)
     if fetch.TASK_ID.fullmatch(text) and not os.path.exists(path):
         return UnpackedRun(fetch.from_task(text))
     if os.path.isfile(path / fetch.SESSION_FILE) and not os.path.exists(path / META_FILE):

@@ -30,19 +30,23 @@ def no_such_rule(name: str) -> str:
     )
 
 
-def page(name: str) -> str:
-    """A rule's page, in Markdown."""
+def sections(name: str) -> dict[str, str]:
+    """The texts of a rule's page, by their titles."""
     rule = built_in_rules().get(name)
     if rule is None:
         raise ScaleGuardError(no_such_rule(name))
-    sections = {
+    texts = {
         "What it detects": rule.detects,
         "Why it matters": rule.matters,
         "Fix": rule.fix,
         "Known false alarms": rule.false_alarms,
         "Not yet seen on hardware": rule.unseen_on_hardware,
     }
-    return "\n\n".join([f"## {name}", *(f"**{title}.** {text}" for title, text in sections.items() if text)])
+    return {title: text for title, text in texts.items() if text}
+
+
+def _page(name: str) -> str:
+    return "\n\n".join([f"## {name}", *(f"**{title}.** {text}" for title, text in sections(name).items())])
 
 
 def reference() -> str:
@@ -51,4 +55,4 @@ def reference() -> str:
         "# Rules\n\n`make docs` generates this page from the rules. `scaleguard explain RULE` prints one "
         "entry, and [Options](options.md) says how to ignore a rule, change its thresholds or add your own."
     )
-    return "\n\n".join([opening, *map(page, built_in_rules())]) + "\n"
+    return "\n\n".join([opening, *map(_page, built_in_rules())]) + "\n"

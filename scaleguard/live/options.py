@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ScaleGuardError
+from ..paths import local_path
 from ..records.meta import DEFAULT_OUTPUT_DIR
 from ..records.report import SEVERITIES
 
@@ -94,9 +95,12 @@ def _parsed(parse: Callable[[str], Any], text: str) -> Any:
 
 def _folder(value: Any) -> Path:
     path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
-    if not isinstance(path, str) or not path or "\0" in path or "://" in path:
+    if not isinstance(path, str) or not path or "\0" in path:
         raise _Wrong("must be the path of a local folder")
-    return Path(os.path.expanduser(path))
+    try:
+        return local_path(path)
+    except ScaleGuardError as error:
+        raise _Wrong(error) from None
 
 
 def _positive(unit: str) -> Callable[[Any], float]:

@@ -14,7 +14,8 @@ from ..exchange.stores import choose_store
 from ..measure.job import Job
 from ..measure.meter import Meter, Setting
 from ..measure.packets import Packets
-from ..present.terminal import open_console, print_report
+from ..present.console import Console
+from ..present.terminal import print_report
 from ..present.update import Sink
 from ..records.meta import RunMeta
 from ..records.report import Report
@@ -87,7 +88,7 @@ class Session:
         if self._options.summary and publisher and publisher.report and publisher.run:
             try:
                 line = summary_line(publisher.run)
-                print_report(open_console(sys.stderr), publisher.report, [line] if line else [])
+                print_report(Console(sys.stderr), publisher.report, [line] if line else [])
             except Exception as error:
                 self.faults.warn("could not print its summary", error)
 

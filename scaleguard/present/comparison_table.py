@@ -1,11 +1,9 @@
 """A comparison as the terminal shows it: verdict, throughput, where the loss goes, and what differs."""
 
-from rich.console import Console
-
 from ..diagnose.report import headline
 from ..records import wording
 from ..scaling.compare import Comparison
-from .terminal import STYLES, new_table, plain, say
+from .console import Console, TextTable
 
 SCALING = {
     "weak": "Weak scaling: the batch per rank is the same, so the global batch grows with the ranks.",
@@ -21,12 +19,12 @@ VISIBLE_LOSS = 0.005
 def print_comparison(console: Console, comparison: Comparison) -> None:
     runs = comparison.runs
     numbers = [f"run {number}" for number in range(1, len(runs) + 1)]
-    say(console, f"ScaleGuard: {comparison.verdict}", "bold")
-    say(console, SCALING[comparison.scaling])
+    console.say(f"ScaleGuard: {comparison.verdict}", "bold")
+    console.say(SCALING[comparison.scaling])
     for warning in comparison.warnings:
-        say(console, f"Warning: {warning}", STYLES["warning"])
+        console.say(f"Warning: {warning}", "warning")
 
-    table = new_table(
+    table = TextTable(
         f"Against run {comparison.reference + 1}",
         ["run", "name"],
         ["ranks", "hosts", "batch", "step ms", "samples/s", "speed-up", "efficiency"],
@@ -34,7 +32,7 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
     for number, run in enumerate(runs, 1):
         table.add_row(
             str(number),
-            plain(run.name),
+            run.name,
             f"{run.world_size:,}",
             f"{run.hosts:,}",
             f"{run.batch_size:g}" if run.batch_size else "-",
@@ -43,31 +41,33 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
             f"{run.speedup:.2f}",
             wording.percent(run.efficiency),
         )
-    console.print("", table, sep="\n")
+    console.table(table)
 
     if parts := [part for part in runs[0].loss if any(abs(run.loss[part]) >= VISIBLE_LOSS for run in runs)]:
         others = [index for index in range(len(runs)) if index != comparison.reference]
         title = "Time lost" if comparison.scaling == "same size" else "Efficiency lost"
-        table = new_table(title, ["to"], [numbers[index] for index in others])
+        table = TextTable(title, ["to"], [numbers[index] for index in others])
         for part in sorted(parts, key=lambda part: -max(runs[index].loss[part] for index in others)):
             table.add_row(part, *(wording.percent(runs[index].loss[part]) for index in others))
-        console.print("", table, sep="\n")
+        console.table(table)
 
     if comparison.differences:
-        table = new_table("What differs", ["setting", *numbers], [])
+        table = TextTable("What differs", ["setting", *numbers])
         for row in comparison.differences:
-            table.add_row(plain(row.setting), *map(plain, row.values))
-        console.print("", table, sep="\n")
+            table.add_row(row.setting, *row.values)
+        console.table(table)
     else:
-        console.print("\nThe runs' recorded settings are the same.")
+        console.say("\nThe runs' recorded settings are the same.")
 
-    lines = [
-        plain(f"{number.capitalize()}: [{finding.severity}] {headline(finding)}", STYLES[finding.severity])
+    lines: list[tuple[str, str]] = [
+        (f"{number.capitalize()}: [{finding.severity}] {headline(finding)}", finding.severity)
         for number, run in zip(numbers, runs, strict=True)
         for finding in run.findings
         if finding.severity != "info"
     ]
-    lines += map(plain, comparison.notes)
-    lines += (plain(f"Failed: {failure}", STYLES["critical"]) for failure in comparison.failures)
+    lines += ((note, "") for note in comparison.notes)
+    lines += ((f"Failed: {failure}", "critical") for failure in comparison.failures)
     if lines:
-        console.print("", *lines, sep="\n", soft_wrap=not console.is_terminal)
+        console.say()
+    for text, style in lines:
+        console.say(text, style)

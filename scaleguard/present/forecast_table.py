@@ -1,28 +1,23 @@
 """A forecast as the terminal shows it: verdict, sizes, schemes, remedies, assumptions."""
 
-from rich.console import Console
-from rich.table import Table
-
 from ..records import wording
 from ..scaling.prediction import Forecast
-from .terminal import new_table, plain
+from .console import Console, TextTable
 
 SCHEME_TITLES = {"all-reduce": "ring all-reduce", "parameter-server": "parameter servers", "byteps": "BytePS"}
 
 
 def print_forecast(console: Console, forecast: Forecast) -> None:
-    console.print(plain(f"ScaleGuard: {forecast.verdict}", "bold"), soft_wrap=True)
+    console.say(f"ScaleGuard: {forecast.verdict}", "bold")
     for table in (_sizes(forecast), _schemes(forecast), _remedies(forecast)):
-        if table.row_count:
-            console.print()
-            console.print(table)
-    console.print()
-    console.print("Assumptions:")
+        if table.rows:
+            console.table(table)
+    console.say("\nAssumptions:")
     for assumption in forecast.assumptions:
-        console.print(plain(f"- {assumption}"), soft_wrap=True)
+        console.say(f"- {assumption}")
 
 
-def _sizes(forecast: Forecast) -> Table:
+def _sizes(forecast: Forecast) -> TextTable:
     columns = [
         "ranks",
         "hosts x ranks",
@@ -32,7 +27,7 @@ def _sizes(forecast: Forecast) -> Table:
         "samples/s (range)",
         "efficiency (range)",
     ]
-    table = new_table("Ring all-reduce (DDP, Horovod)", [], columns)
+    table = TextTable("Ring all-reduce (DDP, Horovod)", [], columns)
     for size in forecast.forecasts:
         low, high = map(wording.percent, size.range.efficiency)
         table.add_row(
@@ -47,10 +42,10 @@ def _sizes(forecast: Forecast) -> Table:
     return table
 
 
-def _schemes(forecast: Forecast) -> Table:
+def _schemes(forecast: Forecast) -> TextTable:
     counted = forecast.forecasts[0].samples_per_s is not None
     title = f"{'Samples/s' if counted else 'Step ms'} and efficiency, by scheme"
-    table = new_table(title, [], ["ranks", *SCHEME_TITLES.values()])
+    table = TextTable(title, [], ["ranks", *SCHEME_TITLES.values()])
     for size in (size for size in forecast.forecasts if size.hosts > 1):
         schemes = (size.schemes[name] for name in SCHEME_TITLES)
         cells = (
@@ -60,10 +55,10 @@ def _schemes(forecast: Forecast) -> Table:
     return table
 
 
-def _remedies(forecast: Forecast) -> Table:
+def _remedies(forecast: Forecast) -> TextTable:
     target, no_use = forecast.target_efficiency, "out of reach"
     title = f"To reach {100 * target:g}% efficiency, any one of"
-    table = new_table(title, [], ["ranks", "batch per rank", "accumulation", "bandwidth", "16-bit gradients"])
+    table = TextTable(title, [], ["ranks", "batch per rank", "accumulation", "bandwidth", "16-bit gradients"])
     for size in forecast.forecasts:
         if remedies := size.to_reach_target:
             batch = f"{remedies.batch_factor:g} times" if remedies.batch_factor else no_use

@@ -2,7 +2,6 @@
 
 import html
 import importlib.util
-import io
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,8 +11,6 @@ import msgspec
 
 from ..errors import ScaleGuardError
 from ..records import wording
-from ..scaling.compare import Comparison
-from .comparison_view import comparison_view
 from .figures.style import Figure
 from .tables import Table
 from .view import Card, View
@@ -23,12 +20,6 @@ SCRIPT, STYLES = (Path(__file__).with_name(name) for name in ("page.js", "page.c
 POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 # More findings than this above the first figure would push it off the screen.
 CARDS_ABOVE_FIGURES = 2
-
-
-def comparison_page(comparison: Comparison) -> str:
-    file = io.BytesIO()
-    write_page(comparison_view(comparison), file)
-    return file.getvalue().decode()
 
 
 def write_page(view: View, file: IO[bytes]) -> None:

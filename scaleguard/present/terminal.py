@@ -1,79 +1,45 @@
 """The report as the terminal shows it: verdict first, then findings, then phases by rank."""
 
-import io
 from collections.abc import Iterator, Sequence
-from typing import IO
 
 import msgspec
-from rich import box
-from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
-from rich.text import Text
 
 from ..diagnose.report import headline
 from ..records import wording
 from ..records.phases import PHASES
 from ..records.report import Finding, Report
-from .groups import RankGroup, rank_groups
+from .console import Console, TextTable
+from .groups import rank_groups
 
-STYLES = {"info": "cyan", "warning": "yellow", "critical": "bold red"}
-# Logs of batch jobs have no width of their own, and 80 columns would cut the table.
-LOG_WIDTH = 120
 MAX_ROWS = 16
 TITLE = "Milliseconds a step"
 
 
-def open_console(file: IO[str]) -> Console:
-    """A console that takes no text for markup, so that users' names show as typed."""
-    if isinstance(file, io.TextIOWrapper) and file.errors == "strict" and file.encoding.lower() != "utf-8":
-        file.reconfigure(
-            errors="backslashreplace"
-        )  # a host's name must not end the command on a Windows pipe
-    console = Console(file=file, markup=False, emoji=False, highlight=False, force_jupyter=False)
-    if not console.is_terminal:
-        console.width = LOG_WIDTH
-    return console
-
-
-def plain(text: str, style: str = "") -> Text:
-    return Text(wording.printable(text), style)
-
-
-def say(console: Console, text: str, style: str = "", indent: int = 0) -> None:
-    """Print a paragraph: wrapped on a terminal, and as one line in a log, where it is searched for."""
-    if console.is_terminal:
-        console.print(Padding.indent(plain(text, style), indent) if indent else plain(text, style))
-    else:
-        console.print(plain(" " * indent + text, style), soft_wrap=True)
-
-
 def print_findings(console: Console, findings: Sequence[Finding]) -> None:
     for finding in findings:
-        console.print()
-        say(console, f"[{finding.severity}] {headline(finding)}", STYLES[finding.severity])
-        say(console, finding.message, indent=2)
-        say(console, f"Fix: {finding.fix}", indent=2)
-        for line in _stack_lines(finding):
-            say(console, line, indent=2)
+        console.say()
+        console.say(f"[{finding.severity}] {headline(finding)}", finding.severity)
+        for line in (finding.message, f"Fix: {finding.fix}", *_stack_lines(finding)):
+            console.say(line, indent=2)
 
 
 def print_report(console: Console, report: Report, extra_lines: Sequence[str] = ()) -> None:
-    style = {True: "bold green", False: "bold red", None: "bold"}[report.healthy]
-    say(console, f"ScaleGuard: {report.verdict}", style)
-    say(console, figures_line(report))
+    style = {True: "healthy", False: "critical", None: "bold"}[report.healthy]
+    console.say(f"ScaleGuard: {report.verdict}", style)
+    console.say(figures_line(report))
     print_findings(console, report.findings)
     if report.step_ms is not None:
-        console.print()
-        console.print(_phase_table(console, report))
-    reasons: dict[str, list[str]] = {}
-    for name, why in report.unmeasured.items():
-        reasons.setdefault(why, []).append(name)
-    unmeasured = [f"Not measured: {wording.listed(names)}: {why}." for why, names in reasons.items()]
-    for line in [*unmeasured, *report.notes, *extra_lines]:
-        say(console, line)
+        console.table(_phase_table(console, report))
+    for line in [*unmeasured_lines(report), *report.notes, *extra_lines]:
+        console.say(line)
     if report.run_dir:
-        console.print(plain(f"Run folder: {report.run_dir}"), soft_wrap=True)
+        console.say(f"Run folder: {report.run_dir}")
+
+
+def unmeasured_lines(report: Report) -> Iterator[str]:
+    for why in dict.fromkeys(report.unmeasured.values()):
+        names = [name for name, own in report.unmeasured.items() if own == why]
+        yield f"Not measured: {wording.listed(names)}: {why}."
 
 
 def figures_line(report: Report) -> str:
@@ -119,44 +85,31 @@ def _stack_lines(finding: Finding) -> Iterator[str]:
             yield from (f"  {frame}" for frame in stack.frames)
 
 
-def _phase_table(console: Console, report: Report) -> Table:
+def _phase_table(console: Console, report: Report) -> TextTable:
     groups = rank_groups(report, MAX_ROWS)
     shown_anyway = {"comm", "wait", *report.unmeasured}
     # Phases that never occurred only take up room.
     phases = [p for p in PHASES if any(group.phases_ms[p] for group in groups) or p in shown_anyway]
     blamed = {(rank, f.phase) for f in report.findings if f.severity != "info" for rank in f.ranks}
+    guilty = {
+        (row, column)
+        for row, group in enumerate(groups)
+        for column, phase in enumerate(phases)
+        if any((rank, phase) in blamed for rank in group.ranks)
+    }
 
-    def cell(group: RankGroup, phase: str) -> Text:
-        ms = group.phases_ms[phase]
-        guilty = any((rank, phase) in blamed for rank in group.ranks)
-        return Text("-" if ms is None else f"{'*' * guilty}{ms:,.1f}", "bold red" if guilty else "")
+    def cell(row: int, column: int) -> str:
+        ms = groups[row].phases_ms[phases[column]]
+        return "-" if ms is None else f"{'*' * ((row, column) in guilty)}{ms:,.1f}"
 
-    names = [[plain(wording.listed(wording.spans(group.ranks))), plain(group.host)] for group in groups]
-    wide = new_table(TITLE, ["rank", "host"], phases)
-    for name, group in zip(names, groups, strict=True):
-        wide.add_row(*name, *(cell(group, phase) for phase in phases))
-    if console.measure(wide, options=console.options.update_width(1000)).maximum <= console.width:
+    names = [(wording.listed(wording.spans(group.ranks)), group.host) for group in groups]
+    wide = TextTable(TITLE, ["rank", "host"], phases, marked={(row, column + 2) for row, column in guilty})
+    for row, name in enumerate(names):
+        wide.add_row(*name, *(cell(row, column) for column in range(len(phases))))
+    if console.fits(wide) or len(groups) >= len(phases):
         return wide
-    # Too narrow a terminal: turn the table, so that no figure is cut short.
-    tall = new_table(TITLE, ["phase"], [f"{rank.plain}\n{host.plain}" for rank, host in names])
-    for phase in phases:
-        tall.add_row(phase, *(cell(group, phase) for group in groups))
-    return tall if len(groups) < len(phases) else wide
-
-
-def new_table(title: str, left: Sequence[str], right: Sequence[str]) -> Table:
-    table = Table(
-        title=title,
-        title_justify="left",
-        title_style="",
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        pad_edge=False,
-        collapse_padding=True,
-        min_width=len(title),
-    )
-    for heading in left:
-        table.add_column(plain(heading), overflow="fold")
-    for heading in right:
-        table.add_column(plain(heading), justify="right", overflow="fold")
-    return table
+    # The terminal is too narrow, so the table is turned and no figure is cut short.
+    tall = TextTable(TITLE, ["phase"], list(map("\n".join, names)), marked={(c, r + 1) for r, c in guilty})
+    for column, phase in enumerate(phases):
+        tall.add_row(phase, *(cell(row, column) for row in range(len(groups))))
+    return tall

@@ -22,6 +22,7 @@ from .figures.scaling import forecast_figure
 from .figures.style import MAX_LEGIBLE_ROWS, Figure
 from .groups import rank_groups
 from .tables import Table, hosts_table, ranks_table, settings_table
+from .terminal import unmeasured_lines
 
 # Evidence may list a thousand ranks. The report's JSON has all of it.
 MAX_EVIDENCE_LENGTH = 300
@@ -76,7 +77,7 @@ def run_view(run: Run, report: Report, probe: ProbeResult | None = None) -> View
         cards=[*map(card, report.findings), *(card(f, "probe: ") for f in (probe.findings if probe else ()))],
         figures=[figure for figure in figures if figure],
         tables=[table for table in tables if table.rows],
-        notes=[*_unmeasured(report), *report.notes],
+        notes=[*unmeasured_lines(report), *report.notes],
     )
 
 
@@ -129,12 +130,6 @@ def _headlines(report: Report) -> Iterator[tuple[str, str]]:
 
 def samples_per_s(rate: float) -> str:
     return f"{rate:,.{0 if rate >= 100 else 1}f}"
-
-
-def _unmeasured(report: Report) -> Iterator[str]:
-    for why in dict.fromkeys(report.unmeasured.values()):
-        names = [name for name, own in report.unmeasured.items() if own == why]
-        yield f"Not measured: {wording.listed(names)}: {why}."
 
 
 def _reading(value: object) -> str:

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from msgspec import Struct, field
 
@@ -13,6 +12,7 @@ from ..diagnose.baseline import SAME_WORK, SCALES_WELL, sample_size_ratio
 from ..diagnose.rule import timed
 from ..diagnose.stored import diagnose_folder
 from ..errors import ScaleGuardError
+from ..paths import local_path
 from ..records import wording
 from ..records.phases import PHASES
 from ..records.report import FORMAT, Finding, Report, Work
@@ -125,7 +125,7 @@ def compare_runs(
 def _load(sources: Sequence[RunSource], notes: list[str]) -> list[_Measured]:
     parent = None
     if len(sources) == 1 and not isinstance(sources[0], RunFolder):
-        parent = Path(os.path.expanduser(sources[0]))
+        parent = local_path(sources[0])
     paths = runs_in(parent) if parent and os.path.isdir(parent) else []
     measured = [] if paths else [_measure(source, notes) for source in sources]
     for path in reversed(paths):

@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from ..errors import ScaleGuardError
+from ..paths import local_path
 from ..records.facts import RankFacts
 from ..records.meta import Baseline, EarlierRun, RunMeta
 from ..records.phases import PHASES
@@ -84,7 +85,7 @@ def find_baseline(
 
 
 def _named_run(output_dir: Path, meta: RunMeta, named: str, own_folder: Path | None) -> EarlierRun:
-    path = Path(named).expanduser()
+    path = local_path(named)
     if not os.path.exists(path) and os.path.exists(output_dir / path):
         path = output_dir / path
     try:

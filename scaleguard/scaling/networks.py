@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..analyse.run import Run
 from ..errors import ScaleGuardError
+from ..paths import local_path
 from ..records import wording
 from ..records.links import PROBE_FORMAT, ProbeResult
 from ..records.meta import MAX_WORLD_SIZE
@@ -78,7 +79,7 @@ def with_rating(links: Links, run: Run) -> Links:
 def with_probe(links: Links, probe: ProbeResult | str | os.PathLike[str], keep_hosts: bool) -> Links:
     name = "the probe"
     if not isinstance(probe, ProbeResult):
-        name, probe = str(probe), read_probe(Path(probe).expanduser())
+        name, probe = str(probe), read_probe(local_path(probe))
     if not probe.links:
         raise ScaleGuardError(
             f"{name} holds no links, as it ran in one process: start the probe on every rank"

@@ -1,10 +1,12 @@
 """JSON files: replaced atomically, and read with errors that name the file and the place."""
 
+import contextlib
 import json
 import re
 import stat
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
 import msgspec
 
@@ -21,13 +23,21 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-def replace_file(path: Path, content: bytes) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it has been written whole."""
     draft = path.with_name(f".{path.name}.tmp")
     try:
-        draft.write_bytes(content)
+        with draft.open("wb") as file:
+            yield file
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
 
 
 def to_json(document: object) -> bytes:

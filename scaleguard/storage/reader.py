@@ -9,12 +9,13 @@ import numpy as np
 from msgspec import Struct
 
 from ..errors import ScaleGuardError
+from ..paths import local_path
 from ..records.meta import DEFAULT_OUTPUT_DIR, RunMeta
 from ..records.steps import Block
 from . import frames
 from .documents import read_document
 from .segments import damaged, read_frames, segment_paths
-from .writer import META_FILE, REPORT_FILE
+from .writer import HANG_FILES, META_FILE, RECORD_FILES, REPORT_FILE, STEP_FILES
 
 # A live run writes many small blocks. Reading joins them up to this many rank-steps, which is much faster.
 MERGED_CELLS = 8192
@@ -42,12 +43,19 @@ def runs_in(parent: Path) -> list[Path]:
         raise ScaleGuardError(f"cannot read {parent}: {error.strerror}") from None
 
 
+def is_record(path: Path) -> bool:
+    """Whether a run keeps its records at `path`, or a reader would take a new file there for one."""
+    if not any(path.match(pattern) for pattern in RECORD_FILES):
+        return False
+    return path.match(HANG_FILES) or any(any(path.parent.glob(name)) for name in (META_FILE, STEP_FILES))
+
+
 class RunFolder:
     """A stored run. `path` may also be a file in the run, or its parent, which gives the newest run."""
 
     def __init__(self, path: str | os.PathLike[str], *, passing_over: Path | None = None) -> None:
         self.notices: list[str] = []  # what the reader chose or skipped, for the user
-        self.path = self._locate(Path(os.path.expanduser(path)), passing_over)
+        self.path = self._locate(local_path(path), passing_over)
         self.meta = read_document(self.path / META_FILE, RunMeta)
         duplicates = self.meta.duplicates
         named = [*self.meta.ranks, *self.meta.counters, *self.meta.absent, *duplicates.repeated_by_workers]

@@ -11,6 +11,8 @@ from .documents import compact_json, replace_file, to_json
 from .segments import SegmentWriter
 
 META_FILE, REPORT_FILE = "run.json", "report.json"
+STEP_FILES, HANG_FILES = "steps-*.bin", "hang-rank-*.json"
+RECORD_FILES = (META_FILE, REPORT_FILE, STEP_FILES, HANG_FILES)
 # Indenting the files of a larger job would hold the GIL for too long, and nobody reads those by eye.
 MAX_INDENTED_RANKS = 64
 

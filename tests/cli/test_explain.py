@@ -1,5 +1,5 @@
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from scaleguard import ScaleGuardError
 from scaleguard.cli import app
@@ -12,6 +12,7 @@ def explain(*arguments):
 
 def test_lists_every_rule():
     assert [line.split()[0] for line in explain().splitlines() if line[0] != " "] == list(built_in_rules())
+    assert max(map(len, explain().splitlines())) <= 120
 
 
 @pytest.mark.parametrize("name", built_in_rules())

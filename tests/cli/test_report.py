@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import msgspec
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from scaleguard import ScaleGuardError
 from scaleguard.cli import app

@@ -3,18 +3,17 @@
 import io
 
 import pytest
-from rich.console import Console
 
 from scaleguard.diagnose.hangs import explain_alone
-from scaleguard.present.terminal import open_console, print_report
+from scaleguard.present.console import Console
+from scaleguard.present.terminal import print_report
 from scaleguard.records.packet import Status
 from tests.support.simulated import Job
 
 
 def printed(job, width=None):
     file = io.StringIO()
-    terminal = Console(file=file, force_terminal=True, color_system=None, width=width, markup=False)
-    print_report(terminal if width else open_console(file), job.report())
+    print_report(Console(file, width), job.report())
     return file.getvalue()
 
 

@@ -25,7 +25,7 @@ if [ ! -x "$python" ] && ! "$maker" -m venv "$environment"; then
 fi
 
 # Every `name>=floor` of the dependencies and the extras.
-floors=$(sed -n '/^dependencies/,/^dev = /p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | sort -u)
+floors=$(sed -n '/^dependencies/,/^dev = /p' pyproject.toml | grep -oE '[a-z0-9-]+(\[[a-z]+\])?>=[0-9.]+' | sort -u)
 if [ "$which" = oldest ]; then
     # Lightning 2.2 and TensorBoard 2.16 use names that setuptools and protobuf have since dropped.
     # Any build of torch will do.
@@ -33,11 +33,11 @@ if [ "$which" = oldest ]; then
 else
     wanted="--upgrade $floors"
 fi
-tools='build hypothesis jsonargparse[signatures] playwright pytest pytest-timeout pyyaml scikit-learn setuptools>=70.1'
+tools='build cloudpickle hypothesis jsonargparse[signatures] playwright pytest pytest-timeout pyyaml scikit-learn setuptools>=70.1'
 set -f
 # shellcheck disable=SC2086
 "$python" -m pip install --quiet $wanted $tools --editable .
 "$python" --version
 # shellcheck disable=SC2086
-"$python" -m pip list --format=freeze | grep -iE "^($(echo $floors | sed 's/>=[0-9.]*//g; s/ /|/g'))=="
+"$python" -m pip list --format=freeze | grep -iE "^($(echo $floors | sed 's/\[[a-z]*\]//g; s/>=[0-9.]*//g; s/ /|/g'))=="
 exec "$python" -m pytest "$@"

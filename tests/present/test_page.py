@@ -6,7 +6,8 @@ import msgspec
 import pytest
 
 from scaleguard.diagnose.stored import diagnose_folder
-from scaleguard.present.page import comparison_page, write_page
+from scaleguard.present.comparison_view import comparison_view
+from scaleguard.present.page import write_page
 from scaleguard.present.view import run_view
 from scaleguard.records.report import Finding
 from scaleguard.scaling.compare import compare_runs
@@ -96,7 +97,8 @@ def test_the_text_reads_without_scripts_and_holds_a_hangs_stacks(browser, tmp_pa
 
 def test_a_comparison_shows_measured_and_forecast_scaling(browser, tmp_path):
     runs = [Job(ranks, comm_ms=50).write(tmp_path, name) for ranks, name in ((4, MARKUP), (1, "one"))]
-    (tmp_path / "page.html").write_text(comparison_page(compare_runs(runs)), encoding="utf-8")
+    with (tmp_path / "page.html").open("wb") as file:
+        write_page(comparison_view(compare_runs(runs)), file)
     with visit(browser, (tmp_path / "page.html").as_uri()) as seen:
         page = seen.page
         page.wait_for_selector("body[data-drawn]")

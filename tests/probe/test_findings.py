@@ -6,9 +6,9 @@ from itertools import combinations
 import pytest
 from msgspec.structs import replace
 
-from scaleguard.diagnose.catalogue import page
+from scaleguard.diagnose.catalogue import sections
+from scaleguard.present.console import Console
 from scaleguard.present.probe_table import print_probe
-from scaleguard.present.terminal import open_console
 from scaleguard.probe import schedule
 from scaleguard.probe.findings import judge
 from scaleguard.records.links import AllReduce, DeviceSpeed, Link, ProbedHost, ProbeResult
@@ -135,7 +135,7 @@ def test_the_table_keeps_names_as_text_and_stays_short():
     result = cluster(40, behind(39))
     result = replace(result, hosts=[*result.hosts[:39], replace(result.hosts[39], name="[red]x\x1b[2J")])
     out = io.StringIO()
-    print_probe(open_console(out), judge(result))
+    print_probe(Console(out), judge(result))
     text = out.getvalue()
     assert text.startswith("ScaleGuard: slow link at rank 39")
     assert "[red]x\\x1b[2J" in text
@@ -144,4 +144,4 @@ def test_the_table_keeps_names_as_text_and_stays_short():
 
 
 def test_the_rule_has_a_page():
-    assert "scaleguard probe" in page("slow-link")
+    assert "scaleguard probe" in sections("slow-link")["What it detects"]

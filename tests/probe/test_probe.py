@@ -9,7 +9,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from scaleguard.cli import app
 from scaleguard.errors import ScaleGuardError
