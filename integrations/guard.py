@@ -1,4 +1,4 @@
-"""What the Lightning callback and the Ignite handler share: their options, their sessions and `.report`."""
+"""The base of every adapter. It has the options, starts and ends the runs, and gives `.report`."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +14,7 @@ from .sinks import make_sinks, require_installed
 
 if TYPE_CHECKING:
     from scaleguard.live.session import Session
-    from scaleguard.measure.meter import Meter, Setting
+    from scaleguard.measure.loop import Loop, Setting
 
 
 class Guard:
@@ -44,7 +44,7 @@ class Guard:
             sinks: Any of "tensorboard", "clearml" and instances of `scaleguard.Sink`. Default: the current
                 ClearML task if there is one, and TensorBoard if it is installed.
             summary: Whether to print the summary at the end. Default True.
-            ignore: Names of rules to leave out.
+            ignore: Names of rules to leave out, your own included.
             thresholds: Shares of wall time where a severity begins, by "warning" or "straggler.warning".
             rules: Instances of `scaleguard.Rule` to run beside the built-in ones.
             baseline: A run to compare with. Default: earlier runs of the same job in `output_dir`.
@@ -60,6 +60,7 @@ class Guard:
         # Ends the names of this object's run folders, which is how a parent finds its spawned child's.
         self._token = os.urandom(3).hex()
         self._session: Session | None = None
+        self._loop: Loop | None = None  # while this object measures a run
         self._report: Report | None = None
         self._ran_here = self._broken = False
         self._constructed()
@@ -75,54 +76,57 @@ class Guard:
         return (own and own.run_dir and self._stored_report(after=Path(own.run_dir).name)) or own
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_session": None}
+        return self.__dict__ | {"_session": None, "_loop": None}
 
     def _constructed(self) -> None:
-        """For an adapter: its own `__init__` or `__new__` would hide the options from LightningCLI."""
+        """An adapter overrides this, since its own `__init__` would hide the options from LightningCLI."""
 
     def _start(
         self,
-        setting: "Callable[[], Setting]",
-        install: "Callable[[Meter], None]",
-        log_dir: Callable[[], Path | None],
+        describe: "Callable[[], Setting]",
+        watch: "Callable[[Loop], None]",
+        log_dir: Callable[[], Path | None] = lambda: None,
     ) -> None:
-        """Begin a run on this rank. `install` puts the adapter's own wrappers in place."""
-        if self._stays_off():
+        """Begin a run on this rank, and set `_loop`, unless ScaleGuard is off or measures another trainer.
+
+        `watch` connects the trainer's events to the loop. `log_dir` gives the folder of the trainer's logs.
+        """
+        if self._broken or switched() is False:
             return
         session = None
+
+        def connect(loop: "Loop") -> None:
+            watch(loop)
+            self._loop = loop
+
         try:
-            from scaleguard.live.session import Session, running
-            from scaleguard.measure.job import find_job
+            from scaleguard.live.session import Session
 
-            if running() is not None:
-                return
-            self._report, self._ran_here = None, True
-            options = self._options
-            session = Session(find_job(), setting(), options, self._token, lambda: self._sinks(log_dir))
-            install(session.meter)
-            session.start()
-            self._session = session
-        except Exception as error:
+            if (new := Session(self._options, self._token)).claim():
+                session = self._session = new
+                self._report, self._ran_here = None, True
+                session.start(describe, connect, lambda: self._sinks(log_dir))
+        except BaseException as error:
             if session is not None:
-                session.meter.patches.undo()
-            self._broken = True
+                self._finish(failed=True, summary=False)
+            if not isinstance(error, Exception):
+                raise
             Faults().warn("could not start", error)
+            self._broken = True
 
-    def _stays_off(self) -> bool:
-        return self._broken or switched() is False
-
-    def _finish(self, failed: bool, summary: bool = True) -> "Session | None":
-        session = self._session
-        if session is not None:
-            try:
-                session.finish(failed)
-            except Exception as error:
-                session.faults.warn("could not finish its run", error)
-            finally:
-                self._session, self._report = None, session.report
-            if summary:
-                session.print_summary()
-        return session
+    def _finish(self, failed: bool, summary: bool = True) -> Callable[[], None]:
+        """End the run, if there is one. Without `summary`, the result prints that when it is called."""
+        if (session := self._session) is None:
+            return lambda: None
+        try:
+            session.finish(failed)
+        except Exception as error:
+            session.faults.warn("could not finish its run", error)
+        finally:
+            self._session, self._loop, self._report = None, None, session.report
+        if summary:
+            session.print_summary()
+        return session.print_summary
 
     def _sinks(self, log_dir: Callable[[], Path | None]) -> list[Any]:
         try:

@@ -1,7 +1,8 @@
 """ScaleGuard says why a PyTorch job doesn't scale, whose fault it is, and what the fix would gain.
 
-Add `scaleguard.integrations.lightning.ScaleGuardCallback` or attach
-`scaleguard.integrations.ignite.ScaleGuardHandler`. The names here are for reading results and extending it.
+Add `scaleguard.integrations.lightning.ScaleGuardCallback`, attach
+`scaleguard.integrations.ignite.ScaleGuardHandler`, or put your own loop under `scaleguard.watch`. The other
+names here are for reading results and for extending it.
 """
 
 import importlib
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from .diagnose.rule import Rule
     from .diagnose.stored import read_report
     from .errors import ScaleGuardError
+    from .integrations.plain import watch  # type: ignore[import-not-found,unused-ignore]
     from .present.update import Sink, Update
     from .probe.run import probe_links
     from .records.report import Finding, RankReport, Report
@@ -32,6 +34,7 @@ __all__ = [
     "forecast_scaling",
     "probe_links",
     "read_report",
+    "watch",
 ]
 
 # Loaded on first use: Lightning imports this package for every Trainer, wanted or not.
@@ -48,6 +51,7 @@ _HOMES = {
     "forecast_scaling": "scaling.forecast",
     "probe_links": "probe.run",
     "read_report": "diagnose.stored",
+    "watch": "integrations.plain",
 }
 
 

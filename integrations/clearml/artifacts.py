@@ -7,11 +7,7 @@ from typing import Any
 
 import msgspec
 
-from scaleguard.present.page import write_page
-from scaleguard.present.update import Update
-from scaleguard.present.view import View
-from scaleguard.storage.segments import segment_paths
-from scaleguard.storage.writer import META_FILE, REPORT_FILE
+from scaleguard import Update
 
 RECORDS, REPORT, PAGE = "scaleguard-records", "scaleguard-report", "scaleguard-report-html"
 
@@ -19,28 +15,27 @@ RECORDS, REPORT, PAGE = "scaleguard-records", "scaleguard-report", "scaleguard-r
 def upload_records(task: Any, update: Update) -> None:
     if (archive := _staged(update, "records", ".zip")) is None:
         return
-    folder = archive.parent
     # Not compressed: the records already are.
     with zipfile.ZipFile(archive, "w", strict_timestamps=False) as packed:
-        for path in (folder / META_FILE, folder / REPORT_FILE, *segment_paths(folder)):
+        for path in update.record_files():
             with contextlib.suppress(FileNotFoundError):  # a live run has just merged it into another
                 packed.write(path, path.name)
     task.upload_artifact(RECORDS, archive, delete_after_upload=True, preview=f"scaleguard report {task.id}")
 
 
-def upload_report(task: Any, update: Update, view: View) -> None:
+def upload_report(task: Any, update: Update) -> None:
     task.upload_artifact(
         REPORT,
         update.report,
         serialization_function=msgspec.json.encode,
         extension_name=f".{_edition(update)}.json",
         delete_after_upload=True,
-        preview=view.verdict,
+        preview=update.report.verdict,
     )
     if page := _staged(update, "report", ".html"):
         with page.open("wb") as file:
-            write_page(view, file)
-        task.upload_artifact(PAGE, page, delete_after_upload=True, preview=view.verdict)
+            update.write_page(file)
+        task.upload_artifact(PAGE, page, delete_after_upload=True, preview=update.report.verdict)
 
 
 def _edition(update: Update) -> str:

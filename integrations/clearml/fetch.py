@@ -9,14 +9,13 @@ import re
 import shutil
 import sys
 import tempfile
-import threading
 import zipfile
 import zlib
-from concurrent.futures import Future, TimeoutError
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import unquote
 
+from scaleguard.background import within
 from scaleguard.errors import ScaleGuardError
 from scaleguard.storage.documents import MAX_JSON_BYTES
 from scaleguard.storage.writer import META_FILE, RECORD_FILES
@@ -123,17 +122,7 @@ def _unpack(archive: Path | IO[bytes], name: str, source: str) -> Path:
 def _artifacts(task_id: str, timeout_s: float) -> Any:
     from clearml import Task
 
-    answer: Future[Any] = Future()
-
-    def ask() -> None:
-        try:
-            answer.set_result(Task.get_task(task_id=task_id).artifacts)
-        except BaseException as error:
-            answer.set_exception(error)
-
-    # A daemon, unlike an executor's thread, lets the process end while ClearML is still retrying.
-    threading.Thread(target=ask, daemon=True).start()
-    return answer.result(timeout_s)
+    return within(timeout_s, lambda: Task.get_task(task_id=task_id).artifacts)
 
 
 def _no_records(source: str) -> str:

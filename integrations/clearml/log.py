@@ -1,18 +1,15 @@
 """What one run reports to its task, and when."""
 
+import html
 import multiprocessing
 import sys
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from scaleguard.present.figures.style import literal
-from scaleguard.present.pace import Backoff, ScalarFeed
-from scaleguard.present.update import Update
-from scaleguard.present.view import View, run_view
-from scaleguard.records.phases import COMM, WAIT
-from scaleguard.records.report import Finding
+from scaleguard import Finding, Update
 
+from ..pace import Backoff, ScalarFeed
 from .artifacts import upload_records, upload_report
 
 TITLE = "ScaleGuard"
@@ -27,8 +24,8 @@ HANDOVER_S = 0.01
 LINE_LENGTH, MAX_COLUMN_LENGTH = 110, 80  # in characters: of a table of usual width, and of one column
 LINE_PX, ROW_PX, TITLE_PX = 20, 12, 60
 
-# By task, the steps of this process's earlier runs. A second fit continues their charts.
-_earlier_steps: dict[str, int] = {}
+# By task, the last iteration that this process has logged at.
+_last_iteration: dict[str, int] = {}
 
 
 class TaskLog:
@@ -37,7 +34,7 @@ class TaskLog:
         self._task, self._logger = task, task.get_logger()
         self._scalars, self._plots = ScalarFeed(Backoff(**SCALARS)), Backoff(**PLOTS)
         self._records: Backoff | None = None
-        self._first_step = _earlier_steps.get(task.id, 0)
+        self._offset: int | None = None
         self._said: list[Finding] = []
 
     def write(self, update: Update, now: float) -> None:
@@ -45,16 +42,15 @@ class TaskLog:
             self._start(update)
             self._records = Backoff(**RECORDS)
             self._records.due(now)
-        _earlier_steps[self._task.id] = iteration = self._first_step + update.step
         scalars = self._scalars.take(update, now)
+        iteration = self._iteration(update)
         for name, value in scalars.items():
             chart, series = name.split("/")
             self._logger.report_scalar(f"{TITLE} {chart}", series, value, iteration)
         self._said += update.new_findings
         news = update.final or bool(update.new_findings)
         if refresh := (news or update.run.warmed_up) and self._plots.due(now, news):
-            view = run_view(update.run, update.report)
-            self._show(view)
+            self._show(update)
             for name, value in _single_values(update).items():
                 self._logger.report_single_value(SINGLE_PREFIX + name, value)
             # What follows waits for the server, so it comes last.
@@ -63,10 +59,20 @@ class TaskLog:
             hung = any(finding.rule == "hang" for finding in update.new_findings)
             if self._records.due(now, update.final or hung):
                 upload_records(self._task, update)
-                upload_report(self._task, update, view)
+                upload_report(self._task, update)
         # Whoever reports the 100th unflushed event sleeps for 0.1 s. Ours must not make that the trainer.
         if (scalars or refresh) and not update.final:
             self._task.flush()
+
+    def _iteration(self, update: Update) -> int:
+        """The trainer's step. A later trainer that counts from 0 again continues the earlier one's charts."""
+        if not update.step:
+            return 0
+        if self._offset is None:
+            last = _last_iteration.get(self._task.id, 0)
+            self._offset = last if update.run.first_trainer_step <= 1 else 0
+        _last_iteration[self._task.id] = iteration = self._offset + update.trainer_step
+        return iteration
 
     def _start(self, update: Update) -> None:
         """ClearML's reporting process reads nothing before its first flush, and plots would fill its pipe."""
@@ -79,8 +85,9 @@ class TaskLog:
         if multiprocessing.parent_process() is not None:
             self._task.flush(wait_for_uploads=True)
 
-    def _show(self, view: View) -> None:
+    def _show(self, update: Update) -> None:
         """Always at iteration 0: ClearML replaces a plot of the same name and iteration."""
+        view = update.view
         figures = ", ".join(f"{value} {what}" for value, what in view.headlines)
         self._table("verdict", "Verdict", [[view.verdict], [figures], *([note] for note in view.notes)])
         findings = [
@@ -117,13 +124,14 @@ class TaskLog:
             f"{TITLE} {key}",
             title,
             0,
-            [list(map(literal, row)) for row in rows],
+            # plotly reads some HTML and LaTeX, and names must show as typed.
+            [[html.escape(cell, quote=False).replace("$", "&#36;") for cell in row] for row in rows],
             extra_layout={"height": 2 * TITLE_PX + ROW_PX * len(rows) + LINE_PX * lines, "margin": margin},
             extra_data={"columnwidth": widths},
         )
 
     def _tag(self, update: Update) -> None:
-        findings = update.report.findings if update.final else self._said
+        findings = [cause for cause, _ in update.report.problems] if update.final else self._said
         rules = [finding.rule for finding in findings if finding.severity != "info"]
         if update.final and update.report.healthy:
             rules.append("healthy")
@@ -147,7 +155,7 @@ def _forget_dead_pools() -> None:
 
 def _single_values(update: Update) -> dict[str, float]:
     """The headline figures. Those that were not measured are left out, since ClearML would store a 0."""
-    run, report = update.run, update.report
+    report = update.report
     distinct = report.distinct_samples_per_s
     values = {
         "world_size": report.world_size,
@@ -159,5 +167,6 @@ def _single_values(update: Update) -> dict[str, float]:
         "bandwidth_bits_per_s": report.bandwidth_bits_per_s,
     }
     if report.step_ms is not None and "comm" not in report.unmeasured:
-        values |= {"comm_ms": run.share(COMM) * report.step_ms, "wait_ms": run.share(WAIT) * report.step_ms}
+        means = update.scalars_since(None)
+        values |= {f"{phase}_ms": means.get(f"phases_ms/{phase}") for phase in ("comm", "wait")}
     return {name: value for name, value in values.items() if value is not None}

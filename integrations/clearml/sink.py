@@ -4,8 +4,7 @@ import importlib.util
 import time
 from typing import TYPE_CHECKING, Any
 
-from scaleguard.errors import ScaleGuardError
-from scaleguard.present.update import Sink, Update
+from scaleguard import ScaleGuardError, Sink, Update
 
 if TYPE_CHECKING:
     from .log import TaskLog

@@ -3,7 +3,7 @@
 import functools
 import gc
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -12,7 +12,9 @@ import torch
 from ignite.engine import Engine, State
 from torch.utils.data import DataLoader, Dataset
 
-from scaleguard.measure.meter import Setting
+from scaleguard.measure import passive
+from scaleguard.measure.loop import Setting
+from scaleguard.measure.passive import is_a
 from scaleguard.paths import as_url, local_path
 
 MAX_DEPTH, MAX_ITEMS, MAX_VISITS = 6, 64, 5000
@@ -21,20 +23,23 @@ _OPAQUE = (ModuleType, type, str, bytes, torch.Tensor, DataLoader, Dataset, Stat
 _LIBRARIES = ("torch.", "ignite.", "logging", "numpy", "scaleguard.")
 
 
-def describe(engine: Engine, models: list[Any], optimizers: list[Any]) -> Setting:
+def describe(
+    engine: Engine, models: list[Any], optimizers: list[Any], steps_done: Callable[[], int]
+) -> Setting:
     found = list(_reachable(engine))
-    modules = [each for each in found if isinstance(each, torch.nn.Module) and _has_parameters(each)]
-    roots = _outermost(modules)
+    roots = _outermost([each for each in found if is_a(each, torch.nn.Module) and passive.tensors_of(each)])
     # Given the module inside a wrapper, it is still the wrapper that the step calls.
-    wrappers = [root for root in roots if any(inner in models for inner in root.modules())]
+    given = set(map(id, models))
+    wrappers = [root for root in roots if any(id(inner) in given for _, inner in passive.named_modules(root))]
     return Setting(
         trainer="ignite",
         models=_outermost(wrappers + models) if models else roots,
         loader=engine.state.dataloader,
         iterator=lambda: engine._dataloader_iter,
-        optimizers=optimizers or [each for each in found if isinstance(each, torch.optim.Optimizer)],
+        optimizers=optimizers or [each for each in found if is_a(each, torch.optim.Optimizer)],
         step_budget=getattr(engine.state, "max_iters", None),
-        backward_ends_forward=True,
+        trainer_step=steps_done,
+        no_forward_events="call the module itself, and name it as in attach(trainer, model=model)",
     )
 
 
@@ -42,19 +47,15 @@ def log_dir(engine: Engine) -> Path | None:
     """The folder of a TensorboardLogger that is attached to `engine`."""
     for _, args, _ in itertools.chain.from_iterable(list(engine._event_handlers.values())):
         for arg in args:
-            if type(arg).__name__ == "TensorboardLogger":
+            if passive.class_name(arg) == "TensorboardLogger":
                 folder = getattr(arg.writer, "log_dir", None) or getattr(arg.writer, "logdir", None)
                 if folder and not as_url(folder):
                     return local_path(folder).absolute()
     return None
 
 
-def _has_parameters(module: torch.nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
-
-
 def _outermost(modules: list[torch.nn.Module]) -> list[torch.nn.Module]:
-    inner = {id(child) for module in modules for child in module.modules() if child is not module}
+    inner = {id(child) for module in modules for path, child in passive.named_modules(module) if path}
     return list({id(module): module for module in modules if id(module) not in inner}.values())
 
 
@@ -66,31 +67,27 @@ def _reachable(engine: Engine) -> Iterator[Any]:
         if id(value) in seen or len(seen) > MAX_VISITS:
             continue
         seen.add(id(value))
-        # By type: isinstance would ask a proxy object for its __class__.
-        if issubclass(type(value), torch.nn.Module | torch.optim.Optimizer):
+        if is_a(value, torch.nn.Module, torch.optim.Optimizer):
             yield value
-        elif depth < MAX_DEPTH and not issubclass(type(value), _OPAQUE):
-            try:
-                queue += [(inner, depth + 1) for inner in _referents(value)]
-            except Exception:  # an object that will not be looked into holds nothing that we can use
-                continue
+        elif depth < MAX_DEPTH and not is_a(value, *_OPAQUE):
+            queue += [(inner, depth + 1) for inner in _referents(value)]
 
 
 def _referents(value: Any) -> list[Any]:
-    if isinstance(value, FunctionType):
-        cells = gc.get_referents(*value.__closure__ or ())  # a cell may be empty
+    if type(value) is FunctionType:
+        cells = gc.get_referents(*value.__closure__ or ())  # A cell may be empty.
         defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         names = () if (value.__module__ or "").startswith(_LIBRARIES) else _names_in(value.__code__)
         return [*cells, *defaults, *(value.__globals__[name] for name in names if name in value.__globals__)]
-    if isinstance(value, MethodType):
+    if type(value) is MethodType:
         return [value.__self__, value.__func__]
-    if isinstance(value, functools.partial):
+    if type(value) is functools.partial:
         return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, dict | list | tuple):
-        return list(itertools.islice(value.values() if isinstance(value, dict) else value, MAX_ITEMS))
-    if type(value).__module__.startswith(_LIBRARIES):
+    if is_a(value, dict, list, tuple):
+        return passive.items(value, MAX_ITEMS)
+    if passive.module_name(value).startswith(_LIBRARIES):
         return []
-    return [*itertools.islice(vars(value).values(), MAX_ITEMS), vars(type(value)).get("__call__")]
+    return [*passive.attributes(value, MAX_ITEMS), passive.class_attribute(value, "__call__")]
 
 
 def _names_in(code: CodeType) -> list[str]:

@@ -3,166 +3,177 @@
 import functools
 import os
 from collections.abc import Callable, Iterator
-from threading import get_ident
+from types import FunctionType, MethodType
 from typing import Any
 
 from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint
 
-from scaleguard.measure.meter import Meter
-from scaleguard.measure.patches import Function, timed_as
-from scaleguard.measure.recorder import Recorder
-from scaleguard.measure.tape import LEAD_IN, Entry
-from scaleguard.records.phases import CHECKPOINT, DATA, OTHER, VALIDATION
-from scaleguard.records.steps import Flag
-
-from .models import ModelCalls
+from scaleguard.measure.loop import Function, Loop
+from scaleguard.measure.passive import attribute, class_name
+from scaleguard.records.phases import BEFORE_FORWARD, CHECKPOINT, DATA, OTHER, VALIDATION
 
 MAX_HANDLERS = 1024
 
 
 class _TimedHandlers(list[Any]):
-    """An event's handlers. The engine's own loop runs them; this notes where each one begins."""
+    """An event's handlers. The engine's own loop runs them, and this notes where each one begins."""
 
-    recorder: Recorder
+    loop: Loop
     slots: dict[int, tuple[Any, int | None]]
     firing = False
 
     def __iter__(self) -> Iterator[Any]:
         firing, self.firing = self.firing, False
-        return self._timed() if firing else list.__iter__(self)
+        return map(self._begin, list.__iter__(self)) if firing else list.__iter__(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self[:],)
 
-    def _timed(self) -> Iterator[Any]:
-        recorder, slots = self.recorder, self.slots
-        for handler in list.__iter__(self):
-            known = slots.get(id(handler[0]))
-            if known is None:
-                name = _name_of(handler[0])
-                known = handler[0], None if name is None else recorder.callback_slot(name)
-                if len(slots) < MAX_HANDLERS:
-                    slots[id(handler[0])] = known
-            if known[1] is not None:
-                recorder.enter(known[1])
-            yield handler
+    def _begin(self, handler: Any) -> Any:
+        known = self.slots.get(id(handler[0]))
+        if known is None:
+            name = _name_of(handler[0])
+            known = handler[0], None if name is None else self.loop.callback(name)
+            if len(self.slots) < MAX_HANDLERS:
+                self.slots[id(handler[0])] = known
+        if known[1] is not None:
+            self.loop.enter(known[1])
+        return handler
 
 
-def watch_engine(engine: Engine, meter: Meter, finish: Callable[..., Any]) -> None:
-    recorder, patches, models = meter.recorder, meter.patches, ModelCalls(meter)
-    slots: dict[int, tuple[Any, int | None]] = {}
-    by_event = engine._event_handlers
-    fetch_began, fetch_ended, ran_dry = (
-        Events.GET_BATCH_STARTED,
-        Events.GET_BATCH_COMPLETED,
-        Events.DATALOADER_STOP_ITERATION,
-    )
-    step_began, step_ended, raised = (
-        Events.ITERATION_STARTED,
-        Events.ITERATION_COMPLETED,
-        Events.EXCEPTION_RAISED,
-    )
+class EngineEvents:
+    def __init__(self, engine: Engine, finish: Callable[..., Any]) -> None:
+        self._engine, self._finish = engine, finish
+        self._iteration = 0  # of the latest step that has begun
 
-    def timed_fire(original: Function) -> Function:
-        def fire(owner: Engine, event: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if owner is not engine or event is raised:
-                recorder.beats += recorder.thread == get_ident()
-                return original(owner, event, *args, **kwargs)
-            following: Entry
+    def steps_done(self) -> int:
+        return self._iteration
+
+    def watch(self, loop: Loop) -> None:
+        self._loop = loop
+        loop.on_stop(self._restore_lists)
+        for name, make in (("_fire_event", self._timed_fire), ("_handle_exception", self._ending_on_error)):
+            if not hasattr(Engine, name) or not loop.wrap(Engine, name, make):
+                raise AttributeError(f"this version of Ignite has no Engine.{name}")
+        loop.wrap(Engine, "run", self._other_engines, "validation")
+        loop.time_calls(self._engine, "_setup_engine", DATA, "data")
+        loop.time_calls(Checkpoint, "__call__", CHECKPOINT, "checkpoint")
+        loop.epoch_begins()
+
+    def step_begins(self) -> None:
+        state = self._engine.state
+        self._loop.step_begins(state.batch)
+        self._iteration = state.iteration
+
+    def _timed_fire(self, original: Function) -> Function:
+        engine, loop, by_event = self._engine, self._loop, self._engine._event_handlers
+        slots: dict[int, tuple[Any, int | None]] = {}
+        # Looking a member of an enum up is slow, and these come on every step.
+        step_began, step_ended, raised = (
+            Events.ITERATION_STARTED,
+            Events.ITERATION_COMPLETED,
+            Events.EXCEPTION_RAISED,
+        )
+        fetch_began, fetch_ended = Events.GET_BATCH_STARTED, Events.GET_BATCH_COMPLETED
+
+        def fire(owner: Engine, /, *args: Any, **kwargs: Any) -> Any:
+            event = args[0] if args else kwargs.get("event_name")
+            if not loop.is_measured() or owner is not engine or event is raised:
+                if owner is engine and not loop.is_nested():
+                    self._end_on(event)  # A fault of ours may have stopped the measuring.
+                return original(owner, *args, **kwargs)
             if event is step_began:
-                meter.batch_begins(engine.state.batch)
-                recorder.flags |= Flag.NO_FORWARD
-                following = LEAD_IN
+                self.step_begins()
+                following: Any = BEFORE_FORWARD
             elif event is step_ended:
-                if models.searching:
-                    models.step_done()
+                loop.step_ends()
                 following = OTHER
-            elif event is fetch_began or event is ran_dry:
-                recorder.fetch_begins(DATA)
+            elif event is fetch_began:
+                loop.fetch_begins()
                 following = DATA
             elif event is fetch_ended:
-                following = DATA  # for the moment until the step begins
+                following = DATA  # This lasts only the moment until the step begins.
             else:
-                following = rarer_event(event, recorder.current)
-            handlers = by_event.get(event)
-            if handlers and recorder.thread == get_ident():
+                following = self._rarer_event(event)
+            if (handlers := by_event.get(event)) and loop.is_measured():
                 if type(handlers) is not _TimedHandlers:
                     handlers = by_event[event] = _TimedHandlers(handlers)
-                    handlers.recorder, handlers.slots = recorder, slots
+                    handlers.loop, handlers.slots = loop, slots
                 handlers.firing = True
             try:
-                # Unpacking nothing makes a call several times as slow.
-                return original(owner, event, *args, **kwargs) if args or kwargs else original(owner, event)
+                return original(owner, *args, **kwargs)
             finally:
-                if recorder.current != following:
-                    recorder.enter(following)
+                loop.enter(following)
 
         return fire
 
-    def rarer_event(event: Any, current: Entry) -> Entry:
-        """Returns the phase that follows the event's handlers."""
-        skips_completed = event is Events.TERMINATE and engine.should_terminate == "skip_completed"
-        if event is Events.COMPLETED or event is Events.INTERRUPT or skips_completed:
-            finish(failed=False)
-        elif event is Events.EPOCH_STARTED:
-            recorder.epoch_begins()
+    def _rarer_event(self, event: Any) -> Any:
+        """Returns the slot that follows the event's handlers."""
+        if event is Events.DATALOADER_STOP_ITERATION:
+            self._loop.fetch_begins()
+            return DATA
+        if event is Events.EPOCH_STARTED:
+            self._loop.epoch_begins()
         elif event is Events.EPOCH_COMPLETED:
-            recorder.out_of_batches = True
-        else:
-            return current  # the user's own, fired from the step or a handler
+            self._loop.epoch_ends()
+        elif not self._end_on(event):
+            return self._loop.current  # The event is the user's own, fired from the step or a handler.
         return OTHER
 
-    def ending_on_error(original: Function) -> Function:
+    def _end_on(self, event: Any) -> bool:
+        skips_completed = event is Events.TERMINATE and self._engine.should_terminate == "skip_completed"
+        if ends := event is Events.COMPLETED or event is Events.INTERRUPT or skips_completed:
+            self._finish(failed=False)
+        return ends
+
+    def _ending_on_error(self, original: Function) -> Function:
         # A handler of EXCEPTION_RAISED, even a removed one, would swallow the user's exception.
-        def handle(owner: Engine, *args: Any) -> Any:
+        def handle(owner: Engine, /, *args: Any, **kwargs: Any) -> Any:
             goes_on = False
             try:
-                result = original(owner, *args)
-                goes_on = owner._dataloader_iter is not None  # the user's handler took it, inside an epoch
+                result = original(owner, *args, **kwargs)
+                goes_on = owner._dataloader_iter is not None  # The user's handler took it, inside an epoch.
                 return result
             finally:
-                if owner is engine and not goes_on:
-                    finish(failed=True)
+                if owner is self._engine and not goes_on and not self._loop.is_nested():
+                    self._finish(failed=True)
 
         return handle
 
-    def other_engines(original: Function) -> Function:
-        validating = timed_as(recorder, VALIDATION)(original)
+    def _other_engines(self, original: Function) -> Function:
+        loop = self._loop
+        validating = loop.during(VALIDATION)
 
-        def run(owner: Engine, *args: Any, **kwargs: Any) -> Any:
-            return (validating if recorder.in_callback() else original)(owner, *args, **kwargs)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            # An engine that the step function runs is part of the step.
+            if not loop.is_measured() or not loop.in_callback():
+                return original(*args, **kwargs)
+            with validating, loop.nested_trainer():
+                return original(*args, **kwargs)
 
         return run
 
-    def restore_lists() -> None:
-        by_event.update(
-            {event: handlers[:] for event, handlers in by_event.items() if type(handlers) is _TimedHandlers}
-        )
-
-    patches.on_undo(restore_lists)
-    for name, make in (("_fire_event", timed_fire), ("_handle_exception", ending_on_error)):
-        if not patches.wrap(Engine, name, make):
-            raise AttributeError(f"this version of Ignite has no Engine.{name}")
-    patches.wrap(Engine, "run", other_engines)
-    patches.wrap(Engine, "_setup_engine", timed_as(recorder, DATA))
-    patches.wrap(Checkpoint, "__call__", timed_as(recorder, CHECKPOINT))
-    recorder.epoch_begins()
+    def _restore_lists(self) -> None:
+        by_event = self._engine._event_handlers
+        by_event.update({event: some[:] for event, some in by_event.items() if type(some) is _TimedHandlers})
 
 
 def _name_of(handler: Any) -> str | None:
-    """None for our own."""
-    try:
-        while isinstance(handler, functools.partial) or hasattr(handler, "_parent"):
-            handler = handler.func if isinstance(handler, functools.partial) else handler.__wrapped__
-        if (getattr(handler, "__module__", None) or "").startswith("scaleguard."):
-            return None
-        if hasattr(handler, "__self__"):
-            return f"{type(handler.__self__).__name__}.{handler.__name__}"
-        name = getattr(handler, "__name__", None) or type(handler).__name__
-        if name == "<lambda>":
-            code = handler.__code__
-            return f"the lambda at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
-        return str(name)
-    except Exception:
-        return type(handler).__name__
+    """The name to report a handler by, or None for our own."""
+    while type(handler) is functools.partial or (
+        type(handler) is FunctionType and "_parent" in vars(handler)
+    ):
+        inner = handler.func if type(handler) is functools.partial else vars(handler).get("__wrapped__")
+        if inner is None:
+            break
+        handler = inner
+    if type(handler) is MethodType and type(function := handler.__func__) is FunctionType:
+        ours = (function.__module__ or "").startswith("scaleguard.")
+        return None if ours else f"{class_name(handler.__self__)}.{function.__name__}"
+    if type(handler) is not FunctionType:
+        return name if type(name := attribute(handler, "__name__")) is str else class_name(handler)
+    if handler.__name__ == "<lambda>":
+        code = handler.__code__
+        return f"the lambda at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+    return handler.__name__

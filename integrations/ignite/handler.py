@@ -1,7 +1,8 @@
 """The handler that users attach."""
 
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from ignite.engine import Engine, Events
@@ -9,6 +10,9 @@ from ignite.engine import Engine, Events
 from scaleguard.errors import ScaleGuardError
 
 from ..guard import Guard
+
+if TYPE_CHECKING:
+    from scaleguard.measure.loop import Loop, Setting
 
 
 class ScaleGuardHandler(Guard):
@@ -20,6 +24,7 @@ class ScaleGuardHandler(Guard):
     """
 
     _engine_id: int | None = None  # of the engine being measured
+    _left_out: frozenset[int] = frozenset()  # the ids of engines whose current run is not measured
 
     def attach(
         self,
@@ -43,9 +48,11 @@ class ScaleGuardHandler(Guard):
             raise ScaleGuardError(f"optimizer={optimizer!r}: must have a step method, or be a list of such")
         if self.is_attached(engine):
             self.detach(engine)
+        self._run_starts(engine)
+        engine.add_event_handler(Events.STARTED, self._run_starts)
         # Resuming after interrupt() fires no STARTED, and may fire no EPOCH_STARTED.
         engine.add_event_handler(Events.EPOCH_STARTED, self._begin, models, optimizers)
-        engine.add_event_handler(Events.ITERATION_STARTED, self._begin_midway, models, optimizers)
+        self._add_midway(engine, models, optimizers)
         return self
 
     def detach(self, engine: Engine) -> None:
@@ -53,39 +60,56 @@ class ScaleGuardHandler(Guard):
         if self._engine_id == id(engine):
             self._finish(failed=False)
         if self.is_attached(engine):
+            engine.remove_event_handler(self._run_starts, Events.STARTED)
             engine.remove_event_handler(self._begin, Events.EPOCH_STARTED)
             engine.remove_event_handler(self._begin_midway, Events.ITERATION_STARTED)
 
     def is_attached(self, engine: Engine) -> bool:
         return engine.has_event_handler(self._begin, Events.EPOCH_STARTED)
 
-    def _begin(self, engine: Engine, models: list[Any], optimizers: list[Any]) -> None:
-        if self._session is not None or self._stays_off():
+    def _begin(self, engine: Engine, models: list[Any], optimizers: list[Any], midway: bool = False) -> None:
+        # A run that could not be measured from its start is not measured in part.
+        if self._session is not None or id(engine) in self._left_out:
+            self._left_out |= {id(engine)} if id(engine) != self._engine_id else set()
             return
-        from .discovery import describe, log_dir
-        from .events import watch_engine
+        events = None
 
-        def install(meter: Any) -> None:
-            watch_engine(engine, meter, self._finish)
-            # It has nothing to do during a run, and would cost every step a handler's call.
-            trigger = Events.ITERATION_STARTED
-            engine.remove_event_handler(self._begin_midway, trigger)
-            meter.patches.on_undo(
-                lambda: engine.add_event_handler(trigger, self._begin_midway, models, optimizers)
-            )
+        def describe() -> "Setting":
+            from . import discovery
+            from .events import EngineEvents
 
-        self._engine_id = id(engine)
-        self._start(
-            lambda: describe(engine, models, optimizers),
-            install,
-            lambda: log_dir(engine),
-        )
+            nonlocal events
+            events = EngineEvents(engine, self._finish)
+            return discovery.describe(engine, models, optimizers, events.steps_done)
+
+        def watch(loop: "Loop") -> None:
+            assert events is not None
+            self._engine_id = id(engine)
+            events.watch(loop)
+            # This handler has nothing to do during a run, and would cost every step a call.
+            engine.remove_event_handler(self._begin_midway, Events.ITERATION_STARTED)
+            loop.on_stop(lambda: self._add_midway(engine, models, optimizers))
+
+        def log_dir() -> Path | None:
+            from . import discovery
+
+            return discovery.log_dir(engine)
+
+        self._start(describe, watch, log_dir)
+        if self._loop is None or events is None:
+            self._left_out |= {id(engine)}
+        elif midway:
+            events.step_begins()
 
     def _begin_midway(self, engine: Engine, models: list[Any], optimizers: list[Any]) -> None:
-        if self._session is None:
-            self._begin(engine, models, optimizers)
-            if self._session is not None:
-                self._session.meter.batch_begins(engine.state.batch)
+        self._begin(engine, models, optimizers, midway=True)
+
+    def _add_midway(self, engine: Engine, models: list[Any], optimizers: list[Any]) -> None:
+        if not engine.has_event_handler(self._begin_midway, Events.ITERATION_STARTED):
+            engine.add_event_handler(Events.ITERATION_STARTED, self._begin_midway, models, optimizers)
+
+    def _run_starts(self, engine: Engine) -> None:
+        self._left_out -= {id(engine)}
 
 
 def _several(value: Any) -> list[Any]:

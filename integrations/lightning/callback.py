@@ -10,6 +10,8 @@ from .bases import callback_bases, require_package_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback
+
+    from scaleguard.measure.loop import Loop, Setting
 else:
     _Callback = type("_Callback", callback_bases(), {})
 
@@ -23,41 +25,51 @@ class ScaleGuardCallback(Guard, _Callback):
     """
 
     _automatic = False
+    _trainer_id = 0  # of the trainer being measured
 
     def _constructed(self) -> None:
         # The other Lightning package may have been imported since this class was made.
         if new := tuple(base for base in callback_bases() if not issubclass(_Callback, base)):
             _Callback.__bases__ += new
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         by_hand = (
             isinstance(other, ScaleGuardCallback) and not other._automatic for other in trainer.callbacks
         )
         if self._automatic and any(by_hand):
             return
 
-        def setting() -> Any:
-            from .loops import describe
+        def describe() -> "Setting":
+            from . import loops
 
             require_package_of(trainer)
-            return describe(trainer)
+            return loops.describe(trainer)
 
-        def install(meter: Any) -> None:
-            from .loops import watch_trainer
+        def watch(loop: "Loop") -> None:
+            from . import loops
 
-            watch_trainer(trainer, meter, self._finish)
+            self._trainer_id = id(trainer)
+            loops.watch_trainer(trainer, loop, self._finish)
 
-        self._start(setting, install, lambda: _log_dir(trainer))
+        self._start(describe, watch, lambda: _log_dir(trainer))
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._session is not None:
-            self._session.meter.batch_begins(batch)
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if (loop := self._loop) and loop.is_measured():
+            loop.step_begins(batch)
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._finish(failed=False)
+    def on_train_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if self._measures(trainer):
+            self._finish(failed=False)
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._finish(failed=True)
+    def on_exception(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if self._measures(trainer):
+            self._finish(failed=True)
+
+    def _measures(self, trainer: Any) -> bool:
+        """The same callback may also be given to a trainer in another thread, or to one inside this one."""
+        return self._loop is not None and id(trainer) == self._trainer_id and not self._loop.is_nested()
 
 
 def automatic_callbacks(present: list[object]) -> list[ScaleGuardCallback]:

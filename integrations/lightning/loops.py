@@ -1,126 +1,134 @@
 """Watches the parts of Lightning's fit loop that no callback hook or profiler span covers."""
 
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any
 
-from torch.compiler import is_dynamo_compiling
-
-from scaleguard.measure.meter import Meter, Setting
-from scaleguard.measure.patches import Function, Wrap, timed_as
+from scaleguard.measure.loop import Function, Loop, Setting, Wrap
+from scaleguard.measure.passive import attribute, class_name, is_a, items
 from scaleguard.records.phases import BACKWARD, CHECKPOINT, DATA, TO_DEVICE, VALIDATION
 
 from .spans import timed_profile
 
 
 def describe(trainer: Any) -> Setting:
-    loader = trainer.train_dataloader
-    while isinstance(loader, list | tuple | dict) and loader:  # several loaders: the first stands for all
-        inner = next(iter(loader.values() if isinstance(loader, dict) else loader))
-        if not hasattr(inner, "dataset"):
-            break
-        loader = inner
+    epoch_loop = trainer.fit_loop.epoch_loop
     return Setting(
         trainer="lightning",
         models=[trainer.strategy.model],
-        loader=getattr(loader, "flattened", [loader])[0],
+        loader=_first_loader(trainer.train_dataloader),
         iterator=lambda: trainer.fit_loop._combined_loader._iterator.iterators[0],
         optimizers=trainer.optimizers,
         device=trainer.strategy.root_device,
         world_size=trainer.num_nodes * trainer.num_devices,
         step_budget=trainer.max_steps if trainer.max_steps > 0 else None,
+        # Lightning's loggers use this count. It equals `global_step` unless there are several optimizers.
+        trainer_step=lambda: getattr(epoch_loop, "_batches_that_stepped", None) or trainer.global_step,
     )
 
 
-def watch_trainer(trainer: Any, meter: Meter, finish: Callable[..., Any]) -> None:
-    recorder, patches = meter.recorder, meter.patches
+def watch_trainer(trainer: Any, loop: Loop, finish: Callable[..., Callable[[], None]]) -> None:
     fit_loop = trainer.fit_loop
     epoch_loop = fit_loop.epoch_loop
+    validation_loop = getattr(epoch_loop, "val_loop", None)
+    validating, transferring = loop.during(VALIDATION), loop.during(TO_DEVICE)
 
-    def wrap(owner: Any, name: str, make: Wrap, *phases: str) -> None:
-        if not patches.wrap(owner if isinstance(owner, type) else type(owner), name, make):
-            why = (
-                f"this version of Lightning has no {getattr(owner, '__name__', type(owner).__name__)}.{name}"
-            )
-            meter.warn(f"measures less than it could: {why}", None)
-            for phase in phases:
-                meter.cannot_measure(phase, why)
+    def fit_event(action: Callable[[], None] = lambda: None) -> Wrap:
+        """Wraps a method of the fit loop. Under spawn and fork, `on_exception` runs only in the parent."""
 
-    # A callback may train something else, with another Trainer of the same classes.
-    loops = {id(loop) for loop in (fit_loop, epoch_loop, getattr(epoch_loop, "val_loop", None))}
-
-    def before(action: Callable[[], None]) -> Wrap:
         def make(original: Function) -> Function:
-            def call(loop: Any, *args: Any, **kwargs: Any) -> Any:
-                if id(loop) in loops and recorder.thread == get_ident():
-                    action()
-                return original(loop, *args, **kwargs)
+            def call(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+                if owner is not fit_loop or loop.is_nested():
+                    return original(owner, *args, **kwargs)
+                try:
+                    if loop.is_measured():
+                        action()
+                    return original(owner, *args, **kwargs)
+                except StopIteration:
+                    raise
+                except BaseException:
+                    finish(failed=True)
+                    raise
 
             return call
 
         return make
 
-    def ending_on_error(original: Function) -> Function:
-        # Under spawn and fork, on_exception runs only in the parent.
-        def call(loop: Any, *args: Any, **kwargs: Any) -> Any:
-            try:
-                return original(loop, *args, **kwargs)
-            except StopIteration:
-                raise
-            except BaseException:
-                if loop is fit_loop:
-                    finish(failed=True)
-                raise
-
-        return call
-
     def ending(original: Function) -> Function:
         # What other callbacks do at on_train_end is no part of the last step, wherever ours stands.
-        def on_run_end(loop: Any, *args: Any, **kwargs: Any) -> Any:
-            session = finish(failed=False, summary=False) if loop is fit_loop else None
-            result = original(loop, *args, **kwargs)
-            if session is not None:
-                session.print_summary()  # once the progress bar has closed
+        def on_run_end(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if owner is not fit_loop or loop.is_nested():
+                return original(owner, *args, **kwargs)
+            print_summary = finish(failed=False, summary=False)
+            result = original(owner, *args, **kwargs)
+            print_summary()  # The progress bar has closed by now.
             return result
 
         return on_run_end
 
-    def transferring(original: Function) -> Function:
-        timed = timed_as(recorder, TO_DEVICE)(original)
+    def nested(original: Function) -> Function:
+        # The measured fit began before this wrapper, so any call of it is a fit inside that one.
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with loop.nested_trainer():
+                return original(*args, **kwargs)
 
-        def batch_to_device(strategy: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-            if not is_dynamo_compiling() and recorder.between_batches and recorder.thread == get_ident():
-                meter.batch_fetched(batch)
-            return timed(strategy, batch, *args, **kwargs)
+        return run
+
+    def next_batch(original: Function) -> Function:
+        def advance(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if owner is epoch_loop and loop.is_measured():
+                loop.fetch_begins(loading=False)
+            return original(owner, *args, **kwargs)
+
+        return advance
+
+    def transfer(original: Function) -> Function:
+        def batch_to_device(strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not loop.is_measured():
+                return original(strategy, *args, **kwargs)
+            loop.batch_fetched(args[0] if args else kwargs.get("batch"))
+            with transferring:
+                return original(strategy, *args, **kwargs)
 
         return batch_to_device
 
-    def batches_ran_out() -> None:
-        recorder.out_of_batches = True
+    def validation(original: Function) -> Function:
+        def run(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not loop.is_measured():
+                return original(owner, *args, **kwargs)
+            if owner is validation_loop and trainer.is_last_batch:
+                loop.epoch_ends()
+            with validating:
+                return original(owner, *args, **kwargs)
 
-    def validation_begins() -> None:
-        recorder.out_of_batches |= bool(trainer.is_last_batch)
+        return run
 
-    def both(outer: Wrap, inner: Wrap) -> Wrap:
-        return lambda original: outer(inner(original))
-
-    wrap(trainer.profiler, "profile", timed_profile(trainer, recorder), "forward", "callbacks")
-    wrap(trainer.strategy, "batch_to_device", transferring, "to_device")
-    wrap(trainer.strategy, "backward", timed_as(recorder, BACKWARD))
-    wrap(fit_loop, "on_advance_start", both(ending_on_error, before(recorder.epoch_begins)))
-    wrap(trainer, "save_checkpoint", timed_as(recorder, CHECKPOINT), "checkpoint")
-    wrap(fit_loop, "advance", ending_on_error)
-    wrap(fit_loop, "on_advance_end", both(ending_on_error, before(batches_ran_out)))
-    wrap(fit_loop, "on_run_end", ending)
-    wrap(fit_loop, "setup_data", timed_as(recorder, DATA))
-    wrap(epoch_loop, "advance", before(recorder.fetch_begins))
-    validating = both(before(validation_begins), timed_as(recorder, VALIDATION))
-    wrap(getattr(epoch_loop, "val_loop", None), "run", validating, "validation")
-    # The base class, since `dataloader_iter` steps fetch past their own fetcher's __next__.
+    loop.wrap(trainer.profiler, "profile", timed_profile(trainer, loop), "forward", "callbacks")
+    loop.wrap(trainer.strategy, "batch_to_device", transfer, "to_device")
+    loop.time_calls(trainer.strategy, "backward", BACKWARD)
+    loop.time_calls(trainer, "save_checkpoint", CHECKPOINT, "checkpoint")
+    loop.wrap(trainer, "fit", nested)
+    loop.wrap(fit_loop, "run", nested)
+    loop.wrap(fit_loop, "on_advance_start", fit_event(loop.epoch_begins))
+    loop.wrap(fit_loop, "advance", fit_event())
+    loop.wrap(fit_loop, "on_advance_end", fit_event(loop.epoch_ends))
+    loop.wrap(fit_loop, "on_run_end", ending)
+    loop.time_calls(fit_loop, "setup_data", DATA)
+    loop.wrap(epoch_loop, "advance", next_batch)
+    loop.wrap(validation_loop, "run", validation, "validation")
+    # A `dataloader_iter` step fetches past its own fetcher's __next__, but not past the base class's.
     fetchers = type(getattr(fit_loop, "_data_fetcher", None)).__mro__
     fetcher = next((kind for kind in fetchers if kind.__name__ == "_DataFetcher"), fetchers[0])
     for name in ("__iter__", "__next__"):
-        wrap(fetcher, name, timed_as(recorder, DATA), "data")
+        loop.time_calls(fetcher, name, DATA, "data")
     for logger in trainer.loggers:
         for name in ("log_metrics", "save"):
-            wrap(logger, name, timed_as(recorder, recorder.callback_slot(f"{type(logger).__name__}.{name}")))
+            loop.time_calls(logger, name, loop.callback(f"{class_name(logger)}.{name}"))
+
+
+def _first_loader(loaders: Any) -> Any:
+    """Of several loaders, the first stands for all."""
+    while is_a(loaders, list, tuple, dict) and (first := items(loaders, 1)):
+        if attribute(first[0], "dataset") is None:
+            break
+        loaders = first[0]
+    return loaders.flattened[0] if class_name(loaders) == "CombinedLoader" else loaders

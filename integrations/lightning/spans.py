@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from threading import RLock, get_ident
+from threading import RLock
+from types import FunctionType
 from typing import Any
 
-from torch.compiler import is_dynamo_compiling
-
-from scaleguard.measure.patches import Function, Wrap
-from scaleguard.measure.recorder import Recorder
-from scaleguard.measure.tape import Entry
+from scaleguard.measure.loop import Function, Loop, Wrap
+from scaleguard.measure.passive import attribute, class_attribute, class_name
 from scaleguard.records.phases import DATA, FORWARD, OPTIMIZER, TO_DEVICE, VALIDATION
 
 # By the name of the strategy's or the module's hook.
@@ -28,41 +26,25 @@ PHASE_OF_HOOK = {
 MAX_SPANS = 2048
 
 
-class _Span:
-    __slots__ = ("_previous", "_recorder", "_slot")
-
-    def __init__(self, recorder: Recorder, slot: int) -> None:
-        self._recorder, self._slot = recorder, slot
-        self._previous: list[Entry] = []
-
-    def __enter__(self) -> None:
-        self._previous.append(self._recorder.enter(self._slot, True))
-
-    def __exit__(self, *_: object) -> None:
-        self._recorder.enter(self._previous.pop())
-
-
-def timed_profile(trainer: Any, recorder: Recorder) -> Wrap:
+def timed_profile(trainer: Any, loop: Loop) -> Wrap:
     """Wraps `Profiler.profile`."""
     profiler = trainer.profiler
-    idle = type(profiler).__name__ == "PassThroughProfiler"
+    idle = class_name(profiler) == "PassThroughProfiler"
     spans: dict[str, AbstractContextManager[Any]] = {}
-    nothing = RLock()  # a context that does nothing on one thread and, unlike nullcontext, runs no Python
+    nothing = RLock()  # This context does nothing on one thread and, unlike nullcontext, runs no Python.
 
     def make(original: Function) -> Function:
-        def profile(owner: Any, action_name: str) -> Any:
-            if is_dynamo_compiling() or owner is not profiler or recorder.thread != get_ident():
-                return original(owner, action_name)
-            span = spans.get(action_name)
+        def profile(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            action = args[0] if args else kwargs.get("action_name")
+            if not loop.is_measured() or owner is not profiler or type(action) is not str:
+                return original(owner, *args, **kwargs)
+            span = spans.get(action)
             if span is None:
-                try:
-                    slot = _slot_for(action_name, trainer, recorder)
-                except Exception:  # a span of the user's that only looks like Lightning's
-                    slot = None
-                span = nothing if slot is None else _Span(recorder, slot)
+                slot = _slot_for(action, trainer, loop)
+                span = nothing if slot is None else loop.during(slot)
                 if len(spans) < MAX_SPANS:
-                    spans[action_name] = span
-            return span if idle else _both(original(owner, action_name), span)
+                    spans[action] = span
+            return span if idle else _both(original(owner, *args, **kwargs), span)
 
         return profile
 
@@ -75,20 +57,32 @@ def _both(theirs: AbstractContextManager[Any], ours: AbstractContextManager[Any]
         yield value
 
 
-def _slot_for(action: str, trainer: Any, recorder: Recorder) -> int | None:
+def _slot_for(action: str, trainer: Any, loop: Loop) -> int | None:
     """Actions look like "[Callback]EarlyStopping{'monitor': 'loss'}.on_train_epoch_end"."""
     subject, _, hook = action.rpartition(".")
     kind, _, key = subject.partition("]")
     if kind == "[Callback":
-        owner = next(callback for callback in trainer.callbacks if callback.state_key == key)
+        # The key begins with the class's name, unless the callback has a `state_key` of its own making.
+        name = key.partition("{")[0].rpartition(".")[2]
+        owners = [callback for callback in trainer.callbacks if class_name(callback) == name]
+        owners = owners or [callback for callback in trainer.callbacks if _has_own(callback, "state_key")]
     elif hook in PHASE_OF_HOOK and kind.startswith("["):
         return PHASE_OF_HOOK[hook]
     elif kind in ("[LightningModule", "[LightningDataModule") and hook.startswith("on_"):
-        owner = trainer.lightning_module if kind == "[LightningModule" else trainer.datamodule
+        owners = [trainer.lightning_module if kind == "[LightningModule" else trainer.datamodule]
     else:
         return None
-    # Most hooks are the base class's empty ones, and not worth two marks.
-    home = getattr(getattr(owner, hook), "__module__", None) or ""
-    if home.endswith((".callbacks.callback", ".core.hooks")) or home.startswith("scaleguard."):
-        return None
-    return recorder.callback_slot(f"{type(owner).__name__}.{hook}")
+    # Most hooks are the base class's empty ones, and are not worth timing.
+    names = dict.fromkeys(class_name(owner) for owner in owners if _has_own(owner, hook))
+    return loop.callback(f"{' or '.join(names)}.{hook}") if names else None
+
+
+def _has_own(owner: Any, name: str) -> bool:
+    """Whether the method or property `name` is neither Lightning's default nor ours."""
+    found = attribute(owner, name)
+    found = class_attribute(owner, name) if found is None else found
+    function = found.fget if type(found) is property else found
+    home = (function.__module__ or "") if type(function) is FunctionType else ""
+    return found is not None and not (
+        home.endswith((".callbacks.callback", ".core.hooks")) or home.startswith("scaleguard.")
+    )

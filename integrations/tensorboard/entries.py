@@ -2,8 +2,6 @@
 
 from msgspec import Struct
 
-from scaleguard.records.report import FORMAT
-
 # Where the run's records are, so that the tab can follow them.
 ORIGIN_TAG = "scaleguard.origin"
 # The view, as compressed JSON, for when the logs are served without the run folder.
@@ -11,7 +9,7 @@ VIEW_TAG = "scaleguard.view"
 
 
 class Origin(Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
+    format: int = 1
     name: str
     started: str  # tells the run from another that has taken its place
     folders: list[str]  # the run folder, relative to the event file and absolute

@@ -1,31 +1,37 @@
 """An event file. torch's SummaryWriter is of no use here: ClearML would log all of it a second time."""
 
-import functools
+import io
+import itertools
 import os
 import re
 import socket
 import time
 from collections.abc import Iterable, Mapping
+from typing import IO
 
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
+from tensorboard.compat.tensorflow_stub.io import gfile
 from tensorboard.plugins.custom_scalar import layout_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 LAYOUT_TAG = "custom_scalars__config__"
-CASTAGNOLI = 0x82F63B78
 
 
 class EventFile:
-    """TensorBoard's own writers would cost rank 0 a thread and 13 MB of imports, or all of TensorFlow."""
+    """Events wait in memory until `flush`.
+
+    An object store cannot append, so there each flush makes a small file of its own. TensorBoard reads the
+    files of a folder in the order of their names.
+    """
 
     def __init__(self, folder: str) -> None:
-        path = f"{folder}/events.out.tfevents.{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}"
-        if is_remote(folder):
-            from tensorboard.compat.tensorflow_stub.io import gfile
-
-            self._file = gfile.GFile(path, "wb")
-        else:
-            self._file = open(path, "xb")  # noqa: SIM115
-        self._append(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        self._path = (
+            f"{folder}/events.out.tfevents.{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}"
+        )
+        self._file: IO[bytes] | None = None if is_remote(folder) else open(self._path, "xb")  # noqa: SIM115
+        self._parts = itertools.count()
+        self._waiting = io.BytesIO()
+        self._append(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         self._write(
@@ -53,36 +59,27 @@ class EventFile:
         self._write(step, [value])
 
     def flush(self) -> None:
-        self._file.flush()
+        if not (content := self._waiting.getvalue()):
+            return
+        if self._file:
+            self._file.write(content)
+            self._file.flush()
+        else:
+            with gfile.GFile(f"{self._path}.{next(self._parts):06d}", "wb") as part:
+                part.write(content)
+        self._waiting = io.BytesIO()
 
     def close(self) -> None:
-        self._file.close()
+        if self._file:
+            self._file.close()
 
     def _write(self, step: int, values: Iterable[object]) -> None:
-        event = event_pb2.Event(wall_time=time.time(), step=step, summary=summary_pb2.Summary(value=values))
-        self._append(event.SerializeToString())
+        self._append(
+            event_pb2.Event(wall_time=time.time(), step=step, summary=summary_pb2.Summary(value=values))
+        )
 
-    def _append(self, record: bytes) -> None:
-        """In the TFRecord format."""
-        length = len(record).to_bytes(8, "little")
-        self._file.write(length + _checksum(length) + record + _checksum(record))
-
-
-@functools.cache
-def _crc_table() -> list[int]:
-    table = list(range(256))
-    for _ in range(8):
-        table = [crc >> 1 ^ (CASTAGNOLI if crc & 1 else 0) for crc in table]
-    return table
-
-
-def _checksum(data: bytes) -> bytes:
-    """CRC-32C, masked as TFRecord has it."""
-    crc, table = 0xFFFFFFFF, _crc_table()
-    for byte in data:
-        crc = table[crc & 0xFF ^ byte] ^ crc >> 8
-    crc ^= 0xFFFFFFFF
-    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+    def _append(self, event: event_pb2.Event) -> None:
+        RecordWriter(self._waiting).write(event.SerializeToString())
 
 
 def is_remote(folder: str) -> bool:

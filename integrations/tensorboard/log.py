@@ -1,23 +1,18 @@
 """What one run puts in its event file, and when."""
 
 import html
+import itertools
 import os
 import re
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
-from scaleguard.diagnose.report import headline
-from scaleguard.present.pace import Backoff, FindingFeed, ScalarFeed
-from scaleguard.present.terminal import figures_line
-from scaleguard.present.update import Update
-from scaleguard.present.view import run_view
-from scaleguard.records import wording
-from scaleguard.records.phases import PHASES
-from scaleguard.records.report import Finding
-from scaleguard.storage.writer import new_folder
+from scaleguard import Finding, Update
 
+from ..pace import Backoff, FindingFeed, ScalarFeed
 from .entries import ORIGIN_TAG, VIEW_TAG, Origin
 from .events import EventFile, is_remote
 from .tab import PLUGIN_NAME
@@ -36,11 +31,11 @@ class RunLog:
         run_dir, started = first.report.run_dir, first.run.meta.started
         name = Path(run_dir).name if run_dir else re.sub(r"\W", "", started)
         if log_dir is None:
-            folder = str(new_folder(Path(run_dir or ""), FOLDER_IN_RUN))
+            folder = _new_folder(Path(run_dir or "") / FOLDER_IN_RUN)
         elif is_remote(log_dir):
             folder = f"{log_dir.rstrip('/')}/scaleguard-{name}"
         else:
-            folder = str(new_folder(Path(log_dir), f"scaleguard-{name}"))
+            folder = _new_folder(Path(log_dir) / f"scaleguard-{name}")
         self._events = EventFile(folder)
         self._scalars, self._findings = ScalarFeed(Backoff(**SCALARS)), FindingFeed()
         self._views = None if log_dir is None else Backoff(**VIEWS)
@@ -52,29 +47,29 @@ class RunLog:
         self._events.blob(0, PLUGIN_NAME, ORIGIN_TAG, msgspec.json.encode(origin))
 
     def write(self, update: Update, now: float) -> None:
-        events, step = self._events, update.step
+        events, step = self._events, update.trainer_step
         if scalars := self._scalars.take(update, now):
             events.scalars(step, {PREFIX + name: value for name, value in scalars.items()})
-            self._lay_out({name.partition("/")[0] for name in scalars})
+            self._lay_out({name.partition("/")[0] for name in scalars}, update.report.ranks[0].phases_ms)
         for finding in self._findings.take(update):
-            events.markdown(step, f"{PREFIX}findings/{finding.rule}", _finding(finding))
+            events.markdown(step, f"{PREFIX}findings/{finding.rule}", _finding(finding, update))
         if update.final:
             events.markdown(step, f"{PREFIX}verdict", _verdict(update))
         if self._views and self._views.due(now, update.final or bool(update.new_findings)):
-            view = msgspec.json.encode(run_view(update.run, update.report))
+            view = msgspec.json.encode(update.view)
             events.blob(step, PLUGIN_NAME, VIEW_TAG, zlib.compress(view, 3))
         events.flush()
 
     def close(self) -> None:
         self._events.close()
 
-    def _lay_out(self, charts: set[str]) -> None:
+    def _lay_out(self, charts: set[str], phases: Iterable[str]) -> None:
         if charts <= self._charts:
             return
         self._charts |= charts
         categories = {
             "ScaleGuard: the job": ["throughput", "efficiency", "step", "phases_ms", "bandwidth"],
-            "ScaleGuard: phases by rank": [f"{phase}_ms" for phase in PHASES],
+            "ScaleGuard: phases by rank": [f"{phase}_ms" for phase in phases],
         }
         self._events.layout(
             {
@@ -84,21 +79,31 @@ class RunLog:
         )
 
 
-def _finding(finding: Finding) -> str:
+def _new_folder(wanted: Path) -> str:
+    """Two runs in one folder would be drawn as one line."""
+    names = itertools.chain([wanted], (wanted.with_name(f"{wanted.name}-{n}") for n in itertools.count(2)))
+    folder = next(path for path in names if not path.exists())
+    folder.mkdir(parents=True)
+    return str(folder)
+
+
+def _finding(finding: Finding, update: Update) -> str:
+    changes = next((changes for cause, changes in update.report.problems if cause == finding), [])
+    message = " ".join(one.message for one in (finding, *changes))
     return (
-        f"**{finding.severity}: {_literal(headline(finding))}**\n\n"
-        f"{_literal(finding.message)}\n\n**Fix:** {_literal(finding.fix)}"
+        f"**{finding.severity}: {_literal(finding.headline)}**\n\n"
+        f"{_literal(message)}\n\n**Fix:** {_literal(finding.fix)}"
     )
 
 
 def _verdict(update: Update) -> str:
-    report = update.report
-    lines = [f"**{_literal(report.verdict)}**", _literal(figures_line(report))]
-    lines += [f"- {finding.severity}: {_literal(headline(finding))}" for finding in report.findings]
+    figures = ", ".join(map(" ".join, update.view.headlines))
+    lines = [f"**{_literal(update.report.verdict)}**", _literal(figures)]
+    lines += [f"- {finding.severity}: {_literal(finding.headline)}" for finding, _ in update.report.problems]
     return "\n\n".join(lines)
 
 
 def _literal(text: str) -> str:
     """`text` such that TensorBoard's Markdown shows it as typed. An underscore inside a word is harmless."""
-    text = html.escape(wording.printable(text).replace("\n", " "), quote=False)
+    text = html.escape(text.replace("\n", " "), quote=False)
     return re.sub(r"[\\`*\[\]]|^[#+-]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)

@@ -13,7 +13,7 @@ from werkzeug import Request
 from scaleguard.errors import ScaleGuardError
 from scaleguard.present import page
 
-from .shelf import Shelf
+from .runs import RunList
 from .tab import PLUGIN_NAME
 
 # plotly.js is 5 MB, and changes only when its package is upgraded.
@@ -24,11 +24,11 @@ class Tab(base_plugin.TBPlugin):  # type: ignore[misc]
     plugin_name = PLUGIN_NAME
 
     def __init__(self, context: Any) -> None:
-        self._shelf = Shelf(_roots(context), context.data_provider)
+        self._runs = RunList(_roots(context), context.data_provider)
 
     def is_active(self) -> bool:
         """Only asked when no event file has ScaleGuard's data."""
-        return bool(self._shelf.folders())
+        return bool(self._runs.folders())
 
     def frontend_metadata(self) -> object:
         return base_plugin.FrontendMetadata(
@@ -48,13 +48,13 @@ class Tab(base_plugin.TBPlugin):  # type: ignore[misc]
     def _state(self, request: Request) -> object:
         """The runs, newest first, and the page of the one asked for, or of the newest."""
         asker = plugin_util.context(request.environ), plugin_util.experiment_id(request.environ)
-        runs = self._shelf.runs(asker)
+        runs = self._runs.runs(asker)
         # Only a listed run is ever opened: the name in the request is a key, not a path.
         name = asked if (asked := request.args.get("run")) in runs else next(iter(runs), None)
         state: dict[str, object] = {"runs": list(runs), "run": name}
         if name is not None:
             try:
-                state["html"] = page.body(self._shelf.view(runs[name], asker))
+                state["html"] = page.body(self._runs.view(runs[name], asker))
             except ScaleGuardError as error:
                 state["error"] = str(error)
         return http_util.Respond(request, state, "application/json")

@@ -5,9 +5,8 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from scaleguard.errors import ScaleGuardError
+from scaleguard import ScaleGuardError, Sink, Update
 from scaleguard.paths import as_url, local_path
-from scaleguard.present.update import Sink, Update
 
 if TYPE_CHECKING:
     from .log import RunLog

@@ -6,9 +6,12 @@ import numpy as np
 
 from ..records.meta import RunMeta
 from ..records.steps import Block, Flag, has
+from .cutting import RoundCutter
+from .recent import RecentSteps
 from .run import Run
-from .sample import RoundSample
-from .timeline import TimelineBuckets
+from .sample import RecentSample, WholeSample
+from .series import Series
+from .timeline import TimelineBuilder
 from .totals import Totals
 
 # Under accumulation, warm-up lasts through the first optimizer step, where the ranks first meet and the
@@ -23,30 +26,49 @@ class Analysis:
         self._updated = warmup_steps == 0
         self._warmup = Totals(world_size)
         self._totals = Totals(world_size)
-        self._sample = RoundSample(world_size)
-        self._buckets = TimelineBuckets(world_size)
+        self._cutter = RoundCutter(world_size)
+        self._whole, self._recent = WholeSample(world_size), RecentSample(world_size)
+        self._recent_steps = RecentSteps(self._recent.capacity, self._recent.threshold)
+        self._timeline = TimelineBuilder(world_size)
+        self._first_trainer_step = self._trainer_step = 0
+
+    @property
+    def warmed_up(self) -> bool:
+        return self._totals.job_steps > 0
 
     def add(self, block: Block) -> None:
+        if not self._steps:
+            self._first_trainer_step = int(block.rows["trainer_step"][0].max())
         self._steps += block.stands_for
+        self._trainer_step = int(block.rows["trainer_step"][-1].max()) or self._trainer_step
         if early := self._warmup_rows(block):
             # A thinned block stands for later steps too, and those were not warm-up.
             warmup = replace(block.part(0, early), stands_for=early)
             self._warmup.add(warmup)
-            self._sample.add(warmup, keep=False)
+            self._cutter.cut(warmup, warming_up=True)
             block = replace(block.part(early, len(block.rows)), stands_for=block.stands_for - early)
         if len(block.rows):
-            for summary in (self._totals, self._sample, self._buckets):
+            for summary in (self._totals, self._recent_steps, self._timeline):
                 summary.add(block)
+            rounds = self._cutter.cut(block)
+            self._whole.add(*rounds)
+            self._recent.add(*rounds)
 
-    def run(self, meta: RunMeta) -> Run:
-        warmup = self._warmup.snapshot()
+    def run(self, meta: RunMeta, series: Series | None = None) -> Run:
+        warmup, rounds = self._warmup.snapshot(), self._whole.rounds(self._cutter)
         return Run(
             meta=meta,
             steps=self._steps,
             warmup=warmup,
-            totals=self._totals.snapshot() if self._totals.job_steps else warmup,
-            rounds=self._sample.rounds(),
-            timeline=self._buckets.timeline(),
+            totals=self._totals.snapshot() if self.warmed_up else warmup,
+            rounds=rounds,
+            timeline=self._timeline.timeline(),
+            first_trainer_step=self._first_trainer_step,
+            trainer_step=self._trainer_step,
+            series=Series() if series is None else series,
+            # While the whole sample has dropped nothing, it is the finer one.
+            recent_rounds=rounds if self._whole.is_complete else self._recent.rounds(),
+            recent_steps=tuple(self._recent_steps.sampled),
         )
 
     def _warmup_rows(self, block: Block) -> int:

@@ -4,12 +4,12 @@ A step is the wrong unit for blame. A slow callback at the end of one step is wa
 under accumulation the wait comes several steps later. Within a round, cause and wait lie together.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
 
-from ..records.phases import DATA, OWN, WAIT
+from ..records.phases import COMM, DATA, OWN, WAIT
 from ..records.steps import Array
 
 
@@ -22,8 +22,8 @@ class Rounds:
     weight: Array  # [round]: how many rounds of the run each one stands for
     wall_ms: Array  # [round], as measured; a replay leaves it alone
     phases: Array  # [round, rank, phase], ms
-    gc: Array
-    gc_phase: Array
+    gc_phases: Array  # [round, rank, phase]: the part of `phases` that went into garbage collection
+    late: Array  # the time over the peers' pace, taken step by step
     first_fetch: Array  # `data` in steps that began an epoch
     input_size: Array
     gradient_comm: Array
@@ -41,6 +41,15 @@ class Rounds:
     @cached_property
     def step_ms(self) -> float:
         return float(self.per_step(self.wall_ms))
+
+    @cached_property
+    def gc(self) -> Array:
+        return self.gc_phases.sum(axis=2)  # type: ignore[no-any-return]
+
+    def since(self, step: int) -> "Rounds":
+        """The rounds from `step` on, which is counted from 0."""
+        first = int(np.searchsorted(self.first_step, step))
+        return Rounds(**{column.name: getattr(self, column.name)[first:] for column in fields(self)})
 
     def of(self, phases: list[int]) -> Array:
         chosen = np.zeros(self.phases.shape[2], self.phases.dtype)
@@ -82,7 +91,13 @@ class Rounds:
         spared = removed.sum(axis=2)
         phases = self.phases - removed
         phases[..., WAIT] += spared - self.gain_ms(spared)[:, None]
-        return replace(self, phases=phases, first_fetch=np.minimum(self.first_fetch, phases[..., DATA]))
+        first_fetch = np.minimum(self.first_fetch, phases[..., DATA])
+        return replace(self, phases=phases, first_fetch=first_fetch, late=np.maximum(self.late - spared, 0))
+
+
+def own_time(phases: Array) -> Array:
+    """The time outside comm and wait, where the last axis of `phases` is the phase."""
+    return np.einsum("...p->...", phases) - phases[..., COMM] - phases[..., WAIT]  # type: ignore[no-any-return]
 
 
 def peers_pace(values: Array) -> Array:

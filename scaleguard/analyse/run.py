@@ -1,8 +1,9 @@
 """An analysed run: everything that a rule or a figure may look at."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import msgspec
 import numpy as np
 
 from ..records.facts import Counters, RankFacts
@@ -10,7 +11,9 @@ from ..records.meta import RunMeta
 from ..records.phases import COMM, WAIT
 from ..records.report import Work
 from ..records.steps import Array, Flag, Purpose
+from .recent import SampledSteps, totals_since, window_start
 from .rounds import Rounds
+from .series import Series, with_readings
 from .timeline import Timeline
 from .totals import Source, Totals
 
@@ -20,18 +23,28 @@ MAX_UNOBSERVED_STEPS = 2
 NEGLIGIBLE_UNSPLIT = 0.02
 # Batches that average this share of the largest are full ones with a short one at the end of each epoch.
 MOSTLY_FULL = 0.6
+# The present is judged by itself once some rank's phase has grown by this share of a step.
+NOTABLE_GROWTH = 0.03
 
 _NO_FACTS, _NO_COUNTERS = RankFacts(), Counters()
 
 
 @dataclass(frozen=True)
 class Run:
+    """The figures of a run so far. Arrays by rank have a place for every rank, recorded or not."""
+
     meta: RunMeta
     steps: int  # all that were recorded
     warmup: Totals
     totals: Totals  # after warm-up; the warm-up itself while there is nothing else
     rounds: Rounds
     timeline: Timeline
+    first_trainer_step: int = 0  # the trainer's own count after the first recorded step
+    trainer_step: int = 0  # the same after the last one
+    series: Series = field(default_factory=Series)
+    recent_rounds: Rounds | None = None
+    recent_steps: tuple[SampledSteps, ...] = ()
+    whole: "Run | None" = None  # Where this is the recent window of a run, that is the run.
 
     @property
     def world_size(self) -> int:
@@ -49,6 +62,35 @@ class Run:
 
     def name(self, label: int) -> str:
         return self.meta.labels.get(label, "unnamed")
+
+    def column(self, name: str) -> Array | None:
+        """By rank, the mean per step of a column beyond the core ones. It is None where the run has none."""
+        return self.totals.per_step(self.totals.columns[name]) if name in self.totals.columns else None
+
+    def totals_since(self, step: int) -> Totals:
+        """An estimate of the totals from `step` on, which reaches back no further than the recent sample."""
+        return totals_since(self.recent_steps, step, self.world_size)
+
+    @cached_property
+    def window(self) -> "Run | None":
+        """The last seconds as a run of their own. It is None where they are no slower in any way."""
+        recent = self.recent_rounds
+        if recent is None or len(recent) < 2 or self.whole:
+            return None
+        first_step = int(recent.first_step[window_start(recent)])
+        rounds = recent.since(first_step)
+        grown_ms = (rounds.per_step(rounds.phases) - self.rounds.per_step(self.rounds.phases)).max()
+        if (
+            grown_ms < NOTABLE_GROWTH * rounds.step_ms
+            or not (totals := self.totals_since(first_step)).job_steps
+        ):
+            return None
+        counters = {
+            rank: with_readings(self.counters(rank), grown)
+            for rank, grown in self.series.since(first_step).items()
+        }
+        meta = msgspec.structs.replace(self.meta, counters=counters or self.meta.counters)
+        return replace(self, meta=meta, totals=totals, rounds=rounds, whole=self)
 
     @cached_property
     def hosts(self) -> dict[str, list[int]]:
@@ -95,6 +137,12 @@ class Run:
             if counters.seconds > 0:
                 share[rank] = min(max(counters.run_queue_s / counters.seconds, 0), 1)
         return share
+
+    @cached_property
+    def starved_share(self) -> Array | None:
+        """By rank, the share of time in which a GPU had caught up with its host. It is None without one."""
+        starved = self.column("starved_phases")
+        return None if starved is None else starved.sum(axis=1) / np.maximum(self.phases_ms.sum(axis=1), 1e-9)
 
     @cached_property
     def work(self) -> Work:
@@ -146,6 +194,8 @@ class Run:
     @cached_property
     def communication_gap(self) -> str | None:
         """Why comm and wait do not cover all communication, or None where they do."""
+        if self.whole:
+            return self.whole.communication_gap
         if self.world_size == 1:
             return None
         if not self.recorded.all():

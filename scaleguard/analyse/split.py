@@ -6,13 +6,13 @@ from ..records.phases import COMM, WAIT
 from ..records.steps import SYNC, Array, Flag, Purpose, Shape, has
 
 
-def split_points(points: Array) -> tuple[Array, Array]:
-    """Return, for each POINT row, whether all its group's members recorded it, and its `wait`.
+def split_calls(calls: Array) -> tuple[Array, Array]:
+    """Return, for each CALL row, whether all its group's members recorded it, and its `wait`.
 
     In a symmetric collective the last rank to arrive waits for nobody, so the shortest duration is the
     transfer. In a rooted one some ranks leave early, so a rank waits until the last one has arrived.
     """
-    key = points["group"].astype(np.uint64) << np.uint64(32) | points["sequence"]
+    key = calls["group"].astype(np.uint64) << np.uint64(32) | calls["sequence"]
     order = np.argsort(key, kind="stable")
     key = key[order]
     starts = np.flatnonzero(np.r_[True, key[1:] != key[:-1]])
@@ -21,54 +21,54 @@ def split_points(points: Array) -> tuple[Array, Array]:
     collective[order] = np.repeat(np.arange(len(starts)), counts)
 
     def over_members(reduce: np.ufunc, field: str) -> Array:
-        return reduce.reduceat(points[field][order], starts)[collective]
+        return reduce.reduceat(calls[field][order], starts)[collective]
 
-    shape, ms = points["shape"], points["ms"]
-    matched = (counts[collective] == points["members"]) & (shape != Shape.PAIR)
+    shape, ms = calls["shape"], calls["ms"]
+    matched = (counts[collective] == calls["members"]) & (shape != Shape.PAIR)
     matched &= over_members(np.minimum, "shape") == over_members(np.maximum, "shape")
-    until_last = over_members(np.maximum, "arrival_ms") - points["arrival_ms"]
+    until_last = over_members(np.maximum, "arrival_ms") - calls["arrival_ms"]
     by_arrival = (shape == Shape.ROOTED) & ~np.isnan(until_last)
     wait = np.where(by_arrival, np.minimum(until_last, ms), ms - over_members(np.minimum, "ms"))
     return matched, np.where(matched, wait, 0)
 
 
-def book_points(rows: Array, points: Array, row: Array, rank: Array) -> Array:
-    """Add each point's time to `rows[row, rank]`, and return the SYNC rows.
+def book_calls(rows: Array, calls: Array, row: Array, rank: Array) -> Array:
+    """Add each call's time to `rows[row, rank]`, and return the SYNC rows.
 
-    A point that could not be matched goes back into the phase around it.
+    A call that could not be matched goes back into the phase around it.
     """
-    if not len(points):
+    if not len(calls):
         return np.zeros(0, SYNC)
-    matched, wait = split_points(points)
-    comm = np.where(matched, points["ms"] - wait, 0)
+    matched, wait = split_calls(calls)
+    comm = np.where(matched, calls["ms"] - wait, 0)
     cell = row * rows.shape[1] + rank
 
     def by_cell(values: Array) -> Array:
         return np.bincount(cell, values, rows.size).reshape(rows.shape)
 
-    in_tail = points["in_tail"] != 0
+    in_tail = calls["in_tail"] != 0
     for phase, values in ((COMM, comm), (WAIT, wait)):
         rows["phases"][..., phase] = by_cell(values)
         rows["tail"][..., phase] = by_cell(values * in_tail)
-    rows["gradient_comm"] = by_cell(comm * (points["purpose"] == Purpose.GRADIENTS))
-    rows["extra_comm"] = by_cell(comm * (points["purpose"] == Purpose.EXTRA))
+    rows["gradient_comm"] = by_cell(comm * (calls["purpose"] == Purpose.GRADIENTS))
+    rows["extra_comm"] = by_cell(comm * (calls["purpose"] == Purpose.EXTRA))
     rows["flags"][by_cell(matched) > 0] |= Flag.SPLIT
     if not matched.all():
-        unsplit = points["ms"] * ~matched
+        unsplit = calls["ms"] * ~matched
         rows["unsplit"] = by_cell(unsplit)
-        np.add.at(rows["phases"], (row, rank, points["phase"]), unsplit)
-        np.add.at(rows["tail"], (row, rank, points["phase"]), unsplit * in_tail)
-    return _by_source(points, comm, row, has(rows, Flag.PRESENT).sum(axis=1))
+        np.add.at(rows["phases"], (row, rank, calls["phase"]), unsplit)
+        np.add.at(rows["tail"], (row, rank, calls["phase"]), unsplit * in_tail)
+    return _by_source(calls, comm, row, has(rows, Flag.PRESENT).sum(axis=1))
 
 
-def _by_source(points: Array, comm: Array, row: Array, ranks_by_row: Array) -> Array:
-    key = row.astype(np.uint64) << np.uint64(32) | points["label"]
+def _by_source(calls: Array, comm: Array, row: Array, ranks_by_row: Array) -> Array:
+    key = row.astype(np.uint64) << np.uint64(32) | calls["label"]
     _, first, source = np.unique(key, return_index=True, return_inverse=True)
     syncs = np.zeros(len(first), SYNC)
     syncs["row"] = row[first]
-    syncs["label"] = points["label"][first]
-    syncs["purpose"] = points["purpose"][first]
-    for field, values in (("calls", None), ("bytes", points["bytes"]), ("comm_ms", comm)):
+    syncs["label"] = calls["label"][first]
+    syncs["purpose"] = calls["purpose"][first]
+    for field, values in (("calls", None), ("bytes", calls["bytes"]), ("comm_ms", comm)):
         syncs[field] = np.nan_to_num(np.bincount(source, values), posinf=0, neginf=0) / np.maximum(
             ranks_by_row[row[first]], 1
         )

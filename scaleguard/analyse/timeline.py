@@ -1,15 +1,17 @@
-"""The run over time, in a bounded number of buckets that widen as the run goes on."""
+"""The run over time, in a bounded number of intervals that widen as the run goes on."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..records.phases import COMM, PHASES, WAIT
+from ..records.phases import PHASES
 from ..records.steps import Array, Block
-from .rounds import excess
+from .rounds import Rounds, excess, own_time
 
-TIMELINE_CELLS = 32_768  # buckets times ranks: about 2 MB
-MIN_BUCKETS, MAX_BUCKETS = 16, 256
+TIMELINE_CELLS = 32_768  # intervals times ranks: about 2 MB
+MIN_INTERVALS, MAX_INTERVALS = 16, 256
+# This many of the last intervals give way to single rounds when a change is looked for.
+FINE_INTERVALS = 4
 
 _P = len(PHASES)
 _STEPS, _SAMPLES, _INPUT, _LATE, _CHANNELS = range(_P, _P + 5)
@@ -17,11 +19,11 @@ _STEPS, _SAMPLES, _INPUT, _LATE, _CHANNELS = range(_P, _P + 5)
 
 @dataclass(frozen=True)
 class Timeline:
-    """Means per step for each bucket after warm-up. Arrays are [bucket, rank] unless marked."""
+    """Means per step for each interval after warm-up. Arrays are [interval, rank] unless marked."""
 
-    first_step: Array  # [bucket], counted from 0
+    first_step: Array  # [interval], counted from 0
     steps: Array  # 0 where a rank recorded nothing
-    phases_ms: Array  # [bucket, rank, phase]
+    phases_ms: Array  # [interval, rank, phase]
     samples: Array
     input_size: Array
     late_ms: Array  # own time above the peers' pace, taken step by step
@@ -30,17 +32,38 @@ class Timeline:
         return len(self.first_step)
 
     def over_ranks(self, values: Array) -> Array:
-        """The mean of `values` [bucket, rank] over the ranks that recorded the bucket."""
+        """The mean of `values` [interval, rank] over the ranks that recorded the interval."""
         return (values * self.steps).sum(axis=1) / self.steps.sum(axis=1)  # type: ignore[no-any-return]
 
     @property
     def step_ms(self) -> Array:
         return self.over_ranks(self.phases_ms.sum(axis=2))
 
+    def ending_in(self, rounds: Rounds) -> "Timeline":
+        """This timeline with its last few intervals replaced by the recent `rounds`, where those are
+        finer."""
+        if len(self) <= FINE_INTERVALS or not len(rounds):
+            return self
+        rounds = rounds.since(self.first_step[-FINE_INTERVALS])
+        if len(rounds) < 4 * FINE_INTERVALS:
+            return self
+        kept = int(np.searchsorted(self.first_step, rounds.first_step[0]))
+        steps = self.steps[:kept].copy()
+        steps[-1:] = np.minimum(steps[-1:], rounds.first_step[0] - self.first_step[kept - 1])
+        per_round = rounds.steps[:, None]
+        return Timeline(
+            first_step=np.r_[self.first_step[:kept], rounds.first_step],
+            steps=np.r_[steps, np.broadcast_to(per_round * rounds.weight[:, None], rounds.own.shape)],
+            phases_ms=np.r_[self.phases_ms[:kept], rounds.phases / per_round[..., None]],
+            samples=np.r_[self.samples[:kept], np.broadcast_to(self.samples[-1], rounds.own.shape)],
+            input_size=np.r_[self.input_size[:kept], rounds.input_size / per_round],
+            late_ms=np.r_[self.late_ms[:kept], np.maximum(rounds.late, excess(rounds.own)) / per_round],
+        )
 
-class TimelineBuckets:
+
+class TimelineBuilder:
     def __init__(self, world_size: int) -> None:
-        capacity = int(np.clip(TIMELINE_CELLS // world_size, MIN_BUCKETS, MAX_BUCKETS)) // 2 * 2
+        capacity = int(np.clip(TIMELINE_CELLS // world_size, MIN_INTERVALS, MAX_INTERVALS)) // 2 * 2
         self._sums = np.zeros((capacity, world_size, _CHANNELS), np.float32)
         self._width = 1
         self._origin: int | None = None
@@ -60,12 +83,12 @@ class TimelineBuckets:
         values[..., _STEPS] = present = block.present
         values[..., _SAMPLES] = rows["samples"]
         values[..., _INPUT] = rows["input_size"]
-        own = np.einsum("srp->sr", values[..., :_P]) - values[..., COMM] - values[..., WAIT]
+        own = own_time(values[..., :_P])
         values[..., _LATE] = excess(own) * present.all(axis=1, keepdims=True)
-        buckets = offsets // self._width
-        starts = np.flatnonzero(np.r_[True, buckets[1:] != buckets[:-1]])
+        intervals = offsets // self._width
+        starts = np.flatnonzero(np.r_[True, intervals[1:] != intervals[:-1]])
         for start, stop in zip(starts, np.r_[starts[1:], len(rows)], strict=True):
-            self._sums[buckets[start]] += values[start:stop].sum(axis=0) * block.weight
+            self._sums[intervals[start]] += values[start:stop].sum(axis=0) * block.weight
 
     def timeline(self) -> Timeline:
         used = np.flatnonzero(self._sums[..., _STEPS].any(axis=1))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..records.phases import PHASES
-from ..records.steps import Array, Block, Flag
+from ..records.steps import STEP, Array, Block, Flag, has
+from .rounds import own_time
 
 # Names are the user's, and could be new on every step.
 MAX_LABELS = 256
@@ -24,7 +25,7 @@ class Source:
 
 
 class Totals:
-    """Arrays are by rank."""
+    """The first axis of each array is the rank, unless its comment says otherwise."""
 
     def __init__(self, world_size: int) -> None:
         self.job_steps = 0.0
@@ -35,6 +36,10 @@ class Totals:
         self.unsplit_ms = np.zeros(world_size)
         self.spans_ms: dict[int, Array] = {}  # by label
         self.sources: dict[int, Source] = {}  # by label
+        self.columns: dict[str, Array] = {}  # those beyond the core ones, by name
+        # These two compare the ranks step by step, and are kept only where a round has several steps.
+        self.late_by_phase = np.zeros(len(PHASES))  # the latest rank's time over the mean
+        self.input_moments = np.zeros(3)  # for the correlation of input size with time
         self._flags = np.zeros((Flag.COUNT, world_size))
 
     @property
@@ -49,18 +54,28 @@ class Totals:
         """`sums` divided by each rank's steps."""
         return (sums.T / np.maximum(self.steps, 1)).T
 
-    def add(self, block: Block) -> None:
-        rows, weight = block.rows, block.weight
-        self.job_steps += block.stands_for
-        self.phases_ms += rows["phases"].sum(axis=0, dtype=np.float64) * weight
-        self.samples += rows["samples"].sum(axis=0, dtype=np.float64) * weight
+    def add(self, block: Block, weights: Array | None = None) -> None:
+        """`weights` say how many steps each row stands for, where that is not the same for all."""
+        rows = block.rows
+        weights = np.full(len(rows), block.weight) if weights is None else weights
+
+        def summed(values: Array) -> Array:
+            return np.einsum("s,s...->...", weights, values, dtype=np.float64)  # type: ignore[no-any-return]
+
+        self.job_steps += float(weights.sum())
+        self.phases_ms += summed(rows["phases"])
+        self.samples += summed(rows["samples"])
         self.largest_batch = max(self.largest_batch, float(rows["samples"].max()))
-        self.input_size += rows["input_size"].sum(axis=0, dtype=np.float64) * weight
-        self.unsplit_ms += rows["unsplit"].sum(axis=0, dtype=np.float64) * weight
-        bits = np.arange(Flag.COUNT, dtype=np.uint32)[:, None, None]
-        self._flags += (rows["flags"].copy() >> bits & 1).sum(axis=1) * weight
-        self._add_spans(rows, weight)
-        self._add_sources(block.syncs, weight)
+        self.input_size += summed(rows["input_size"])
+        self.unsplit_ms += summed(rows["unsplit"])
+        self._flags += summed(rows["flags"][:, None] >> np.arange(Flag.COUNT, dtype=np.uint32)[:, None] & 1)
+        for name in rows.dtype.names or ():
+            if name not in (STEP.names or ()):
+                self.columns[name] = self.columns.get(name, 0) + summed(rows[name])
+        self._add_spans(rows, weights)
+        self._add_sources(block.syncs, weights)
+        if rows.shape[1] > 1 and not has(rows, Flag.MET).all():
+            self._add_lateness(rows[block.present.all(axis=1)], weights[block.present.all(axis=1)])
 
     def snapshot(self) -> "Totals":
         frozen = copy.copy(self)
@@ -68,25 +83,37 @@ class Totals:
         vars(frozen).update({name: copy.copy(value) for name, value in vars(self).items()})
         return frozen
 
-    def _add_spans(self, rows: Array, weight: float) -> None:
-        labels, ms, ranks = rows["span_labels"].ravel(), rows["span_ms"].ravel(), rows.shape[1]
+    def _add_spans(self, rows: Array, weights: Array) -> None:
+        labels, ranks = rows["span_labels"].ravel(), rows.shape[1]
+        if not labels.any():
+            return
+        ms = (rows["span_ms"] * weights[:, None, None]).ravel()
         rank = np.tile(np.arange(ranks).repeat(rows["span_ms"].shape[2]), len(rows))
         ordered = np.sort(labels)
         distinct = ordered[np.r_[True, ordered[1:] != ordered[:-1]]].tolist()
         for label in filter(None, distinct):
             if label in self.spans_ms or len(self.spans_ms) < MAX_LABELS:
-                sums = np.bincount(rank, ms * (labels == label), ranks) * weight
+                sums = np.bincount(rank, ms * (labels == label), ranks)
                 self.spans_ms[label] = self.spans_ms.get(label, 0) + sums
 
-    def _add_sources(self, syncs: Array, weight: float) -> None:
+    def _add_sources(self, syncs: Array, weights: Array) -> None:
         for label in set(syncs["label"].tolist()):
             if label in self.sources or len(self.sources) < MAX_LABELS:
                 own = syncs[syncs["label"] == label]
-                before = self.sources.get(label, Source(0))
+                before, weight = self.sources.get(label, Source(0)), weights[own["row"]]
                 self.sources[label] = Source(
                     purpose=int(own["purpose"][-1]),
-                    calls=before.calls + float(own["calls"].sum(dtype=np.float64)) * weight,
-                    bytes=before.bytes + float(own["bytes"].sum(dtype=np.float64)) * weight,
-                    comm_ms=before.comm_ms + float(own["comm_ms"].sum(dtype=np.float64)) * weight,
+                    calls=before.calls + float(own["calls"] @ weight),
+                    bytes=before.bytes + float(own["bytes"] @ weight),
+                    comm_ms=before.comm_ms + float(own["comm_ms"] @ weight),
                     peak_bytes=max(before.peak_bytes, float(own["bytes"].max())),
                 )
+
+    def _add_lateness(self, rows: Array, weights: Array) -> None:
+        phases = rows["phases"]
+        own = own_time(phases)
+        self.late_by_phase += weights @ (
+            phases[np.arange(len(rows)), own.argmax(axis=1)] - phases.mean(axis=1)
+        )
+        size, time = (x - x.mean(axis=1, keepdims=True, dtype=np.float64) for x in (rows["input_size"], own))
+        self.input_moments += [weights @ product.sum(axis=1) for product in (size * time, size**2, time**2)]

@@ -1,26 +1,17 @@
 """Finds the built-in rules, and writes each one's page from the rule itself."""
 
 import difflib
-import importlib
-import pkgutil
 from functools import cache
 
 from ..errors import ScaleGuardError
+from ..plugins import subclasses_in
 from . import rules
 from .rule import Rule
 
 
 @cache
 def built_in_rules() -> dict[str, Rule]:
-    found: dict[str, Rule] = {}
-    for entry in pkgutil.iter_modules(rules.__path__):
-        module = importlib.import_module(f"{rules.__name__}.{entry.name}")
-        for value in vars(module).values():
-            # Python 3.10 takes `list[int]` for a class, and `issubclass` then raises.
-            is_rule = isinstance(value, type) and Rule in value.__mro__
-            if is_rule and value.__module__ == module.__name__:
-                found[value.name] = value()
-    return dict(sorted(found.items()))
+    return {kind.name: kind() for kind in sorted(subclasses_in(rules, Rule), key=lambda kind: kind.name)}
 
 
 def no_such_rule(name: str) -> str:

@@ -4,29 +4,28 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..analyse.recent import WINDOW_MS
 from ..analyse.run import Run
 from ..records import wording
-from ..records.phases import BACKWARD, COMM, FORWARD, WAIT
+from ..records.phases import BACKWARD, COMM, DATA, FORWARD, OPTIMIZER, OTHER, OWN, TO_DEVICE, WAIT
 from ..records.steps import Array
 
 # From here on nvidia-smi looks "fully busy" to a user, and comm plus wait is "high".
 BUSY_GPU, HIGH_SYNC = 0.8, 0.2
-# For about this long, a shared machine can run everything this much slower with nothing wrong.
-DRIFT_MS, MAX_DRIFT = 30_000, 1.8
-# A phase with less of the step than this is too noisy to say how fast the machine is.
-TELLING_SHARE = 0.1
-# Over loopback, gloo takes up to this long for two ranks' collective on a shared machine, however small.
-WAKE_UP_MS, MAX_WAKE_UP_MS, MAX_WAKE_UP_HOPS, MAX_WAKE_UP_SHARE = 4.0, 8.0, 3, 0.3
+# A thread that is on a core for this share of its own time is computing, not sleeping or blocked.
+COMPUTING = 0.85
+# These phases do the same work on every step and rank, so their times show how fast a core is.
+CONTROL = [DATA, TO_DEVICE, OPTIMIZER, OTHER]
 
 
 def slowest_span(run: Run, ranks: Sequence[int], peers: Sequence[int] = ()) -> tuple[str, float] | None:
     """The callback or logger in which `ranks` spend most beyond `peers`, and their ms a step in it."""
-    best, best_lead = None, 0.0
+    best, best_excess = None, 0.0
     for label, sums in run.totals.spans_ms.items():
         means = run.totals.per_step(sums)
         own = float(means[list(ranks)].mean())
-        if (lead := own - (float(means[list(peers)].mean()) if peers else 0)) > best_lead:
-            best, best_lead = (run.name(label), own), lead
+        if (excess_ms := own - (float(means[list(peers)].mean()) if peers else 0)) > best_excess:
+            best, best_excess = (run.name(label), own), excess_ms
     return best
 
 
@@ -41,23 +40,37 @@ def busy_gpu_note(run: Run) -> str:
     )
 
 
-def is_wake_up_time(run: Run, comm_ms: float, calls: float) -> bool:
-    """Whether `comm_ms` a step in `calls` collectives is only the threads of one host waking each other.
+def steady_share(run: Run, removed: Array) -> float:
+    """The share of a round that `removed`, which is time in collectives, takes even when all goes well.
 
-    That says more about the machine's load than about the job, unless the steps are tiny beside it.
+    A slow link is slow on every step. Between the CPU ranks of one host there is no link, and a collective
+    mostly waits for threads to wake up, so there only the quickest rounds show what it really costs.
     """
-    # A ring's hops, and so the wake-ups, grow with its ranks.
-    allowed_ms = min(WAKE_UP_MS * calls, MAX_WAKE_UP_MS) * min(run.world_size - 1, MAX_WAKE_UP_HOPS)
-    return run.on_one_cpu_host and comm_ms < min(allowed_ms, MAX_WAKE_UP_SHARE * run.rounds.step_ms)
+    shares = np.sort(run.rounds.gain_ms(removed) / run.rounds.wall_ms)
+    return float(shares[len(shares) // (10 if run.on_one_cpu_host else 2)] - run.run_queue_share.mean())
 
 
-def could_be_drift(before: Array, after: Array) -> bool:
-    """Whether a step grew, from the means by phase `before` to those `after`, as it does when a shared
-    machine gets busier: moderately, and in forward and backward alike."""
-    ratio = after.sum() / before.sum()
-    old, new = before[[FORWARD, BACKWARD]], after[[FORWARD, BACKWARD]]
-    alike = (new > old * (1 + (ratio - 1) / 2)) & (old >= TELLING_SHARE * before.sum())
-    return bool(ratio < MAX_DRIFT and alike.all())
+def is_computing(run: Run, ranks: Sequence[int]) -> bool:
+    """Whether `ranks` train on a CPU, and spend their own time on a core or waiting for one."""
+    cpu_ms, chosen = run.column("cpu_ms"), list(ranks)
+    if cpu_ms is None or run.facts().device.kind != "cpu":
+        return False
+    wanted_ms = cpu_ms[chosen] + run.run_queue_share[chosen] * (run.step_ms or 0)
+    return bool(wanted_ms.sum() >= COMPUTING * run.phases_ms[chosen][:, OWN].sum())
+
+
+def slower_cores(usual: Array, slow: Array) -> bool:
+    """Whether the means by phase `slow` are those of `usual` on a slower core: everything grew, not only
+    the model's work."""
+    model, control = (
+        slow[part].sum() / max(usual[part].sum(), 1e-9) for part in ([FORWARD, BACKWARD], CONTROL)
+    )
+    return bool(model > 1 and model ** (1 / 3) <= control <= model**3)
+
+
+def fills_a_window(ms: float) -> bool:
+    """Whether something that has lasted `ms` is how the job runs now, whatever brought it about."""
+    return ms >= WINDOW_MS
 
 
 def main_phase(run: Run, removed: Array) -> int:
@@ -76,7 +89,7 @@ def mask(run: Run, ranks: Sequence[int]) -> Array:
     return chosen
 
 
-def lead_over_peers(run: Run, ranks: Sequence[int], phases: list[int]) -> Array:
+def time_over_peers(run: Run, ranks: Sequence[int], phases: list[int]) -> Array:
     """[round, rank]: how much longer `ranks` spend in `phases` than the others, who must exist."""
     values, chosen = run.rounds.of(phases), mask(run, ranks)
     return np.maximum(values - values[:, ~chosen].mean(axis=1, keepdims=True), 0) * chosen  # type: ignore[no-any-return]

@@ -5,18 +5,38 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import msgspec
 
 from ..records import wording
-from ..records.packet import Status
+from ..records.packet import Stall, Status
 from ..records.report import Finding
 
 # Groups of equal stacks that a finding keeps.
 MAX_STACKS = 8
 
 
-def explain_hang(
+def explain(stall: Stall, hosts: Mapping[int, str]) -> Finding:
+    statuses = {rank: group.status for group in stall.groups for rank in group.ranks}
+    if stall.alone:
+        [(rank, status)] = statuses.items()
+        hang = _seen_alone(rank, status, stall.alone, stall.blames_rank_0)
+    else:
+        hang = _seen_together(statuses, stall.silent, hosts, stall.absent)
+    step = max(min(status.step for status in statuses.values()), 1)
+    if stall.resumed_after_s is None:
+        return msgspec.structs.replace(hang, since_step=step)
+    return msgspec.structs.replace(
+        hang,
+        severity="info",
+        since_step=step,
+        until_step=step,
+        message=f"Progress resumed after {stall.resumed_after_s:.0f} s. While it was stuck: {hang.message}",
+        evidence=hang.evidence | {"resumed_after_s": round(stall.resumed_after_s, 1)},
+    )
+
+
+def _seen_together(
     statuses: Mapping[int, Status],
     silent: Sequence[int],
     hosts: Mapping[int, str],
-    absent: Sequence[int] = (),
+    absent: Sequence[int],
 ) -> Finding:
     """`statuses` holds the ranks that still answer, and those that failed.
 
@@ -60,7 +80,7 @@ def explain_hang(
         )
     elif elsewhere and (waiting or finished):
         kind, culprits, phase = "stuck-rank", elsewhere, live[elsewhere[0]].phase
-        place = "loader" if phase == "data" else "code"
+        place = "GPU kernel" if live[elsewhere[0]].device_stuck else "loader" if phase == "data" else "code"
         cause = (
             f"{named(elsewhere)} {wording.agree(elsewhere, 'is stuck in its', 'are stuck in their')} own "
             f"{place}."
@@ -75,7 +95,9 @@ def explain_hang(
         cause = "No rank is seen waiting in a collective."
         if len(live) == 1:
             cause = f"The process is stuck in its own {'loader' if phase == 'data' else 'code'}."
-        fix = "Start from the stacks. On GPUs, a kernel or a collective that never ends looks like this too."
+        if live[elsewhere[0]].device_stuck:
+            cause = "The GPU is stuck in a kernel, or in a collective that cannot be timed."
+        fix = "Start from the stacks."
     elif len(groups := _grouped(live, _collective)) > 1:
         kind = "different-collectives"
         # With a clear majority, the few that went elsewhere are the ones to look at.
@@ -120,12 +142,12 @@ def explain_hang(
     )
 
 
-def explain_alone(rank: int, status: Status, why: str, blames_lead: bool) -> Finding:
+def _seen_alone(rank: int, status: Status, why: str, blames_rank_0: bool) -> Finding:
     """A hang as one rank sees it when rank 0 cannot be asked. `why` says what became of rank 0."""
     return Finding(
         rule="hang",
         severity="critical",
-        ranks=[0] if blames_lead else [],
+        ranks=[0] if blames_rank_0 else [],
         message=f"No progress for {status.idle_s:.0f} s, and {why}. "
         f"{_place([rank], status, bool(status.collective))}",
         evidence={
@@ -134,16 +156,6 @@ def explain_alone(rank: int, status: Status, why: str, blames_lead: bool) -> Fin
             "stacks": _stacks({rank: status}, []),
         },
         fix="Look at rank 0's machine and logs first, then compare the other ranks' hang files.",
-    )
-
-
-def resumed(hang: Finding, after_s: float) -> Finding:
-    """What is left of a hang's finding once the job moves again."""
-    return msgspec.structs.replace(
-        hang,
-        severity="info",
-        message=f"Progress resumed after {after_s:.0f} s. While it was stuck: {hang.message}",
-        evidence=hang.evidence | {"resumed_after_s": round(after_s, 1)},
     )
 
 
@@ -163,16 +175,19 @@ def _grouped(statuses: Mapping[int, Status], key: Callable[[Status], Hashable]) 
 
 
 def _waiting(live: Mapping[int, Status]) -> set[int]:
-    """Ranks inside a collective, or ahead in their count of them: a GPU's host runs on past the call."""
-    behind = min((status.enqueued for status in live.values() if status.enqueued is not None), default=0)
-    return {
-        rank
-        for rank, status in live.items()
-        if status.collective or (status.runs_ahead and (status.enqueued or 0) > behind)
-    }
+    """The ranks that wait for another one.
+
+    A GPU that stands still outside any timed collective is taken to be in an untimed one if some other rank
+    is stuck on its host, with its own GPU idle.
+    """
+    on_a_host = any(not status.collective and not status.device_stuck for status in live.values())
+    return {rank for rank, status in live.items() if status.collective or (status.device_stuck and on_a_host)}
 
 
 def _unequal_batches(live: Mapping[int, Status]) -> bool:
+    # Hosts run ahead of their GPUs by different amounts, which says nothing if all GPUs are at one place.
+    if all(status.runs_ahead for status in live.values()) and len(_grouped(live, _collective)) == 1:
+        return False
     return len({(status.epoch, status.step) for status in live.values()}) > 1 and bool(_fewest_batches(live))
 
 

@@ -4,7 +4,7 @@ from ..analyse.rounds import excess
 from ..analyse.run import Run
 from ..records import wording
 from ..records.phases import OWN, PHASES, VALIDATION
-from .engine import THRESHOLDS
+from .grading import THRESHOLDS
 from .rule import hiccups, timed
 
 # Warm-up, or validation on all ranks, is worth a word from this share of the run on...
@@ -13,13 +13,21 @@ LARGE_SHARE = 0.25
 LONG_WARMUP_MS = 3000
 
 
-def stall_note(run: Run) -> str | None:
-    """Accounts for waiting that is too rare to be anyone's fault, which would else go unexplained."""
+def stall_cost(run: Run) -> float:
+    """The share of the run that went into waiting too rare to be anyone's fault, where that is worth a
+    word."""
     rounds = run.rounds
     late = excess(rounds.own)
-    gain, cost = rounds.gain_ms(late), rounds.price(late)
-    if cost < THRESHOLDS["warning"] or rounds.price(late, hiccups(rounds)) > cost / 2:
+    cost = rounds.price(late)
+    return 0.0 if cost < THRESHOLDS["warning"] or rounds.price(late, hiccups(rounds)) > cost / 2 else cost
+
+
+def stall_note(run: Run) -> str | None:
+    if not timed(run) or not (cost := stall_cost(run)):
         return None
+    rounds = run.rounds
+    late = excess(rounds.own)
+    gain = rounds.gain_ms(late)
     worst = int(gain.argmax())
     rank = int(late[worst].argmax())
     phases = rounds.phases[worst][:, OWN]
@@ -57,3 +65,13 @@ def validation_note(run: Run) -> str | None:
     if share < LARGE_SHARE:
         return None
     return f"Validation takes {wording.percent(share)} of this run. If that is too much, validate less often."
+
+
+def lost_steps_note(run: Run) -> str | None:
+    if not (lost := run.meta.lost_steps):
+        return None
+    return (
+        "The records of "
+        f"{'up to ' * (len(set(lost.values())) > 1)}{wording.count(max(lost.values()), 'step')} of "
+        f"{wording.ranks(sorted(lost))} did not reach rank 0 in time, and are lost."
+    )

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..analyse.run import Run
-from ..records import wording
 from ..records.phases import PHASES
-from ..records.report import Finding, RankReport, Report
+from ..records.report import RankReport, Report
 from ..records.steps import Flag
 from .baseline import SCALES_WELL, measured_scaling, mismatch_note
-from .engine import THRESHOLDS, Failed, find_causes
-from .notes import stall_note, validation_note, warmup_note
-from .rule import Rule, timed
+from .engine import Failed, diagnose
+from .notes import lost_steps_note, stall_note, validation_note, warmup_note
+from .rule import Rule
+from .verdict import verdict
 
 NO_MODEL = (
     "the model was never seen being called, so this time is in `other`. "
-    "Pass the module that the step calls: attach(trainer, model=model)"
+    "The step must call the module itself, outside any compiled function"
 )
-NO_BATCH_SIZE = "the batch size was not found in the batches; pass the batch_size option"
+NO_BATCH_SIZE = "the batch size cannot be read from what the batches have stored; pass the batch_size option"
 
 
 def make_report(
@@ -36,26 +36,24 @@ def make_report(
         if failed:
             failed(rule, error)
 
-    findings = find_causes(run, note_failure, own_rules)
-    unmeasured = _unmeasured(run)
-    healthy, verdict = _verdict(run, findings, bool(broken))
-    notes = [*notes, *broken, *filter(None, [warmup_note(run), validation_note(run), mismatch_note(run)])]
+    diagnosis = diagnose(run, note_failure, own_rules)
+    findings, unmeasured = diagnosis.findings, _unmeasured(run)
+    healthy, sentence = verdict(run, diagnosis, bool(broken))
+    remarks = warmup_note(run), validation_note(run), mismatch_note(run), lost_steps_note(run)
+    notes = [*notes, *dict.fromkeys(broken), *filter(None, remarks)]
     if run.communication_gap and run.communication_measured:
         notes.append(f"comm and wait are incomplete: {run.communication_gap}.")
-    if healthy and not any(finding.cost for finding in findings) and (stall := stall_note(run)):
-        verdict = "Healthy: no lasting fault, only the stalls below."
-        notes.append(stall)
+    if healthy is not False and not any(f.cost for f in (*findings, *diagnosis.ignored)):
+        notes += filter(None, [stall_note(run)])
     if scaling := measured_scaling(run):
         notes.append(scaling.note)
         if healthy and scaling.efficiency < SCALES_WELL:
-            verdict = f"Healthy from inside, but it has only {scaling.gain}."
-    if run.meta.state == "failed" and healthy is not False:
-        verdict = f"Ended in an exception. {verdict}"
+            sentence = f"Healthy from inside, but it has only {scaling.gain}."
     if ignored := run.meta.ignore:
         notes.append(f"Ignored rules: {', '.join(ignored)}.")
     samples_per_s, bandwidth = run.samples_per_s, run.bandwidth_bits_per_s
     return Report(
-        verdict=verdict,
+        verdict=sentence,
         healthy=healthy,
         world_size=run.world_size,
         steps=run.steps,
@@ -107,32 +105,3 @@ def _ranks(run: Run, unmeasured: dict[str, str]) -> list[RankReport]:
         )
         for rank, (means, steps, samples_per_s) in enumerate(zip(*(c.tolist() for c in columns), strict=True))
     ]
-
-
-def headline(finding: Finding) -> str:
-    """ "straggler on rank 1, in backward, costs 45% of the run"."""
-    text = finding.rule
-    if finding.ranks:
-        text += f" on {wording.ranks(finding.ranks)}"
-    if finding.phase:
-        text += f", in {finding.phase}"
-    if finding.cost is not None:
-        text += f"{',' if finding.phase else ''} costs {wording.percent(finding.cost)} of the run"
-    return text
-
-
-def _verdict(run: Run, findings: list[Finding], rules_failed: bool) -> tuple[bool | None, str]:
-    if serious := [finding for finding in findings if finding.severity != "info"]:
-        more = f" ({wording.count(len(serious) - 1, 'more problem')} below)" if len(serious) > 1 else ""
-        return False, f"{serious[0].severity.capitalize()}: {headline(serious[0])}{more}."
-    if run.communication_gap and run.steps:
-        return None, f"No fault found, but communication was not fully measured: {run.communication_gap}."
-    if not timed(run):
-        return None, f"Too short to judge: {wording.count(run.steps, 'step')} recorded."
-    if rules_failed:
-        return None, "No fault found, but a rule failed."
-    if cost := max((finding.cost or 0 for finding in findings), default=0):
-        if cost >= THRESHOLDS["critical"]:
-            return True, f"Healthy: no lasting fault, but a passing one cost {wording.percent(cost)}."
-        return True, "Healthy: no lasting fault, only the smaller points below."
-    return True, "Healthy: nothing is holding this job back."

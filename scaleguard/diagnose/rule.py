@@ -10,13 +10,15 @@ from typing import Any, ClassVar
 from ..analyse.rounds import Rounds
 from ..analyse.run import Run
 from ..records import wording
-from ..records.report import Finding, Severity
+from ..records.report import Bound, Finding, Severity
 from ..records.steps import Array
 
 # With fewer rounds than this, one hiccup looks like a pattern.
 MIN_ROUNDS = 4
 # Handing over a batch or calling a callback takes up to this long per step however well it is done.
 FLOOR_MS = 1.0
+# Many quick callbacks, or a trainer's own loop, take up to this long, and nothing in them is to blame.
+UNNAMED_MS = 5 * FLOOR_MS
 # A busy machine stalls any rank in any phase. More stalls than this in one place are not its doing.
 HICCUPS_IN_ONE_PLACE = 2
 # Costs are stored to a hundredth of a percent.
@@ -45,8 +47,13 @@ class Cause:
     phase: str | None = None
     evidence: dict[str, Any] = field(default_factory=dict)
     cost: float | None = None
+    bound: Bound | None = None  # set where `cost` is only a bound
     sustained: float | None = None  # the cost without one-off spikes; a warning needs this much
     at_least: Severity | None = None  # for a setup that is wrong whatever it costs
+    # Where a user could not act on this as mere information, this says what is unknown instead. It then
+    # becomes a finding only if it is serious.
+    doubt: str | None = None
+    since_step: int | None = None  # set by a rule that knows when it began; otherwise that is worked out
     removed: Array | None = None  # [round, rank, phase]: the time this cause takes from later rules
 
 
@@ -102,5 +109,6 @@ def where(run: Run, ranks: Sequence[int]) -> str:
     return f" on r{who(run, ranks)[1:]}" if culprits(run, ranks) else ""
 
 
-def costs(cost: float) -> str:
-    return f"That costs {wording.percent(round(cost, COST_DIGITS))} of this run."
+def costs(run: Run, cost: float, bound: Bound | None = None) -> str:
+    share = " ".join(filter(None, [bound, wording.percent(round(cost, COST_DIGITS))]))
+    return f"That costs {share} of {'each step now' if run.whole else 'this run'}."

@@ -15,7 +15,7 @@ def diagnose_folder(folder: RunFolder) -> tuple[Run, Report]:
     reported = folder.reported_steps()  # first, since a live run adds to both
     for block in folder.blocks():
         analysis.add(block)
-    run = analysis.run(folder.meta)
+    run = analysis.run(folder.meta, folder.series())
     if reported > 0 and not run.steps and not folder.notices:
         raise ScaleGuardError(
             f"{folder.path} has no step records (steps-*.bin), though its report counts {reported:,} steps"

@@ -11,45 +11,54 @@ BATCH = 128
 
 
 class Collector:
-    def __init__(self, store: Store, run: str, world_size: int) -> None:
-        self._store = store
+    """Any call may fail with the store, and can then be made again without losing a packet."""
+
+    def __init__(self, run: str, world_size: int) -> None:
+        self._run, self._opened = run, False
         self._open = list(range(1, world_size))  # ranks whose last packet has not come
+        self._leaving: set[int] = set()  # ranks whose last packet is among those taken
+        self._taken: list[tuple[int, Packet]] = []
         self._keys = {
             last: [mailbox(run, rank, last) for rank in range(world_size)] for last in (False, True)
         }
         self._decoder = msgspec.msgpack.Decoder(Packet)
-        for keys in self._keys.values():
-            store.multi_set(keys[1:], [EMPTY] * (world_size - 1))
-        store.multi_set([RUN_KEY], [run.encode()])
 
-    def collect(self) -> list[tuple[int, Packet]]:
-        """Each rank's waiting packets, in the order they were sent."""
-        packets = self._take(self._open, last=False)
-        heard = {rank for rank, _ in packets}
-        lasts = self._take([rank for rank in self._open if rank not in heard], last=True)
-        if lasts:
+    def collect(self, store: Store) -> list[tuple[int, Packet]]:
+        """Each rank's waiting packets, in the order they were sent. The first call opens the mailboxes."""
+        if not self._opened:
+            for keys in self._keys.values():
+                store.multi_set(keys[1:], [EMPTY] * (len(keys) - 1))
+            store.multi_set([RUN_KEY], [self._run.encode()])
+            self._opened = True
+        self._take(store, self._open, last=False)
+        heard = {rank for rank, _ in self._taken}
+        self._take(store, [rank for rank in self._open if rank not in heard], last=True)
+        if self._leaving:
             # A packet may have come between the two looks, ahead of the last one.
-            left = {rank for rank, _ in lasts}
-            packets += self._take(sorted(left), last=False) + lasts
-            self._open = [rank for rank in self._open if rank not in left]
-        return packets
+            self._take(store, sorted(self._leaving), last=False)
+            self._taken.sort(key=lambda taken: taken[1].number)
+            self._open, self._leaving = [rank for rank in self._open if rank not in self._leaving], set()
+        taken, self._taken = self._taken, []
+        return taken
 
-    def close(self, failed: bool) -> None:
+    def close(self, store: Store, failed: bool) -> None:
+        if not self._opened:
+            return
         if failed:
-            self._store.multi_set([RUN_KEY], [FAILED])
+            store.multi_set([RUN_KEY], [FAILED])
         else:
-            self._store.delete_key(RUN_KEY)
+            store.delete_key(RUN_KEY)
         for keys in self._keys.values():
             for key in keys[1:]:
-                self._store.delete_key(key)
+                store.delete_key(key)
+        self._opened = False
 
-    def _take(self, ranks: list[int], last: bool) -> list[tuple[int, Packet]]:
-        keys, packets = self._keys[last], []
+    def _take(self, store: Store, ranks: list[int], last: bool) -> None:
+        keys = self._keys[last]
         for start in range(0, len(ranks), BATCH):
             batch = ranks[start : start + BATCH]
-            values = self._store.multi_get([keys[rank] for rank in batch])
-            full = [(rank, value) for rank, value in zip(batch, values, strict=True) if value != EMPTY]
-            if full:
-                self._store.multi_set([keys[rank] for rank, _ in full], [EMPTY] * len(full))
-                packets += [(rank, self._decoder.decode(value)) for rank, value in full]
-        return packets
+            values = store.multi_get([keys[rank] for rank in batch])
+            if full := [(rank, value) for rank, value in zip(batch, values, strict=True) if value != EMPTY]:
+                self._taken += [(rank, self._decoder.decode(value)) for rank, value in full]
+                self._leaving.update(rank for rank, _ in full if last)
+                store.multi_set([keys[rank] for rank, _ in full], [EMPTY] * len(full))

@@ -7,7 +7,6 @@ from collections import deque
 import msgspec
 
 from ..records.packet import Packet
-from ..records.steps import STEP
 from .mailboxes import EMPTY, FAILED, RUN_KEY, mailbox, peek
 from .stores import Store
 
@@ -25,7 +24,7 @@ class Sender:
         self.run: str | None = None
         self.heard = False  # whether rank 0 has been seen to take a packet
         self.untaken_s = 0.0  # how long the store has shown the last packet lying in the mailbox
-        self.lead_ended = self.lead_failed = False
+        self.rank_0_ended = self.rank_0_failed = False
         self._rank = rank
         self._offers = 0
         self._full_since: float | None = None
@@ -40,10 +39,10 @@ class Sender:
 
     def send(self, store: Store, last: bool = False) -> bool:
         """Offer what is waiting. Returns whether there is nothing more that this rank can do."""
-        if not self.heard and not self.lead_ended:
+        if not self.heard and not self.rank_0_ended:
             self._look_for_run(store)
-        if self.run is None or self.lead_ended:
-            return self.lead_ended
+        if self.run is None or self.rank_0_ended:
+            return self.rank_0_ended
         with self._lock:
             packet, self._waiting = self._waiting, Packet(status=self._waiting.status)
         leaving = last and self.heard
@@ -51,7 +50,11 @@ class Sender:
         self._offers += 1
         data = msgspec.msgpack.encode(msgspec.structs.replace(packet, number=self._offers))
         asked_at = time.monotonic()
-        found = store.compare_set(mailbox(self.run, self._rank, leaving), EMPTY, data)
+        try:
+            found = store.compare_set(mailbox(self.run, self._rank, leaving), EMPTY, data)
+        except Exception:
+            self._put_back(packet)  # It may have arrived all the same, and rank 0 then skips the repeat.
+            raise
         if found == data:
             self._full_since, self.untaken_s = None, 0.0
             if self._unconfirmed is None and not self.heard:
@@ -60,7 +63,7 @@ class Sender:
                 self._unconfirmed, self.heard = None, True
             return leaving
         if found == EMPTY:  # there is no such key
-            self.lead_ended, self.lead_failed = True, peek(store, RUN_KEY) == FAILED
+            self.rank_0_ended, self.rank_0_failed = True, peek(store, RUN_KEY) == FAILED
             return True
         # From the first answer to the latest question: time spent waiting for the store is not rank 0's.
         if self._full_since is None:
@@ -81,7 +84,7 @@ class Sender:
         run = value.decode()
         if run != self.run and (run, self._rank) not in _left:
             if self.run and self._unconfirmed and peek(store, mailbox(self.run, self._rank)) in (None, EMPTY):
-                self.lead_ended = True  # it was taken, and that run is over
+                self.rank_0_ended = True  # it was taken, and that run is over
                 return
             self.run = run
             if self._unconfirmed is not None:
@@ -95,18 +98,20 @@ class Sender:
 
 def merged(older: Packet, newer: Packet) -> Packet:
     """Both packets as one. The older steps are dropped where it would grow too large."""
-    follows = not newer.steps or newer.first_step == older.first_step + len(older.steps) // STEP.itemsize
-    size = len(older.steps) + len(older.points) + len(newer.steps) + len(newer.points)
+    follows = not newer.steps or newer.first_step == older.first_step + older.step_count
+    size = len(older.steps) + len(older.calls) + len(newer.steps) + len(newer.calls)
     keep = bool(older.steps) and follows and size <= MAX_PACKET_BYTES
-    if size > MAX_PACKET_BYTES and len(newer.steps) + len(newer.points) > MAX_PACKET_BYTES:
-        newer = msgspec.structs.replace(newer, steps=b"", points=b"")
+    if size > MAX_PACKET_BYTES and len(newer.steps) + len(newer.calls) > MAX_PACKET_BYTES:
+        newer = msgspec.structs.replace(newer, steps=b"", calls=b"")
     return Packet(
         first_step=older.first_step if keep else newer.first_step,
+        columns=newer.columns or older.columns,
         steps=older.steps + newer.steps if keep else newer.steps,
-        points=older.points + newer.points if keep else newer.points,
+        calls=older.calls + newer.calls if keep else newer.calls,
         labels=older.labels | newer.labels,
         facts=newer.facts or older.facts,
         counters=newer.counters or older.counters,
+        readings=newer.readings or older.readings,
         fingerprints=newer.fingerprints or older.fingerprints,
         status=newer.status,
     )

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import socket
 import zlib
 from collections.abc import Sequence
 from datetime import timedelta
@@ -12,6 +13,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 CONNECT_TIMEOUT = timedelta(seconds=30)
+REACH_TIMEOUT_S = 2.0
 # One of these tells Horovod or BytePS jobs that share an output_dir apart.
 JOB_VARIABLES = (
     "HOROVOD_GLOO_RENDEZVOUS_ADDR",
@@ -40,7 +42,7 @@ def choose_store(named: Any, output_dir: Path) -> Any:
         return named
     if dist.is_available() and dist.is_initialized():
         return dist.distributed_c10d._get_default_store()
-    job = zlib.crc32(" ".join(os.environ.get(name, "") for name in JOB_VARIABLES).encode(errors="replace"))
+    job = zlib.crc32(os.fsencode(" ".join(os.environ.get(name, "") for name in JOB_VARIABLES)))
     return FolderStore(output_dir / f".exchange-{job:08x}")
 
 
@@ -58,6 +60,18 @@ def connect(chosen: Any, rank: int) -> Store:
     else:  # file and hash stores hold no lock while they wait
         store = chosen
     return store  # type: ignore[no-any-return]
+
+
+def check_reachable(chosen: Any, rank: int) -> None:
+    """Raise OSError if the store's server takes no connection. torch would keep trying, and print each
+    try."""
+    if isinstance(chosen, str):
+        host, _, port = chosen.rpartition(":")
+        address = (host.strip("[]"), int(port)) if rank else None
+    else:
+        address = (inner.host, inner.port) if isinstance(inner := _innermost(chosen), dist.TCPStore) else None
+    if address:
+        socket.create_connection(address, REACH_TIMEOUT_S).close()
 
 
 @functools.cache

@@ -1,32 +1,30 @@
-"""Says each finding once, through logging, as soon as it is sure."""
+"""Says each fault once, through logging, as soon as it is sure."""
 
 import contextlib
 import logging
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ..analyse.run import Run
 from ..diagnose.catalogue import built_in_rules
-from ..diagnose.hangs import resumed
 from ..diagnose.rule import Rule
 from ..present.terminal import finding_text
-from ..records.report import Finding
+from ..records.report import Finding, Report
 from .faults import LOG
 
-# A finding from timings is sure once it has held over this many further rounds and seconds...
-LASTING_ROUNDS, LASTING_S = 8, 0.5
-# ...or, where steps are very long, over this many seconds and one more round.
-LONG_S = 60.0
-# Hangs that a run's report keeps.
-MAX_HANGS = 4
+# A finding from timings is sure once it has held over this many further rounds and seconds. Where rounds are
+# long, one more is enough once the longer time has passed.
+LASTING_ROUNDS, LASTING_S, LONG_S = 8, 0.5, 3.0
+MAX_REMEMBERED = 256
 
 
-def say(finding: Finding) -> None:
+def say(finding: Finding, changes: Sequence[Finding] = ()) -> None:
     # That a hang is over matters as much as the hang did.
     quiet = finding.severity == "info" and finding.rule != "hang"
     if not quiet and LOG.isEnabledFor(logging.WARNING):
         _leave_progress_bar()
-    LOG.log(logging.INFO if quiet else logging.WARNING, "%s", finding_text(finding))
+    LOG.log(logging.INFO if quiet else logging.WARNING, "%s", finding_text(finding, changes))
 
 
 def _leave_progress_bar() -> None:
@@ -37,59 +35,61 @@ def _leave_progress_bar() -> None:
             sys.stderr.write("\n")
 
 
+@dataclass(frozen=True)
+class _Said:
+    finding: Finding
+    at_step: int
+
+
 class Announcer:
     def __init__(self, own_rules: Sequence[Rule]) -> None:
+        self.is_confirming = False  # whether a serious finding is waiting to have lasted
         self._immediate = {rule.name for rule in (*built_in_rules().values(), *own_rules) if rule.immediate}
-        self._said: dict[tuple[str, bool], set[int]] = {}  # by rule and whether it is serious: the culprits
+        self._said: list[_Said] = []
         self._held_since: dict[tuple[object, ...], tuple[float, float]] = {}
 
-    def announce(self, findings: Sequence[Finding], run: Run, now: float, final: bool) -> list[Finding]:
-        """Say those of `findings` that are new and sure, and return them."""
-        rounds, new = float(run.rounds.weight.sum()), []
+    def announce(self, report: Report, run: Run, now: float, final: bool) -> list[Finding]:
+        """Say the report's problems that are new and sure, and return them."""
+        # Until every rank has been heard of, a mistake that all of them make would be laid on a few.
+        everyone = final or len(run.meta.ranks) + len(run.meta.absent) >= run.world_size
+        rounds = run.steps / float(run.rounds.steps[-1] if len(run.rounds) else 1)
         held: dict[tuple[object, ...], tuple[float, float]] = {}
-        for finding in findings:
-            serious = finding.severity != "info"
-            said = self._said.get((finding.rule, serious), self._said.get((finding.rule, True)))
-            if finding.rule == "hang" or (said is not None and said.issuperset(finding.ranks)):
+        new, self.is_confirming = [], False
+        for finding, changes in report.problems:
+            if not (everyone or finding.rule == "hang") or self._was_said(finding, report.findings):
                 continue
+            serious = finding.severity != "info"
             key = finding.rule, serious, finding.phase, *finding.ranks
             since, rounds_then = held[key] = self._held_since.get(key, (now, rounds))
             lasted = now - since >= (LASTING_S if rounds - rounds_then >= LASTING_ROUNDS else LONG_S)
             # Small costs come and go, so information from timings waits for the end.
-            if final or finding.rule in self._immediate or (serious and lasted and rounds > rounds_then):
-                self._said.setdefault((finding.rule, serious), set()).update(finding.ranks)
+            if final or finding.rule in self._immediate or (serious and lasted and rounds >= rounds_then + 1):
+                self._said = [*self._said[-MAX_REMEMBERED:], _Said(finding, run.steps)]
                 new.append(finding)
-                say(finding)
+                say(finding, changes)
+            else:
+                self.is_confirming |= serious
         self._held_since = held
         return new
 
+    def _was_said(self, finding: Finding, current: Sequence[Finding]) -> bool:
+        if finding.rule == "hang":
+            return any(said.finding == finding for said in self._said)
+        alike = [said.finding for said in self._said if _may_be_the_same(said, finding, current)]
+        return bool(alike) and {rank for one in alike for rank in one.ranks}.issuperset(finding.ranks)
 
-class Hangs:
-    """Says when a hang begins and when it ends."""
 
-    def __init__(self, ignored: bool) -> None:
-        self.findings: list[Finding] = []
-        self._ignored = ignored
-        self._began: float | None = None
+def _may_be_the_same(said: _Said, finding: Finding, current: Sequence[Finding]) -> bool:
+    """A fault is another one if it began after `said` was said, or if the two now stand side by side."""
+    old = said.finding
+    if old.rule != finding.rule or (old.severity == "info" and finding.severity != "info"):
+        return False
+    if (finding.since_step or 0) > max(said.at_step, 1):
+        return False
+    return _place(old) == _place(finding) or not any(
+        other.rule == old.rule and _place(other) == _place(old) for other in current
+    )
 
-    @property
-    def ongoing(self) -> bool:
-        return self._began is not None
 
-    def begin(self, finding: Finding, began: float) -> list[Finding]:
-        if self._ignored:
-            return []
-        self._began = began
-        self.findings = [*self.findings[1 - MAX_HANGS :], finding]
-        say(finding)
-        return [finding]
-
-    def end_if_moved(self, moved_at: float) -> list[Finding]:
-        """`moved_at` is when this rank last made progress."""
-        # The two times are rounded differently, so progress is what comes clearly later.
-        if self._began is None or moved_at < self._began + 0.01:
-            return []
-        self.findings[-1] = resumed(self.findings[-1], moved_at - self._began)
-        self._began = None
-        say(self.findings[-1])
-        return self.findings[-1:]
+def _place(finding: Finding) -> tuple[object, ...]:
+    return finding.phase, finding.evidence.get("callback")

@@ -1,4 +1,4 @@
-"""The options of both integrations: their defaults, their variables, and what counts as a valid value."""
+"""The options of every integration: their defaults, their variables, and what counts as a valid value."""
 
 import difflib
 import math
@@ -149,7 +149,7 @@ def _is_sink(value: Any) -> bool:
 
 
 def _names(value: Any) -> tuple[str, ...]:
-    names = _several(value)
+    names = tuple(getattr(one, "name", one) for one in _several(value))  # A rule may stand for its name.
     if not all(isinstance(name, str) for name in names):
         raise _Wrong("must list the names of rules")
     return names

@@ -1,16 +1,14 @@
 """Rank 0's view of who is there, and of whether the job hangs."""
 
-from collections.abc import Mapping
-
-from ..diagnose.hangs import explain_alone, explain_hang
-from ..records.packet import Status
-from ..records.report import Finding
+from ..records.packet import Stall, Status
+from .stalls import stall_alone, stall_of
 
 
 class Roster:
     def __init__(self, world_size: int, silent_after_s: float) -> None:
         self.statuses: dict[int, Status] = {}
         self.collected_at = 0.0  # silence is measured up to here, so that a slow store silences nobody
+        self.excused_until = 0.0  # After the store has failed, the ranks need a while to come back to it.
         self._world_size, self._silent_after_s = world_size, silent_after_s
         self._heard_at: dict[int, float] = {}
 
@@ -28,25 +26,23 @@ class Roster:
 
     def silent(self) -> list[int]:
         """Ranks that died, froze or raised."""
-        since = self.collected_at - self._silent_after_s
+        since = self.collected_at - self._silent_after_s if self.collected_at > self.excused_until else 0.0
         return sorted(
             rank
             for rank, status in self.statuses.items()
             if status.failed or (self._heard_at[rank] < since and not status.finished)
         )
 
-    def hang(self, hosts: Mapping[int, str], store_answers: bool) -> Finding | None:
+    def stall(self, store_answers: bool) -> Stall | None:
         """The job hangs when every rank that answers has stood still for longer than is usual for it."""
         own = self.statuses[0]
         if own.idle_s < own.limit_s:
             return None
         if not store_answers:
-            return explain_alone(
-                0, own, "the job's store does not answer, so no other rank can be seen", False
-            )
+            return stall_alone(0, own, "the job's store does not answer, so no other rank can be seen", False)
         silent = self.silent()
         answering = {rank: self.statuses[rank] for rank in self.statuses.keys() - silent}
         if any(status.idle_s < status.limit_s and not status.finished for status in answering.values()):
             return None
         failed = {rank: self.statuses[rank] for rank in silent if self.statuses[rank].failed}
-        return explain_hang(answering | failed, silent, hosts, self.unheard())
+        return stall_of(answering | failed, silent, self.unheard())

@@ -1,6 +1,7 @@
-"""One rank's part in one run: its meter on the training thread, and the thread that ticks beside it."""
+"""One rank's part in one run: its meter on the training thread, and the worker that ticks beside it."""
 
 import atexit
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -10,120 +11,149 @@ from datetime import datetime, timezone
 
 from msgspec.structs import replace
 
+from ..background import Worker, between_jobs
 from ..exchange.stores import choose_store
-from ..measure.job import Job
-from ..measure.meter import Meter, Setting
+from ..measure.job import find_job
+from ..measure.loop import Loop, Setting
+from ..measure.meter import Meter
 from ..measure.packets import Packets
 from ..present.console import Console
 from ..present.terminal import print_report
 from ..present.update import Sink
 from ..records.meta import RunMeta
 from ..records.report import Report
+from ..records.steps import CORE_COLUMNS
+from ..records.wording import printable
 from ..scaling.forecast import summary_line
 from . import pace
 from .channel import Channel
+from .coordinator import Coordinator
 from .faults import Faults
-from .follower import Follower
-from .lead import Lead
 from .options import Options
+from .outlets import SinkOutlet
+from .reporter import Reporter
 
-_running: "Session | None" = None
+# As the process ends, a sink that is still blocked gets this long to close.
+LAST_CLOSE_S = 0.5
 
-
-def running() -> "Session | None":
-    """A process has one tape and one set of wrappers, so it runs one session at a time."""
-    return _running
+# A process has one set of wrappers, so it runs one session at a time. The key is the process id.
+_running: dict[int, "Session"] = {}
+_inherited: list[Meter] = []  # by a forked child
 
 
 class Session:
-    def __init__(
-        self, job: Job, setting: Setting, options: Options, token: str, sinks: Callable[[], Sequence[Sink]]
-    ) -> None:
-        self.faults = Faults(job.rank)
-        self._job, self._options = job, options
-        self._wake = threading.Event()
-        self.meter = Meter(job, setting, options.batch_size, self.faults.warn, self._wake.set)
+    def __init__(self, options: Options, token: str) -> None:
+        self._job, self._options = find_job(), options
+        self.faults = Faults(self._job.rank)
+        self._process, self._thread = os.getpid(), threading.get_ident()
         self._started = datetime.now(timezone.utc)
         self._name = f"{self._started:%Y%m%d-%H%M%S}-{self._started.microsecond // 1000:03d}{token}"
-        self._sinks = sinks() if job.rank == 0 else ()
-        self._store = choose_store(options.store, options.output_dir) if job.world_size > 1 else None
-        self._lead: Lead | None = None
-        self._ended: tuple[float, bool] | None = None  # when, and whether with an exception
-        self._thread = threading.Thread(target=self._watch, name="scaleguard", daemon=True)
+        self._meter: Meter | None = None
+        self._worker: Worker | None = None
+        self._role: Coordinator | Reporter | None = None
+        self._sinks: list[SinkOutlet] = []
+        self._finalizer: multiprocessing.util.Finalize[None] | None = None
+        self._broken = False
+        self._ended_at: float | None = None
+        self._first_step_at: float | None = None
 
     @property
     def report(self) -> Report | None:
-        return self._lead.publisher.report if self._lead else None
+        return self._role.publisher.report if isinstance(self._role, Coordinator) else None
 
-    def start(self) -> None:
-        global _running
-        try:
-            self.meter.start()
-            self._thread.start()
-        except BaseException:
-            self.meter.stop(failed=True)
-            raise
-        _running = self
-        atexit.register(self._abandon)
+    @property
+    def is_in_this_process(self) -> bool:
+        """This is False in a forked child, which inherits the object but none of its threads."""
+        return self._process == os.getpid()
+
+    def claim(self) -> bool:
+        """Become this process's session. Returns False where another one is running."""
+        other = _running.setdefault(self._process, self)
+        if other._thread != self._thread:
+            other.faults.warn("measures one trainer at a time, and leaves out those in other threads")
+        return other is self
+
+    def start(
+        self,
+        describe: Callable[[], Setting],
+        watch: Callable[[Loop], None],
+        sinks: Callable[[], Sequence[Sink]],
+    ) -> None:
+        """Call `finish` afterwards, even if this raises."""
+        job, options = self._job, self._options
+        # A process that multiprocessing started runs its own finalizers, and no atexit handler.
+        self._finalizer = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=100)
+        atexit.register(self._at_exit)
+        for sink in sinks() if job.rank == 0 else ():
+            self._sinks.append(SinkOutlet(sink, self.faults))
+        self._worker = worker = Worker("watch", self._break_down)
+        self._meter = meter = Meter(job, describe(), options.batch_size, self.faults.warn, worker.wake)
+        watch(Loop(meter))
+        meter.start()
+        meter.patches.wrap(os, "fork", between_jobs)
+        self._packets = Packets(meter, options.warmup_steps, options.hang_timeout, self.faults.warn)
+        store = choose_store(options.store, options.output_dir) if job.world_size > 1 else None
+        self._born = time.monotonic()
+        worker.submit(lambda: self._take_role(store))
+        worker.repeat(self._tick)
 
     def finish(self, failed: bool) -> None:
         """Remove every wrapper, and wait a bounded time for the last results. Does nothing a second time."""
-        global _running
-        if _running is not self:
+        if self._ended_at is not None or not self.is_in_this_process:
             return
-        _running = None
-        atexit.unregister(self._abandon)
-        began = time.monotonic()
+        self._ended_at = began = time.monotonic()
         try:
-            self.meter.stop(failed)
+            if self._meter:
+                self._meter.stop(failed)
         finally:
-            self._ended = began, failed
-            self._wake.set()
-        self._thread.join(began + pace.END_WAIT_S + 0.4 - time.monotonic())
-        if self._thread.is_alive():
-            self.faults.warn("did not finish its report in time; a rule of your own may be blocking")
+            _running.pop(self._process, None)
+            if self._worker:
+                self._worker.submit(lambda: self._end(began, failed))
+                self._worker.stop()
+        if self._wait(began):
+            atexit.unregister(self._at_exit)
+            if self._finalizer:
+                self._finalizer.cancel()
 
     def print_summary(self) -> None:
-        publisher = self._lead.publisher if self._lead else None
-        if self._options.summary and publisher and publisher.report and publisher.run:
+        publisher = self._role.publisher if isinstance(self._role, Coordinator) else None
+        if (
+            self._options.summary
+            and self.is_in_this_process
+            and publisher
+            and publisher.report
+            and publisher.run
+        ):
             try:
                 line = summary_line(publisher.run)
                 print_report(Console(sys.stderr), publisher.report, [line] if line else [])
             except Exception as error:
                 self.faults.warn("could not print its summary", error)
 
-    def _abandon(self) -> None:
-        self.finish(failed=True)
+    def _wait(self, began: float) -> bool:
+        """Returns whether every sink has been closed."""
+        deadline = began + pace.END_WAIT_S
+        if self._worker and not self._worker.close(deadline + 0.3):
+            self.faults.warn("did not finish its report in time; a rule of your own may be blocking")
+        for sink in self._sinks:
+            sink.close_soon()
+        closed = [sink.wait(deadline) for sink in self._sinks]
+        return all(closed)
 
-    def _watch(self) -> None:
-        role: Lead | Follower | None = None
-        try:
-            options, recorder = self._options, self.meter.recorder
-            packets = Packets(self.meter, options.warmup_steps, options.hang_timeout, self.faults.warn)
-            role = self._role()
-            born, stepped = time.monotonic(), False
-            while self._ended is None:
-                now = time.monotonic()
-                if not stepped and recorder.steps > 1:
-                    born, stepped = now, True
-                role.tick(packets.next(now), now, (now - born) * stepped)
-                self._wake.wait(pace.tick_s(now - born, options.hang_timeout))
-                self._wake.clear()
-            began, failed = self._ended
-            last = packets.next(time.monotonic(), last=True)
-            role.end(replace(last, status=replace(last.status, finished=True, failed=failed)), began)
-        except Exception as error:
-            self.meter.recorder.thread = None
-            self.faults.warn("stopped measuring", error)
-            if role:
-                role.close(time.monotonic() + 1, failed=False)
+    def _at_exit(self) -> None:
+        """Runs only where the run never ended, a Ctrl-C cut its end short, or a sink still blocks."""
+        if self.is_in_this_process:
+            self.finish(failed=True)
+            if not self._wait(self._ended_at or 0.0):
+                for sink in self._sinks:
+                    sink.close_now(LAST_CLOSE_S)
 
-    def _role(self) -> Lead | Follower:
+    def _take_role(self, store: object) -> None:
         job, options = self._job, self._options
-        channel = Channel(self._store, job.rank, self.faults) if job.world_size > 1 else None
-        self._store = None
+        channel = Channel(store, job.rank, self.faults) if job.world_size > 1 else None
         if channel and job.rank:
-            return Follower(self._name, job, options, channel, self.faults)
+            self._role = Reporter(self._name, job, options, channel, self.faults)
+            return
         meta = RunMeta(
             world_size=job.world_size,
             script=_script(),
@@ -131,24 +161,54 @@ class Session:
             warmup_steps=options.warmup_steps,
             ignore=options.ignore,
             thresholds=dict(options.thresholds),
+            columns=CORE_COLUMNS + self._packets.columns,
         )
-        self._lead = Lead(self._name, meta, options, channel, self._sinks, self.faults)
-        return self._lead
+        self._role = Coordinator(self._name, meta, options, channel, self._sinks, self.faults)
+
+    def _tick(self) -> float:
+        """Returns the pause until the next tick."""
+        now = time.monotonic()
+        if self._first_step_at is None and self._meter and self._meter.recorder.steps > 1:
+            self._born = self._first_step_at = now
+        if self._role and not self._broken:
+            self._role.tick(self._packets.next(now), now, now - (self._first_step_at or now))
+        return pace.tick_s(now - self._born, self._options.hang_timeout)
+
+    def _end(self, began: float, failed: bool) -> None:
+        try:
+            if self._role and not self._broken:
+                last = self._packets.next(time.monotonic(), last=True)
+                self._role.end(
+                    replace(last, status=replace(last.status, finished=True, failed=failed)), began
+                )
+        finally:
+            for sink in self._sinks:
+                sink.close_soon()
+
+    def _break_down(self, error: BaseException) -> None:
+        if self._meter:
+            self._meter.recorder.thread = None
+        self.faults.warn("stopped measuring", error)
+        self._broken = True
+        if self._role:
+            self._role.close(time.monotonic() + 1, failed=False)
 
 
 def _script() -> str:
     path = sys.argv[0] if sys.argv else ""
     folder, name = os.path.split(path)
-    return (os.path.basename(folder) if name == "__main__.py" else name).encode(errors="replace").decode()
+    return printable(os.path.basename(folder) if name == "__main__.py" else name)
 
 
-def _forget_in_child() -> None:
-    """A forked loader worker inherits the wrappers, and the training thread's identity with them."""
-    global _running
-    if _running is not None:
-        _running.meter.recorder.thread = None
-        _running = None
+def _leave_in_child() -> None:
+    """A forked child inherits the wrappers, and the training thread's identity with them."""
+    while _running:
+        if meter := _running.popitem()[1]._meter:
+            meter.recorder.thread = None
+            # The child must never free the meter: destroying a CUDA event there would abort it.
+            _inherited.append(meter)
+            meter.patches.undo()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_in_child)
+    os.register_at_fork(after_in_child=_leave_in_child)

@@ -1,17 +1,20 @@
-"""In a single process: when backward completes each bucket that DDP would make. A forecast needs it.
+"""Times when backward in a single process completes each bucket that DDP would make, for a forecast.
 
 Nothing is put on the model. For a few warm-up steps, the nodes of that one backward's graph that store a
 gradient read the clock, and their hooks are removed when it ends.
 """
 
 import statistics
+import time
 from functools import partial
 from typing import Any
 
 import torch
 
-from .clocks import Clock
+from ..records.phases import BACKWARD
+from .device_clock import DeviceClock
 from .model import BUCKET_BYTES, FIRST_BUCKET_BYTES
+from .passive import bytes_in, is_a, root_nodes
 
 # The first steps allocate and tune. The median of these three shrugs off one hiccup.
 TIMED_STEPS = range(3, 6)
@@ -22,32 +25,38 @@ MAX_NODES = 50_000
 
 
 class BucketTimes:
-    def __init__(self, clock: Clock) -> None:
-        """`clock` is for this alone, since reading a GPU's marks uses them up."""
+    def __init__(self, device: DeviceClock | None) -> None:
+        """`device` is for this alone, since reading its marks uses them up."""
         self.buckets: tuple[tuple[int, ...], tuple[float, ...]] = (), ()  # bytes, and shares of backward
-        self._clock = clock
-        self._marks: list[Any] = []
+        self._device = device
+        self._times: list[float] = []  # on the host
         self._sizes: list[int] = []  # of the buckets so far
         self._readings: list[list[float]] = []
         self._open = False
 
     def backward_begins(self, tensors: Any, step: int) -> list[Any]:
         """Returns the hooks' handles, to remove when backward ends."""
-        if self._marks:
+        if self._times:
             self._read()
-        if step not in TIMED_STEPS or self._marks:
+        if step not in TIMED_STEPS or self._times:
             return []
-        handles = [
-            node.register_hook(partial(self._stored, node.variable.numel() * node.variable.element_size()))
-            for node in _gradient_nodes(tensors)
-        ]
+        nodes = _gradient_nodes(tensors)
+        handles = [node.register_hook(partial(self._stored, bytes_in(node.variable))) for node in nodes]
         if handles:
-            self._clock.next_step()
-            self._marks, self._sizes, self._open = [self._clock.mark()], [], False
+            if self._device:
+                self._device.next_step()
+            self._sizes, self._open = [], False
+            self.mark()
         return handles
 
-    def backward_ends(self) -> None:
-        self._marks.append(self._clock.mark())
+    def mark(self) -> None:
+        self._times.append(time.perf_counter())
+        if self._device:
+            self._device.mark(BACKWARD, self._times[-1])
+
+    def close(self) -> None:
+        if self._device:
+            self._device.close()
 
     def _stored(self, bytes_: int, *_: Any) -> None:
         if not self._open:
@@ -55,14 +64,18 @@ class BucketTimes:
         self._sizes[-1] += bytes_
         self._open = self._sizes[-1] < (BUCKET_BYTES if len(self._sizes) > 1 else FIRST_BUCKET_BYTES)
         if not self._open:
-            self._marks.append(self._clock.mark())
+            self.mark()
 
     def _read(self) -> None:
-        if (times := self._clock.read(self._marks)) is None:
-            return
-        self._marks = []
+        times = self._times
+        if device := self._device:
+            device.poll(times[-1])
+            if len(device.reached) < len(times):
+                return
+            times = [device.reached.popleft().device_s for _ in times]
+        self._times = []
         if times[-1] > times[0]:
-            shares = [(time - times[0]) / (times[-1] - times[0]) for time in times[1 : len(self._sizes) + 1]]
+            shares = [(at - times[0]) / (times[-1] - times[0]) for at in times[1 : len(self._sizes) + 1]]
             alike = self._readings if tuple(self._sizes) == self.buckets[0] else []
             self._readings = [*alike, shares]
             self.buckets = (
@@ -72,9 +85,8 @@ class BucketTimes:
 
 
 def _gradient_nodes(tensors: Any) -> list[Any]:
-    """None where the graph is too large, or compiled: under DDP it would be cut at the buckets."""
-    roots = tensors if isinstance(tensors, list | tuple) else [tensors]
-    found = list({root.grad_fn for root in roots if getattr(root, "grad_fn", None) is not None})
+    """The nodes that store a gradient. A compiled graph gives none, since DDP would cut it differently."""
+    found = list(set(root_nodes(tensors)))
     seen = set(found)
     for node in found:
         if len(found) > MAX_NODES or "Compiled" in type(node).__name__:
@@ -83,4 +95,4 @@ def _gradient_nodes(tensors: Any) -> list[Any]:
             if below is not None and below not in seen:
                 seen.add(below)
                 found.append(below)
-    return [node for node in found if isinstance(getattr(node, "variable", None), torch.nn.Parameter)]
+    return [node for node in found if is_a(getattr(node, "variable", None), torch.nn.Parameter)]

@@ -6,6 +6,7 @@ from functools import lru_cache
 from types import CodeType, FrameType
 
 from ..records.steps import Purpose
+from ..records.wording import printable
 
 FSDP, SHARDED_OPTIMIZER, USER = "FSDP", "ZeroRedundancyOptimizer", "user"
 _PASS = "pass"
@@ -61,7 +62,7 @@ def _kind(module: str) -> str:
 @lru_cache(MAX_CACHED)
 def _source(operation: str, kind: str, function: str, file: str) -> tuple[str, int, bool]:
     if kind is USER:
-        return f"{operation} in {function} ({os.path.basename(file)})", Purpose.EXTRA, True
+        return printable(f"{operation} in {function} ({os.path.basename(file)})"), Purpose.EXTRA, True
     if kind in (FSDP, SHARDED_OPTIMIZER):
         purpose = Purpose.GRADIENTS if "reduce" in operation else Purpose.PARAMETERS
         return f"{kind}'s {operation}", purpose, False

@@ -11,9 +11,10 @@ from ..records.phases import ASIDE
 from ..records.steps import Flag, Purpose, Shape
 from .callers import source_of
 from .groups import Groups
+from .passive import bytes_in
 from .patches import Function, Patches, Wrap
 from .recorder import Recorder
-from .tape import Entry, Point, phase_of
+from .tape import Call, Entry, phase_of
 
 # Each operation's shape, and its methods in the torch versions that we know.
 OPERATIONS = {
@@ -51,18 +52,22 @@ class Collectives:
         self.launched_bytes = 0  # by calls in backward that nobody has waited for, as a communication hook's
         self._recorder = recorder
         self._groups = groups
-        self._unwaited: dict[int, Point] = {}  # by the Work's id: holding the Work would hold its tensors
+        self._unwaited: dict[int, Call] = {}  # by the Work's id: holding the Work would hold its tensors
         self._gradient_source = ""
 
-    def install(self, patches: Patches) -> str | None:
-        """Returns the name of what torch lacks, if anything."""
-        if not patches.wrap(getattr(dist, "Work", None), "wait", self._timed_wait):
-            return "Work.wait"
-        patches.wrap(dist.Work, "get_future", self._noting_future)
+    def install(self, patches: Patches) -> bool:
+        """Returns whether torch has all that this needs."""
         for operation, (shape, methods) in OPERATIONS.items():
             for method in methods.split():
                 patches.wrap(dist.ProcessGroup, method, self._timed_call(operation, shape))
-        return None if hasattr(dist.ProcessGroup, "allreduce") else "ProcessGroup.allreduce"
+        work = getattr(dist, "Work", None)
+        return (
+            patches.require(
+                dist.ProcessGroup, "allreduce", self._timed_call("all_reduce", Shape.SYMMETRIC), "comm"
+            )
+            and patches.require(work, "wait", self._timed_wait, "comm")
+            and patches.require(work, "get_future", self._noting_future, "comm")
+        )
 
     def on_training_thread(self) -> bool:
         """On a GPU, autograd's own thread runs backward while the training thread stands still."""
@@ -75,74 +80,74 @@ class Collectives:
         recorder = self._recorder
 
         def make(original: Function) -> Function:
-            def call(process_group: Any, *args: Any, **kwargs: Any) -> Any:
+            def timed(process_group: Any, /, *args: Any, **kwargs: Any) -> Any:
                 if is_dynamo_compiling() or not self.on_training_thread():
                     return original(process_group, *args, **kwargs)
-                point = None
+                call = None
                 try:
                     group = self._groups.of(process_group)
                     if group.members > 1:
                         group.before_call()
-                        point = Point(operation, "", group.label, group.members, shape)
-                        self._describe(point, args)
+                        call = Call(operation, "", group.label, group.members, shape)
+                        self._describe(call, args)
                 except Exception as error:
                     recorder.fail(error)
-                if point is None:
+                if call is None:
                     return original(process_group, *args, **kwargs)
-                previous = recorder.enter(point)
+                previous = recorder.enter(call)
                 try:
                     work = original(process_group, *args, **kwargs)
                 finally:
                     recorder.enter(previous)
                 try:
-                    point.sequence = group.after_call(pair=shape == Shape.PAIR)
-                    self._expect(work, point)
+                    call.sequence = group.after_call(pair=shape == Shape.PAIR)
+                    self._expect(work, call)
                 except Exception as error:
                     recorder.fail(error)
                 return work
 
-            return call
+            return timed
 
         return make
 
-    def _describe(self, point: Point, args: tuple[Any, ...]) -> None:
+    def _describe(self, call: Call, args: tuple[Any, ...]) -> None:
         recorder = self._recorder
-        point.phase = phase_of(recorder.current)
-        point.source, point.purpose, own = source_of(point.name)
-        point.bytes = max(map(bytes_in, args[:2]), default=0)
+        call.phase = phase_of(recorder.current)
+        call.source, call.purpose, own = source_of(call.name)
+        call.bytes = max(map(bytes_in, args[:2]), default=0)
         # Gradients averaged by hand: an all-reduce of the user's, between backward and the optimizer.
-        by_hand = own and self.fresh_gradients and point.name == "all_reduce" and point.phase not in ASIDE
-        if by_hand and (point.bytes > SCALARS_BYTES or point.source == self._gradient_source):
-            point.purpose, self._gradient_source = Purpose.GRADIENTS, point.source
-        if point.purpose == Purpose.GRADIENTS:
+        by_hand = own and self.fresh_gradients and call.name == "all_reduce" and call.phase not in ASIDE
+        if by_hand and (call.bytes > SCALARS_BYTES or call.source == self._gradient_source):
+            call.purpose, self._gradient_source = Purpose.GRADIENTS, call.source
+        if call.purpose == Purpose.GRADIENTS:
             recorder.flags |= Flag.REDUCED
 
-    def _expect(self, work: Any, point: Point) -> None:
+    def _expect(self, work: Any, call: Call) -> None:
         if work is None:  # the call itself blocked, or stalled the stream
-            point.blocked = True
+            call.blocked = True
             return
         if len(self._unwaited) >= MAX_UNWAITED:
             self._unwaited.clear()
-        self._unwaited[id(work)] = point
+        self._unwaited[id(work)] = call
         if self._recorder.backward_depth:
-            self.launched_bytes += point.bytes
+            self.launched_bytes += call.bytes
 
     def _timed_wait(self, original: Function) -> Function:
         recorder = self._recorder
 
-        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+        def wait(work: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or not self.on_training_thread():
                 return original(work, *args, **kwargs)
-            point = self._unwaited.pop(id(work), None)
-            if point is None:
+            call = self._unwaited.pop(id(work), None)
+            if call is None:
                 return original(work, *args, **kwargs)
             if recorder.backward_depth:
-                self.launched_bytes -= point.bytes
-            if not recorder.just_left(point):  # the call may lie in a step that is gone
-                point = point.again()
-                point.phase = phase_of(recorder.current)
-            point.blocked = True
-            previous: Entry = recorder.enter(point)
+                self.launched_bytes -= call.bytes
+            if not recorder.just_left(call):  # the call may lie in a step that is gone
+                call = call.again()
+                call.phase = phase_of(recorder.current)
+            call.blocked = True
+            previous: Entry = recorder.enter(call)
             try:
                 return original(work, *args, **kwargs)
             finally:
@@ -153,16 +158,10 @@ class Collectives:
     def _noting_future(self, original: Function) -> Function:
         recorder = self._recorder
 
-        def get_future(work: Any) -> Any:
+        def get_future(*args: Any, **kwargs: Any) -> Any:
             # In backward, DDP waits for the future where that is timed. Elsewhere the wait is out of sight.
             if not is_dynamo_compiling() and recorder.thread == get_ident() and not recorder.backward_depth:
                 recorder.flags |= Flag.UNOBSERVED
-            return original(work)
+            return original(*args, **kwargs)
 
         return get_future
-
-
-def bytes_in(value: Any) -> int:
-    if isinstance(value, torch.Tensor):
-        return 0 if value.is_sparse else value.numel() * value.element_size()
-    return sum(map(bytes_in, value)) if isinstance(value, list | tuple) else 0

@@ -5,6 +5,8 @@ import socket
 import sys
 from collections.abc import Mapping
 
+from ..records.wording import printable
+
 LAUNCHER = """
     RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK NODE_RANK PET_NNODES PET_NPROC_PER_NODE
     PET_NODE_RANK TORCHELASTIC_RUN_ID TORCHELASTIC_RESTART_COUNT OMPI_COMM_WORLD_SIZE PMI_SIZE
@@ -34,18 +36,18 @@ def host_and_node(environ: Mapping[str, str]) -> tuple[str, str | None]:
     """The name an admin knows this rank's place by, and the machine under it where that is a pod."""
     if _first(environ, COPIED_ENVIRONMENT):
         environ = {}
-    host = _first(environ, ("SLURMD_NODENAME", *POD_VARIABLES)) or _text(socket.gethostname())
+    host = _first(environ, ("SLURMD_NODENAME", *POD_VARIABLES)) or printable(socket.gethostname())
     node = _first(environ, NODE_VARIABLES)
     return host, node if node != host else None
 
 
 def launcher_variables(environ: Mapping[str, str]) -> dict[str, str]:
     marker = {"KUBERNETES": "1"} if "KUBERNETES_SERVICE_HOST" in environ else {}
-    return {name: _text(environ[name]) for name in LAUNCHER if name in environ} | marker
+    return {name: printable(environ[name]) for name in LAUNCHER if name in environ} | marker
 
 
 def tuning_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    return {name: _text(environ[name]) for name in TUNING if name in environ}
+    return {name: printable(environ[name]) for name in TUNING if name in environ}
 
 
 def versions() -> dict[str, str]:
@@ -55,9 +57,4 @@ def versions() -> dict[str, str]:
 
 
 def _first(environ: Mapping[str, str], names: tuple[str, ...]) -> str | None:
-    return next((_text(environ[name]) for name in names if environ.get(name)), None)
-
-
-def _text(value: str) -> str:
-    """Bytes that are not UTF-8 reach Python as characters that no JSON file can hold."""
-    return value.encode(errors="replace").decode()
+    return next((printable(environ[name]) for name in names if environ.get(name)), None)

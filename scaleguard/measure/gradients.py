@@ -16,11 +16,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..records.phases import BACKWARD
 from ..records.steps import Flag, Purpose, Shape
+from ..signals import reraise_if_from_signal
 from .collectives import Collectives
 from .groups import Group, Groups
+from .model import gradient_bytes
+from .passive import bytes_in, root_nodes, tensors_of
 from .patches import Function, Patches, Wrap
 from .recorder import Recorder
-from .tape import Point, phase_of
+from .tape import Call, phase_of
 
 GRADIENTS = "the gradient all-reduce"
 FSDP2_MODULES = (
@@ -48,25 +51,28 @@ class Gradients:
         self._last: _Wrapper | None = None
         self._armed: dict[int, _Wrapper] = {}  # called since the last backward, outside no_sync
         self._sharded: Group | None = None  # FSDP2's, where its stalls are those of a stream
-        self._point: Point | None = None
+        self._call: Call | None = None
         self._reductions = 0
         self._overlaps: deque[float] = deque(maxlen=len(EARLY_READINGS))
 
-    def install(self, patches: Patches) -> str | None:
-        """Returns the name of what torch lacks, if anything."""
+    def install(self, patches: Patches) -> bool:
+        """Returns whether torch has all that this needs."""
         if not hasattr(getattr(torch.autograd.Variable, "_execution_engine", None), "queue_callback"):
-            return "Variable._execution_engine.queue_callback"
+            patches.missing("Variable._execution_engine.queue_callback", ("comm",))
+            return False
         buffers = self._unseen("broadcast", "DDP's buffer broadcast", Purpose.EXTRA, _buffer_bytes)
-        patches.wrap(DistributedDataParallel, "_sync_buffers", buffers)
         regrouping = self._unseen("broadcast", "DDP's bucket order", Purpose.TRAINER, None)
-        patches.wrap(getattr(dist, "Reducer", None), "_rebuild_buckets", regrouping)
-        if self._recorder.clock.lags:
-            for name in FSDP2_MODULES:
-                patches.wrap(
-                    getattr(sys.modules.get(name), "FSDPParamGroup", None), "wait_for_unshard", self._unshard
-                )
-        found = patches.wrap(DistributedDataParallel, "_pre_forward", self._noting_wrapper)
-        return None if found else "DistributedDataParallel._pre_forward"
+        wanted = [
+            (DistributedDataParallel, "_pre_forward", self._noting_wrapper),
+            (DistributedDataParallel, "_sync_buffers", buffers),
+            (getattr(dist, "Reducer", None), "_rebuild_buckets", regrouping),
+        ]
+        if self._recorder.device:
+            modules = filter(None, map(sys.modules.get, FSDP2_MODULES))
+            wanted += [
+                (getattr(m, "FSDPParamGroup", None), "wait_for_unshard", self._unshard) for m in modules
+            ]
+        return all(patches.require(owner, name, make, "comm") for owner, name, make in wanted)
 
     def wrappers(self) -> list[torch.nn.Module]:
         """The DDP modules that have been called."""
@@ -81,30 +87,29 @@ class Gradients:
             group = self._last.group if self._last else self._sharded
             self._collectives.fresh_gradients = group is None
             self._collectives.launched_bytes = 0
-            self._point = None
-            if group is not None and not _compiled_autograd():
+            self._call = None
+            if group is not None and not compiled_autograd():
                 if group.take_unseen():
                     self._recorder.flags |= Flag.UNOBSERVED
-                self._point = Point(GRADIENTS, GRADIENTS, group.label, group.members, phase=BACKWARD)
-                self._point.purpose = Purpose.GRADIENTS
-        first = tensors[0] if isinstance(tensors, list | tuple) and tensors else tensors
-        node = getattr(first, "grad_fn", None)
-        return node.register_prehook(self._queue_mark) if node is not None and self._point else None
+                self._call = Call(GRADIENTS, GRADIENTS, group.label, group.members, phase=BACKWARD)
+                self._call.purpose = Purpose.GRADIENTS
+        nodes = root_nodes(tensors) if self._call else []
+        return nodes[0].register_prehook(self._queue_mark) if nodes else None
 
     def backward_ends(self) -> None:
-        point, self._point = self._point, None
+        call, self._call = self._call, None
         armed, self._armed = self._armed, {}
-        if point is None or point.members == 1:
+        if call is None or call.members == 1:
             return
         if self._last is None:
             if self._sharded and self._recorder.flags & Flag.REDUCED:
-                point.blocked, point.sequence = True, self._sharded.after_call()
+                call.blocked, call.sequence = True, self._sharded.after_call()
             return
         group, hooked = self._last.group, self._collectives.launched_bytes
         unseen = sum(wrapper.group.take_unseen() for wrapper in (*armed.values(), self._last))
         if unseen or hooked > 0 or (armed and group.counter is None):
-            point.blocked, point.sequence = True, group.after_call()
-            point.bytes = max(hooked, 0) or sum(w.gradient_bytes for w in armed.values() or [self._last])
+            call.blocked, call.sequence = True, group.after_call()
+            call.bytes = max(hooked, 0) or sum(w.gradient_bytes for w in armed.values() or [self._last])
             self._recorder.flags |= Flag.REDUCED
             self._reductions += 1
             if self._reductions in EARLY_READINGS or self._reductions % READING_INTERVAL == 2:
@@ -118,9 +123,9 @@ class Gradients:
             self._recorder.fail(error)
 
     def _compute_done(self) -> None:
-        if self._point is None:
+        if self._call is None:
             return
-        self._recorder.enter(self._point)
+        self._recorder.enter(self._call)
         if self._recorder.backward_depth == 1 and not self.unused_parameters:
             for wrapper in self._armed.values():
                 module = wrapper.module()
@@ -135,7 +140,8 @@ class Gradients:
             if self._reductions >= EARLY_READINGS.start:
                 self._overlaps.append(data["backward_compute_comm_overlap_time"] / 1e6)
                 self.overlap_ms = max(statistics.median(self._overlaps), 0.0)
-        except Exception:  # the report then calls the bandwidth an upper bound
+        except Exception as error:  # The report then calls the bandwidth an upper bound.
+            reraise_if_from_signal(error)
             self.overlap_ms = None
 
     def _noting_wrapper(self, original: Function) -> Function:
@@ -154,7 +160,7 @@ class Gradients:
     def _note(self, module: Any) -> None:
         wrapper = self._wrappers.get(id(module))
         if wrapper is None or wrapper.module() is not module:
-            size = sum(p.numel() * p.element_size() for p in module.parameters() if p.requires_grad)
+            size = gradient_bytes(tensors_of(module))
             wrapper = _Wrapper(weakref.ref(module), self._groups.of(module.process_group), size)
             self._wrappers[id(module)] = wrapper
         self._last = wrapper
@@ -167,23 +173,23 @@ class Gradients:
         sizes: dict[int, int] = {}
 
         def make(original: Function) -> Function:
-            def broadcast(owner: Any) -> Any:
+            def broadcast(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
                 if is_dynamo_compiling() or recorder.thread != get_ident() or self._last is None:
-                    return original(owner)
+                    return original(owner, *args, **kwargs)
                 group = self._last.group
-                point = Point(name, source, group.label, group.members, Shape.ROOTED, purpose)
-                point.phase = phase_of(recorder.current)
+                call = Call(name, source, group.label, group.members, Shape.ROOTED, purpose)
+                call.phase = phase_of(recorder.current)
                 try:
                     group.before_call()
                     if size is not None:
-                        point.bytes = sizes.get(id(owner)) or sizes.setdefault(id(owner), size(owner))
+                        call.bytes = sizes.get(id(owner)) or sizes.setdefault(id(owner), size(owner))
                 except Exception as error:
                     recorder.fail(error)
-                previous = recorder.enter(point)
+                previous = recorder.enter(call)
                 try:
-                    result = original(owner)
+                    result = original(owner, *args, **kwargs)
                     if (size is not None or result) and group.members > 1:
-                        point.blocked, point.sequence = True, group.after_call()
+                        call.blocked, call.sequence = True, group.after_call()
                     return result
                 finally:
                     recorder.enter(previous)
@@ -195,23 +201,23 @@ class Gradients:
     def _unshard(self, original: Function) -> Function:
         recorder = self._recorder
 
-        def wait_for_unshard(parameters: Any) -> Any:
+        def wait_for_unshard(parameters: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or not self._collectives.on_training_thread():
-                return original(parameters)
+                return original(parameters, *args, **kwargs)
             entry = recorder.current
             try:
                 process_group = getattr(parameters.mesh_info, "shard_process_group", None)
                 if parameters._all_gather_result and process_group is not None and process_group.size() > 1:
                     group = self._sharded = self._groups.of(parameters._all_gather_process_group)
                     group.before_call()
-                    entry = Point("all_gather", "FSDP's wait for weights", group.label, group.members)
+                    entry = Call("all_gather", "FSDP's wait for weights", group.label, group.members)
                     entry.purpose, entry.phase = Purpose.PARAMETERS, phase_of(recorder.current)
                     entry.blocked, entry.sequence = True, group.after_call()
             except Exception as error:
                 recorder.fail(error)
             previous = recorder.enter(entry)
             try:
-                return original(parameters)
+                return original(parameters, *args, **kwargs)
             finally:
                 recorder.enter(previous)
 
@@ -219,19 +225,20 @@ class Gradients:
 
 
 def _buffer_bytes(module: Any) -> int:
-    return sum(buffer.numel() * buffer.element_size() for buffer in module.buffers())
+    return bytes_in(tensors_of(module, "_buffers"))
 
 
 def _all_used(module: Any) -> bool:
     """DDP's own record of this rank's use, which it clears once backward is over."""
     try:
         return bool(module.reducer._get_local_used_map().numpy().all())
-    except Exception:  # unknown, so nobody is told to turn the search off
+    except Exception as error:  # The use is unknown, so nobody is told to turn the search off.
+        reraise_if_from_signal(error)
         return False
 
 
-def _compiled_autograd() -> bool:
-    """It would trace our hook into its graph."""
+def compiled_autograd() -> bool:
+    """Whether compiled autograd is on, which would trace our hook into its graph."""
     return bool(
         getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
     )

@@ -1,4 +1,4 @@
-"""Process groups: numbering their collectives alike on every member, and noticing those that went unseen."""
+"""Numbers a process group's collectives alike on every member, and notices those that went unseen."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import torch.distributed as dist
 
 from ..records.steps import label_of
+from ..signals import reraise_if_from_signal
 
-# Points between two of the backend's own numbers are counted on top. Any large odd spacing will do.
+# Calls between two of the backend's own numbers are counted on top. Any large odd spacing will do.
 _SPACING = 65_537
 
 
@@ -22,7 +23,7 @@ class Group:
 
     def started(self) -> int | None:
         """How many collectives this rank has started since measuring began. Safe on any thread."""
-        return self.counter() - self._base if self.counter else None
+        return counter() - self._base if (counter := self.counter) else None
 
     def before_call(self) -> None:
         if self.counter:
@@ -65,6 +66,12 @@ class Groups:
             known = self._known[id(process_group)] = process_group, _describe(process_group)
         return known[1]
 
+    def close(self) -> None:
+        """Let go of the process groups. One that outlives its destruction can abort the process at exit."""
+        for _, group in self._known.values():
+            group.counter = None
+        self._known, self._registry = {}, {}
+
     def any_unseen(self) -> bool:
         if len(self._registry) != self._registered:
             self._registered = len(self._registry)
@@ -80,9 +87,11 @@ def _describe(process_group: Any) -> Group:
     try:
         ranks = dist.get_process_group_ranks(process_group)
         name = f"{process_group.group_name} {min(ranks)} {len(ranks)}"
-    except Exception:  # made by hand, past torch's registry
+    except Exception as error:  # The group was made by hand, past torch's registry.
+        reraise_if_from_signal(error)
         name = f"unregistered {process_group.size()}"
     try:
         return Group(name, process_group.size(), process_group._get_sequence_number_for_group)
-    except Exception:  # MPI and custom backends keep no count
+    except Exception as error:  # MPI and custom backends keep no count.
+        reraise_if_from_signal(error)
         return Group(name, process_group.size())

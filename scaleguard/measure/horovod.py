@@ -9,12 +9,13 @@ from torch.compiler import is_dynamo_compiling
 
 from ..records.steps import Flag, Purpose
 from .callers import source_of
-from .collectives import bytes_in
 from .gradients import GRADIENTS
 from .groups import Group
+from .model import gradient_bytes
+from .passive import bytes_in, class_attribute
 from .patches import Function, Patches, Wrap
 from .recorder import Recorder
-from .tape import Point, phase_of
+from .tape import Call, phase_of
 
 LIBRARIES = ("horovod.torch", "byteps.torch")
 # The private functions that start Horovod's collectives and return their handles. Without them a collective
@@ -62,24 +63,23 @@ class Horovod:
                     patches.wrap(module, launcher, self._noting_launch(operation))
 
     def watch(self, optimizer: Any) -> None:
-        if not hasattr(optimizer, "synchronize"):
+        if not class_attribute(optimizer, "synchronize"):
             return
-        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-        size = bytes_in(parameters)
+        size = gradient_bytes(p for group in optimizer.param_groups for p in group["params"])
 
         def make(original: Function) -> Function:
             def synchronize(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-                point = self._point(GRADIENTS, getattr(owner, "process_set", None), gradients=True)
+                call = self._call(GRADIENTS, getattr(owner, "process_set", None), gradients=True)
                 self._reduced_bytes = 0
-                result = self._inside(point, original, owner, *args, **kwargs)
-                if point:  # what really moved is less than the parameters under compression
-                    point.bytes = self._reduced_bytes or size
+                result = self._inside(call, original, owner, *args, **kwargs)
+                if call:  # what really moved is less than the parameters under compression
+                    call.bytes = self._reduced_bytes or size
                 return result
 
             return synchronize
 
         # Horovod makes a class for each optimizer that it wraps.
-        self._patches.wrap(type(optimizer), "synchronize", make)
+        self._patches.require(type(optimizer), "synchronize", make, "comm")
 
     def _noting_launch(self, operation: str) -> Wrap:
         def make(original: Function) -> Function:
@@ -96,16 +96,17 @@ class Horovod:
         return make
 
     def _timed_wait(self, gradients: bool) -> Wrap:
-        """`gradients`: Adasum's optimizer waits for each handle in `step`, past its own `synchronize`."""
+        """`gradients` is for Adasum's optimizer, which waits for each handle past its own `synchronize`."""
 
         def make(original: Function) -> Function:
-            def synchronize(handle: Any, *args: Any, **kwargs: Any) -> Any:
+            def synchronize(*args: Any, **kwargs: Any) -> Any:
                 if is_dynamo_compiling():
-                    return original(handle, *args, **kwargs)
+                    return original(*args, **kwargs)
+                handle = args[0] if args else kwargs.get("handle")
                 operation, process_set, size = self._launched.pop(handle, _UNKNOWN)
                 self._reduced_bytes += size
-                point = self._point(GRADIENTS if gradients else operation, process_set, gradients, size)
-                return self._inside(point, original, handle, *args, **kwargs)
+                call = self._call(GRADIENTS if gradients else operation, process_set, gradients, size)
+                return self._inside(call, original, *args, **kwargs)
 
             return synchronize
 
@@ -113,30 +114,30 @@ class Horovod:
 
     def _timed_barrier(self, original: Function) -> Function:
         def barrier(*args: Any, **kwargs: Any) -> Any:
-            return self._inside(self._point("barrier", _process_set(args, kwargs)), original, *args, **kwargs)
+            return self._inside(self._call("barrier", _process_set(args, kwargs)), original, *args, **kwargs)
 
         return barrier
 
-    def _point(self, name: str, process_set: Any, gradients: bool = False, size: int = 0) -> Point | None:
+    def _call(self, name: str, process_set: Any, gradients: bool = False, size: int = 0) -> Call | None:
         """None where the call is not ours to time, or lies inside one that is being timed."""
         recorder = self._recorder
-        if is_dynamo_compiling() or recorder.thread != get_ident() or isinstance(recorder.current, Point):
+        if is_dynamo_compiling() or recorder.thread != get_ident() or isinstance(recorder.current, Call):
             return None
         try:
             group = self._group(process_set, gradients)
             if group.members < 2:
                 return None
-            point = Point(name, name, group.label, group.members, phase=phase_of(recorder.current))
-            point.blocked, point.sequence, point.bytes = True, group.after_call(), size
+            call = Call(name, name, group.label, group.members, phase=phase_of(recorder.current))
+            call.blocked, call.sequence, call.bytes = True, group.after_call(), size
             if gradients:
-                point.purpose = Purpose.GRADIENTS
+                call.purpose = Purpose.GRADIENTS
                 recorder.flags |= Flag.REDUCED
             else:
-                point.source = source_of(name)[0]
+                call.source = source_of(name)[0]
         except Exception as error:
             recorder.fail(error)
             return None
-        return point
+        return call
 
     def _group(self, process_set: Any, gradients: bool) -> Group:
         # Gradients are numbered by themselves, so that no oddity among the user's calls can mismatch them.
@@ -146,12 +147,12 @@ class Horovod:
             self._groups[number, gradients] = Group(f"horovod {number} {gradients}", members)
         return self._groups[number, gradients]
 
-    def _inside(self, point: Point | None, call: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if point is None:
-            return call(*args, **kwargs)
-        previous = self._recorder.enter(point)
+    def _inside(self, call: Call | None, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if call is None:
+            return original(*args, **kwargs)
+        previous = self._recorder.enter(call)
         try:
-            return call(*args, **kwargs)
+            return original(*args, **kwargs)
         finally:
             self._recorder.enter(previous)
 

@@ -19,7 +19,7 @@ def read(path: Path) -> str:
     """A kernel file's text, or nothing where it cannot be read."""
     try:
         with open(path, "rb", buffering=0) as file:
-            return file.read(65_536).decode(errors="replace").strip()
+            return os.fsdecode(file.read(65_536)).strip()
     except OSError:
         return ""
 
@@ -49,7 +49,9 @@ def interfaces(root: Path = ROOT) -> tuple[Interface, ...]:
         physical = (folder / "device").exists() and driver not in VIRTUAL_DRIVERS
         speed = read(folder / "speed")
         rated = int(speed) * 1e6 if physical and speed.isdecimal() and int(speed) else None
-        found.append(Interface(name=folder.name, physical=physical, rated_bits_per_s=rated))
+        found.append(
+            Interface(name=wording.printable(folder.name), physical=physical, rated_bits_per_s=rated)
+        )
     return tuple(sorted(found, key=lambda interface: not interface.physical)[:MAX_INTERFACES])
 
 
@@ -86,7 +88,7 @@ def describe_machine(thread: int, threads: int, root: Path = ROOT) -> Machine:
     boot = read(root / "proc/sys/kernel/random/boot_id")
     return Machine(
         kernel_id=f"{zlib.crc32(boot.encode()):08x}" if boot else "",
-        cpu_model=models[0].partition(":")[2].strip() if models else platform.machine(),
+        cpu_model=wording.printable(models[0].partition(":")[2].strip()) if models else platform.machine(),
         host_cores=os.cpu_count() or 0,
         cores=cores_of(thread),
         quota_cores=quota[0] if quota else None,
@@ -97,6 +99,15 @@ def describe_machine(thread: int, threads: int, root: Path = ROOT) -> Machine:
         interfaces=interfaces(root),
         rdma_devices=tuple(dict.fromkeys(port.parent.parent.name for port in rdma_ports(root))),
     )
+
+
+def verbs_loaded(root: Path = ROOT) -> bool | None:
+    """Whether this process has loaded the RDMA user library, or None where that cannot be read."""
+    try:
+        with open(root / "proc/self/maps", "rb") as maps:
+            return any(b"libibverbs" in line for line in maps)
+    except OSError:
+        return None
 
 
 def _container(root: Path) -> str | None:

@@ -1,29 +1,32 @@
-"""One rank's measuring, as a trainer's adapter drives it. Everything here runs on the training thread."""
+"""One rank's measuring, from the start of a run to its end. Everything here runs on the training thread."""
 
-import gc
 import os
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
+from ..plugins import subclasses_in
 from ..records.facts import Device, Loader, Model, RankFacts
 from ..records.steps import Flag
-from . import environment
+from ..signals import reraise_if_from_signal
+from . import columns, environment
 from .batches import measure_batch
 from .buckets import BucketTimes
-from .clocks import Clock, CudaClock, HostClock
 from .collectives import Collectives
+from .collector_pauses import CollectorPauses
+from .device_clock import device_clock
 from .fingerprints import Fingerprinter
+from .forward import ModelCalls
 from .gradients import Gradients
 from .groups import Groups
 from .horovod import Horovod
 from .job import Job
 from .loader import Prefetching, describe_loader
+from .loop import Setting
 from .model import UNTIMED, default_buckets, describe_device, describe_model, main_device
 from .patches import Patches, hide_from_compiler
 from .recorder import Recorder
@@ -34,35 +37,26 @@ Warn = Callable[[str, Exception | None], None]
 BatchSize = int | Callable[[Any], int] | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setting:
-    """What an adapter knows about its trainer's run."""
-
-    trainer: str
-    models: Sequence[torch.nn.Module]
-    loader: Any = None
-    iterator: Callable[[], Any] | None = None  # gives the loader's current one
-    optimizers: Sequence[Any] = ()
-    device: torch.device | None = None
-    world_size: int | None = None  # as the trainer was configured
-    step_budget: int | None = None
-    backward_ends_forward: bool = False  # the trainer has no event for the end of forward
-
-
 class Meter:
     def __init__(
         self, job: Job, setting: Setting, batch_size: BatchSize, warn: Warn, wake: Callable[[], None]
     ) -> None:
-        self._job, self.setting, self._batch_size, self.warn = job, setting, batch_size, warn
+        self._job, self._batch_size, self._warn = job, batch_size, warn
+        self._models, self._optimizers = list(setting.models), list(setting.optimizers)
         self._device = setting.device or main_device(setting.models)
-        self.patches = Patches()
+        self._no_forward_events, self._trainer_step = setting.no_forward_events, setting.trainer_step
+        self.patches = Patches(self._missing)
         self.native_thread, self.threads = threading.get_native_id(), torch.get_num_threads()
         self.recorder = Recorder(
-            _clock_for(self._device), lambda error: warn("stopped measuring", error), wake
+            lambda error: warn("stopped measuring", error), wake, device_clock(self._device)
         )
+        self.columns: list[columns.StepColumn] = [k() for k in subclasses_in(columns, columns.StepColumn)]
+        self._bucket_times = BucketTimes(device_clock(self._device)) if job.world_size == 1 else None
+        self.pauses = CollectorPauses()
         self.fingerprints = Fingerprinter(job.world_size)
         self.groups: Groups | None = None
         self.gradients: Gradients | None = None
+        self.model_calls: ModelCalls | None = None
         self._collectives: Collectives | None = None
         self._horovod: Horovod | None = None
         self._fingerprinted = -1
@@ -73,7 +67,7 @@ class Meter:
             node=node,
             trainer=setting.trainer,
             backend=job.backend,
-            clock=self.recorder.clock.name,
+            clock="cuda" if self.recorder.device else "host",
             trainer_world_size=setting.world_size,
             step_budget=setting.step_budget,
             debug_level=dist.get_debug_level().name if dist.is_available() else "OFF",
@@ -83,41 +77,52 @@ class Meter:
             device=self._attempt("describe the device", lambda: describe_device(self._device), Device()),
             loader=self._attempt("describe the loader", lambda: describe_loader(setting.loader), Loader()),
         )
-        self.prefetching = Prefetching(setting.iterator) if self.facts.loader.workers else None
+        workers = self.facts.loader.workers
+        self.prefetching = Prefetching(setting.iterator) if workers else None
         self._describe_model()
-        self._attempt("read the data set", lambda: self.fingerprints.add_loader(setting.loader), None)
+        self._attempt(
+            "read the data set", lambda: self.fingerprints.add_loader(setting.loader, workers), None
+        )
 
     def start(self) -> None:
         recorder, patches = self.recorder, self.patches
-        packages = "scaleguard.measure", "scaleguard.integrations", "scaleguard.live"
-        self._attempt("hide from torch.compile", lambda: hide_from_compiler(*packages), None)
+        self._attempt("hide from torch.compile", lambda: hide_from_compiler("scaleguard."), None)
         if self._job.world_size > 1:
             self._watch_communication()
-        self.training = Training(recorder, self._collectives, self.gradients, self._watch_optimizer)
-        self.training.backward_ends_forward = self.setting.backward_ends_forward
-        if self._job.world_size == 1:
-            self.training.bucket_times = BucketTimes(_clock_for(self._device))
+        if self._no_forward_events:
+            self.model_calls = ModelCalls(recorder, self._models, self._add_model)
+            self.model_calls.install(patches)
+        self.training = Training(
+            recorder, self._collectives, self.gradients, self.model_calls, self._watch_optimizer
+        )
+        self.training.bucket_times = self._bucket_times
         self.training.install(patches)
-        for optimizer in self.setting.optimizers:
+        for optimizer in self._optimizers:
             self.training.time_optimizer(patches, optimizer)
             self._watch_optimizer(optimizer)
-        collecting = recorder.collecting
-        gc.callbacks.append(collecting)
-        patches.on_undo(lambda: gc.callbacks.remove(collecting))
+        self.pauses.install(patches)
 
     def stop(self, failed: bool) -> None:
+        """Remove every wrapper, and let go of the user's objects and of the process groups."""
         try:
-            if self.recorder.thread is not None:
-                self._attempt("close the last step", self._step_ends, None)
-            self.recorder.stop(keep_open_step=not failed)
+            try:
+                if self.recorder.thread is not None:
+                    self._attempt("close the last step", self._step_ends, None)
+            finally:
+                self.recorder.stop(keep_open_step=not failed)
         finally:
+            self._models, self._optimizers, self._batch_size, self._trainer_step = [], [], None, None
+            if self.prefetching:
+                self.prefetching.close()
+            if self._bucket_times:
+                self._bucket_times.close()
             self.patches.undo()
 
-    def cannot_measure(self, phase: str, why: str) -> None:
-        self.facts = replace(self.facts, unmeasured=self.facts.unmeasured | {phase: why})
+    def look_for_model(self) -> None:
+        if self.model_calls:
+            self.model_calls.look()
 
-    def batch_fetched(self, batch: Any) -> None:
-        """Called with the batch while it is still on the CPU, where the trainer moves it before the step."""
+    def fingerprint(self, batch: Any) -> None:
         recorder, prints = self.recorder, self.fingerprints
         if prints.wanted and self._fingerprinted != recorder.steps:
             self._fingerprinted = recorder.steps
@@ -126,30 +131,41 @@ class Meter:
                 prints.wanted = recorder.epochs <= 1
                 if prints.wanted:
                     prints.add_batch(batch, measure_batch(batch)[0])
-            except Exception:  # a batch of a kind that cannot be read tells nothing, and that is no fault
+            except Exception as error:  # A batch that cannot be read tells nothing, and that is no fault.
+                reraise_if_from_signal(error)
                 prints.wanted = False
 
-    def batch_begins(self, batch: Any) -> None:
+    def step_begins(self, batch: Any) -> None:
         recorder = self.recorder
         if recorder.thread is None:
             return
         try:
-            if self.groups or recorder.steps == 1:
-                self._step_ends()
+            self._step_ends()
             if self.fingerprints.wanted:
-                self.batch_fetched(batch)
+                self.fingerprint(batch)
             if self.prefetching:
                 self.prefetching.look()
             samples, elements = measure_batch(batch)
             recorder.batch_begins(samples if self._batch_size is None else self._given_size(batch), elements)
+            for column in self.columns:
+                column.step_begins(batch)
+            if self.model_calls:
+                recorder.flags |= Flag.NO_FORWARD
+                self.model_calls.look()
         except Exception as error:
             recorder.fail(error)
 
     def _step_ends(self) -> None:
         recorder = self.recorder
+        if self._trainer_step:
+            recorder.values[0] = min(max(int(self._trainer_step()), 0), 2**32 - 1)
+        recorder.values[3:] = [column.step_ends() for column in self.columns]
         if self.groups and self.groups.any_unseen() and recorder.steps:
             recorder.flags |= Flag.UNOBSERVED
-        # Lazy modules have their parameters now, and DDP wrappers have shown themselves.
+        if self.model_calls and recorder.steps and self.model_calls.gives_up(recorder.flags):
+            advice = self._no_forward_events
+            self._warn(f"did not see the step call a model, so forward is counted as `other`; {advice}", None)
+        # Lazy modules have their parameters now, and DDP's wrappers have shown themselves.
         if recorder.steps == 1:
             self._describe_model()
 
@@ -159,13 +175,17 @@ class Meter:
                 max(int(self._batch_size(batch)), 0) if callable(self._batch_size) else self._batch_size or 0
             )
         except Exception as error:
+            self._warn("stopped calling the batch_size function", error)
             self._batch_size = None
-            self.warn("stopped calling the batch_size function", error)
             return measure_batch(batch)[0]
 
+    def _add_model(self, model: torch.nn.Module) -> None:
+        self._models.append(model)
+        self._describe_model()
+
     def _describe_model(self) -> None:
-        models = list(self.setting.models)
-        models[:0] = [m for m in (self.gradients.wrappers() if self.gradients else ()) if m not in models]
+        wrappers = self.gradients.wrappers() if self.gradients else []
+        models = list({id(model): model for model in (*wrappers, *self._models)}.values())
         model = self._attempt("describe the model", lambda: describe_model(models, self._device), Model())
         if self._job.world_size == 1:
             self.default_buckets = self._attempt("describe the model", lambda: default_buckets(models), ())
@@ -176,33 +196,34 @@ class Meter:
     def _watch_communication(self) -> None:
         if self._job.library:
             self._horovod = Horovod(self.recorder, self.patches, self._job.library)
-            return
-        why = UNTIMED.get(self.facts.model.parallelism)
-        if why is None:
-            groups, patches = Groups(), Patches()
+        elif why := UNTIMED.get(self.facts.model.parallelism):
+            self._cannot_measure(why, ("comm",))
+        else:
+            groups, patches = Groups(), Patches(self._missing)
             self.patches.on_undo(patches.undo)
+            patches.on_undo(groups.close)
             collectives = Collectives(self.recorder, groups)
             gradients = Gradients(self.recorder, groups, collectives)
-            missing = collectives.install(patches) or gradients.install(patches)
-            if not missing:
+            if collectives.install(patches) and gradients.install(patches):
                 self.groups, self._collectives, self.gradients = groups, collectives, gradients
-                return
-            patches.undo()
-            why = f"torch {torch.__version__} has no {missing}"
-            self.warn(f"cannot measure comm and wait: {why}", None)
-        self.cannot_measure("comm", why)
+            else:
+                patches.undo()
 
     def _watch_optimizer(self, optimizer: Any) -> None:
         if horovod := self._horovod:
             self._attempt("time the optimizer's synchronize", lambda: horovod.watch(optimizer), None)
 
+    def _missing(self, name: str, phases: tuple[str, ...]) -> None:
+        why = f"{name} is missing from the installed version, or cannot be wrapped"
+        self._warn(f"measures less than it could: {why}", None)
+        self._cannot_measure(why, phases)
+
+    def _cannot_measure(self, why: str, phases: tuple[str, ...]) -> None:
+        self.facts = replace(self.facts, unmeasured=self.facts.unmeasured | dict.fromkeys(phases, why))
+
     def _attempt(self, what: str, action: Callable[[], T], otherwise: T) -> T:
         try:
             return action()
         except Exception as error:
-            self.warn(f"could not {what}", error)
+            self._warn(f"could not {what}", error)
             return otherwise
-
-
-def _clock_for(device: torch.device) -> Clock:
-    return CudaClock(torch.cuda, device.index) if device.type == "cuda" else HostClock()

@@ -9,9 +9,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..records.facts import DataParallelUse, Device, Model
+from .passive import attribute, bytes_in, class_name, class_names, is_a, named_modules, tensors_of, unobserved
 
 # By class name, so that none of these libraries is imported.
 WRAPPERS = {"FSDPModule": "fsdp2", "FullyShardedDataParallel": "fsdp1", "DeepSpeedEngine": "deepspeed"}
+# DDP and torch.compile keep the module that they wrap under one of these names.
+_WRAPPED = {"module", "_orig_mod"}
 UNTIMED = {
     "fsdp1": "FSDP1 communicates on streams of its own, where its stalls cannot be told from compute",
     "deepspeed": "DeepSpeed communicates on streams of its own, where its stalls cannot be told from compute",
@@ -21,18 +24,20 @@ FIRST_BUCKET_BYTES, BUCKET_BYTES = 2**20, 25 * 2**20  # DDP's defaults
 
 
 def parameters_of(models: Iterable[nn.Module]) -> list[Any]:
-    found = {id(p): p for model in models for p in model.parameters() if not nn.parameter.is_lazy(p)}
-    return list(found.values())
+    return list({id(p): p for model in models for p in tensors_of(model)}.values())
+
+
+def gradient_bytes(parameters: Iterable[Any]) -> int:
+    with unobserved():
+        return bytes_in([parameter for parameter in parameters if parameter.requires_grad])
 
 
 def main_device(models: Sequence[nn.Module]) -> torch.device:
-    if not models and torch.cuda.is_initialized():  # a host clock would time only the launches
+    if not models and torch.cuda.is_initialized():  # The host's clock would time only the launches.
         return torch.device("cuda", torch.cuda.current_device())
-    for model in models:
-        for parameter in model.parameters():
-            if parameter.device.type not in ("cpu", "meta"):
-                return parameter.device
-    return torch.device("cpu")
+    with unobserved():
+        devices = (parameter.device for parameter in parameters_of(models))
+        return next((one for one in devices if one.type not in ("cpu", "meta")), torch.device("cpu"))
 
 
 def describe_device(device: torch.device) -> Device:
@@ -46,21 +51,23 @@ def describe_device(device: torch.device) -> Device:
 
 
 def describe_model(models: Sequence[nn.Module], device: torch.device) -> Model:
-    modules = {id(m): (path, m) for model in models for path, m in model.named_modules()}.values()
+    modules = {id(m): (path, m) for model in models for path, m in named_modules(model)}.values()
     parameters = parameters_of(models)
-    spread = [(path, m) for path, m in modules if isinstance(m, nn.DataParallel)]
-    gpus = {p.device.index for p in parameters if p.device.type == "cuda"}
+    spread = [(path, m) for path, m in modules if is_a(m, nn.DataParallel)]
+    with unobserved():
+        gpus = {p.device.index for p in parameters if p.device.type == "cuda"}
+        count = sum(p.numel() for p in parameters)
     gpus.update(index for _, m in spread for index in m.device_ids)
     parallelism, data_group = _parallelism([m for _, m in modules], parameters)
     return Model(
         name="+".join(dict.fromkeys(_name(model) for model in models)),
-        parameters=sum(p.numel() for p in parameters),
-        gradient_bytes=sum(p.numel() * p.element_size() for p in parameters if p.requires_grad),
+        parameters=count,
+        gradient_bytes=gradient_bytes(parameters),
         gpus=len(gpus) or int(device.type == "cuda"),
         parallelism="xla" if device.type == "xla" else parallelism,
         data_group=data_group,
         find_unused_parameters=any(
-            isinstance(m, DistributedDataParallel) and m.find_unused_parameters and not m.static_graph
+            is_a(m, DistributedDataParallel) and m.find_unused_parameters and not m.static_graph
             for _, m in modules
         ),
         data_parallel=tuple(DataParallelUse(path=path, devices=len(m.device_ids)) for path, m in spread),
@@ -73,41 +80,35 @@ def default_buckets(models: Iterable[nn.Module]) -> tuple[int, ...]:
     for parameter in reversed(parameters_of(models)):
         if buckets[-1] >= (BUCKET_BYTES if len(buckets) > 1 else FIRST_BUCKET_BYTES):
             buckets.append(0)
-        buckets[-1] += parameter.numel() * parameter.element_size() * parameter.requires_grad
+        buckets[-1] += gradient_bytes([parameter])
     return tuple(filter(None, buckets))
 
 
 def _name(model: nn.Module) -> str:
-    """The user's class, under whatever wraps it."""
-    while (
-        len(model._modules) == 1
-        and (inner := model._modules.get("module", model._modules.get("_orig_mod"))) is not None
-    ):
-        model = inner
-    return type(model).__name__.removeprefix("FSDP")
+    """The name of the user's class, under whatever wraps it."""
+    while len(inner := dict(attribute(model, "_modules").items())) == 1 and inner.keys() & _WRAPPED:
+        [model] = inner.values()
+    return class_name(model).removeprefix("FSDP")
 
 
 def _parallelism(modules: list[Any], parameters: list[Any]) -> tuple[str, tuple[int, int] | None]:
-    kinds = {
-        kind: next((WRAPPERS[c.__name__] for c in kind.__mro__ if c.__name__ in WRAPPERS), None)
-        for kind in map(type, modules)
-    }
     for module in modules:
-        if isinstance(module, DistributedDataParallel):
+        if is_a(module, DistributedDataParallel):
             ranks = dist.get_process_group_ranks(module.process_group)
             return "ddp", (min(ranks), len(ranks))
-        if kind := kinds[type(module)]:
+        if kind := next(filter(None, map(WRAPPERS.get, class_names(module))), None):
             return kind, _sharding_group(module) if kind == "fsdp2" else None
     for parameter in parameters:
-        if mesh := getattr(parameter, "device_mesh", None):
+        if class_name(parameter) == "DTensor":
+            mesh = parameter.device_mesh
             place = mesh.mesh.flatten().tolist().index(dist.get_rank())
             return "tensor", (place, dist.get_world_size() // mesh.size())
     return "none", None
 
 
 def _sharding_group(root: Any) -> tuple[int, int] | None:
-    for module in root.modules():
-        state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None
+    for _, module in named_modules(root):
+        state = module._get_fsdp_state() if "FSDPModule" in class_names(module) else None
         groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
         if (info := getattr(groups[0], "mesh_info", None)) is not None:
             return int(info.mesh.mesh.min()), info.mesh.size()

@@ -2,12 +2,13 @@
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ..records.packet import Status
 from ..records.phases import PHASES
+from ..records.wording import printable
 from .recorder import Recorder
-from .tape import Point, phase_of
+from .tape import Call, phase_of
 
 # A stall is unusual once it is this many times longer than any normal one in the same place.
 STRETCH = 2.0
@@ -38,21 +39,29 @@ class Progress:
         if progress != self._seen or stopped or recorder.thread is None:
             self._learn(self._looked - self._moved)
             self._seen, self._moved = progress, now
-        self._looked, self._place = now, (phase_of(entry), isinstance(entry, Point))
+        self._looked, self._place = now, (phase_of(entry), isinstance(entry, Call))
         idle_s, limit_s = now - self._moved, self._limit_s()
         stack: tuple[str, ...] = ()
+        step, unreached = recorder.steps + recorder.between_batches, None
         if idle_s >= limit_s:
-            stack, compiling = _stack_of(self._thread)
+            # On a GPU, autograd's own thread runs backward, and compiles it.
+            in_backward = recorder.backward_thread if recorder.backward_depth else None
+            stack, compiling = _stack_of(dict.fromkeys(filter(None, [in_backward, self._thread])))
             if compiling:
                 limit_s = max(limit_s, self._timeout_s * COMPILING_STRETCH)
+            # A host runs on past a collective, so the rank stands wherever its device does.
+            elif recorder.device and (unreached := recorder.device.first_unreached()):
+                entry, step = unreached.entry, unreached.step
+        call = entry if isinstance(entry, Call) and (entry.blocked or not unreached) else None
         return Status(
-            step=recorder.steps + recorder.between_batches,
+            step=step,
             epoch=max(recorder.epochs - 1, 0) + recorder.out_of_batches,
             phase=PHASES[phase_of(entry)],
-            collective=entry.name if isinstance(entry, Point) else None,
-            group=entry.group if isinstance(entry, Point) else 0,
-            enqueued=self._started(),
-            runs_ahead=recorder.clock.lags,
+            collective=call.name if call else None,
+            group=call.group if call else 0,
+            enqueued=(call.sequence if call else None) if recorder.device else self._started(),
+            runs_ahead=recorder.device is not None,
+            device_stuck=unreached is not None and call is None,
             idle_s=idle_s,
             limit_s=limit_s,
             stack=stack,
@@ -70,16 +79,19 @@ class Progress:
         self._normal_s[place] = max(self._normal_s.get(place, 0), idle_s)
 
 
-def _stack_of(thread: int) -> tuple[tuple[str, ...], bool]:
-    """The thread's frames without ours, and whether it is compiling. No variable or source line is read."""
-    top = sys._current_frames().get(thread)
-    frames = (
-        [(str(f.f_globals.get("__name__")), f.f_code, line) for f, line in traceback.walk_stack(top)]
-        if top
-        else []
-    )
+def _stack_of(threads: Iterable[int]) -> tuple[tuple[str, ...], bool]:
+    """The frames of `threads`, the innermost thread given first, and whether any of them is compiling.
+
+    Our own frames are left out. No variable or source line is read.
+    """
+    tops = filter(None, map(sys._current_frames().get, threads))
+    frames = [
+        (str(frame.f_globals.get("__name__")), frame.f_code, line)
+        for top in tops
+        for frame, line in traceback.walk_stack(top)
+    ]
     lines = [
-        f"{code.co_filename}:{line} in {code.co_name}".encode(errors="replace").decode()
+        printable(f"{code.co_filename}:{line} in {code.co_name}")
         for module, code, line in frames
         if not module.startswith("scaleguard.")
     ]

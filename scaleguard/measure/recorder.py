@@ -1,59 +1,65 @@
 """The training thread's side of measuring: it notes when each phase begins, and cuts the tape into steps.
 
 Exactly one entry is open at any time, so phases exclude each other and add up to the wall clock whatever
-order the trainer's events come in. No method raises.
+order the trainer's events come in. A fault in here stops the recorder, and is never raised.
 """
 
+import contextlib
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from threading import get_ident
 from typing import Any
 
 from ..records.phases import CALLBACKS, CHECKPOINT, OTHER, VALIDATION
-from ..records.steps import Flag
-from .clocks import Clock
-from .tape import PHASE_BITS, PHASE_MASK, Entry, Piece, Point
+from ..records.steps import Flag, Purpose
+from ..records.wording import printable
+from ..signals import reraise_if_from_signal
+from .device_clock import DeviceClock
+from .tape import PHASE_BITS, PHASE_MASK, Call, Entry, TapePart, phase_of
 
 # A tape this long is handed over before its step ends, as in a long validation full of collectives.
 MAX_TAPE = 8192
 # Very short steps wake the background thread early, to keep what waits for it small.
-WAKE_AT_PIECES = 512
+WAKE_AT_PARTS = 512
 # Only a background thread that has died, or a device that never catches up, lets this many pile up.
-MAX_PIECES = 16_384
+MAX_PARTS = 16_384
 # Names are the user's, and could be new on every step.
 MAX_NAMES = 256
-# The youngest generation's collections are shorter than this, and happen all the time.
-MIN_PAUSE_S = 0.0005
 
 
 class Recorder:
-    def __init__(self, clock: Clock, failed: Callable[[Exception], None], wake: Callable[[], None]) -> None:
-        self.clock = clock
-        self.thread: int | None = get_ident()  # None once stopped: every wrapper then only passes through
+    def __init__(
+        self,
+        failed: Callable[[Exception], None],
+        wake: Callable[[], None],
+        device: DeviceClock | None = None,
+        now: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.device = device
+        self.thread: int | None = get_ident()  # It is None once stopped, and all wrappers then pass through.
         self.current: Entry = OTHER
         self.flags = 0  # of the open step
-        self.steps = 0  # begun
-        self.epochs = 0  # begun
+        self.values: list[float] = [0, 0, 0]  # of the open step, as in TapePart
+        self.steps = 0  # that have begun
+        self.epochs = 0  # that have begun
         self.out_of_batches = False  # in the current epoch
-        self.beats = 0  # signs of progress that leave no mark
+        self.beats = 0  # signs of progress that leave nothing on the tape
         self.backward_depth = 0
+        self.backward_thread: int | None = None  # the one that runs backward, once it has been seen
+        self.held: int | None = None  # the slot that a nested trainer's time goes to, while one runs
         self.names = [""]
-        self.pieces: deque[Piece] = deque()  # read by the clock, for the background thread
-        self._failed, self._wake = failed, wake
-        self._mark, self._lags = clock.mark, clock.lags
-        self._tape: list[Any] = [clock.mark(), OTHER]
-        self._unread: deque[Piece] = deque()
+        self.parts: deque[TapePart] = deque()  # for the background thread
+        self._failed, self._wake, self._now = failed, wake, now
+        self._tape: list[Any] = []
         self._slots: dict[str, int] = {}
-        self._cut: int | None = None  # where the next step begins, should there be one
+        self._cut: int | None = None  # the place on the tape where the next step begins, should there be one
         self._next_flags = 0
-        self._samples = self._input_size = 0
-        self._pauses: list[tuple[int, float]] = []
-        self._pause_began = 0.0
+        self._here(on_device=True)
 
     @property
     def progress(self) -> tuple[int, int, int]:
-        """Changes whenever the training thread gets anywhere."""
+        """This changes whenever the training thread gets anywhere."""
         return self.steps, len(self._tape), self.beats
 
     @property
@@ -61,36 +67,51 @@ class Recorder:
         """Whether the next step has begun, but its batch has not come."""
         return (self._cut is not None or not self.steps) and not self.out_of_batches
 
-    def enter(self, entry: Entry, nested: bool = False) -> Entry:
+    def enter(self, entry: Entry, inner: bool = False) -> Entry:
         """Begin `entry`, and return the one that it ends.
 
-        If it is `nested`, validation and checkpoints keep it for themselves.
+        An `inner` entry does not interrupt validation or a checkpoint, whose time it is then part of.
         """
         previous = self.current
-        if nested and (previous == CHECKPOINT or (previous == VALIDATION and entry != CHECKPOINT)):
+        if self.held is not None:
+            entry = self._as_nested(entry, self.held)
+        if inner and (previous == CHECKPOINT or (previous == VALIDATION and entry != CHECKPOINT)):
             self.beats += 1
         elif entry != previous and self.thread is not None:
             try:
                 if len(self._tape) >= MAX_TAPE and type(previous) is int and not self.backward_depth:
-                    self._hand_over(self._here(), ends_step=False)
-                self._tape += (self._mark(), entry)
+                    self._hand_over(self._here(), None)
+                now = self._now()
+                if self.device:
+                    self.device.entry_ends(previous, now)
+                self._tape += (now, entry)
                 self.current = entry
             except Exception as error:
                 self.fail(error)
         return previous
 
-    def just_left(self, point: Point) -> bool:
-        """Whether `point` can be entered again and still lie within one piece."""
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """Keep the current entry open while another trainer runs inside this one's step or callback."""
+        held, flags, depth = self.held, self.flags, self.backward_depth
+        try:
+            self.held = self.current if isinstance(self.current, int) else self.current.phase
+            yield
+        finally:
+            self.held, self.flags, self.backward_depth = held, flags | self.flags & Flag.UNOBSERVED, depth
+
+    def just_left(self, call: Call) -> bool:
+        """Whether `call` can be entered again and still lie within one part of the tape."""
         tape = self._tape
-        return 4 <= len(tape) < MAX_TAPE and tape[-3] is point and self._cut != len(tape) - 2
+        return 4 <= len(tape) < MAX_TAPE and tape[-3] is call and self._cut != len(tape) - 2
 
     def callback_slot(self, name: str) -> int:
         """The slot of a callback, logger or handler."""
         if name not in self._slots:
             if len(self.names) > MAX_NAMES:
                 return CALLBACKS
-            self._slots[name] = len(self.names) << PHASE_BITS | CALLBACKS
-            self.names.append(name)
+            self.names.append(printable(name))
+            self._slots[name] = (len(self.names) - 1) << PHASE_BITS | CALLBACKS
         return self._slots[name]
 
     def in_callback(self) -> bool:
@@ -108,8 +129,7 @@ class Recorder:
         """The next step begins here, with `phase`, unless it has begun already or no batch comes."""
         if self._cut is None and self.thread is not None:
             try:
-                self.current = self.current if phase is None else phase
-                self._cut = self._here()
+                self._cut = self._here(phase)
             except Exception as error:
                 self.fail(error)
 
@@ -118,74 +138,65 @@ class Recorder:
             return
         try:
             if self.steps:
-                self._hand_over(self._here() if self._cut is None else self._cut, ends_step=True)
+                self._hand_over(self._here() if self._cut is None else self._cut, self.values)
                 self.flags = 0
-            if self._lags:
-                self.clock.next_step()
+            if self.device:
+                self.device.next_step()
         except Exception as error:
             self.fail(error)
         self.steps += 1
         self.flags |= self._next_flags
-        self._samples, self._input_size, self._next_flags, self._cut = samples, input_size, 0, None
+        self.values, self._next_flags, self._cut = [self.steps, samples, input_size], 0, None
 
     def stop(self, keep_open_step: bool, patience_s: float = 1.0) -> None:
-        """End the tape. A device gets `patience_s` to reach the last marks, and is only polled."""
-        if self.thread is None:
-            return
-        self.thread = None
+        """End the tape. A device gets `patience_s` to reach its last marks, and is only polled."""
+        thread, self.thread = self.thread, None
         try:
-            # A step whose batch was done when the next fetch failed is whole, up to that fetch.
-            end = self._here() if keep_open_step else self._cut
-            if self.steps and end is not None:
-                self._hand_over(end, ends_step=True)
-            deadline = time.monotonic() + patience_s
-            while self._unread and time.monotonic() < deadline:
-                time.sleep(0.001)
-                self._read()
+            if thread is not None and self.steps:
+                last = self._here(on_device=True)
+                # A step whose batch was done when the next fetch failed is whole, up to that fetch.
+                if (end := last if keep_open_step else self._cut) is not None:
+                    self._hand_over(end, self.values)
+                if self.device:
+                    self.device.catch_up(patience_s)
         except Exception as error:
+            reraise_if_from_signal(error)
             self._failed(error)
+        finally:
+            if self.device:
+                self.device.close()
 
     def fail(self, error: Exception) -> None:
+        reraise_if_from_signal(error)
         if self.thread is not None:
             self.thread = None
             self._failed(error)
 
-    def collecting(self, stage: str, _: dict[str, int]) -> None:
-        """For `gc.callbacks`. A collection on any thread holds the GIL, and so stops this one."""
-        if stage == "start":
-            self._pause_began = time.perf_counter()
-        elif self._pause_began and self.thread is not None and len(self._pauses) < MAX_TAPE:
-            seconds = time.perf_counter() - self._pause_began
-            if seconds >= MIN_PAUSE_S:
-                self._pauses.append((len(self._tape) // 2 - 1, seconds))
+    def _as_nested(self, entry: Entry, held: int) -> Entry:
+        """A nested trainer's collectives are still timed, since a rank may wait in them."""
+        self.beats += 1
+        if isinstance(entry, int):
+            return entry if entry == CHECKPOINT else held
+        if entry.purpose == Purpose.GRADIENTS:
+            entry.source, entry.purpose, entry.phase = "a nested trainer", Purpose.TRAINER, phase_of(held)
+        return entry
 
-    def _here(self) -> int:
-        """Make a mark without changing the entry, and return its place on the tape."""
-        self._tape += (self._mark(), self.current)
+    def _here(self, entry: Entry | None = None, on_device: bool = False) -> int:
+        """Note the time, go on with `entry` or the current one, and return that place on the tape."""
+        now = self._now()
+        if self.device:
+            (self.device.mark if on_device else self.device.entry_ends)(self.current, now)
+        self.current = self.current if entry is None else entry
+        self._tape += (now, self.current)
         return len(self._tape) - 2
 
-    def _hand_over(self, end: int, ends_step: bool) -> None:
-        tape, pauses, count = self._tape, self._pauses, end // 2
-        self._tape = tape[end:]
-        self._pauses = [(index - count, s) for index, s in pauses if index >= count] if pauses else []
-        if self._cut is not None:
-            self._cut = 0
+    def _hand_over(self, end: int, values: list[float] | None) -> None:
+        tape = self._tape
+        part = TapePart(tape[: end + 1 : 2], tape[1:end:2], self.flags, values)
+        self._tape, self._cut = tape[end:], None if self._cut is None else 0
+        self.parts.append(part)
         self.beats += 1
-        marks, entries = tape[: end + 1 : 2], tape[1:end:2]
-        piece = Piece(marks, entries, pauses, ends_step, self.flags, self._samples, self._input_size)
-        if self._lags:
-            self._unread.append(piece)
-            self._read()
-        else:
-            self.pieces.append(piece)
-        waiting = len(self.pieces) + len(self._unread)
-        if (waiting and waiting % WAKE_AT_PIECES == 0) or self.steps == 1:
-            if waiting >= MAX_PIECES:
-                raise RuntimeError(f"{MAX_PIECES} steps are waiting to be read")
+        if (waiting := len(self.parts)) % WAKE_AT_PARTS == 0 or self.steps == 1:
+            if waiting >= MAX_PARTS:
+                raise RuntimeError(f"{MAX_PARTS} steps are waiting to be read")
             self._wake()
-
-    def _read(self) -> None:
-        unread = self._unread
-        while unread and (times := self.clock.read(unread[0].marks)) is not None:
-            unread[0].marks = times
-            self.pieces.append(unread.popleft())

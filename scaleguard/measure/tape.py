@@ -1,25 +1,26 @@
-"""What the training thread writes down: a list of marks, each followed by what begins at it.
+"""What the training thread writes down: a list of times, each followed by the entry that begins then.
 
-That is a slot or a `Point`. A slot is a phase in its low four bits and, above them, the number of a name.
+An entry is a slot or a `Call`. A slot holds a phase in its low four bits, and above them the number of a
+callback's name.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from msgspec import Struct
 
-from ..records.phases import OTHER, PHASES
+from ..records.phases import BEFORE_FORWARD, OTHER, PHASES, VALIDATION
 from ..records.steps import Purpose, Shape
 
 PHASE_BITS = 4
 PHASE_MASK = 2**PHASE_BITS - 1
-# From the start of a step function to its call of the model: `to_device` if that call is seen, else `other`.
-LEAD_IN = len(PHASES)
+# Validation that only the model's mode shows ends as soon as training is seen to go on.
+UNMARKED_VALIDATION = len(PHASES) + 1
+_SHOWN_AS = {BEFORE_FORWARD: OTHER, UNMARKED_VALIDATION: VALIDATION}
 
 
 @dataclass(slots=True, eq=False)
-class Point:
-    """One rank's part in one collective. It may begin at several marks, such as its call and its wait."""
+class Call:
+    """One rank's part in one collective. It is on the tape twice if it is first started and then awaited."""
 
     name: str  # the operation, for explaining a hang
     source: str  # where in the code it comes from
@@ -30,27 +31,26 @@ class Point:
     phase: int = OTHER  # the phase around it
     sequence: int = 0
     bytes: int = 0
-    blocked: bool = False  # until the rank is known to have waited in it, its time belongs to `phase`
+    blocked: bool = False  # Until the rank is known to have waited in it, its time belongs to `phase`.
 
-    def again(self) -> "Point":
+    def again(self) -> "Call":
         return replace(self)
 
 
-Entry = int | Point
+Entry = int | Call
 
 
-class Piece(Struct, gc=False):
-    """A step's tape, or part of it where the step is very long."""
+class TapePart(Struct, gc=False):
+    """The tape of one step, or a part of it where the step is very long."""
 
-    marks: list[Any]  # one more than `entries`; seconds, once the clock has read them
+    times: list[float]  # in seconds on the host's clock; there is one more than there are entries
     entries: list[Entry]
-    pauses: list[tuple[int, float]]  # garbage collections: the entry's index, and seconds
-    ends_step: bool
     flags: int
-    samples: int
-    input_size: int
+    # These are the trainer's step, the samples, the input size and then the further columns. They are None
+    # until the step's last part.
+    values: list[float] | None
 
 
 def phase_of(entry: Entry) -> int:
     phase = entry & PHASE_MASK if isinstance(entry, int) else entry.phase
-    return OTHER if phase == LEAD_IN else phase
+    return _SHOWN_AS.get(phase, phase)

@@ -1,6 +1,5 @@
 """A comparison as the terminal shows it: verdict, throughput, where the loss goes, and what differs."""
 
-from ..diagnose.report import headline
 from ..records import wording
 from ..scaling.compare import Comparison
 from .console import Console, TextTable
@@ -60,10 +59,10 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
         console.say("\nThe runs' recorded settings are the same.")
 
     lines: list[tuple[str, str]] = [
-        (f"{number.capitalize()}: [{finding.severity}] {headline(finding)}", finding.severity)
+        (f"{number.capitalize()}: [{finding.severity}] {finding.headline}", finding.severity)
         for number, run in zip(numbers, runs, strict=True)
         for finding in run.findings
-        if finding.severity != "info"
+        if finding.severity != "info" and finding.explained_by is None
     ]
     lines += ((note, "") for note in comparison.notes)
     lines += ((f"Failed: {failure}", "critical") for failure in comparison.failures)

@@ -9,7 +9,7 @@ from ..storage.reader import RunFolder
 from .comparison_table import SCALING, VISIBLE_LOSS
 from .figures import style
 from .figures.phases import stacked_phases
-from .figures.scaling import Point, forecast_points, scaling_figure
+from .figures.scaling import Call, forecast_points, scaling_figure
 from .figures.style import Figure
 from .tables import Table
 from .view import View, card, samples_per_s
@@ -44,6 +44,7 @@ def comparison_view(comparison: Comparison) -> View:
             card(finding, f"{number}: ")
             for number, run in zip(numbers, runs, strict=True)
             for finding in run.findings
+            if finding.explained_by is None
             if finding.severity != "info"
         ],
         findings_first=False,
@@ -58,7 +59,7 @@ def comparison_view(comparison: Comparison) -> View:
 def _scaling(comparison: Comparison) -> Figure:
     by_samples = all(run.samples_per_s for run in comparison.runs)
     points = [
-        Point(
+        Call(
             run.world_size,
             run.samples_per_s if by_samples and run.samples_per_s else run.speedup,
             wording.percent(run.efficiency),
@@ -76,7 +77,7 @@ def _scaling(comparison: Comparison) -> Figure:
     return scaling_figure(unit, caption, points[comparison.reference], points, forecast)
 
 
-def _beyond(largest: ComparedRun) -> list[Point]:
+def _beyond(largest: ComparedRun) -> list[Call]:
     """The forecast from a run's size on. A comparison keeps too little for that, so this reads the run."""
     if not largest.samples_per_s or largest.samples_per_s != largest.processed_samples_per_s:
         return []

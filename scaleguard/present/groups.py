@@ -56,22 +56,22 @@ def _fold(
 ) -> list[list[int]]:
     own = np.nansum(phases_ms[:, OWN], axis=1)
     recorded = own > 0
-    lead = np.where(recorded, own - np.median(own[recorded] if recorded.any() else own), 0)
-    notable = abs(lead) > OUTLIER_SHARE * np.nansum(phases_ms, axis=1).max()
-    outliers = {rank for rank in np.argsort(-abs(lead))[: limit // 4].tolist() if notable[rank]}
+    excess_ms = np.where(recorded, own - np.median(own[recorded] if recorded.any() else own), 0)
+    notable = abs(excess_ms) > OUTLIER_SHARE * np.nansum(phases_ms, axis=1).max()
+    outliers = {rank for rank in np.argsort(-abs(excess_ms))[: limit // 4].tolist() if notable[rank]}
 
     by_kind: dict[tuple[object, ...], list[int]] = {}
     for rank, host in enumerate(hosts):
         finding = culprits.get(rank)
         kind = (finding.rule, finding.phase) if finding else rank if rank in outliers else None
         by_kind.setdefault((host, kind), []).append(rank)
-    leads = lead.tolist()
+    excesses = excess_ms.tolist()
     parts = sorted(
         by_kind.values(),
         key=lambda part: (
             part[0] not in culprits,
             part[0] not in outliers and hosts[part[0]] is not None,
-            -max(leads[rank] for rank in part),
+            -max(excesses[rank] for rank in part),
         ),
     )
     if len(parts) <= limit:

@@ -14,7 +14,7 @@ def print_probe(console: Console, result: ProbeResult) -> None:
     console.say(f"ScaleGuard: {result.verdict}", style)
     size = f"{wording.count(result.world_size, 'rank')} on {wording.count(len(result.hosts), 'host')}"
     console.say(f"{size}, {result.backend}, measured in {result.seconds:.1f} s")
-    print_findings(console, result.findings)
+    print_findings(console, [(finding, []) for finding in result.findings])
     for local in (False, True):
         if any(link.local == local for link in result.links):
             console.table(_link_table(result, local))

@@ -1,10 +1,9 @@
 """The report as the terminal shows it: verdict first, then findings, then phases by rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
-from ..diagnose.report import headline
 from ..records import wording
 from ..records.phases import PHASES
 from ..records.report import Finding, Report
@@ -15,11 +14,16 @@ MAX_ROWS = 16
 TITLE = "Milliseconds a step"
 
 
-def print_findings(console: Console, findings: Sequence[Finding]) -> None:
-    for finding in findings:
+def print_findings(console: Console, problems: Iterable[tuple[Finding, list[Finding]]]) -> None:
+    for finding, changes in problems:
         console.say()
-        console.say(f"[{finding.severity}] {headline(finding)}", finding.severity)
-        for line in (finding.message, f"Fix: {finding.fix}", *_stack_lines(finding)):
+        console.say(f"[{finding.severity}] {finding.headline}", finding.severity)
+        for line in (
+            finding.message,
+            *(c.message for c in changes),
+            f"Fix: {finding.fix}",
+            *_stack_lines(finding),
+        ):
             console.say(line, indent=2)
 
 
@@ -27,7 +31,7 @@ def print_report(console: Console, report: Report, extra_lines: Sequence[str] = 
     style = {True: "healthy", False: "critical", None: "bold"}[report.healthy]
     console.say(f"ScaleGuard: {report.verdict}", style)
     console.say(figures_line(report))
-    print_findings(console, report.findings)
+    print_findings(console, report.problems)
     if report.step_ms is not None:
         console.table(_phase_table(console, report))
     for line in [*unmeasured_lines(report), *report.notes, *extra_lines]:
@@ -61,9 +65,10 @@ def figures_line(report: Report) -> str:
     return ", ".join(parts)
 
 
-def finding_text(finding: Finding) -> str:
-    """One finding for a log, with the stacks of a hang below it."""
-    opening = f"ScaleGuard {finding.severity} [{finding.rule}] {finding.message} Fix: {finding.fix}"
+def finding_text(finding: Finding, changes: Sequence[Finding] = ()) -> str:
+    """One finding for a log, with the changes that it explains, and with the stacks of a hang below it."""
+    message = " ".join(one.message for one in (finding, *changes))
+    opening = f"ScaleGuard {finding.severity} [{finding.rule}] {message} Fix: {finding.fix}"
     return wording.printable("\n".join([opening, *_stack_lines(finding)]))
 
 

@@ -14,7 +14,7 @@ from ..errors import ScaleGuardError
 from ..records import wording
 from ..records.meta import RunMeta
 from ..records.phases import PHASES
-from ..records.report import FORMAT
+from ..records.report import RESULT_FORMAT
 from ..records.steps import Array, Block, Flag, has
 
 # The default range keeps a trace to some tens of MB.
@@ -51,7 +51,7 @@ def select_steps(blocks: Iterable[Block], steps: range) -> Iterator[tuple[int, A
 
 def write_trace(meta: RunMeta, steps: Iterable[tuple[int, Array]], file: IO[bytes]) -> int:
     """Writes a step at a time, so that any range fits in memory. Returns the last step."""
-    other = {"format": FORMAT, "started": meta.started, "world_size": meta.world_size}
+    other = {"format": RESULT_FORMAT, "started": meta.started, "world_size": meta.world_size}
     file.write(b'{"displayTimeUnit":"ms","otherData":%b,"traceEvents":[\n' % msgspec.json.encode(other))
     file.write(msgspec.json.encode(list(_track_names(meta)))[1:-1])
     ends_us = np.zeros(meta.world_size, np.int64)
@@ -94,7 +94,11 @@ def _step_events(
     meta: RunMeta, step: int, rank: int, row: Any, start_us: int, spans_us: list[int]
 ) -> Iterator[dict[str, Any]]:
     track = {"ph": "X", "pid": rank, "tid": rank}
-    details = {"step": step, "samples": float(row["samples"]), "gc_ms": round(float(row["gc"]), 3)}
+    details = {
+        "step": step,
+        "samples": float(row["samples"]),
+        "gc_ms": round(float(row["gc_phases"].sum()), 3),
+    }
     for label, ms in zip(row["span_labels"].tolist(), row["span_ms"].tolist(), strict=True):
         if label in meta.labels:
             details[f"{wording.printable(meta.labels[label])} ms"] = round(ms, 3)

@@ -2,9 +2,17 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO
 
 from ..analyse.run import Run
 from ..records.report import Finding, Report
+from ..storage.segments import segment_paths
+from ..storage.writer import META_FILE, REPORT_FILE, SERIES_FILE
+from .page import write_page
+from .scalars import scalars_since
+from .view import View, run_view
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,11 +20,41 @@ class Update:
     """The state of a run, as handed to every sink every few seconds."""
 
     report: Report  # over the whole run so far
-    step: int  # steps recorded so far
-    scalars: dict[str, float]  # means since the last update, by "chart/series"
+    step: int  # the number of steps recorded so far
+    scalars: dict[str, float]  # means since the last update that this sink got, by "chart/series"
     new_findings: list[Finding]  # those being said for the first time
     final: bool
     run: Run
+
+    @property
+    def trainer_step(self) -> int:
+        """The step to log at. It is the trainer's own count, which allows for accumulation and resuming."""
+        return self.run.trainer_step
+
+    @cached_property
+    def view(self) -> View:
+        """The verdict, findings, plotly figures and tables that the HTML page shows."""
+        return run_view(self.run, self.report)
+
+    def scalars_since(self, earlier: "Update | None") -> dict[str, float]:
+        """Like `scalars`, for a sink that logs less often: the means since `earlier`, or since warm-up."""
+        if not (self.run.warmed_up or self.final):
+            return {}
+        return scalars_since(
+            earlier.run.totals if earlier and earlier.run.warmed_up else None, self.run, self.report
+        )
+
+    def write_page(self, file: IO[bytes]) -> None:
+        """Write the report as one HTML page that opens offline."""
+        write_page(self.view, file)
+
+    def record_files(self) -> list[Path]:
+        """The files that `scaleguard report` reads. During the run, one may be gone before it is opened."""
+        if self.report.run_dir is None:
+            return []
+        folder = Path(self.report.run_dir)
+        named = [folder / name for name in (META_FILE, REPORT_FILE, SERIES_FILE)]
+        return [*filter(Path.exists, named), *segment_paths(folder)]
 
 
 class Sink(ABC):
@@ -31,4 +69,4 @@ class Sink(ABC):
         """Log `update`. The last one of a run has `final` set."""
 
     def close(self) -> None:  # noqa: B027
-        """Called once after the last update of each run."""
+        """Called once at the end of each run, however it ends, and even if `write` has raised."""

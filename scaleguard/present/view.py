@@ -1,18 +1,17 @@
 """A run as something to look at: what the HTML page, the TensorBoard tab and ClearML all show."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct, field
 
 from ..analyse.run import Run
-from ..diagnose.report import headline
 from ..errors import ScaleGuardError
 from ..records import wording
 from ..records.links import ProbeResult
-from ..records.report import FORMAT, Finding, Report
+from ..records.report import RESULT_FORMAT, Finding, Report
 from ..storage.documents import read_document
 from .figures.lateness import lateness_figure
 from .figures.links import links_figure
@@ -48,7 +47,7 @@ class Card(Struct, frozen=True, kw_only=True):
 class View(Struct, frozen=True, kw_only=True):
     """All text in it is plain, apart from that inside the figures, which is escaped for plotly."""
 
-    format: int = FORMAT
+    format: int = RESULT_FORMAT
     name: str
     verdict: str
     tone: str  # "healthy", "warning", "critical" or "neutral"
@@ -74,14 +73,18 @@ def run_view(run: Run, report: Report, probe: ProbeResult | None = None) -> View
         verdict=report.verdict,
         tone={True: "healthy", False: worst, None: "neutral"}[report.healthy],
         headlines=list(_headlines(report)),
-        cards=[*map(card, report.findings), *(card(f, "probe: ") for f in (probe.findings if probe else ()))],
+        cards=[
+            *(card(finding, changes=changes) for finding, changes in report.problems),
+            *(card(finding, "probe: ") for finding in (probe.findings if probe else ())),
+        ],
         figures=[figure for figure in figures if figure],
         tables=[table for table in tables if table.rows],
         notes=[*unmeasured_lines(report), *report.notes],
     )
 
 
-def card(finding: Finding, prefix: str = "") -> Card:
+def card(finding: Finding, prefix: str = "", changes: Sequence[Finding] = ()) -> Card:
+    """`changes` are those that the finding explains. Their messages follow its own."""
     evidence = dict(finding.evidence)
     stacks: list[_Stack] = []
     with contextlib.suppress(
@@ -91,8 +94,8 @@ def card(finding: Finding, prefix: str = "") -> Card:
         del evidence["stacks"]
     return Card(
         severity=finding.severity,
-        headline=prefix + headline(finding),
-        message=finding.message,
+        headline=prefix + finding.headline,
+        message=" ".join(one.message for one in (finding, *changes)),
         fix=finding.fix,
         evidence=[(name, _cut(_reading(value))) for name, value in evidence.items()],
         stacks=[(wording.ranks(stack.ranks), "\n".join(stack.frames)) for stack in stacks],

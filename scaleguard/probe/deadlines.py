@@ -1,10 +1,10 @@
 """Bounds the calls into torch that outlast their own timeouts, and tidies torch's errors."""
 
 import re
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TypeVar
+
+from .. import background
 
 T = TypeVar("T")
 
@@ -14,21 +14,10 @@ def within(limit_s: float, call: Callable[[], T]) -> T:
 
     A store's client waits for ever for a server that froze or lost power.
     """
-    outcome: Future[T] = Future()
-
-    def attempt() -> None:
-        try:
-            outcome.set_result(call())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    # Not an executor's thread, which the interpreter would wait for at exit.
-    thread = threading.Thread(target=attempt, name="scaleguard-probe", daemon=True)
-    thread.start()
-    thread.join(limit_s)
-    if not outcome.done():
-        raise RuntimeError(f"no answer within {limit_s:g} s")
-    return outcome.result()
+    try:
+        return background.within(limit_s, call)
+    except TimeoutError as error:
+        raise RuntimeError(str(error)) from None
 
 
 def first_line(error: Exception) -> str:

@@ -100,6 +100,7 @@ class Counters(Record, frozen=True):
     cpu_s: float = 0.0
     run_queue_s: float = 0.0  # the training thread was ready to run and had no core
     throttled_s: float = 0.0
+    cores_busy_s: float = 0.0  # all the time that any process ran on the training thread's cores
     worker_cpu_s: float = 0.0
     worker_cores: str = ""
     worker_samples: int = 0

@@ -5,9 +5,11 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 from .facts import Counters, Duplicates, RankFacts
+from .packet import Stall
 from .report import FORMAT, Finding, Work
+from .steps import CORE_COLUMNS, Column
 
-MAX_WORLD_SIZE = 65_536
+MAX_WORLD_SIZE, MAX_COLUMNS = 65_536, 256
 DEFAULT_WARMUP_STEPS = 5
 DEFAULT_OUTPUT_DIR = "scaleguard_logs"
 
@@ -42,11 +44,14 @@ class RunMeta(Struct, frozen=True, kw_only=True):
     warmup_steps: Annotated[int, Meta(ge=0)] = DEFAULT_WARMUP_STEPS
     ignore: tuple[str, ...] = ()
     thresholds: dict[str, float] = field(default_factory=dict)
+    columns: Annotated[tuple[Column, ...], Meta(max_length=MAX_COLUMNS)] = CORE_COLUMNS  # of the step records
     ranks: dict[int, RankFacts] = field(default_factory=dict)
     absent: tuple[int, ...] = ()  # ranks that never answered while the others trained
     counters: dict[int, Counters] = field(default_factory=dict)
     duplicates: Duplicates = field(default_factory=Duplicates)
     labels: dict[int, str] = field(default_factory=dict)  # names of callbacks and of collectives' sources
     baseline: Baseline | None = None
-    # Findings that cannot be recomputed from the folder: hangs, and those of the user's own rules.
+    lost_steps: dict[int, int] = field(default_factory=dict)  # by rank: those that never reached rank 0
+    stalls: tuple[Stall, ...] = ()
+    # These findings cannot be recomputed: those of the user's own rules, and short faults that have ended.
     recorded: tuple[Finding, ...] = ()

@@ -22,3 +22,7 @@ COMPUTE = [FORWARD, BACKWARD, OPTIMIZER]
 ASIDE = [CALLBACKS, VALIDATION, CHECKPOINT]
 # What a rank does by itself. Only these can make it the culprit.
 OWN = [phase for phase in range(len(PHASES)) if phase not in (COMM, WAIT)]
+
+# An adapter enters this as a step function starts. The time until the model is called counts as `to_device`
+# if that call is seen, and otherwise as `other`.
+BEFORE_FORWARD = len(PHASES)

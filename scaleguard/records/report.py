@@ -4,9 +4,15 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-FORMAT = 1
+from . import wording
+
+# This numbers the layout of a run folder, report.json included.
+FORMAT = 2
+# Comparisons, forecasts, traces and views carry this number.
+RESULT_FORMAT = 1
 
 Severity = Literal["info", "warning", "critical"]
+Bound = Literal["at least", "at most"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 
 
@@ -18,9 +24,29 @@ class Finding(Struct, frozen=True, kw_only=True):
     ranks: list[int] = field(default_factory=list)  # the culprits; empty when the whole job is at fault
     phase: str | None = None
     cost: float | None = None  # the share of wall time that the fix would win back
+    cost_bound: Bound | None = None  # set where `cost` is only a bound
+    # This is set for a fault that is too new to weigh on the whole run. `cost` is then what it costs now.
+    cost_over_run: float | None = None
+    since_step: int | None = None  # counted from 1, as `Report.steps` is
+    until_step: int | None = None  # None while it lasts
     message: str
     evidence: dict[str, Any] = field(default_factory=dict)
     fix: str
+    explained_by: int | None = None  # for a change whose cause is known: that cause's index in the findings
+
+    @property
+    def headline(self) -> str:
+        """One line, such as "straggler on rank 1, in backward, costs 45% of the run"."""
+        text = self.rule
+        if self.ranks:
+            text += f" on {wording.ranks(self.ranks)}"
+        if self.phase:
+            text += f", in {self.phase}"
+        if self.cost is not None:
+            share = " ".join(filter(None, [self.cost_bound, wording.percent(self.cost)]))
+            of = "of the run" if self.cost_over_run is None else f"since step {self.since_step or 1:,}"
+            text += f"{',' if self.phase else ''} {'cost' if self.until_step else 'costs'} {share} {of}"
+        return f"{text}, until step {self.until_step:,}" if self.until_step else text
 
 
 class RankReport(Struct, frozen=True, kw_only=True, gc=False):  # as for Record
@@ -63,3 +89,12 @@ class Report(Struct, frozen=True, kw_only=True):
     unmeasured: dict[str, str] = field(default_factory=dict)  # phase or figure -> why it is null
     notes: list[str] = field(default_factory=list)
     run_dir: str | None = None
+
+    @property
+    def problems(self) -> list[tuple[Finding, list[Finding]]]:
+        """The findings that stand by themselves, each with the changes that it explains."""
+        return [
+            (finding, [change for change in self.findings if change.explained_by == index])
+            for index, finding in enumerate(self.findings)
+            if finding.explained_by is None
+        ]

@@ -1,10 +1,15 @@
-"""Per-step records, as fixed-width rows so that rank 0 handles a thousand ranks without a Python loop."""
+"""The records of steps and of collectives.
+
+They are NumPy rows with named columns, so that rank 0 handles a thousand ranks without a Python loop.
+"""
 
 import zlib
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from .phases import PHASES
@@ -44,28 +49,59 @@ class Purpose:
     EXTRA = 3
 
 
-# One step of one rank. Times are milliseconds. Every field is four bytes wide.
-STEP = np.dtype(
-    [
-        ("flags", "<u4"),
-        ("samples", "<f4"),  # 0 where the batch size is unknown
-        ("input_size", "<f4"),  # elements in the batch's tensors
-        ("phases", "<f4", (len(PHASES),)),
-        # The part of `phases` after the step's last symmetric collective. Peers wait for it a step later.
-        ("tail", "<f4", (len(PHASES),)),
-        ("gc", "<f4"),
-        ("gc_tail", "<f4"),
-        ("gc_phase", "<u4"),
-        ("span_labels", "<u4", (2,)),  # the two slowest named callbacks, loggers or handlers
-        ("span_ms", "<f4", (2,)),
-        ("gradient_comm", "<f4"),  # the part of comm that moved gradients
-        ("extra_comm", "<f4"),  # the part of comm with Purpose.EXTRA
-        ("unsplit", "<f4"),  # time in collectives that stays in the phases around them
-    ]
+class Column(Struct, frozen=True, gc=False):
+    """A named part of a step's row, made of `width` values of four bytes each. No value is negative."""
+
+    name: Annotated[str, Meta(min_length=1)]
+    type: Literal["f4", "u4"] = "f4"
+    width: Annotated[int, Meta(ge=1, le=64)] = 1
+
+
+# Every step of every rank has these columns. Times are in milliseconds.
+CORE_COLUMNS = (
+    Column("flags", "u4"),
+    Column("trainer_step", "u4"),  # the trainer's own count, once this step is done
+    Column("samples"),  # 0 where the batch size is unknown
+    Column("input_size"),  # elements in the batch's tensors
+    Column("phases", width=len(PHASES)),
+    # This is the part of `phases` after the step's last symmetric collective. Peers wait for it a step later.
+    Column("tail", width=len(PHASES)),
+    Column("gc_phases", width=len(PHASES)),  # the part of `phases` that went into garbage collection
+    Column("gc_tail"),  # the part of that which lies in the tail
+    Column("span_labels", "u4", 2),  # the two slowest named callbacks, loggers or handlers
+    Column("span_ms", width=2),
+    Column("gradient_comm"),  # the part of comm that moved gradients
+    Column("extra_comm"),  # the part of comm with Purpose.EXTRA
+    Column("unsplit"),  # time in collectives that stays in the phases around them
+)
+# On a GPU, `phases` is the device's time, and a step has these columns too.
+DEVICE_COLUMNS = (
+    Column("host_phases", width=len(PHASES)),  # the same phases on the host's clock
+    Column("starved_phases", width=len(PHASES)),  # the part of `phases` that went at the host's pace
+    Column("synced_phases", width=len(PHASES)),  # the part of `host_phases` spent waiting for the device
 )
 
-# One rank's part in one collective. Points travel to rank 0, which folds them into STEP and SYNC rows.
-POINT = np.dtype(
+
+@lru_cache(maxsize=16)
+def row_type(columns: tuple[Column, ...]) -> np.dtype[Any]:
+    return np.dtype([(c.name, f"<{c.type}", (c.width,) if c.width > 1 else ()) for c in columns])
+
+
+def conform(rows: Array, wanted: np.dtype[Any]) -> Array:
+    """`rows` with the columns of `wanted`, matched by name. A column that they lack holds zeros."""
+    if rows.dtype == wanted:
+        return rows
+    result = np.zeros(rows.shape, wanted)
+    for name in wanted.names or ():
+        if name in (rows.dtype.names or ()) and rows.dtype[name] == wanted[name]:
+            result[name] = rows[name]
+    return result
+
+
+STEP = row_type(CORE_COLUMNS)
+
+# One rank's part in one collective. Calls travel to rank 0, which folds them into STEP and SYNC rows.
+CALL = np.dtype(
     [
         ("step", "<u4"),
         ("group", "<u4"),
@@ -97,7 +133,7 @@ SYNC = np.dtype(
 
 def label_of(name: str) -> int:
     """A number that stands for `name` in rows, equal on all ranks without their agreeing on it."""
-    return zlib.crc32(name.encode(errors="replace")) or 1
+    return zlib.crc32(name.encode()) or 1
 
 
 @dataclass(frozen=True)
@@ -105,7 +141,7 @@ class Block:
     """Consecutive steps of all ranks, with comm and wait split."""
 
     first_step: int  # counted from 0
-    rows: Array  # STEP, shaped [step, rank]
+    rows: Array  # shaped [step, rank], with the core columns and any others
     syncs: Array  # SYNC
     stands_for: int  # how many steps it represents: more than it holds once old records are thinned
 

@@ -58,10 +58,14 @@ def spans(numbers: Iterable[int]) -> list[str]:
 
 
 @lru_cache(maxsize=256)
-def core_count(cores: str) -> int:
-    """How many cores a mask such as "0-3,8" holds."""
-    ends = re.findall(r"(\d+)(?:-(\d+))?", cores)
-    return sum(int(last or first) - int(first) + 1 for first, last in ends)
+def cores_in(mask: str) -> frozenset[int]:
+    """The cores that a mask such as "0-3,8" holds."""
+    ends = re.findall(r"(\d{1,5})(?:-(\d{1,5}))?", mask)
+    return frozenset(core for first, last in ends for core in range(int(first), int(last or first) + 1))
+
+
+def core_count(mask: str) -> int:
+    return len(cores_in(mask))
 
 
 def ranks(numbers: Sequence[int]) -> str:

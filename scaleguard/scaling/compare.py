@@ -15,7 +15,7 @@ from ..errors import ScaleGuardError
 from ..paths import local_path
 from ..records import wording
 from ..records.phases import PHASES
-from ..records.report import FORMAT, Finding, Report, Work
+from ..records.report import RESULT_FORMAT, Finding, Report, Work
 from ..records.steps import Flag
 from ..storage.reader import RunFolder, runs_in
 from .differences import MODEL, TRAINED, Difference, differences, settings
@@ -54,7 +54,7 @@ class ComparedRun(Struct, frozen=True, kw_only=True):
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
+    format: int = RESULT_FORMAT
     verdict: str
     scaling: str  # as in ComparedRun, for the runs as a whole
     reference: int  # index in `runs` of the smallest run; of several, the first
@@ -105,13 +105,14 @@ def compare_runs(
     kinds = {run.scaling for run in compared} - {"reference", "same size"}
     scaling = "same size" if not kinds else kinds.pop() if len(kinds) == 1 else "mixed"
     warnings = [f"{name} {doubt}." for run, name in zip(measured, names, strict=True) for doubt in run.doubts]
-    warnings += _other_work(measured, names, at)
+    other_jobs = [_other_job(run, measured[at]) for run in measured]
+    warnings += _other_work(measured, names, at, other_jobs)
     if not by_samples:
         warnings.append(
             "The batch size is not known in every run, so speed-ups assume the same batch per rank."
         )
     return Comparison(
-        verdict=_verdict(compared, at, [not _other_job(run, measured[at]) for run in measured]),
+        verdict=_verdict(compared, at, [not how for how in other_jobs]),
         scaling=scaling,
         reference=at,
         runs=compared,
@@ -189,11 +190,13 @@ def _doubts(run: Run, report: Report) -> Iterator[str]:
         yield "is still going, or was killed" if run.meta.state == "running" else "ended in an exception"
 
 
-def _other_work(measured: list[_Measured], names: list[str], at: int) -> Iterator[str]:
+def _other_work(
+    measured: list[_Measured], names: list[str], at: int, other_jobs: list[list[str]]
+) -> Iterator[str]:
     base = measured[at]
-    for run, name in zip(measured, names, strict=True):
+    for run, name, other_job in zip(measured, names, other_jobs, strict=True):
         opening = f"{name} did different work from {names[at]}"
-        yield from (f"{opening}: {how}." for how in _other_job(run, base))
+        yield from (f"{opening}: {how}." for how in other_job)
         if _scaling(run, base) == "mixed":
             yield f"{opening}: neither its batch per rank nor its global batch is the same."
         elif _scaling(run, base) == "same size" and not _same_batch(run, base):

@@ -11,6 +11,7 @@ from typing import IO, TypeVar
 import msgspec
 
 from ..errors import ScaleGuardError
+from ..records.links import PROBE_FORMAT, ProbeResult
 from ..records.report import FORMAT
 
 # About ten times the metadata of 4,096 ranks.
@@ -62,7 +63,7 @@ def require_plain_file(path: Path) -> int:
 
 def read_document(path: Path, kind: type[T]) -> T:
     """Read a JSON file with a `format` number, in any encoding that an editor may have saved it in."""
-    text = ""
+    text, newest = "", PROBE_FORMAT if kind is ProbeResult else FORMAT
     try:
         if (size := require_plain_file(path)) > MAX_JSON_BYTES:
             raise ScaleGuardError(f"{path} has {size} bytes; the limit is {MAX_JSON_BYTES}")
@@ -70,9 +71,9 @@ def read_document(path: Path, kind: type[T]) -> T:
         if not raw.strip():
             raise ScaleGuardError(f"{path} is empty")
         text = raw.decode(json.detect_encoding(raw))
-        if (version := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
+        if (version := msgspec.json.decode(text, type=_Versioned).format) > newest:
             raise ScaleGuardError(
-                f"{path} has format {version}, and this ScaleGuard reads up to {FORMAT}: upgrade ScaleGuard"
+                f"{path} has format {version}, and this ScaleGuard reads up to {newest}: upgrade ScaleGuard"
             )
         if version < 1:
             raise ScaleGuardError(f"{path} is damaged: there is no format {version}")
@@ -88,6 +89,6 @@ def read_document(path: Path, kind: type[T]) -> T:
 def _line(text: str, error: Exception) -> str:
     """msgspec gives the place of a syntax error in bytes, and editors go by lines."""
     if found := re.search(r"\(byte (\d+)\)$", str(error)):
-        line = text.encode(errors="replace").count(b"\n", 0, int(found[1])) + 1
+        line = text.encode().count(b"\n", 0, int(found[1])) + 1
         return f" in line {line}"
     return " at its end" if "truncated" in str(error) else ""

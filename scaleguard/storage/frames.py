@@ -3,11 +3,12 @@
 import struct
 import zlib
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ..analyse.words import are_sound
-from ..records.steps import STEP, SYNC, Array, Block
+from ..records.steps import SYNC, Array, Block
 
 MAGIC = b"SG"
 # Magic, payload bytes, first step, steps, steps it stands for, SYNC rows; then a CRC-32 of all.
@@ -15,7 +16,6 @@ _FIELDS = struct.Struct("<2sIIHII")
 HEADER_BYTES = _FIELDS.size + 4
 # No block that ScaleGuard writes comes near this, packed or unpacked.
 MAX_FRAME_BYTES = 64 * 2**20
-_MASK_BYTES = (STEP.itemsize + 7) // 8
 
 
 @dataclass(frozen=True)
@@ -61,23 +61,24 @@ def is_intact(raw_header: bytes, payload: bytes) -> bool:
     return checksum == int.from_bytes(raw_header[_FIELDS.size :], "little")
 
 
-def decode(header: Header, payload: bytes, world_size: int) -> Block:
+def decode(header: Header, payload: bytes, world_size: int, row: np.dtype[Any]) -> Block:
     """Raises ValueError, saying what is wrong."""
     cells, sync_bytes = header.steps * world_size, header.syncs * SYNC.itemsize
-    size = _MASK_BYTES + cells * STEP.itemsize + sync_bytes
+    mask_bytes = (row.itemsize + 7) // 8
+    size = mask_bytes + cells * row.itemsize + sync_bytes
     if size > MAX_FRAME_BYTES:
         raise ValueError(f"a record unpacks to {size} bytes; the limit is {MAX_FRAME_BYTES}")
     try:
         body = np.frombuffer(zlib.decompressobj(wbits=-15).decompress(payload, size + 1), np.uint8)
     except zlib.error as error:
         raise ValueError(f"a record does not unpack ({error})") from None
-    used = np.flatnonzero(np.unpackbits(body[:_MASK_BYTES])[: STEP.itemsize])
-    end = _MASK_BYTES + len(used) * cells
+    used = np.flatnonzero(np.unpackbits(body[:mask_bytes])[: row.itemsize])
+    end = mask_bytes + len(used) * cells
     if not cells or header.stands_for < header.steps or len(body) != end + sync_bytes:
         raise ValueError(f"a record does not hold the {world_size} ranks that run.json names")
-    planes = np.zeros((STEP.itemsize, cells), np.uint8)
-    planes[used] = body[_MASK_BYTES:end].reshape(len(used), cells)
-    rows = np.ascontiguousarray(planes.T).view(STEP).reshape(header.steps, world_size)
+    planes = np.zeros((row.itemsize, cells), np.uint8)
+    planes[used] = body[mask_bytes:end].reshape(len(used), cells)
+    rows = np.ascontiguousarray(planes.T).view(row).reshape(header.steps, world_size)
     syncs = np.ascontiguousarray(body[end:].reshape(SYNC.itemsize, header.syncs).T).view(SYNC).reshape(-1)
     sums = np.array([syncs[field] for field in ("calls", "bytes", "comm_ms")])
     if not (are_sound(rows) and np.isfinite(sums).all() and (syncs["row"] < header.steps).all()):

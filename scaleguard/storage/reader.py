@@ -3,19 +3,22 @@
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 from msgspec import Struct
 
+from ..analyse.series import Series
 from ..errors import ScaleGuardError
 from ..paths import local_path
 from ..records.meta import DEFAULT_OUTPUT_DIR, RunMeta
-from ..records.steps import Block
-from . import frames
-from .documents import read_document
+from ..records.steps import CORE_COLUMNS, DEVICE_COLUMNS, Block, Column, row_type
+from . import format_1, frames
+from .documents import MAX_JSON_BYTES, read_document, require_plain_file
 from .segments import damaged, read_frames, segment_paths
-from .writer import HANG_FILES, META_FILE, RECORD_FILES, REPORT_FILE, STEP_FILES
+from .writer import HANG_FILES, META_FILE, RECORD_FILES, REPORT_FILE, SERIES_FILE, STEP_FILES
 
 # A live run writes many small blocks. Reading joins them up to this many rank-steps, which is much faster.
 MERGED_CELLS = 8192
@@ -57,8 +60,16 @@ class RunFolder:
         self.notices: list[str] = []  # what the reader chose or skipped, for the user
         self.path = self._locate(local_path(path), passing_over)
         self.meta = read_document(self.path / META_FILE, RunMeta)
+        if problem := _unusable(self.meta.columns):
+            raise ScaleGuardError(f"{self.path / META_FILE} is damaged: {problem}")
         duplicates = self.meta.duplicates
-        named = [*self.meta.ranks, *self.meta.counters, *self.meta.absent, *duplicates.repeated_by_workers]
+        named = [
+            *self.meta.ranks,
+            *self.meta.counters,
+            *self.meta.absent,
+            *self.meta.lost_steps,
+            *duplicates.repeated_by_workers,
+        ]
         for rank in named + [rank for group in duplicates.groups for rank in group]:
             if not 0 <= rank < self.meta.world_size:
                 raise ScaleGuardError(
@@ -82,6 +93,25 @@ class RunFolder:
             cells += block.rows.size
         if held:
             yield _merged(held)
+
+    def series(self) -> Series:
+        """What the samplers read. A file that cannot be read costs only that, with a notice."""
+        path = self.path / SERIES_FILE
+        try:
+            if require_plain_file(path) > MAX_JSON_BYTES:
+                raise ValueError(f"it has more than {MAX_JSON_BYTES} bytes")
+            # Mapping the file checks the size that its header claims before any memory is taken.
+            readings = np.array(np.lib.format.open_memmap(path, "r"))
+            row = readings.dtype
+            numbers = row.names and all(row[name] == np.float64 for name in row.names)
+            if not numbers or readings.shape[1:] != (self.meta.world_size,):
+                raise ValueError(f"it does not hold numbers for the {self.meta.world_size} ranks")
+            return Series(readings)
+        except FileNotFoundError:
+            return Series()
+        except (OSError, ValueError, EOFError, SyntaxError, TokenError) as error:
+            self._notice(f"The samplers' readings in {SERIES_FILE} were left out: {error}.")
+            return Series()
 
     def reported_steps(self) -> int:
         """How many steps `report.json` counted: the records hold no fewer, unless some were lost."""
@@ -109,7 +139,7 @@ class RunFolder:
                     reached = header.first_step + header.stands_for
                     thinned |= header.stands_for > header.steps
                     try:
-                        block = frames.decode(header, payload, self.meta.world_size)
+                        block = self._decode(header, payload)
                     except ValueError as error:
                         raise damaged(path, offset, error) from None
                     yield block
@@ -123,6 +153,12 @@ class RunFolder:
             self._notice(
                 "Old steps were thinned to keep the folder under its cap; their figures are estimates."
             )
+
+    def _decode(self, header: frames.Header, payload: bytes) -> Block:
+        if self.meta.format == 1:
+            block = frames.decode(header, payload, self.meta.world_size, row_type(format_1.COLUMNS))
+            return replace(block, rows=format_1.upgrade(block.rows, block.first_step))
+        return frames.decode(header, payload, self.meta.world_size, row_type(self.meta.columns))
 
     def _notice(self, text: str) -> None:
         if text not in self.notices:
@@ -152,6 +188,18 @@ class RunFolder:
             f"{path} holds no ScaleGuard run: there is no {META_FILE} in it or its subfolders. Runs are in "
             f"the job's output_dir, by default {DEFAULT_OUTPUT_DIR}"
         )
+
+
+def _unusable(columns: tuple[Column, ...]) -> str | None:
+    """Why rows of these columns cannot be analysed, if they cannot."""
+    if len({column.name for column in columns}) < len(columns):
+        return "it names a column twice"
+    names = {column.name for column in columns}
+    wanted = [*CORE_COLUMNS, *(DEVICE_COLUMNS if names & {one.name for one in DEVICE_COLUMNS} else ())]
+    return next(
+        (f"its column {one.name} is missing or of another shape" for one in wanted if one not in columns),
+        None,
+    )
 
 
 def _merged(blocks: list[Block]) -> Block:

@@ -3,16 +3,19 @@
 import itertools
 from pathlib import Path
 
+import numpy as np
+
+from ..analyse.series import Series
 from ..records.meta import RunMeta
 from ..records.report import Report
 from ..records.steps import Block
 from . import frames
-from .documents import compact_json, replace_file, to_json
+from .documents import compact_json, replace_file, replacing, to_json
 from .segments import SegmentWriter
 
-META_FILE, REPORT_FILE = "run.json", "report.json"
+META_FILE, REPORT_FILE, SERIES_FILE = "run.json", "report.json", "series.npy"
 STEP_FILES, HANG_FILES = "steps-*.bin", "hang-rank-*.json"
-RECORD_FILES = (META_FILE, REPORT_FILE, STEP_FILES, HANG_FILES)
+RECORD_FILES = (META_FILE, REPORT_FILE, SERIES_FILE, STEP_FILES, HANG_FILES)
 # Indenting the files of a larger job would hold the GIL for too long, and nobody reads those by eye.
 MAX_INDENTED_RANKS = 64
 
@@ -40,6 +43,11 @@ class RunWriter:
 
     def write_meta(self, meta: RunMeta) -> None:
         self._write(META_FILE, meta)
+
+    def write_series(self, series: Series) -> None:
+        if len(series):
+            with replacing(self.folder / SERIES_FILE) as file:
+                np.save(file, series.readings, allow_pickle=False)
 
     def write_report(self, report: Report) -> None:
         self._write(REPORT_FILE, report)

@@ -4,9 +4,9 @@ import msgspec
 import numpy as np
 import pytest
 
-from scaleguard.analyse.join import MAX_LEAD_STEPS, Join
+from scaleguard.analyse.join import MAX_STEPS_AHEAD, Join
 from scaleguard.analyse.sample import MAX_ROUNDS
-from scaleguard.analyse.timeline import MAX_BUCKETS
+from scaleguard.analyse.timeline import MAX_INTERVALS
 from scaleguard.records.packet import Packet
 from scaleguard.records.phases import COMM, FORWARD, WAIT
 from scaleguard.records.steps import STEP, Flag, Shape
@@ -69,9 +69,9 @@ def test_join_waits_for_a_late_rank_but_not_for_ever():
     join = Join(2)
     join.add(0, steps_packet(0, 10))
     assert list(join.blocks()) == []
-    join.add(0, steps_packet(10, MAX_LEAD_STEPS))
+    join.add(0, steps_packet(10, MAX_STEPS_AHEAD))
     assert [block.present.sum(axis=0).tolist() for block in join.blocks()] == [[10, 0]]
-    assert len(rows_of(join.blocks(gone=[1]))) == MAX_LEAD_STEPS
+    assert len(rows_of(join.blocks(gone=[1]))) == MAX_STEPS_AHEAD
 
 
 def test_lost_packet_leaves_a_gap_and_not_a_shift():
@@ -100,7 +100,7 @@ def test_warm_up_lasts_through_the_first_optimizer_step(accumulate, warmup):
 def test_long_run_is_summarised_in_bounded_space_and_keeps_rare_events():
     job = Job(2, 12_000).add("checkpoint", 60_000, [0], [3000, 6000, 9000])
     run, (finding,) = job.run(), job.report().findings
-    assert len(run.rounds) <= MAX_ROUNDS and len(run.timeline) <= MAX_BUCKETS
+    assert len(run.rounds) <= MAX_ROUNDS and len(run.timeline) <= MAX_INTERVALS
     assert (finding.rule, finding.cost) == ("slow-callback", pytest.approx(15 / 65, abs=0.02))
 
 

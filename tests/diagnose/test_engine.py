@@ -142,7 +142,27 @@ def test_random_faults_are_named_and_priced(seeds, world_size):
                 truth.ranks,
                 truth.phase,
             ), seed
-        # Accumulation evens turns out in part: what all ranks did within one round is work, not lateness.
-        if serious[0].rule != "uneven-load" or report.work.accumulation == 1:
-            gain = 1 - healthy_job(seed, world_size).run().step_ms / report.step_ms
-            assert serious[0].cost == pytest.approx(gain, abs=0.1), seed
+        gain = 1 - healthy_job(seed, world_size).run().step_ms / report.step_ms
+        assert serious[0].cost == pytest.approx(gain, abs=0.1), seed
+
+
+@pytest.mark.parametrize(
+    ("thresholds", "severities"),
+    [
+        ({}, ["warning"]),
+        ({"own.warning": 0.3}, ["info"]),
+        ({"own.info": 0.3}, []),
+        ({"own.critical": 0.15}, ["critical"]),
+        ({"warning": 0.3}, ["info"]),
+        ({"straggler.warning": 0.3}, ["warning"]),
+    ],
+)
+def test_thresholds_move_an_own_rules_finding(thresholds, severities):
+    rule = own_rule(lambda run: Finding(rule="own", severity="warning", cost=0.2, message="m", fix="f"))
+    report = Job().set(thresholds=thresholds).report(own_rules=[rule])
+    assert [finding.severity for finding in report.findings] == severities
+
+
+def test_ignoring_an_own_rule_covers_whatever_it_calls_its_findings():
+    rule = own_rule(lambda run: Finding(rule="another-name", severity="warning", message="m", fix="f"))
+    assert found(Job().set(ignore=("own",)), own_rules=[rule]) == []

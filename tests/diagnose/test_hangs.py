@@ -1,6 +1,8 @@
 import pytest
+from msgspec.structs import replace
 
-from scaleguard.diagnose.hangs import explain_alone, explain_hang, resumed
+from scaleguard.diagnose.hangs import explain
+from scaleguard.live.stalls import stall_alone, stall_of
 from scaleguard.present.terminal import finding_text
 from scaleguard.records.packet import Status
 from tests.support.simulated import Job
@@ -17,6 +19,10 @@ def status(**changes):
         "stack": ("loop", "backward"),
     }
     return Status(**usual | changes)
+
+
+def explain_hang(statuses, silent, hosts, absent=()):
+    return explain(stall_of(statuses, silent, absent), hosts)
 
 
 def hang(changed, silent=(), world_size=4, **usual):
@@ -38,10 +44,20 @@ def test_rank_stuck_in_its_loader(rank):
     assert f"Stack of rank {rank}, innermost last:\n  loop\n  read_shard" in finding_text(finding)
 
 
-def test_under_nccl_the_rank_that_is_behind_is_the_stuck_one():
-    behind = status(phase="forward", collective=None, runs_ahead=True, enqueued=40)
-    finding = hang({2: behind}, collective=None, phase="callbacks", runs_ahead=True, enqueued=42)
-    assert kind_and_ranks(finding) == ("stuck-rank", [2])
+def test_on_gpus_the_rank_whose_device_has_nothing_left_is_the_stuck_one():
+    on_its_host = status(phase="forward", collective=None, runs_ahead=True)
+    for waiting in ({"enqueued": 42}, {"collective": None, "device_stuck": True}):
+        assert kind_and_ranks(hang({2: on_its_host}, runs_ahead=True, **waiting)) == ("stuck-rank", [2])
+
+
+def test_gpus_in_one_collective_blame_nobody_however_far_their_hosts_have_run():
+    ahead = status(runs_ahead=True, epoch=1)
+    assert kind_and_ranks(hang({2: ahead}, runs_ahead=True)) == ("same-collective", [])
+
+
+def test_a_gpu_that_is_stuck_in_a_kernel_is_the_culprit():
+    finding = hang({1: status(collective=None, runs_ahead=True, device_stuck=True)}, runs_ahead=True)
+    assert kind_and_ranks(finding) == ("stuck-rank", [1]) and "GPU kernel" in finding.message
 
 
 def test_different_collectives_blame_only_a_minority():
@@ -96,12 +112,12 @@ def test_a_thousand_different_stacks_stay_short_with_the_culprit_first():
 
 
 def test_survivor_without_rank_0():
-    finding = explain_alone(2, status(), "rank 0 does not answer", blames_lead=True)
+    finding = explain(stall_alone(2, status(), "rank 0 does not answer", blames_rank_0=True), {})
     assert finding.ranks == [0] and "Rank 2 waits in all_reduce" in finding.message
 
 
 def test_hang_leads_the_report_until_progress_resumes():
-    job, stuck = Job().add("data", 40, [1]), hang({})
-    assert [f.rule for f in job.set(recorded=(stuck,)).report().findings] == ["hang", "straggler"]
-    report = Job().set(recorded=(resumed(stuck, 45),)).report()
+    job, stuck = Job().add("data", 40, [1]), stall_of(dict.fromkeys(range(4), status()))
+    assert [f.rule for f in job.set(stalls=(stuck,)).report().findings] == ["hang", "straggler"]
+    report = Job().set(stalls=(replace(stuck, resumed_after_s=45),)).report()
     assert report.healthy and report.findings[0].message.startswith("Progress resumed after 45 s")

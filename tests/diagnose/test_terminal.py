@@ -4,7 +4,7 @@ import io
 
 import pytest
 
-from scaleguard.diagnose.hangs import explain_alone
+from scaleguard.live.stalls import stall_alone
 from scaleguard.present.console import Console
 from scaleguard.present.terminal import print_report
 from scaleguard.records.packet import Status
@@ -39,5 +39,5 @@ def test_names_stay_text():
 
 
 def test_stored_hang_shows_its_stacks():
-    hang = explain_alone(1, Status(stack=("train.py:3 in step",)), "the store is gone", blames_lead=False)
-    assert "train.py:3 in step" in printed(Job().set(recorded=(hang,)))
+    stall = stall_alone(1, Status(stack=("train.py:3 in step",)), "the store is gone", blames_rank_0=False)
+    assert "train.py:3 in step" in printed(Job().set(stalls=(stall,)))

@@ -79,13 +79,15 @@ def test_straggler_with_larger_inputs_is_told_to_balance_them():
 
 def test_one_stall_blames_nobody_and_is_still_accounted_for():
     report = Job().add("backward", 1500, [1], [30]).report()
-    assert report.healthy and not report.findings
+    assert report.healthy is None and not report.findings and "stalls of unknown cause" in report.verdict
     assert "in backward on rank 1, near step 31" in report.notes[0]
+    assert Job().add("backward", 500, [1], [30]).report().verdict.startswith("Healthy: no lasting fault")
 
 
 def test_progress_bar_beside_tiny_steps_is_no_warning():
     job = Job(2, phases_ms={"forward": 2, "backward": 3, "optimizer": 1}, comm_ms=0.1)
-    assert job.add("callbacks", 1.5, [0], name="ProgressBar").report().healthy
+    report = job.add("callbacks", 1.5, [0], name="ProgressBar").report()
+    assert [finding.severity for finding in report.findings] == ["info"] and report.healthy is None
 
 
 def test_slow_first_step_is_warm_up():
@@ -118,9 +120,10 @@ def test_inputs_that_vary_on_all_ranks_together_are_even():
     assert rules(job.add("forward", job.random.uniform(0, 20, (job.steps, 1)))) == []
 
 
-def test_unevenness_from_waiting_for_cores_is_only_information():
+def test_unevenness_from_waiting_for_cores_is_no_finding_and_not_healthy_either():
     job = Job().counters(run_queue_s=1.5)
-    assert only(job.add("forward", 15 * turns(job)), "uneven-load", phase="forward").severity == "info"
+    report = job.add("forward", 15 * turns(job)).report()
+    assert not report.findings and report.healthy is None and "for no known reason" in report.verdict
 
 
 @pytest.mark.parametrize(
@@ -177,17 +180,18 @@ def test_tiny_model_is_bound_by_latency():
 
 
 @pytest.mark.parametrize(
-    ("ranks_per_host", "forward_ms", "healthy"), [(2, 15, True), (1, 15, False), (2, 1, False)]
+    ("ranks_per_host", "quickest_ms", "severity"), [(2, 1, "info"), (2, 3.5, "warning"), (1, 1, "warning")]
 )
-def test_a_few_milliseconds_over_loopback_are_only_information(ranks_per_host, forward_ms, healthy):
-    phases_ms = {"forward": forward_ms, "backward": 1, "optimizer": 1}
-    assert Job(2, comm_ms=3.5, ranks_per_host=ranks_per_host, phases_ms=phases_ms).report().healthy is healthy
+def test_on_one_cpu_host_only_the_quickest_reductions_count(ranks_per_host, quickest_ms, severity):
+    job = Job(2, comm_ms=3.5, ranks_per_host=ranks_per_host, phases_ms={"backward": 1, "optimizer": 1})
+    job.comm_ms[::4] = quickest_ms
+    assert only(job, "communication-bound", phase="comm").severity == severity
 
 
 def test_a_few_stalled_reductions_are_no_warning():
     job = Job()
     job.comm_ms[[20, 40]] += 400
-    assert job.report().healthy
+    assert [finding.severity for finding in job.report().findings] == ["info"]
 
 
 def test_busy_gpus_are_explained():
@@ -263,7 +267,7 @@ def test_checkpoint_after_the_last_step_counts():
 
 
 def test_one_checkpoint_at_the_end_is_no_warning():
-    assert Job().add("checkpoint", 2000, [0], [59]).report().healthy
+    assert Job().add("checkpoint", 2000, [0], [59]).report().findings[0].severity == "info"
 
 
 @pytest.mark.parametrize("name", ["Histogram", None])
@@ -306,8 +310,8 @@ def test_passing_dips_longer_inputs_and_validation_are_no_slowdown():
     assert rules(job) == []
 
 
-@pytest.mark.parametrize(("steps", "healthy"), [(100, True), (1200, False)])
+@pytest.mark.parametrize(("steps", "healthy"), [(100, None), (1200, False)])
 def test_a_machine_that_drifts_is_a_warning_only_once_it_lasts(steps, healthy):
-    job = Job(1, steps)
+    job = Job(1, steps).computing()
     job.own_ms[steps // 2 :] *= 1.5
     assert job.report().healthy is healthy

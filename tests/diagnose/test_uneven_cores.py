@@ -1,53 +1,47 @@
-"""CPU ranks of one machine differ for a while with nothing wrong. Real stragglers must still be warned of."""
+"""A slower core slows everything, and may be quick again in a moment. A real straggler must be warned of."""
 
 import pytest
 
 from tests.support.simulated import Job
 
 
-def severity(job):
-    [finding] = [finding for finding in job.report().findings if finding.rule == "straggler"]
-    assert finding.ranks == [1]
-    return finding.severity
+def found(job):
+    return [(finding.rule, finding.severity, finding.ranks) for finding in job.report().findings]
 
 
-@pytest.mark.parametrize(
-    ("steps", "ranks_per_host", "factor", "expected"),
-    [(60, 2, 1.3, "info"), (600, 2, 1.3, "warning"), (60, 1, 1.3, "warning"), (60, 2, 2.0, "critical")],
-)
-def test_slower_in_forward_and_backward_alike(steps, ranks_per_host, factor, expected):
-    job = Job(2, steps, ranks_per_host=ranks_per_host)
+@pytest.mark.parametrize("factor", [1.3, 1.7])
+def test_a_rank_whose_model_alone_is_slower_is_warned_of_at_once(factor):
+    job = Job(2, ranks_per_host=2).computing()
     job.add("forward", 15 * (factor - 1), ranks=[1]).add("backward", 30 * (factor - 1), ranks=[1])
-    assert severity(job) == expected
+    assert [(rule, severity != "info", ranks) for rule, severity, ranks in found(job)] == [
+        ("straggler", True, [1])
+    ]
 
 
 @pytest.mark.parametrize(
-    ("cpu_s", "expected"), [(9.8, "info"), (7.0, "warning")], ids=["computing", "blocked"]
+    ("steps", "ranks_per_host", "computing", "warned"),
+    [(60, 2, True, False), (600, 2, True, True), (60, 1, True, True), (60, 2, False, True)],
 )
-def test_slower_in_one_phase_on_most_steps(cpu_s, expected):
-    job = Job(2, ranks_per_host=2).add("forward", 20, ranks=[1], steps=[s for s in range(60) if s % 6])
-    assert severity(job.counters(seconds=10.0, cpu_s=cpu_s)) == expected
+def test_a_rank_that_is_slower_in_everything(steps, ranks_per_host, computing, warned):
+    job = Job(2, steps, ranks_per_host=ranks_per_host)
+    job.own_ms[:, 1] *= 1.3
+    report = (job.computing() if computing else job).report()
+    assert found(job) == [("straggler", "warning", [1])] * warned
+    assert report.healthy is (False if warned else None) and (warned or "cores" in report.verdict)
+
+
+@pytest.mark.parametrize(("late_steps", "shown"), [(3, False), (5, True)])
+def test_a_slight_straggler_is_shown_only_if_it_is_steady(late_steps, shown):
+    job = Job(2, ranks_per_host=2)
+    job.add("forward", 20 / late_steps, ranks=[1], steps=[s for s in range(60) if s % 5 < late_steps])
+    assert found(job) == [("straggler", "info", [1])] * shown and job.report().healthy
 
 
 @pytest.mark.parametrize(
-    ("world_size", "ranks_per_host", "expected"), [(4, 4, "info"), (2, 2, "warning"), (4, 1, "warning")]
+    ("late_ms", "computing", "warned"), [(10, True, False), (10, False, True), (20, True, True)]
 )
-def test_more_ranks_on_one_host_take_longer_to_wake_each_other(world_size, ranks_per_host, expected):
-    job = Job(world_size, ranks_per_host=ranks_per_host, comm_ms=9, gradient_bytes=2000)
-    assert [(f.rule, f.severity) for f in job.report().findings] == [("communication-bound", expected)]
-
-
-def test_a_rank_that_is_a_little_slower_on_some_steps_is_not_named():
-    job = Job(2, ranks_per_host=2).add("forward", 7, ranks=[1], steps=[s for s in range(60) if s % 5 < 3])
-    assert not [f for f in job.counters(cpu_s=9.8).report().findings if f.ranks]
-    assert severity(job.counters(cpu_s=7.0)) == "info"
-
-
-@pytest.mark.parametrize(
-    ("late_ms", "cpu_s", "expected"), [(10, 9.3, "info"), (10, 7.5, "warning"), (20, 9.3, "warning")]
-)
-def test_cores_that_are_slower_in_turn(late_ms, cpu_s, expected):
-    job = Job(2, ranks_per_host=2).counters(cpu_s=cpu_s)
+def test_cores_that_are_slower_in_turn(late_ms, computing, warned):
+    job = Job(2, ranks_per_host=2)
     for rank in range(2):
         job.add("backward", late_ms, ranks=[rank], steps=slice(rank, None, 2))
-    assert [(f.rule, f.severity) for f in job.report().findings] == [("uneven-load", expected)]
+    assert found(job.computing() if computing else job) == [("uneven-load", "warning", [])] * warned

@@ -26,61 +26,63 @@ def store(request, tmp_path):
         )
 
 
-def name():
-    return os.urandom(4).hex()
+def opened(store, world_size):
+    collector = Collector(os.urandom(4).hex(), world_size)
+    collector.collect(store)
+    return collector
 
 
 def steps(first, count=1, **fields):
     return Packet(first_step=first, steps=bytes(count * STEP.itemsize), **fields)
 
 
-def received(collector):
-    return [(p.first_step, len(p.steps) // STEP.itemsize) for _, p in collector.collect() if p.steps]
+def received(collector, store):
+    return [(p.first_step, len(p.steps) // STEP.itemsize) for _, p in collector.collect(store) if p.steps]
 
 
 def test_steps_wait_for_a_late_or_busy_rank_0_and_arrive_in_order(store):
     sender = Sender(1)
     sender.add(steps(0, facts=RankFacts(host="a")))
     assert not sender.send(store)
-    collector = Collector(store, name(), 3)
+    collector = opened(store, 3)
     for step in (1, 2, 3):
         sender.add(steps(step))
         sender.send(store)
-    [(rank, first)] = collector.collect()
+    [(rank, first)] = collector.collect(store)
     assert (rank, first.facts.host, len(first.steps)) == (1, "a", 2 * STEP.itemsize)
     sender.send(store)
     sender.add(steps(4, status=Status(finished=True)))
     assert sender.send(store, last=True)
-    assert received(collector) + received(collector) == [(2, 2), (4, 1)]
+    assert received(collector, store) + received(collector, store) == [(2, 2), (4, 1)]
 
 
 def test_a_killed_runs_keys_lose_nothing(store):
-    Collector(store, name(), 2)
+    opened(store, 2)
     sender = Sender(1)
     for step in (0, 1):
         sender.add(steps(step))
         sender.send(store)
-    restarted = Collector(store, name(), 2)
+    restarted = opened(store, 2)
     sender.send(store)
-    assert received(restarted) == [(0, 2)]
+    assert received(restarted, store) == [(0, 2)]
 
 
 def test_the_next_fit_does_not_write_into_the_last(store):
-    collector, first, second = Collector(store, name(), 2), Sender(1), Sender(1)
+    collector, first, second = opened(store, 2), Sender(1), Sender(1)
     first.send(store)
-    collector.collect()
+    collector.collect(store)
     first.leave()
     second.add(steps(0))
     second.send(store)
-    assert received(collector) == []
+    assert received(collector, store) == []
 
 
 @pytest.mark.parametrize("failed", [False, True])
 def test_a_rank_learns_how_rank_0_ended(store, failed):
-    collector, sender = Collector(store, name(), 2), Sender(1)
+    collector, sender = opened(store, 2), Sender(1)
     sender.send(store)
-    collector.close(failed)
-    assert sender.send(store) and (sender.lead_ended, sender.lead_failed) == (True, failed)
+    collector.close(store, failed)
+    assert sender.send(store) and (sender.rank_0_ended, sender.rank_0_failed) == (True, failed)
 
 
 def test_no_key_is_left_and_what_waits_is_bounded():
@@ -88,9 +90,9 @@ def test_no_key_is_left_and_what_waits_is_bounded():
     before, sender = store.num_keys(), Sender(1)
     for step in range(0, 100_000, 1000):
         sender.add(steps(step, 1000))
-    collector = Collector(store, name(), 2)
+    collector = opened(store, 2)
     sender.send(store)
-    [(first, count)] = received(collector)
+    [(first, count)] = received(collector, store)
     assert first + count == 100_000 and count * STEP.itemsize <= MAX_PACKET_BYTES
-    collector.close(failed=False)
+    collector.close(store, failed=False)
     assert store.num_keys() == before

@@ -1,15 +1,12 @@
 """The job computes the same with ScaleGuard as without, and nothing of ScaleGuard outlives the run."""
 
 import copy
-import gc
 import io
 import json
 import os
 import pickle
 import random
 import signal
-import sys
-import threading
 from dataclasses import replace
 
 import numpy as np
@@ -19,40 +16,12 @@ import torch.distributed as dist
 
 from scaleguard import read_report
 from tests.support.jobs import TRAINERS, Delay, Job, run_job
+from tests.support.leftovers import leftovers
 from tests.support.ranks import run_ranks
 from tests.support.trainers import build
 
 both_trainers = pytest.mark.parametrize("trainer", TRAINERS)
 QUICK = {"steps": 12, "forward_ms": 1, "backward_ms": 1}
-
-
-def leftovers():
-    """Our wrappers, hooks and threads, wherever they are in the process."""
-    from torch.optim import optimizer
-
-    def ours(value):
-        code = getattr(getattr(value, "__func__", value), "__code__", None)
-        return code is not None and any(
-            f"{part}{os.sep}" in code.co_filename for part in ("measure", "integrations")
-        )
-
-    libraries = ("torch", "lightning", "pytorch_lightning", "ignite", "tests.support")
-    owners = [module for name, module in list(sys.modules.items()) if name.startswith(libraries)]
-    owners += [
-        v for m in owners for v in list(getattr(m, "__dict__", {}).values()) if issubclass(type(v), type)
-    ]
-    functions = [
-        v for o in owners for v in list(getattr(o, "__dict__", {}).values()) if type(v) is type(ours)
-    ]
-    hooks = [
-        *gc.callbacks,
-        *optimizer._global_optimizer_pre_hooks.values(),
-        *optimizer._global_optimizer_post_hooks.values(),
-    ]
-    found = [f.__qualname__ for f in functions if hasattr(f, "__wrapped__") and ours(f)] + [
-        hook.__qualname__ for hook in hooks if ours(hook)
-    ]
-    return found + [thread.name for thread in threading.enumerate() if "scaleguard" in thread.name]
 
 
 def collectives():
@@ -111,7 +80,9 @@ def copy_midway(rank, job, output_dir):
 def test_the_model_saves_and_copies_during_the_run(trainer, tmp_path):
     mentioned, hooked, installed, report = run_ranks(copy_midway, 2, Job(trainer, **QUICK), tmp_path)[0]
     assert not mentioned and not hooked and report.steps == 12
-    assert "backward" in installed and "scaleguard" in installed  # so an empty `leftovers()` means something
+    assert (
+        "backward" in installed and "scaleguard-watch" in installed
+    )  # so an empty `leftovers()` means something
 
 
 def resume(rank, job, output_dir):

@@ -12,8 +12,7 @@ both_trainers = pytest.mark.parametrize("trainer", TRAINERS)
 
 
 def rules(result):
-    """Where processes wake each other slowly, any loader with workers loses time in handing batches over."""
-    return {finding.rule for finding in result.serious if finding.evidence.get("cause") != "hand-over"}
+    return {finding.rule for finding in result.serious}
 
 
 @both_trainers
@@ -36,8 +35,7 @@ def test_a_bypassed_wrapper_and_a_stream_that_workers_repeat(trainer, tmp_path):
 @both_trainers
 def test_their_look_alikes(trainer, tmp_path):
     fine = {"data": "sharded stream", "workers": 2, "find_unused": True, "unused": True, "accumulate": 2}
-    result = run_job(Job(trainer, steps=26, **fine), tmp_path)
-    assert not rules(result) and not [text for text in result.warnings() if "[input-bound]" not in text]
+    assert not run_job(Job(trainer, steps=26, **fine), tmp_path).warnings()
 
 
 @both_trainers

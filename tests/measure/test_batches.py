@@ -56,7 +56,7 @@ def duplicates(loader_of, collate=lambda batch: batch):
     prints, facts = {}, {}
     for rank in (0, 1):
         loader, reader = loader_of(rank), Fingerprinter(2)
-        reader.add_loader(loader)
+        reader.add_loader(loader, 0)
         for batch in map(collate, loader):
             if reader.wanted:
                 reader.add_batch(batch, measure_batch(batch)[0])

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch.distributed as dist
 
-from scaleguard.measure.clocks import CudaClock
 from scaleguard.measure.collectives import Collectives
+from scaleguard.measure.device_clock import DeviceClock
 from scaleguard.measure.gradients import Gradients
 from scaleguard.measure.groups import Groups
-from scaleguard.measure.tape import Point
+from scaleguard.measure.tape import Call
 from scaleguard.records.phases import BACKWARD, DATA, FORWARD, OTHER
 from scaleguard.records.steps import Purpose
 from tests.support.device import Device
@@ -33,7 +33,7 @@ def finish(recorder):
 
 
 def test_phases_are_the_devices_while_the_host_runs_ahead(device):
-    recorder, gate = new_recorder(CudaClock(device, 0)), threading.Event()
+    recorder, gate = new_recorder(device=DeviceClock(device, 0)), threading.Event()
     device.compute.then(gate.wait)  # the host launches everything before the device starts
     for _ in range(7):
         recorder.batch_begins(1, 1)
@@ -41,7 +41,7 @@ def test_phases_are_the_devices_while_the_host_runs_ahead(device):
             recorder.enter(phase)
             device.compute.launch(ms)
         recorder.enter(OTHER)
-    assert not recorder.pieces
+    assert not recorder.device.reached
     gate.set()
     steps, _, _ = finish(recorder)
     assert len(steps) == 7 and device.threads == {threading.get_ident()}
@@ -49,7 +49,7 @@ def test_phases_are_the_devices_while_the_host_runs_ahead(device):
 
 
 def test_only_what_stalls_the_compute_stream_counts(device):
-    recorder = new_recorder(CudaClock(device, 0))
+    recorder = new_recorder(device=DeviceClock(device, 0))
     for _ in range(7):
         recorder.fetch_begins()
         recorder.enter(DATA)
@@ -58,21 +58,21 @@ def test_only_what_stalls_the_compute_stream_counts(device):
         recorder.enter(BACKWARD)
         device.side.wait_for(device.compute)
         device.current = device.side
-        recorder.enter(Point("launch", "launch", 1, 2, blocked=True))
+        recorder.enter(Call("launch", "launch", 1, 2, blocked=True))
         device.side.launch(50)
         recorder.enter(BACKWARD)
         device.current = device.compute
         device.compute.launch(30)
-        recorder.enter(Point("wait", "wait", 1, 2, blocked=True))
+        recorder.enter(Call("wait", "wait", 1, 2, blocked=True))
         device.compute.wait_for(device.side)
         recorder.enter(OTHER)
-    steps, points, _ = finish(recorder)
+    steps, calls, _ = finish(recorder)
     assert np.median(steps["phases"][:, [DATA, BACKWARD]], axis=0) == pytest.approx([0, 30], abs=4)
-    assert np.median(points["ms"].reshape(-1, 2), axis=0) == pytest.approx([0, 20], abs=5)
+    assert np.median(calls["ms"].reshape(-1, 2), axis=0) == pytest.approx([0, 20], abs=5)
 
 
 def test_events_are_pooled(device):
-    recorder = new_recorder(CudaClock(device, 0))
+    recorder = new_recorder(device=DeviceClock(device, 0))
     for _ in range(200):
         recorder.batch_begins(1, 1)
         recorder.enter(FORWARD)
@@ -84,7 +84,7 @@ def test_events_are_pooled(device):
 
 
 def test_no_event_is_touched_during_graph_capture(device):
-    recorder = new_recorder(CudaClock(device, 0))
+    recorder = new_recorder(device=DeviceClock(device, 0))
     for step in range(6):
         device.capturing = step in (2, 3)
         recorder.batch_begins(1, 1)
@@ -95,17 +95,17 @@ def test_no_event_is_touched_during_graph_capture(device):
 
 
 def test_a_device_that_never_catches_up_is_not_waited_for(device):
-    recorder, gate = new_recorder(CudaClock(device, 0)), threading.Event()
+    recorder, gate = new_recorder(device=DeviceClock(device, 0)), threading.Event()
     device.compute.then(gate.wait)
     recorder.batch_begins(1, 1)
     recorder.stop(keep_open_step=True, patience_s=0.05)
     gate.set()
-    assert not recorder.pieces
+    assert not len(rows_of(recorder)[0])
 
 
 def wait_for_weights(rank):
     device = Device()
-    recorder, groups = new_recorder(CudaClock(device, 0)), Groups()
+    recorder, groups = new_recorder(device=DeviceClock(device, 0)), Groups()
     gradients = Gradients(recorder, groups, Collectives(recorder, groups))
     wait_for_unshard = gradients._unshard(lambda _: device.compute.wait_for(device.side))
     parameters = SimpleNamespace(

@@ -6,10 +6,25 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from scaleguard.measure.counters import CounterReader
+from scaleguard.analyse.series import with_readings
 from scaleguard.measure.environment import launcher_variables, tuning_variables
-from scaleguard.measure.gpu import GpuSampler
-from scaleguard.measure.machine import describe_machine
+from scaleguard.measure.machine import describe_machine, verbs_loaded
+from scaleguard.measure.samplers import Sampled
+from scaleguard.measure.samplers.gpu import Gpu
+from scaleguard.measure.sampling import Sampling, all_samplers
+from scaleguard.records.facts import Counters, Device
+
+
+def sampling(kinds, rank):
+    def fail(what, error):
+        raise error
+
+    return Sampling(kinds, rank, 0.0, fail)
+
+
+def counters_of(sampling):
+    sampling.read(1.0, everything=True)
+    return with_readings(Counters(), sampling.latest(1.0, 1))
 
 
 def write(root, files):
@@ -71,15 +86,17 @@ def test_counters_start_from_their_first_reading(tmp_path):
         }
 
     write(tmp_path, counts(1))
-    reader = CounterReader(7, None, tmp_path)
+    reader = sampling(all_samplers(), Sampled(7, root=tmp_path))
     write(tmp_path, counts(3))
-    got = reader.read()
+    got = counters_of(reader)
     assert (got.throttled_s, got.run_queue_s, got.sent_bytes) == (1.0, 0.5, {"eth0": 2000})
-    assert (got.rdma_sent_bytes, got.verbs_loaded) == (80, False)
+    assert (got.rdma_sent_bytes, verbs_loaded(tmp_path)) == (80, False)
 
 
 def test_nvml_readings():
-    reasons = iter([pynvml.nvmlClocksThrottleReasonSwThermalSlowdown, pynvml.nvmlClocksThrottleReasonGpuIdle])
+    reasons = iter(
+        [0, pynvml.nvmlClocksThrottleReasonSwThermalSlowdown, pynvml.nvmlClocksThrottleReasonGpuIdle]
+    )
     replies = {
         "nvmlInit": lambda: None,
         "nvmlDeviceGetHandleByUUID": {"GPU-1f": "handle"}.__getitem__,
@@ -89,9 +106,11 @@ def test_nvml_readings():
         "nvmlDeviceGetCurrentClocksThrottleReasons": lambda _: next(reasons),
     }
     assert all(hasattr(pynvml, name) for name in replies)
-    sampler = GpuSampler(SimpleNamespace(**vars(pynvml) | replies), "1f", iter([5, 6, 9]).__next__)
-    sampler.sample()
-    got = sampler.sample()
+    nvml, retries = SimpleNamespace(**vars(pynvml) | replies), iter([5, 6, 9])
+    cuda = SimpleNamespace(memory_stats_as_nested_dict=lambda _: {"num_alloc_retries": next(retries)})
+    reader = sampling([lambda rank: Gpu(rank, nvml, cuda)], Sampled(0, Device(kind="cuda", uuid="1f")))
+    counters_of(reader)
+    got = counters_of(reader).gpu
     assert (got.utilisation, got.clock_share, got.throttled, got.allocator_retries) == (
         0.98,
         0.5,
@@ -101,7 +120,7 @@ def test_nvml_readings():
 
 
 def test_without_a_driver_nvml_gives_nothing_and_raises_nothing():
-    assert GpuSampler(pynvml, "no-such-gpu", lambda: 0).sample().samples == 0
+    assert counters_of(sampling([Gpu], Sampled(0, Device(kind="cuda", uuid="none")))).gpu.samples == 0
 
 
 def test_no_variable_outside_the_lists_is_read():

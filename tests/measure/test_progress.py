@@ -1,4 +1,3 @@
-from scaleguard.measure.clocks import HostClock
 from scaleguard.measure.progress import Progress
 from scaleguard.records.phases import FORWARD, OTHER, VALIDATION
 from tests.support.tapes import new_recorder
@@ -8,7 +7,7 @@ class Watched:
     """A rank with a timeout of 100 s, looked at every second."""
 
     def __init__(self):
-        self.recorder, self.now = new_recorder(HostClock()), 0
+        self.recorder, self.now = new_recorder(), 0
         self.progress = Progress(self.recorder, 100, lambda: None, 0)
 
     def stalls(self, phase, seconds):

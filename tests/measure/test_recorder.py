@@ -3,19 +3,29 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scaleguard.measure.clocks import HostClock
-from scaleguard.measure.fold import MAX_POINTS
+from scaleguard.measure.collector_pauses import CollectorPauses
 from scaleguard.measure.recorder import MAX_TAPE, Recorder
-from scaleguard.measure.tape import LEAD_IN, Point
-from scaleguard.records.phases import BACKWARD, CALLBACKS, CHECKPOINT, DATA, FORWARD, OTHER, OWN, VALIDATION
+from scaleguard.measure.rows import MAX_CALLS
+from scaleguard.measure.tape import Call
+from scaleguard.records.phases import (
+    BACKWARD,
+    BEFORE_FORWARD,
+    CALLBACKS,
+    CHECKPOINT,
+    DATA,
+    FORWARD,
+    OTHER,
+    OWN,
+    VALIDATION,
+)
 from scaleguard.records.steps import Flag, Shape
 from tests.support.tapes import new_recorder, rows_of
 
 
 class Tape:
     def __init__(self):
-        self.now = 0.0
-        self.recorder = new_recorder(HostClock(lambda: self.now))
+        self.now = 1.0
+        self.recorder, self.pauses = new_recorder(now=lambda: self.now), CollectorPauses(lambda: self.now)
 
     def spend(self, entry, ms):
         self.recorder.enter(entry)
@@ -26,19 +36,19 @@ class Tape:
 
     def rows(self):
         self.recorder.stop(keep_open_step=True)
-        return rows_of(self.recorder)
+        return rows_of(self.recorder, self.pauses)
 
 
-def point(shape=Shape.SYMMETRIC, blocked=True, phase=OTHER):
-    return Point("all_reduce", "here", 1, 2, shape, phase=phase, blocked=blocked)
+def call(shape=Shape.SYMMETRIC, blocked=True, phase=OTHER):
+    return Call("all_reduce", "here", 1, 2, shape, phase=phase, blocked=blocked)
 
 
-phases = st.sampled_from([*OWN, LEAD_IN])
+phases = st.sampled_from([*OWN, BEFORE_FORWARD])
 events = st.one_of(
     st.tuples(st.just("enter"), phases, st.booleans()),
     st.tuples(st.sampled_from(["epoch_begins", "fetch_begins"])),
     st.tuples(st.just("batch_begins"), st.just(8), st.just(64)),
-    st.tuples(st.just("enter"), st.builds(point, st.integers(0, 2), st.booleans(), st.sampled_from(OWN))),
+    st.tuples(st.just("enter"), st.builds(call, st.integers(0, 2), st.booleans(), st.sampled_from(OWN))),
     st.tuples(st.just("callback"), st.sampled_from("abc")),
     st.tuples(st.just("collecting"), st.sampled_from(["start", "stop"]), st.just({})),
 )
@@ -51,15 +61,20 @@ def test_any_order_of_events_gives_phases_that_sum_to_the_wall_clock(timeline):
     tape.step()
     for (name, *args), ms in timeline:
         if name == "callback":
-            tape.recorder.enter(tape.recorder.callback_slot(*args), nested=True)
+            tape.recorder.enter(tape.recorder.callback_slot(*args), inner=True)
+        elif name == "collecting":
+            tape.pauses.callback(*args)
         else:
             getattr(tape.recorder, name)(*args)
         tape.now += ms / 1000
-    steps, points, _ = tape.rows()
+    steps, calls, _ = tape.rows()
     assert len(steps) == 1 + sum(event[0] == "batch_begins" for event, _ in timeline)
-    assert steps["phases"].min() >= 0 and steps["tail"].min() >= 0 and points["ms"].min(initial=0) >= 0
+    assert steps["phases"].min() >= 0 and steps["tail"].min() >= 0 and calls["ms"].min(initial=0) >= 0
+    assert (steps["gc_phases"] <= steps["phases"] + 1e-3).all()
     assert (steps["tail"] <= steps["phases"] + 1e-3).all()
-    assert steps["phases"].sum() + points["ms"].sum() == pytest.approx(1000 * tape.now, rel=1e-4, abs=1e-3)
+    assert steps["phases"].sum() + calls["ms"].sum() == pytest.approx(
+        1000 * (tape.now - 1), rel=1e-4, abs=1e-3
+    )
 
 
 def test_a_fetch_that_finds_no_batch_starts_no_step():
@@ -83,7 +98,7 @@ def test_validation_keeps_its_callbacks_but_not_its_checkpoint():
     tape.step()
     tape.spend(VALIDATION, 1)
     for slot, ms in ((tape.recorder.callback_slot("Logger"), 2), (FORWARD, 4), (CHECKPOINT, 8)):
-        tape.recorder.enter(slot, nested=True)
+        tape.recorder.enter(slot, inner=True)
         tape.now += ms / 1000
     [step], _, _ = tape.rows()
     assert step["phases"][[VALIDATION, CHECKPOINT, CALLBACKS]].tolist() == pytest.approx([7, 8, 0])
@@ -93,33 +108,51 @@ def test_what_follows_the_last_meeting_is_the_tail_and_slow_callbacks_are_named(
     tape = Tape()
     tape.step()
     tape.spend(BACKWARD, 20)
-    tape.spend(point(), 5)
+    tape.spend(call(), 5)
     for name, ms in (("quick", 0.1), ("slow", 30), ("middling", 3)):
         tape.spend(tape.recorder.callback_slot(name), ms)
-    tape.spend(point(Shape.ROOTED), 2)
-    [step], points, labels = tape.rows()
+    tape.spend(call(Shape.ROOTED), 2)
+    [step], calls, labels = tape.rows()
     assert step["tail"].sum() == step["tail"][CALLBACKS] == pytest.approx(33.1)
     assert [labels[label] for label in step["span_labels"]] == ["slow", "middling"]
-    assert points["in_tail"].tolist() == [0, 1] and points["arrival_ms"][1] == pytest.approx(33.1)
+    assert calls["in_tail"].tolist() == [0, 1] and calls["arrival_ms"][1] == pytest.approx(33.1)
 
 
 def test_an_endless_step_is_handed_over_in_bounded_pieces():
     tape = Tape()
     tape.step()
-    for _ in range(3 * MAX_POINTS):
+    for _ in range(3 * MAX_CALLS):
         tape.spend(VALIDATION, 1)
-        tape.spend(point(phase=VALIDATION), 1)
-    assert max(len(piece.entries) for piece in tape.recorder.pieces) <= MAX_TAPE
-    [step], points, _ = tape.rows()
-    assert len(points) == MAX_POINTS + 1
-    assert step["phases"].sum() + points["ms"].sum(dtype=np.float64) == pytest.approx(6 * MAX_POINTS)
+        tape.spend(call(phase=VALIDATION), 1)
+    assert max(len(part.entries) for part in tape.recorder.parts) <= MAX_TAPE
+    [step], calls, _ = tape.rows()
+    assert len(calls) == MAX_CALLS + 1
+    assert step["phases"].sum() + calls["ms"].sum(dtype=np.float64) == pytest.approx(6 * MAX_CALLS)
 
 
 def test_a_clock_that_fails_stops_the_recorder_with_one_fault():
     faults, readings = [], iter([0.0, 1.0])
-    recorder = Recorder(HostClock(lambda: next(readings)), faults.append, wake=lambda: None)
+    recorder = Recorder(faults.append, lambda: None, now=lambda: next(readings))
     for phase in (DATA, FORWARD, BACKWARD):
         recorder.enter(phase)
         recorder.batch_begins(1, 1)
     recorder.stop(keep_open_step=True)
     assert len(faults) == 1 and recorder.thread is None
+
+
+def test_each_collection_is_booked_to_the_phase_that_it_interrupted():
+    tape = Tape()
+    tape.step()
+    for entry, paused_ms in (
+        (DATA, 0),
+        (FORWARD, 30),
+        (call(), 0),
+        (tape.recorder.callback_slot("Plot"), 20),
+    ):
+        tape.spend(entry, 5)
+        tape.pauses.callback("start", {})
+        tape.now += paused_ms / 1000
+        tape.pauses.callback("stop", {})
+    [step], _, _ = tape.rows()
+    assert step["gc_phases"][[FORWARD, CALLBACKS]].tolist() == pytest.approx([30, 20])
+    assert (step["gc_phases"].sum(), step["gc_tail"]) == pytest.approx((50, 20))

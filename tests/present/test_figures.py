@@ -8,7 +8,6 @@ import pytest
 
 from scaleguard.diagnose.report import make_report
 from scaleguard.present.figures import style
-from scaleguard.present.figures.progress import onset
 from scaleguard.present.view import run_view
 from scaleguard.records.phases import PHASES
 from tests.support.probes import probe_of
@@ -82,7 +81,7 @@ def test_throughput_and_efficiency_follow_the_run():
 def test_a_finding_is_marked_where_it_began(fault, began):
     job = Job(4, 200, noise=0.05).add(ms=60, **fault)
     cause = next(finding for finding in job.report().findings if finding.rule != "slowdown")
-    assert onset(job.run(), cause) == began
+    assert cause.since_step == (began or 1)
 
 
 def test_a_thousand_ranks_keep_their_culprit_in_a_few_rows():

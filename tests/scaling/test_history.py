@@ -102,11 +102,11 @@ def test_another_scripts_run_gives_no_warning(tmp_path):
 
 def test_noise_stalls_and_more_validation_are_no_warning(tmp_path):
     Job(2).write(tmp_path)
-    drifted = Job(2)
+    drifted = Job(2).computing()
     drifted.own_ms *= 1.6
     queued = Job(2).add("backward", 25).counters(run_queue_s=3.0)
     for job in (Job(2, seed=1).add("forward", 8), drifted, queued, Job(2).add("data", 3000, steps=[30])):
-        assert with_history(job, tmp_path).report().healthy
+        assert {finding.severity for finding in with_history(job, tmp_path).report().findings} <= {"info"}
     assert change(Job(2).add("validation", 900, [0], slice(9, None, 10)), tmp_path) is None
 
 

@@ -42,7 +42,7 @@ class Delay:
 
 @dataclass(frozen=True)
 class Job:
-    trainer: str = "ignite"  # or "lightning", or "pytorch_lightning"
+    trainer: str = "ignite"  # or "lightning", "pytorch_lightning" or "plain"
     world_size: int = 2
     steps: int = 30  # of each epoch
     epochs: int = 1

@@ -9,7 +9,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 for name in ("torch._dynamo", "lightning.pytorch", "pytorch_lightning", "ignite.engine", "ignite.handlers"):
     with contextlib.suppress(ImportError):
         importlib.import_module(name)
-for name in ("live.session", "integrations.guard"):
+for name in ("live.session", "integrations.plain", "integrations.guard"):
     importlib.import_module(f"scaleguard.{name}")
 # Or the first full collection in each rank would copy every page of those imports.
 gc.freeze()

@@ -6,7 +6,7 @@
     job.write(tmp_path)              # a run folder, as a live run leaves it
 
 Every method that changes the job returns it, so calls chain. The arrays `own_ms` [step, rank, phase],
-`samples`, `input_size` and `gc_ms` [step, rank] and `comm_ms` [step] may also be written directly.
+`samples` and `input_size` [step, rank] and `comm_ms` [step] may also be written directly.
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,17 @@ from scaleguard.records.meta import RunMeta
 from scaleguard.records.packet import Packet
 from scaleguard.records.phases import PHASES
 from scaleguard.records.report import Report
-from scaleguard.records.steps import POINT, STEP, Block, Flag, Purpose, Shape, label_of
+from scaleguard.records.steps import (
+    CALL,
+    CORE_COLUMNS,
+    Block,
+    Column,
+    Flag,
+    Purpose,
+    Shape,
+    label_of,
+    row_type,
+)
 from scaleguard.storage.writer import RunWriter, new_folder
 
 # The order of the phases within a step. Gradients are reduced after `backward`.
@@ -91,11 +101,12 @@ class Job:
         self.comm_ms = comm_ms * self.random.lognormal(0, noise, steps)
         self.samples = np.full((steps, world_size), float(batch_size))
         self.input_size = self.samples * 784
-        self.gc_ms = np.zeros((steps, world_size))
+        self.gc_ms = np.zeros_like(self.own_ms)
         self.flags = np.full((steps, world_size), Flag.PRESENT | Flag.BACKWARD, np.uint32)
         self.flags[accumulate - 1 :: accumulate] |= Flag.UPDATED
         self.flags[:: epoch_steps or steps or 1] |= Flag.EPOCH_START
-        self._gc_phase = "forward"
+        self.first_trainer_step = 0
+        self._columns: dict[str, object] = {}
         self._spans: dict[str, np.ndarray] = {}
         self._collectives: list[_Collective] = []
         self._meta: dict[str, object] = {
@@ -141,8 +152,7 @@ class Job:
         return self
 
     def collect_garbage(self, ms, ranks=ALL, steps=ALL, phase: str = "forward") -> "Job":
-        self._gc_phase = phase
-        self.gc_ms += self._spread(ms, ranks, steps)
+        self.gc_ms[..., PHASES.index(phase)] += self._spread(ms, ranks, steps)
         return self.add(phase, ms, ranks, steps)
 
     def collective(
@@ -161,6 +171,16 @@ class Job:
         comm_ms = np.broadcast_to(comm_ms, self.steps)
         self._collectives.append(_Collective(name, after, comm_ms, runs, bytes_, purpose, shape))
         return self
+
+    def column(self, name: str, values) -> "Job":
+        """Add a column of one number a step. `values` fit [steps, ranks], or are a function that gives
+        them."""
+        self._columns[name] = values
+        return self
+
+    def computing(self) -> "Job":
+        """Have the ranks spend all their own time on a core."""
+        return self.column("cpu_ms", lambda: self.own_ms.sum(axis=2))
 
     def facts(self, ranks=ALL, **changes) -> "Job":
         """Change RankFacts. A dict changes only its entries: `facts(loader={"workers": 2})`."""
@@ -186,6 +206,7 @@ class Job:
         return RunMeta(
             world_size=self.world_size,
             ranks={rank: facts for rank, facts in self._facts.items() if rank not in absent},
+            columns=(*CORE_COLUMNS, *map(Column, self._columns)),
             counters=self._counters,
             labels={label_of(name): name for name in names},
             **self._meta,
@@ -193,19 +214,27 @@ class Job:
 
     def packets(self, steps_per_packet: int = 20) -> Iterator[list[tuple[int, Packet]]]:
         """What the ranks send, one list of (rank, packet) for each exchange."""
-        rows, points = self._simulate()
-        senders = sorted(self.meta.ranks)
+        rows, calls = self._simulate()
+        senders, further = sorted(self.meta.ranks), tuple(map(Column, self._columns))
         for first in range(0, self.steps, steps_per_packet):
             part = rows[first : first + steps_per_packet].T.copy()
-            within = slice(*np.searchsorted(points["step"][:, 0], [first, first + steps_per_packet]))
-            own = points[within].T.copy()
+            within = slice(*np.searchsorted(calls["step"][:, 0], [first, first + steps_per_packet]))
+            own = calls[within].T.copy()
             yield [
-                (rank, Packet(first_step=first, steps=part[rank].tobytes(), points=own[rank].tobytes()))
+                (
+                    rank,
+                    Packet(
+                        first_step=first,
+                        columns=further,
+                        steps=part[rank].tobytes(),
+                        calls=own[rank].tobytes(),
+                    ),
+                )
                 for rank in senders
             ]
 
     def blocks(self, steps_per_packet: int = 20) -> Iterator[Block]:
-        join = Join(self.world_size)
+        join = Join(self.world_size, self.meta.columns)
         for exchange in self.packets(steps_per_packet):
             for rank, packet in exchange:
                 join.add(rank, packet)
@@ -246,10 +275,13 @@ class Job:
         return values
 
     def _simulate(self) -> tuple[np.ndarray, np.ndarray]:
-        """STEP rows [step, rank] and POINT rows [point, rank], as the ranks would record them."""
-        rows = np.zeros((self.steps, self.world_size), STEP)
+        """STEP rows [step, rank] and CALL rows [call, rank], as the ranks would record them."""
+        rows = np.zeros((self.steps, self.world_size), row_type(self.meta.columns))
         rows["flags"], rows["samples"], rows["input_size"] = self.flags, self.samples, self.input_size
-        rows["phases"], rows["gc"], rows["gc_phase"] = self.own_ms, self.gc_ms, PHASES.index(self._gc_phase)
+        rows["phases"], rows["gc_phases"] = self.own_ms, self.gc_ms
+        rows["trainer_step"] = self.first_trainer_step + np.cumsum(self.flags & Flag.UPDATED > 0, axis=0)
+        for name, values in self._columns.items():
+            rows[name] = values() if callable(values) else values
         for slot, (name, ms) in enumerate(list(self._spans.items())[:2]):
             rows["span_labels"][..., slot], rows["span_ms"][..., slot] = label_of(name) * (ms > 0), ms
         order = [PHASES.index(phase) for phase in ORDER]
@@ -258,8 +290,8 @@ class Job:
         placed = sorted(
             ((ORDER.index(c.after) + 1 if c.after else 0, c) for c in self._collectives), key=lambda p: p[0]
         )
-        points = np.zeros((sum(int(c.runs.sum()) for c in self._collectives), self.world_size), POINT)
-        points["sequence"], points["members"] = np.arange(len(points))[:, None], self.world_size
+        calls = np.zeros((sum(int(c.runs.sum()) for c in self._collectives), self.world_size), CALL)
+        calls["sequence"], calls["members"] = np.arange(len(calls))[:, None], self.world_size
         since = np.full(self.world_size, np.nan)  # each rank's time since the last meeting
         clock, at = np.zeros(self.world_size), 0
         for step in range(self.steps):
@@ -271,14 +303,14 @@ class Job:
                 clock, since, reached = clock + worked, since + worked, place
                 needed = clock.max() if collective.shape == Shape.SYMMETRIC else np.maximum(clock, clock[0])
                 ms = needed - clock + collective.comm_ms[step]
-                point = points[at]
-                point["step"], point["label"], point["bytes"] = (
+                call = calls[at]
+                call["step"], call["label"], call["bytes"] = (
                     step,
                     label_of(collective.name),
                     collective.bytes,
                 )
-                point["shape"], point["purpose"] = collective.shape, collective.purpose
-                point["ms"], point["arrival_ms"], point["phase"] = (
+                call["shape"], call["purpose"] = collective.shape, collective.purpose
+                call["ms"], call["arrival_ms"], call["phase"] = (
                     ms,
                     since,
                     PHASES.index(collective.after or "other"),
@@ -290,11 +322,10 @@ class Job:
             clock, since = clock + rest, since + rest
             if met_at is not None:
                 rows["flags"][step] |= Flag.MET
-                points["in_tail"][tail_from:at] = 1
+                calls["in_tail"][tail_from:at] = 1
                 rows["tail"][step][:, order[met_at:]] = self.own_ms[step][:, order[met_at:]]
-                if ORDER.index(self._gc_phase) >= met_at:
-                    rows["gc_tail"][step] = self.gc_ms[step]
-        return rows, points
+                rows["gc_tail"][step] = self.gc_ms[step][:, order[met_at:]].sum(axis=1)
+        return rows, calls
 
 
 def _changed(record, changes):

@@ -2,22 +2,21 @@
 
 import numpy as np
 
-from scaleguard.measure.fold import Fold
+from scaleguard.measure.collector_pauses import CollectorPauses
 from scaleguard.measure.recorder import Recorder
-from scaleguard.records.steps import POINT, STEP
+from scaleguard.measure.rows import RowBuilder
+from scaleguard.records.steps import CALL, CORE_COLUMNS, row_type
 
 
-def new_recorder(clock):
+def new_recorder(**clocks):
     def failed(error):
         raise AssertionError("the recorder failed") from error
 
-    return Recorder(clock, failed, wake=lambda: None)
+    return Recorder(failed, lambda: None, **clocks)
 
 
-def rows_of(recorder):
-    """STEP rows, POINT rows and labels."""
-    fold = Fold(recorder.names)
-    for piece in recorder.pieces:
-        fold.add(piece)
-    steps, points = fold.take()
-    return np.frombuffer(steps, STEP), np.frombuffer(points, POINT), fold.new_labels
+def rows_of(recorder, pauses=None):
+    """The rows of steps and of collectives, and the labels."""
+    builder = RowBuilder(recorder, pauses or CollectorPauses())
+    steps, calls, labels = builder.take()
+    return np.frombuffer(steps, row_type(CORE_COLUMNS + builder.columns)), np.frombuffer(calls, CALL), labels

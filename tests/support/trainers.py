@@ -1,4 +1,4 @@
-"""Builds a `Job`'s training under Lightning or Ignite, inside one rank."""
+"""Builds a `Job`'s training under Lightning, under Ignite or as a plain loop, inside one rank."""
 
 import contextlib
 import importlib
@@ -14,7 +14,8 @@ from tests.support.workload import Network, Optimizer, Plan, make_loader, sync_m
 
 
 def build(job, rank, output_dir):
-    return (IgniteTraining if job.trainer == "ignite" else LightningTraining)(job, rank, output_dir)
+    kind = {"ignite": IgniteTraining, "plain": PlainTraining}.get(job.trainer, LightningTraining)
+    return kind(job, rank, output_dir)
 
 
 class Training:
@@ -49,7 +50,57 @@ class Training:
         return Trained(report, self.starts, self.ended_at, returned_at, weights, self.fetches)
 
 
-class IgniteTraining(Training):
+class OwnStepTraining(Training):
+    """The step is written out, as in Ignite and in a plain loop."""
+
+    def __init__(self, job, rank, output_dir):
+        super().__init__(job, rank, output_dir)
+        self.model = self.network
+        if job.world_size > 1 and job.wrapper != "none":
+            self.model = DistributedDataParallel(self.network, find_unused_parameters=job.find_unused)
+        self.optimizer = Optimizer(self.model.parameters(), self.plan)
+
+    def step(self, _, batch):
+        job, plan, model = self.job, self.plan, self.model
+        self.step_begins()
+        plan.pause("to_device", step=plan.step)
+        updates = len(self.starts) % job.accumulate == 0
+        quiet = model is not self.network and job.no_sync and not updates
+        with model.no_sync() if quiet else contextlib.nullcontext():
+            loss = mse_loss((model.module if job.wrapper == "bypassed" else model)(batch[0]), batch[1])
+            sync_metric(job)
+            loss.backward()
+        if updates:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        plan.pause("other")
+
+
+class PlainTraining(OwnStepTraining):
+    def fit(self):
+        import scaleguard
+
+        watching = scaleguard.watch(self.model, **self.options) if self.guarded else contextlib.nullcontext()
+        with torch.autograd.set_detect_anomaly(self.job.anomaly), watching as self.guard:
+            for _ in range(self.job.epochs):
+                self.fetch_begins()
+                for batch in self.guard.steps(self.loader) if self.guard else self.loader:
+                    self.step(None, batch)
+                    self.beside_the_step()
+                    self.fetch_begins()
+                self.fetches.pop()
+                self.epoch_ends()
+
+    def beside_the_step(self):
+        for phase, name in (("callbacks", "planted_block"), ("validation",) * 2, ("checkpoint",) * 2):
+            if (every := self.plan.interval(phase)) and (
+                phase == "callbacks" or len(self.starts) % every == 0
+            ):
+                with self.guard.phase(name) if self.guard else contextlib.nullcontext():
+                    self.plan.pause(phase)
+
+
+class IgniteTraining(OwnStepTraining):
     def __init__(self, job, rank, output_dir):
         from ignite.engine import Engine, Events
         from ignite.handlers import Checkpoint
@@ -57,31 +108,12 @@ class IgniteTraining(Training):
         from scaleguard.integrations.ignite import ScaleGuardHandler
 
         super().__init__(job, rank, output_dir)
-        plan, model = self.plan, self.network
-        wrapped = job.world_size > 1 and job.wrapper != "none"
-        if wrapped:
-            model = DistributedDataParallel(model, find_unused_parameters=job.find_unused)
-        self.model = model
-        optimizer = Optimizer(model.parameters(), plan)
-
-        def step(engine, batch):
-            self.step_begins()
-            plan.pause("to_device", step=plan.step)
-            updates = engine.state.iteration % job.accumulate == 0
-            quiet = wrapped and job.no_sync and not updates
-            with model.no_sync() if quiet else contextlib.nullcontext():
-                loss = mse_loss((model.module if job.wrapper == "bypassed" else model)(batch[0]), batch[1])
-                sync_metric(job)
-                loss.backward()
-            if updates:
-                optimizer.step()
-                optimizer.zero_grad()
-            plan.pause("other")
+        plan, model = self.plan, self.model
 
         def planted_handler():
             plan.pause("callbacks")
 
-        self.engine = engine = Engine(step)
+        self.engine = engine = Engine(self.step)
         engine.add_event_handler(Events.ITERATION_COMPLETED, planted_handler)
         if every := plan.interval("validation"):
             evaluator = Engine(lambda *_: plan.pause("validation"))

@@ -108,6 +108,20 @@ class _Stream(IterableDataset):
         return (tuple(tensor[index] for tensor in self.tensors) for index in indices)
 
 
+class _ByValue:
+    """Arrives from a worker as its tensor, inside the message.
+
+    torch hands each tensor over through a socket of its own. On a busy machine those round trips take enough
+    of a 45 ms step to make the job input-bound, which is then true but is not what a test has planted.
+    """
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __reduce__(self):
+        return torch.as_tensor, (self.tensor.numpy(),)
+
+
 class _Collate:
     def __init__(self, plan):
         self.plan, self.batches = plan, 0
@@ -124,7 +138,10 @@ class _Collate:
         turn = self.batches + (plan.rank if job.lengths == "uneven" else 0)
         self.batches += 1
         length = 1 if job.lengths == "equal" else LENGTHS[turn % len(LENGTHS)]
-        return x.repeat(1, round(4 * length)), y, *(torch.zeros(len(y)) for _ in range(job.batch_tensors))
+        x = x.repeat(1, round(4 * length))
+        if job.workers and not job.batch_tensors:
+            return _ByValue(x), _ByValue(y)
+        return x, y, *(torch.zeros(len(y)) for _ in range(job.batch_tensors))
 
 
 def _start_worker(ms, _):

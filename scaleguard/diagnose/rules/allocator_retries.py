@@ -7,7 +7,7 @@ import numpy as np
 from ...analyse.run import Run
 from ...records import wording
 from ...records.phases import COMPUTE, PHASES
-from ..evidence import largest_spikes, lead_over_peers, main_phase
+from ..evidence import largest_spikes, main_phase, time_over_peers
 from ..rule import Cause, Rule, Stage, costs, culprits, timed, where
 
 # One or two retries happen as the cache settles.
@@ -37,7 +37,7 @@ class AllocatorRetries(Rule):
         removed = largest_spikes(run, COMPUTE, share)
         constant = share.max() >= 0.9
         if constant and culprits(run, ranks):
-            removed = lead_over_peers(run, ranks, COMPUTE)
+            removed = time_over_peers(run, ranks, COMPUTE)
         # With a retry on every step of every rank, there is no step without one to compare with.
         cost = None if constant and not culprits(run, ranks) else rounds.price(removed)
         spread = rounds.in_phases(removed, COMPUTE)
@@ -48,7 +48,7 @@ class AllocatorRetries(Rule):
             at_least="warning" if cost is None else None,
             message="The CUDA allocator ran out of room and retried "
             f"{wording.count(int(retries.max()), 'time')}"
-            f"{where(run, ranks)}, stopping the device each time." + (f" {costs(cost)}" if cost else ""),
+            f"{where(run, ranks)}, stopping the device each time." + (f" {costs(run, cost)}" if cost else ""),
             evidence={"retries": int(retries.max())},
             fix="Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or free memory with a smaller batch "
             "or activation checkpointing.",

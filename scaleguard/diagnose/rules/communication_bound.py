@@ -4,13 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from ...analyse.run import Run
 from ...records import wording
 from ...records.phases import COMM
 from ...records.steps import Purpose
-from ..evidence import busy_gpu_note, is_wake_up_time
+from ..evidence import busy_gpu_note, steady_share
 from ..rule import Cause, Rule, Stage, costs, timed
 
 # The share of comm that the advice aims for.
@@ -33,8 +31,8 @@ class CommunicationBound(Rule):
         "send 16-bit gradients, or use a faster link."
     )
     false_alarms = (
-        "On a CPU, ranks without a free core reduce slowly even over loopback. So a few milliseconds "
-        "between the CPU ranks of one host are only information, up to 30% of the step."
+        "On a CPU, ranks without a free core reduce slowly even over loopback. So the CPU ranks of one "
+        "host get a warning only if even their quickest steps spend a tenth of their time in it."
     )
 
     def check(self, run: Run) -> Iterator[Cause]:
@@ -45,13 +43,8 @@ class CommunicationBound(Rule):
         cost = rounds.price(comm)
         if not cost:
             return
-        # A slow link is slow on every step. Stalls of a busy machine are not, so the median leaves them out.
-        shares = rounds.gain_ms(comm) / rounds.wall_ms
-        sustained = float(np.sort(shares)[len(shares) // 2]) - float(run.run_queue_share.mean())
         comm_ms, moved = cost * rounds.step_ms, run.gradient_bytes or 0
         calls = sum(source.calls for source in run.totals.sources.values()) / run.totals.job_steps
-        if is_wake_up_time(run, comm_ms, calls):
-            sustained = 0
         reduction_ms = run.exposed_reduction_ms or 0
         latency = moved < ALWAYS_LATENCY_BYTES or (moved < LATENCY_BYTES and reduction_ms < LATENCY_MS)
         own_ms = float(rounds.per_step(rounds.own).mean())
@@ -82,10 +75,10 @@ class CommunicationBound(Rule):
         yield Cause(
             phase="comm",
             cost=cost,
-            sustained=sustained,
+            sustained=steady_share(run, comm),
             message=f"Communication takes {wording.milliseconds(comm_ms)} of a "
             f"{wording.milliseconds(rounds.step_ms)} step, apart from any waiting for late ranks. "
-            f"{_why(run, moved, calls, latency)} {costs(cost)}{busy_gpu_note(run)}",
+            f"{_why(run, moved, calls, latency)} {costs(run, cost)}{busy_gpu_note(run)}",
             evidence=evidence,
             fix=fix,
         )

@@ -8,7 +8,7 @@ from ...analyse.run import Run
 from ...records import wording
 from ...records.phases import COMM
 from ...records.steps import Purpose
-from ..evidence import is_wake_up_time
+from ..evidence import steady_share
 from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, hiccups, timed
 
 # By a word in the source's name.
@@ -48,9 +48,8 @@ class ExtraCollectives(Rule):
         if cost * rounds.step_ms < FLOOR_MS:
             return
         sustained = rounds.price(removed, hiccups(rounds)) - float(run.run_queue_share.mean())
-        # Many quick ones are what this rule is about, so only as much as one collective takes is excused.
-        if is_wake_up_time(run, cost * rounds.step_ms, calls=1):
-            sustained = 0
+        if run.on_one_cpu_host and removed.any(axis=1).all():
+            sustained = min(sustained, steady_share(run, removed))
         total_ms = sum(source.comm_ms for _, source in sources)
         named = [item for item in sources if item[1].comm_ms >= NAMED_SHARE * total_ms] or sources[:1]
         details = [
@@ -67,7 +66,7 @@ class ExtraCollectives(Rule):
             cost=cost,
             sustained=sustained,
             message=f"Collectives other than the gradients' take {wording.milliseconds(total_ms / steps)} a "
-            f"step: {wording.listed(details)}. {costs(cost)}",
+            f"step: {wording.listed(details)}. {costs(run, cost)}",
             evidence={
                 "sources": [
                     {

@@ -2,20 +2,14 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
-from ...analyse.rounds import Rounds
 from ...analyse.run import Run
 from ...records import wording
-from ...records.phases import OWN, PHASES
-from ...records.steps import Array
+from ...records.phases import PHASES
 from ..evidence import main_phase, main_ranks
 from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, culprits, timed, where
 
 # Fewer pauses than this on a rank say nothing about whether its peers have them too.
 MIN_PAUSES_TO_BLAME = 3
-# Shares of a pause that must be found again in the phases, whose times are noisy.
-MOST, NEARLY_ALL = 0.75, 0.9
 
 
 class GcPauses(Rule):
@@ -35,7 +29,7 @@ class GcPauses(Rule):
         cost = rounds.price(rounds.gc)
         if cost * rounds.step_ms < FLOOR_MS:
             return
-        removed = _by_phase(rounds)
+        removed = rounds.gc_phases
         longest = float(rounds.gc.max())
         pauses = int((rounds.gc >= longest / 3).sum())
         ranks = main_ranks(rounds.per_step(rounds.gc))
@@ -48,27 +42,9 @@ class GcPauses(Rule):
             sustained=rounds.price(rounds.gc, spikes=2),
             message=f"Garbage collection stops training{where(run, ranks)} for up to "
             f"{wording.milliseconds(longest)} at a "
-            f"time{', and the other ranks wait' if run.world_size > 1 else ''}. {costs(cost)}",
+            f"time{', and the other ranks wait' if run.world_size > 1 else ''}. {costs(run, cost)}",
             evidence={"longest_pause_ms": longest, "gc_ms": rounds.per_step(rounds.gc)[ranks].mean()},
             fix="Call gc.freeze() once the model and data are built; or gc.disable(), and gc.collect() on "
             "all ranks every few hundred steps. Remove any gc.collect() that runs on every step.",
             removed=removed,
         )
-
-
-def _by_phase(rounds: Rounds) -> Array:
-    """The pauses as [round, rank, phase].
-
-    A round records one phase for them. Where that does not account for them, they fell into several, and are
-    looked for in the phases that took longer than they do at best.
-    """
-    pauses, noted = rounds.gc[..., None], rounds.gc_phase[..., None].astype(np.intp)
-    own = rounds.phases * np.isin(np.arange(len(PHASES)), OWN)
-    removed = np.zeros_like(rounds.phases)
-    np.put_along_axis(removed, noted, pauses, axis=2)
-    steps = rounds.steps[:, None, None].astype(np.float32)
-    longer = own - (own / steps).min(axis=0) * steps
-    in_all = longer.sum(axis=2, keepdims=True)
-    scattered = np.take_along_axis(own, noted, axis=2) < NEARLY_ALL * pauses
-    scattered |= (np.take_along_axis(longer, noted, axis=2) < MOST * pauses) & (in_all >= NEARLY_ALL * pauses)
-    return np.where(scattered, pauses * longer / np.maximum(in_all, 1e-9), removed)

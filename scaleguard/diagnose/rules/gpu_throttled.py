@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ...analyse.run import Run
 from ...records import wording
 from ...records.phases import COMPUTE, PHASES
-from ..evidence import lead_over_peers, main_phase, mask
+from ..evidence import main_phase, mask, time_over_peers
 from ..rule import Cause, Rule, Stage, costs, culprits, timed, who
 
 # A GPU under full load touches its power cap routinely, at clocks above this share of the highest.
@@ -43,7 +43,7 @@ class GpuThrottled(Rule):
         rounds = run.rounds
         ranks = [rank for rank, gpu in gpus.items() if gpu.clock_share < 0.9 * fastest]
         if ranks:
-            removed = lead_over_peers(run, ranks, COMPUTE)
+            removed = time_over_peers(run, ranks, COMPUTE)
         else:
             ranks = [rank for rank, gpu in gpus.items() if gpu.clock_share < NORMAL_CLOCK_SHARE]
             removed = rounds.of(COMPUTE) * mask(run, ranks) * (1 - fastest)
@@ -57,7 +57,7 @@ class GpuThrottled(Rule):
             phase=PHASES[main_phase(run, spread)],
             cost=cost,
             message=f"{who(run, ranks)} {wording.agree(ranks, 'runs')} at {wording.percent(clock_share)} of "
-            f"the GPU's highest clock, throttled by {wording.listed(reasons)}. {costs(cost)}",
+            f"the GPU's highest clock, throttled by {wording.listed(reasons)}. {costs(run, cost)}",
             evidence={"reasons": reasons, "clock_share": clock_share},
             fix="Check that GPU's cooling and power (nvidia-smi -q -d PERFORMANCE), or exclude the host.",
             removed=spread,

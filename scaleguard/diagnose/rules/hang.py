@@ -1,9 +1,11 @@
-"""The job has stopped making progress. The watchdog raises this one; `diagnose.hangs` explains it."""
+"""The job has stopped making progress. `diagnose.hangs` explains each stall that was recorded."""
 
 from collections.abc import Iterator
 
 from ...analyse.run import Run
-from ..rule import Cause, Rule
+from ...records.report import Finding
+from ..hangs import explain
+from ..rule import Rule
 
 
 class Hang(Rule):
@@ -21,8 +23,10 @@ class Hang(Rule):
     false_alarms = (
         "The first time that a job does something long without a sign of progress, such as a huge checkpoint."
     )
-    unseen_on_hardware = "Hangs under NCCL, where waiting ranks are known by their count of collectives."
+    unseen_on_hardware = (
+        "Hangs under NCCL, where waiting ranks are known by the marks that their GPUs have not reached."
+    )
 
-    def check(self, run: Run) -> Iterator[Cause]:
-        # A hang leaves no step records, so its finding is kept in the run's metadata instead.
-        return iter(())
+    def check(self, run: Run) -> Iterator[Finding]:
+        hosts = {rank: facts.host for rank, facts in run.meta.ranks.items()} if run.meta.stalls else {}
+        return (explain(stall, hosts) for stall in run.meta.stalls)

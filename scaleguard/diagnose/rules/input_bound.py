@@ -56,7 +56,7 @@ class InputBound(Rule):
             cost=cost,
             sustained=rounds.price(data, HICCUPS_IN_ONE_PLACE) - FLOOR_MS / rounds.step_ms,
             message=f"{'All ranks wait' if run.world_size > 1 else 'The job waits'} "
-            f"{wording.milliseconds(float(means.mean()))} a step for data.{detail} {costs(cost)}",
+            f"{wording.milliseconds(float(means.mean()))} a step for data.{detail} {costs(run, cost)}",
             evidence={"data_ms": means.mean(), "workers": run.facts().loader.workers, "cause": cause},
             fix=fix,
             removed=rounds.in_phases(data, [DATA]),

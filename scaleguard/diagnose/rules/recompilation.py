@@ -46,7 +46,7 @@ class Recompilation(Rule):
             sustained=rounds.price(removed, spikes=1),
             message=f"torch.compile compiled {int(counts.max())} more times after "
             f"warm-up{where(run, ranks)}, in steps that took up to "
-            f"{wording.milliseconds(float(removed.max()))} longer. {costs(cost)}",
+            f"{wording.milliseconds(float(removed.max()))} longer. {costs(run, cost)}",
             evidence={"compilations": int(counts.max())},
             fix="Pad inputs to a few fixed shapes, or compile with dynamic=True. TORCH_LOGS=recompiles "
             "says what changes.",

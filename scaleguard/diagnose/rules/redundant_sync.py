@@ -33,7 +33,7 @@ class RedundantSync(Rule):
             cost=cost,
             at_least="warning",
             message=f"Gradients are reduced {reductions / updates:.1f} times per optimizer step, "
-            f"{wording.size(run.gradient_bytes or 0)} each time, where once would do. {costs(cost)}",
+            f"{wording.size(run.gradient_bytes or 0)} each time, where once would do. {costs(run, cost)}",
             evidence={"reductions": round(reductions), "optimizer_steps": round(updates)},
             fix="Call model.set_requires_gradient_sync(False) on micro-batches that don't step."
             if sharded

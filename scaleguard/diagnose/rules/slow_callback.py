@@ -8,10 +8,7 @@ from ...analyse.run import Run
 from ...records import wording
 from ...records.phases import CALLBACKS, CHECKPOINT, PHASES, VALIDATION
 from ..evidence import main_ranks, mask, slowest_span
-from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, culprits, timed, where
-
-# Calling many quick callbacks takes up to this long, and no single one is to blame.
-UNNAMED_MS = 5 * FLOOR_MS
+from ..rule import FLOOR_MS, UNNAMED_MS, Cause, Rule, Stage, costs, culprits, timed, where
 
 FIXES = {
     CALLBACKS: "Run {what} less often, or move its work off the training thread.",
@@ -74,7 +71,7 @@ class SlowCallback(Rule):
                 sustained=rounds.price(removed, spikes=1) - FLOOR_MS / rounds.step_ms,
                 message=f"{subject} {wording.milliseconds(own_ms)} a step on average{where(run, ranks)}, "
                 f"and up to {wording.milliseconds(float(removed.max()))} at "
-                f"once{', while the other ranks wait' if culprits(run, ranks) else ''}. {costs(cost)}",
+                f"once{', while the other ranks wait' if culprits(run, ranks) else ''}. {costs(run, cost)}",
                 evidence=evidence,
                 fix=FIXES[phase].format(what=what),
                 removed=rounds.in_phases(removed, [phase]),

@@ -10,7 +10,7 @@ from ...records import wording
 from ...records.meta import EarlierRun
 from ...records.phases import CHECKPOINT, COMM, OWN, PHASES, VALIDATION, WAIT
 from ..baseline import other_work
-from ..evidence import DRIFT_MS, could_be_drift, main_ranks
+from ..evidence import fills_a_window, is_computing, main_ranks, slower_cores
 from ..rule import FLOOR_MS, Cause, Rule, Stage, culprits, hiccups, timed, where
 
 # So many of the newest runs set the usual pace. A lasting change becomes the usual after half of them.
@@ -20,8 +20,6 @@ MIN_STEPS = 10
 # deviations of the earlier runs among themselves.
 MIN_RATIO, MIN_DEVIATIONS = 1.25, 4.0
 MIN_GAP_MS = 3 * FLOOR_MS
-# Over a few seconds a machine's speed varies more, so a warning then needs a larger ratio.
-SHORT_RUN_RATIO = 1.4
 
 
 class SlowerThanBefore(Rule):
@@ -61,11 +59,11 @@ class SlowerThanBefore(Rule):
         if now_ms < least_ms:
             return
         steady_ms = now_ms - _spikes_ms(run)
-        if run.totals.job_steps * step_ms < DRIFT_MS:
+        if not fills_a_window(run.totals.job_steps * step_ms):
             steady_ms *= 1 - float(run.run_queue_share.max())
-            least_ms = max(least_ms, SHORT_RUN_RATIO * before_ms)
             before = np.array([usual.phases_ms.get(phase, 0) for phase in PHASES])
-            steady_ms *= not could_be_drift(before, run.phases_ms.mean(axis=0))
+            if is_computing(run, range(run.world_size)) and slower_cores(before, run.phases_ms.mean(axis=0)):
+                steady_ms = 0
         cost = (now_ms - before_ms) / step_ms
         phase, ranks = _where_it_went(run, usual, now_ms - before_ms)
         # Hosts on which the job has run as slowly before are no evidence that those hosts are sound.
@@ -98,6 +96,7 @@ class SlowerThanBefore(Rule):
             phase=PHASES[phase],
             cost=cost,
             sustained=cost if same_script and steady_ms >= least_ms else 0,
+            since_step=1,
             message=" ".join(parts),
             evidence={
                 "baseline": usual.name,

@@ -23,16 +23,16 @@ from ...records.phases import (
     WAIT,
 )
 from ...records.steps import Array
-from ..evidence import DRIFT_MS, MAX_DRIFT, busy_gpu_note, could_be_drift, slowest_span
+from ..evidence import busy_gpu_note, fills_a_window, is_computing, slower_cores, slowest_span
 from ..rule import FLOOR_MS, HICCUPS_IN_ONE_PLACE, Cause, Rule, Stage, costs, timed, who
 
 # A family is phases that one fault slows together, as a slow device does COMPUTE. It makes one finding.
 FAMILIES = [[DATA], [TO_DEVICE], [CALLBACKS], [VALIDATION], [CHECKPOINT], [OTHER]]
-# A lead smaller than this share of the step cannot be worth a finding.
-MIN_LEAD = 0.03
-# Ranks always differ a little. One is named beside a worse one only with this share of that one's lead, or
-# with a lead that would be worth a warning by itself.
-MIN_SHARE_OF_WORST, PLAIN_LEAD = 0.25, 0.1
+# A rank that exceeds its peers by less than this share of the step cannot be worth a finding.
+MIN_EXCESS = 0.03
+# Ranks always differ a little. One is named beside a worse one only with this share of that one's excess,
+# or with an excess that would be worth a warning by itself.
+MIN_SHARE_OF_WORST, PLAIN_EXCESS = 0.25, 0.1
 # Late in this share of rounds is a habit. Less needs more rounds to tell from chance: see MIN_Z.
 UNFAILINGLY, ALWAYS, MOSTLY = 0.95, 0.9, 0.7
 MIN_Z = 3.0
@@ -79,9 +79,8 @@ class Straggler(Rule):
     fix = "Depends on the phase: check or exclude the machine, its storage, or the callback that it names."
     false_alarms = (
         "Ranks that are meant to do different work, such as unequal pipeline stages. The cores of a shared "
-        "machine differ for seconds at a time, so a CPU rank on the same host as its peers that is less than "
-        "1.8 times slower, in forward and backward alike or on only some steps, is only information for the "
-        "first 30 s."
+        "machine differ for seconds at a time. So a CPU rank that is slower in everything, on the same host "
+        "as its peers, is named only once that has lasted 15 s."
     )
 
     def check(self, run: Run) -> Iterator[Cause]:
@@ -90,25 +89,28 @@ class Straggler(Rule):
         rounds = run.rounds
         means = rounds.per_step(rounds.phases)
         found = [
-            suspects for family in _families(rounds, means) for suspects in _suspects(rounds, means, family)
+            suspects for family in _families(run, means) for suspects in _suspects(rounds, means, family)
         ]
         found.sort(key=lambda suspects: -rounds.per_step(suspects.removed).max())
         alone = [rounds.price(suspects.removed) for suspects in found]
         for suspects, cost, cost_alone in zip(found, _shared_costs(run, found, alone), alone, strict=True):
             # Nobody is seen to wait for a rank that hides behind a worse one, so it must be plainly late.
-            if cost_alone < MIN_LEAD and suspects is not found[0] and suspects.late_share < UNFAILINGLY:
+            if cost_alone < MIN_EXCESS and suspects is not found[0] and suspects.late_share < UNFAILINGLY:
                 continue
-            # Slightly late on some steps, on a core that was merely busier: not even worth naming the rank.
-            slight = cost < PLAIN_LEAD and suspects.late_share < ALWAYS
-            if not (slight and _uneven_cores(run, means, suspects)):
-                yield _cause(run, means, suspects, cost, cost_alone)
+            yield _cause(run, means, suspects, cost, cost_alone)
 
 
-def _families(rounds: Rounds, means: Array) -> list[list[int]]:
-    """Compute is one family, unless ranks are slow in different parts of it, which its sum would cancel."""
-    quickest = means[:, COMPUTE].sum(axis=1).argmin()
-    crossed = (means[quickest, COMPUTE] - _quartile(means[:, COMPUTE])).max() >= PLAIN_LEAD * rounds.step_ms
-    return ([[phase] for phase in COMPUTE] if crossed else [COMPUTE]) + FAMILIES
+def _families(run: Run, means: Array) -> list[list[int]]:
+    """Compute is one family, unless its phases are slow on different ranks or since different times."""
+    plain_ms = PLAIN_EXCESS * run.rounds.step_ms
+    over = means[:, COMPUTE] - _quartile(means[:, COMPUTE])
+    apart = over[means[:, COMPUTE].sum(axis=1).argmin()].max() >= plain_ms
+    if run.whole and (earlier := run.whole.rounds.first_step < run.rounds.first_step[0]).any():
+        whole, worst = run.whole.rounds, over.sum(axis=1).argmax()
+        then = whole.phases[earlier][..., COMPUTE].sum(axis=0) / whole.steps[earlier].sum()
+        now, before = over[worst], (then - _quartile(then))[worst]
+        apart |= (before >= plain_ms / 2).any() and ((now >= plain_ms) & (before < now / 3)).any()
+    return ([[phase] for phase in COMPUTE] if apart else [COMPUTE]) + FAMILIES
 
 
 def _quartile(values: Array) -> Array:
@@ -118,24 +120,24 @@ def _quartile(values: Array) -> Array:
 
 def _suspects(rounds: Rounds, means: Array, family: list[int]) -> Iterator[_Suspects]:
     mean = means[:, family].sum(axis=1)
-    lead = mean - _quartile(mean)
-    beside_worst = min(lead.max() * MIN_SHARE_OF_WORST, PLAIN_LEAD * rounds.step_ms)
-    notable = lead >= max(FLOOR_MS, MIN_LEAD * rounds.step_ms, beside_worst)
+    extra_ms = mean - _quartile(mean)
+    beside_worst = min(extra_ms.max() * MIN_SHARE_OF_WORST, PLAIN_EXCESS * rounds.step_ms)
+    notable = extra_ms >= max(FLOOR_MS, MIN_EXCESS * rounds.step_ms, beside_worst)
     if not notable.any():
         return
     values = rounds.of(family)
     peers = np.flatnonzero(~notable)
-    lead = mean - mean[peers].mean()
+    extra_ms = mean - mean[peers].mean()
     over = values - values[:, peers].mean(axis=1, keepdims=True)
     above = np.maximum(over, 0)
-    late_share = rounds.per_step((over > lead * rounds.steps[:, None] / 3) * rounds.steps[:, None])
+    late_share = rounds.per_step((over > extra_ms * rounds.steps[:, None] / 3) * rounds.steps[:, None])
     z = over.mean(axis=0) / np.maximum(over.std(axis=0), 1e-9) * math.sqrt(len(rounds))
     guilty = notable & (
         (late_share >= ALWAYS) | ((late_share >= MOSTLY) & (z >= MIN_Z + math.log10(len(mean))))
     )
     if family[0] not in ASIDE:  # occasional callbacks, validation and checkpoints are `slow-callback`
         guilty |= _episodic(rounds, values, notable, guilty)
-    removed = above * (lead / np.maximum(rounds.per_step(above), 1e-9))
+    removed = above * (extra_ms / np.maximum(rounds.per_step(above), 1e-9))
     worst = np.array(family)[(means[:, family] - means[peers][:, family].mean(axis=0)).argmax(axis=1)]
     for phase in family:
         if (chosen := guilty & (worst == phase)).any():
@@ -168,29 +170,25 @@ def _shared_costs(run: Run, found: list[_Suspects], alone: list[float]) -> list[
     # Where a collective is not timed, its victims look slow too, and by just as much, so that nobody seems
     # to wait. Only observed waiting counts then.
     longest_wait = float(rounds.per_step(rounds.phases[..., WAIT].max(axis=1))) / rounds.step_ms
-    if len(found) < 2 or run.communication_gap or longest_wait < PLAIN_LEAD / 2:
+    if len(found) < 2 or run.communication_gap or longest_wait < PLAIN_EXCESS / 2:
         return alone
     fixed = [rounds.price(removed) for removed in itertools.accumulate(one.removed for one in found)]
     in_turn: list[float] = np.diff(fixed, prepend=0).tolist()
     if in_turn[0] >= max(in_turn):
         return [max(cost, 0) for cost in in_turn]
-    leads = [float(rounds.per_step(suspects.removed).max()) for suspects in found]
-    return [fixed[-1] * lead / sum(leads) for lead in leads]
+    extras_ms = [float(rounds.per_step(suspects.removed).max()) for suspects in found]
+    return [fixed[-1] * extra_ms / sum(extras_ms) for extra_ms in extras_ms]
 
 
 def _uneven_cores(run: Run, means: Array, suspects: _Suspects) -> bool:
     """Whether the suspects compute as a core does whose neighbour is busy, and have not done so for long."""
     rounds = run.rounds
-    if suspects.phase not in COMPUTE or not run.on_one_cpu_host or rounds.wall_ms @ rounds.weight >= DRIFT_MS:
+    if suspects.phase not in COMPUTE or not run.on_one_cpu_host or not is_computing(run, suspects.ranks):
         return False
-    compute = means * np.isin(np.arange(len(PHASES)), COMPUTE)
-    peers, own = compute[suspects.peers].mean(axis=0), compute[suspects.ranks].mean(axis=0)
-    if could_be_drift(peers, own):
-        return True
-    # In one phase alone it can be the core too, if the rank is busy all that time and not always late.
-    busy = min(c.cpu_s / c.seconds if c.seconds else 0 for c in map(run.counters, suspects.ranks))
-    computing = busy * rounds.step_ms >= own.sum() - (own.sum() - peers.sum()) / 2
-    return bool(computing and suspects.late_share < UNFAILINGLY and own.sum() < MAX_DRIFT * peers.sum())
+    lasting = fills_a_window(float(rounds.wall_ms @ rounds.weight)) and suspects.late_share >= ALWAYS
+    return not lasting and slower_cores(
+        means[suspects.peers].mean(axis=0), means[suspects.ranks].mean(axis=0)
+    )
 
 
 def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone: float) -> Cause:
@@ -212,7 +210,7 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
     message = (
         f"{who(run, ranks)} {wording.agree(ranks, 'spends')} {wording.milliseconds(own_ms)} a step in "
         f"{place}; {their} peers spend {wording.milliseconds(peers_ms)} and then wait for {them}. "
-        f"{costs(cost)} {'It is' if len(ranks) == 1 else 'They are'} late on "
+        f"{costs(run, cost)} {'It is' if len(ranks) == 1 else 'They are'} late on "
         f"{wording.percent(suspects.late_share)} of steps."
     )
     if (elsewhere_ms := float(run.phases_ms[ranks, phase].mean()) - own_ms) > OTHER_FINDINGS * own_ms:
@@ -224,8 +222,15 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
         evidence["input_ratio"] = ratio = float(inputs[ranks].mean() / inputs[suspects.peers].mean())
         message += f" {their.capitalize()} inputs are {ratio:.1f} times as large as the peers'."
         fix = "Give every rank the same amount of input: balance the shards by size, not by count."
-    elif uneven_cores := _uneven_cores(run, means, suspects):
-        message += " The ranks share a machine, whose cores can differ this much for a while."
+    else:
+        uneven_cores = _uneven_cores(run, means, suspects)
+    if suspects.phase in COMPUTE and len(suspects.family) == 1:
+        evidence["one_phase"] = True
+    doubt = None
+    if uneven_cores:
+        doubt = "the machine's cores are not equally fast, and it is not known whether that will last"
+    elif suspects.late_share < ALWAYS:
+        doubt = "ranks wait for each other now and then, for no known reason"
     # A rank that hides behind another gains nothing alone, and its lateness has passed for a habit already.
     steady = rounds.price(suspects.removed, HICCUPS_IN_ONE_PLACE) / cost_alone if cost_alone > cost / 2 else 1
     return Cause(
@@ -233,6 +238,7 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
         phase=PHASES[phase],
         cost=cost,
         sustained=0 if uneven_cores else cost * steady - FLOOR_MS / rounds.step_ms,
+        doubt=doubt,
         message=message + busy_gpu_note(run),
         evidence=evidence,
         fix=fix,

@@ -4,19 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...analyse.rounds import Rounds, excess, peers_pace
+from ...analyse.rounds import Rounds, excess
 from ...analyse.run import Run
 from ...records import wording
-from ...records.phases import ASIDE, OWN, PHASES
-from ..evidence import busy_gpu_note
+from ...records.phases import ASIDE, OWN, PHASES, WAIT
+from ..evidence import busy_gpu_note, is_computing
 from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, hiccups, timed
 
 # From this correlation on, input size explains half of the variance in lateness.
 FOLLOWS_INPUT = 0.7
 # With this share of all lateness on one rank, the ranks are not taking turns.
 ONE_RANK = 0.9
-# Ranks that want a core for this share of their own time do not sleep or wait for anything else.
-COMPUTING = 0.95
 
 
 class UnevenLoad(Rule):
@@ -24,8 +22,7 @@ class UnevenLoad(Rule):
     stage = Stage.REMAINDER
     detects = (
         "Ranks wait for one another, and the late rank changes from step to step. It says when lateness "
-        "follows the size of the input. Lateness that waiting for a core accounts for is information, not "
-        "a warning."
+        "follows the size of the input. Below a warning, it is shown only in that case."
     )
     matters = "Every step takes as long as its slowest rank, and with more ranks the slowest gets slower."
     fix = (
@@ -40,29 +37,38 @@ class UnevenLoad(Rule):
     def check(self, run: Run) -> Iterator[Cause]:
         if run.world_size == 1 or not timed(run):
             return
-        rounds = run.rounds
-        correlation = _input_correlation(rounds)
+        rounds, totals = run.rounds, run.totals
+        correlation = max(_input_correlation(rounds), _correlation(*totals.input_moments))
         follows_input = correlation >= FOLLOWS_INPUT
-        # Work that comes with the input has to be done by some rank: the best case is everyone at the mean.
+        # Work that comes with the input has to be done by some rank, so at best nobody waits.
         over_mean = np.maximum(rounds.own - rounds.own.mean(axis=1, keepdims=True), 0)
-        removed = over_mean if follows_input else excess(rounds.own)
-        cost, gain = rounds.price(removed), rounds.gain_ms(removed)
-        latest = rounds.own.argmax(axis=1)
-        blame = np.bincount(latest, gain * rounds.weight, run.world_size)
+        late = np.maximum(excess(rounds.own), rounds.late)
+        if follows_input:
+            idle = rounds.phases[..., WAIT].mean(axis=1, keepdims=True)
+            late = np.maximum(
+                over_mean, np.minimum(idle, late.max(axis=1, keepdims=True)) * (rounds.steps > 1)[:, None]
+            )
+        cost, latest = rounds.price(late), (rounds.late if rounds.late.any() else rounds.own).argmax(axis=1)
+        blame = rounds.per_step(np.maximum(excess(rounds.own), rounds.late))
         if cost * rounds.step_ms < FLOOR_MS or blame.max() >= ONE_RANK * blame.sum():
             return
         on_latest = rounds.phases[np.arange(len(rounds)), latest] - rounds.phases.mean(axis=1)
-        phase = PHASES[OWN[int(rounds.per_step(on_latest)[OWN].argmax())]]
-        late_ms = float(rounds.per_step(rounds.own.max(axis=1) - peers_pace(rounds.own)[:, 0]))
-        top_share = float(np.bincount(latest).max() / len(rounds))
+        by_phase = rounds.per_step(on_latest)
+        if by_phase[OWN].max() < cost * rounds.step_ms / 4 and totals.late_by_phase.any():
+            by_phase = (
+                totals.late_by_phase
+            )  # The ranks' sums over a round are equal, and their steps are not.
+        phase = PHASES[OWN[int(by_phase[OWN].argmax())]]
+        late_ms = float(rounds.per_step(np.maximum(excess(rounds.own), rounds.late).max(axis=1)))
+        top_share = float(blame.max() / blame.sum())
         message = (
-            "The late rank changes from step to step: no rank is last on more than "
-            f"{wording.percent(top_share)} of steps. The last one is {wording.milliseconds(late_ms)} a step "
-            f"behind its peers, mostly in {phase}. {costs(cost)}"
+            "The late rank changes from step to step: no rank has more than "
+            f"{wording.percent(top_share)} of the lateness. The latest is {wording.milliseconds(late_ms)} a "
+            f"step behind its peers, mostly in {phase}. {costs(run, cost)}"
         )
-        # Cores of one machine vary by themselves, so there only what evening out would win makes a warning.
-        lasting = over_mean if _only_computing_on_one_host(run) else removed
-        sustained = rounds.price(lasting, hiccups(rounds)) - FLOOR_MS / rounds.step_ms
+        # The cores of one machine vary by themselves, so there only what evening out would win counts.
+        noisy = run.on_one_cpu_host and not follows_input and is_computing(run, range(run.world_size))
+        sustained = rounds.price(over_mean if noisy else late, hiccups(rounds)) - FLOOR_MS / rounds.step_ms
         if follows_input:
             message += f" Lateness follows input size (correlation {correlation:.2f})."
             fix = "Give the ranks equal work on each step: batch by length or token count, or pack sequences."
@@ -72,8 +78,8 @@ class UnevenLoad(Rule):
             fix = (
                 f"Give the ranks equal work in {phase}, on the same steps, or run it less often."
                 if PHASES.index(phase) in ASIDE
-                else f"Find what varies in {phase} from batch to batch, or accumulate gradients so that it "
-                "evens out."
+                else f"Find what varies in {phase} from batch to batch"
+                + ("." if run.work.accumulation > 1 else ", or accumulate gradients so that it evens out.")
             )
             sustained -= (queued := float(run.run_queue_share.mean())) * 2
             if queued * 4 >= cost:
@@ -83,6 +89,7 @@ class UnevenLoad(Rule):
             phase=phase,
             cost=cost,
             sustained=sustained,
+            doubt=None if follows_input else "ranks take turns waiting for each other, for no known reason",
             message=message + busy_gpu_note(run),
             evidence={
                 "late_ms": late_ms,
@@ -94,17 +101,13 @@ class UnevenLoad(Rule):
         )
 
 
-def _only_computing_on_one_host(run: Run) -> bool:
-    counters = [c for c in run.meta.counters.values() if c.seconds]
-    if not run.on_one_cpu_host or not counters:
-        return False
-    busy = sum(c.cpu_s + c.run_queue_s for c in counters) / sum(c.seconds for c in counters)
-    return busy >= COMPUTING * run.share(*OWN)
-
-
 def _input_correlation(rounds: Rounds) -> float:
     """How well a rank's input size, against its peers' in the same round, predicts its time."""
     size, time = (values - values.mean(axis=1, keepdims=True) for values in (rounds.input_size, rounds.own))
     size = size.astype(np.float64)
-    spread = float(np.sqrt((size**2).sum() * (time**2).sum()))
-    return float((size * time).sum() / spread) if spread else 0.0
+    return _correlation((size * time).sum(), (size**2).sum(), (time**2).sum())
+
+
+def _correlation(products: float, squares: float, other_squares: float) -> float:
+    spread = float(np.sqrt(squares * other_squares))
+    return float(products / spread) if spread else 0.0

@@ -62,7 +62,7 @@ class WorkerRestart(Rule):
             sustained=cost if restarts else rounds.price(removed, spikes=1),
             message="The first batch of each epoch takes "
             f"{wording.milliseconds(float(first_ms[ranks].mean()))}{where(run, ranks)} and the others "
-            f"{wording.milliseconds(float(usual[ranks].mean()))}{why}. {costs(cost)}",
+            f"{wording.milliseconds(float(usual[ranks].mean()))}{why}. {costs(run, cost)}",
             evidence={
                 "first_batch_ms": first_ms[ranks].mean(),
                 "other_batches_ms": usual[ranks].mean(),

@@ -4,16 +4,12 @@ import numpy as np
 
 from ...analyse.run import Run
 from ...records import wording
-from ...records.phases import COMM, PHASES, WAIT
-from ...records.report import Finding, Report
+from ...records.phases import COMM, WAIT
+from ...records.report import Report
 from ...records.steps import Array
 from . import style
 from .style import Figure, Plotly
 
-# A fault began mid-run if it was this much smaller before, and grew by this share of a step.
-MIN_ONSET_RATIO, MIN_ONSET_SHARE = 2.0, 0.03
-# Fewer good buckets than this before a rise are chance, or the pause between two periodic stalls.
-MIN_BUCKETS_BEFORE = 4
 # Marks closer than this share of the axis would overprint.
 MIN_MARK_DISTANCE = 0.02
 MAX_MARKS = 4
@@ -61,42 +57,6 @@ def progress_figure(run: Run, report: Report) -> Figure | None:
     )
 
 
-def onset(run: Run, finding: Finding) -> int | None:
-    """The step, counted from 1, at which `finding` began. None where it was there from the start."""
-    if isinstance(named := finding.evidence.get("from_step"), int):
-        return named
-    if finding.rule == "hang":
-        stuck = finding.evidence.get("step")
-        return stuck if isinstance(stuck, int) else run.steps + 1
-    timeline = run.timeline
-    if finding.cost is None or len(timeline) <= MIN_BUCKETS_BEFORE:
-        return None
-    lost_ms = _lost_ms(run, finding)
-    # The one step up that fits best, by least squares.
-    summed, before = np.cumsum(lost_ms), np.arange(1, len(lost_ms))
-    after = len(lost_ms) - before
-    earlier, later = summed[:-1] / before, (summed[-1] - summed[:-1]) / after
-    at = int(((later - earlier) * np.sqrt(before * after)).argmax())
-    rose = later[at] - earlier[at] >= MIN_ONSET_SHARE * (run.step_ms or 0)
-    # A fault that comes and goes has peaks before the rise too.
-    new = (
-        later[at] >= MIN_ONSET_RATIO * earlier[at] and (lost_ms[:at] < later[at]).mean() > 0.95
-        if at
-        else False
-    )
-    return int(timeline.first_step[at + 1]) + 1 if rose and new and at + 1 >= MIN_BUCKETS_BEFORE else None
-
-
-def _lost_ms(run: Run, finding: Finding) -> Array:
-    """By bucket, the time that follows `finding` most closely."""
-    timeline = run.timeline
-    if ranks := [rank for rank in finding.ranks if 0 <= rank < run.world_size]:
-        return timeline.late_ms[:, ranks].mean(axis=1, dtype=float)  # type: ignore[no-any-return]
-    if finding.phase in PHASES and finding.rule != "uneven-load":
-        return timeline.over_ranks(timeline.phases_ms[..., PHASES.index(finding.phase)]).astype(float)
-    return timeline.over_ranks(timeline.phases_ms[..., WAIT]).astype(float)
-
-
 def _line(name: str, steps: list[int], values: Array, colour: str, number_format: str) -> Plotly:
     return {
         "type": "scatter",
@@ -113,8 +73,8 @@ def _marks(run: Run, report: Report) -> tuple[list[Plotly], list[Plotly]]:
     first = int(run.timeline.first_step[0]) + 1
     span = max(run.steps - first, 1)
     began: dict[int, list[str]] = {}
-    for finding in [f for f in report.findings if f.severity != "info"][:MAX_MARKS]:
-        step = max(onset(run, finding) or first, first)
+    for finding in [f for f, _ in report.problems if f.severity != "info"][:MAX_MARKS]:
+        step = max(finding.since_step or (run.steps + 1 if finding.rule == "hang" else first), first)
         near = next((mark for mark in began if abs(mark - step) <= MIN_MARK_DISTANCE * span), step)
         began.setdefault(near, []).append(finding.rule)
     shapes, annotations = [], []

@@ -14,7 +14,7 @@ MAX_LINEAR_SPAN = 16
 MAX_TICKS = 12
 
 
-class Point(NamedTuple):
+class Call(NamedTuple):
     ranks: int
     value: float
     label: str = ""  # shown beside it
@@ -31,15 +31,15 @@ def forecast_figure(run: Run) -> Figure | None:
         "samples/s" if run.samples_per_s else "batches/s",
         "The forecast keeps this run's batch per rank and network, and gives each rank a device and cores of "
         "its own. Percentages are efficiency.",
-        Point(1, _rate(run, 1, forecast.one_rank_step_ms)),
-        [Point(run.world_size, _rate(run, run.world_size, run.step_ms), name="this run")],
+        Call(1, _rate(run, 1, forecast.one_rank_step_ms)),
+        [Call(run.world_size, _rate(run, run.world_size, run.step_ms), name="this run")],
         forecast_points(run, forecast),
     )
 
 
-def forecast_points(run: Run, forecast: Forecast) -> list[Point]:
+def forecast_points(run: Run, forecast: Forecast) -> list[Call]:
     return [
-        Point(
+        Call(
             one.ranks,
             _rate(run, one.ranks, one.step_ms),
             wording.percent(one.efficiency),
@@ -59,12 +59,12 @@ def _rate(run: Run, ranks: int, step_ms: float) -> float:
 
 
 def scaling_figure(
-    unit: str, caption: str, reference: Point, measured: Sequence[Point], forecast: Sequence[Point] = ()
+    unit: str, caption: str, reference: Call, measured: Sequence[Call], forecast: Sequence[Call] = ()
 ) -> Figure:
     """The ideal line runs through `reference`."""
     measured = sorted(measured, key=lambda point: point.ranks)
     sizes = sorted({point.ranks for point in (*measured, *forecast)})
-    ideal = [Point(ranks, reference.value * ranks / reference.ranks) for ranks in sizes]
+    ideal = [Call(ranks, reference.value * ranks / reference.ranks) for ranks in sizes]
     data = [_trace("ideal", ideal, "lines", {"color": style.MUTED, "dash": "dot", "width": 1.5})]
     if forecast:
         spans = [point.span or (point.value, point.value) for point in forecast]
@@ -102,7 +102,7 @@ def scaling_figure(
     )
 
 
-def _trace(name: str, points: Sequence[Point], mode: str, line: Plotly) -> Plotly:
+def _trace(name: str, points: Sequence[Call], mode: str, line: Plotly) -> Plotly:
     return {
         "type": "scatter",
         "name": name,

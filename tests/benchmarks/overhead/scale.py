@@ -1,4 +1,5 @@
-"""Rank 0 among thousands of simulated ranks, through the real senders, a real TCPStore and the real lead.
+"""Rank 0 among thousands of simulated ranks, through the real senders, a real TCPStore and the real
+coordinator.
 
 The senders live in another process. Time is moved on by one tick for each exchange, so nothing sleeps.
 """
@@ -18,15 +19,15 @@ from msgspec.structs import replace
 from scaleguard.exchange.sender import Sender
 from scaleguard.live import pace
 from scaleguard.live.channel import Channel
+from scaleguard.live.coordinator import Coordinator
 from scaleguard.live.faults import Faults
-from scaleguard.live.lead import Lead
 from scaleguard.live.options import Options
-from scaleguard.records.facts import Counters
 from scaleguard.records.meta import RunMeta
 from scaleguard.records.packet import Status
 from tests.support.simulated import Job
 
 STEPS_PER_S, TICKS, SETTLING_TICKS = 10, 30, 5
+READINGS = ("cpu_s", "cores_busy_s", "compilations", "sent_bytes.eth0", "worker_cpu_s", "worker_samples")
 STEPS_PER_TICK = round(STEPS_PER_S * pace.MAX_TICK_S)
 
 
@@ -36,8 +37,8 @@ def other_ranks(pipe, port, world_size):
     senders, facts = [Sender(rank) for rank in range(world_size)], job.meta.ranks
     for tick, exchange in enumerate(job.packets(STEPS_PER_TICK)):
         for rank, packet in reversed(exchange):
-            counters = Counters(seconds=2.0 * tick, cpu_s=1.0, sent_bytes={"eth0": 10**9})
-            extras = {"counters": counters if tick % 3 == 0 else None, "facts": None if tick else facts[rank]}
+            readings = dict.fromkeys(READINGS, 1.0) | {"seconds": 2.0 * tick, "step": tick * STEPS_PER_TICK}
+            extras = {"readings": readings, "facts": None if tick else facts[rank]}
             packet = replace(packet, status=Status(step=tick * STEPS_PER_TICK, limit_s=120), **extras)
             if rank:
                 senders[rank].add(packet)
@@ -67,7 +68,7 @@ def measure(world_size, stalls=None):
         threading.Thread(target=longest_stalls, args=(running, stalls), daemon=True).start()
     with tempfile.TemporaryDirectory() as folder:
         faults, options = Faults(), Options(output_dir=Path(folder))
-        lead = Lead(
+        coordinator = Coordinator(
             f"run-{world_size}",
             RunMeta(world_size=world_size),
             options,
@@ -84,14 +85,14 @@ def measure(world_size, stalls=None):
             own = pipe.recv()
             if tick >= SETTLING_TICKS:
                 running.set()
-            lead.tick(own, tick * pace.MAX_TICK_S, 3600 * (tick >= SETTLING_TICKS))
-            lead.publisher.folder.worker.submit(lambda: None).wait()
+            coordinator.tick(own, tick * pace.MAX_TICK_S, 3600 * (tick >= SETTLING_TICKS))
+            coordinator.publisher.folder.flush(30)
             running.clear()
             pipe.send(None)
         used = np.array([sum(map(time.clock_gettime, clocks)), time.process_time()]) - before
-        report = lead.publisher.report
+        report = coordinator.publisher.report
         assert report.findings[0].ranks == [5] and report.ranks[-1].steps > TICKS * STEPS_PER_TICK / 2
-        lead.close(time.monotonic() + 30, failed=False)
+        coordinator.close(time.monotonic() + 30, failed=False)
     child.join()
     return used / ((TICKS - SETTLING_TICKS) * pace.MAX_TICK_S)
 

@@ -67,16 +67,21 @@ def test_the_model_is_found(make, guard, caplog):
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-@pytest.mark.parametrize("given", [False, True])
-def test_it_says_what_to_pass_where_the_model_cannot_be_found(given, guard, caplog):
-    model = Slow()
-    hidden = iter([model] * len(BATCHES))
+def test_a_model_that_the_step_does_not_refer_to_is_found_when_it_is_called(guard):
+    hidden = iter([Slow()] * len(BATCHES))
     engine = Engine(lambda engine, batch: step_with(next(hidden), engine, batch))
-    guard.attach(engine, model=model if given else None)
+    guard.attach(engine)
+    engine.run(BATCHES)
+    assert guard.report.ranks[0].phases_ms["forward"] >= 5 and guard.report.gradient_bytes == 16
+
+
+def test_it_says_so_where_no_model_is_called(guard, caplog):
+    model = Slow()
+    engine = Engine(lambda engine, batch: step_with(model.forward, engine, batch))
+    guard.attach(engine)
     engine.run(BATCHES)
     phases = guard.report.ranks[0].phases_ms
-    assert caplog.text.count("model=model") == (not given)
-    assert phases["forward"] >= 5 if given else phases["forward"] is None and phases["other"] >= 5
+    assert caplog.text.count("model=model") == 1 and phases["forward"] is None and phases["other"] >= 5
 
 
 def test_validation_and_saving_are_told_from_other_handlers(guard, tmp_path):

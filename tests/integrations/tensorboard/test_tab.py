@@ -16,7 +16,7 @@ import pytest
 
 from scaleguard import ScaleGuardError
 from scaleguard.integrations.tensorboard import TensorBoardSink
-from scaleguard.integrations.tensorboard.shelf import Shelf, read_view
+from scaleguard.integrations.tensorboard.runs import RunList, read_view
 from scaleguard.present.page import body
 from tests.support.browser import MARKUP, chromium, visit
 from tests.support.simulated import Job
@@ -139,7 +139,7 @@ def test_an_event_folder_alone_and_a_logdir_spec(tmp_path):
 def test_the_search_survives_a_loop_of_links(tmp_path):
     Job(2, 20).write(tmp_path / "runs", "a")
     (tmp_path / "runs" / "up").symlink_to(tmp_path)
-    assert list(Shelf({tmp_path: ""}, None).folders().values()) == ["runs/a"]
+    assert list(RunList({tmp_path: ""}, None).folders().values()) == ["runs/a"]
 
 
 def test_the_tab_imports_no_torch_and_cannot_stop_tensorboard():

@@ -1,6 +1,6 @@
 import pytest
 
-from scaleguard.present.pace import Backoff, ScalarFeed
+from scaleguard.integrations.pace import Backoff, ScalarFeed
 from tests.support.simulated import Job
 from tests.support.updates import updates
 

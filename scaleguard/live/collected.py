@@ -1,4 +1,4 @@
-"""Rank 0's account of the run: packets go in, and blocks and an analysed run come out."""
+"""What rank 0 has collected of the run. Packets go in, and blocks and an analysed run come out."""
 
 from collections.abc import Collection
 
@@ -8,6 +8,7 @@ from ..analyse.analysis import Analysis
 from ..analyse.duplicates import find_duplicates
 from ..analyse.join import Join
 from ..analyse.run import Run
+from ..analyse.series import SeriesBuilder, with_readings
 from ..records.facts import Counters, RankFacts
 from ..records.meta import RunMeta
 from ..records.packet import Fingerprints, Packet
@@ -15,41 +16,42 @@ from ..records.steps import Block
 
 # Names come from the user's code, on every rank.
 MAX_LABELS = 4096
+_NO_COUNTERS = Counters()
 
 
-class Ledger:
+class CollectedRun:
     def __init__(self, meta: RunMeta) -> None:
         self.meta = meta
-        self.facts: dict[int, RankFacts] = {}
         self.changed = True  # since the last `run`
-        self._join = Join(meta.world_size)
-        self._analysis = Analysis(meta.world_size, meta.warmup_steps)
+        self.join = Join(meta.world_size, meta.columns)
+        self.analysis = Analysis(meta.world_size, meta.warmup_steps)
+        self.series = SeriesBuilder(meta.world_size)
+        self._facts: dict[int, RankFacts] = {}
         self._counters: dict[int, Counters] = {}
         self._labels: dict[int, str] = {}
         self._prints: dict[int, Fingerprints] = {}
         self._prints_changed = False
 
     def add(self, rank: int, packet: Packet) -> None:
-        self._join.add(rank, packet)
+        self.join.add(rank, packet)
         if packet.labels and len(self._labels) < MAX_LABELS:
             self._labels.update(packet.labels)
         if packet.counters:
             self._counters[rank] = packet.counters
+        if packet.readings:
+            self.series.latest[rank] = packet.readings
         if packet.facts:
-            self.facts[rank] = packet.facts
+            self._facts[rank] = packet.facts
         if packet.fingerprints:
             self._prints[rank] = packet.fingerprints
         if packet.facts or packet.fingerprints:
             self.changed = self._prints_changed = True
 
-    def behind(self, rank: int) -> bool:
-        return self._join.behind(rank)
-
     def blocks(self, gone: Collection[int]) -> list[Block]:
         """The steps that all ranks but the `gone` have now delivered."""
-        blocks = list(self._join.blocks(gone))
+        blocks = list(self.join.blocks(gone))
         for block in blocks:
-            self._analysis.add(block)
+            self.analysis.add(block)
         self.changed |= bool(blocks)
         return blocks
 
@@ -57,15 +59,19 @@ class Ledger:
         if any(getattr(self.meta, name) != value for name, value in fields.items()):
             self.meta, self.changed = replace(self.meta, **fields), True
 
+    def described(self) -> RunMeta:
+        """The metadata with the facts that the ranks have sent so far."""
+        return replace(self.meta, ranks=dict(self._facts), labels=dict(self._labels))
+
     def run(self, final: bool) -> Run:
         # With some ranks' checksums still on their way, the others would look like the only duplicates.
-        if self._prints_changed and (
-            final or len(self._prints) + len(self.meta.absent) >= self.meta.world_size
-        ):
-            self.amend(duplicates=find_duplicates(self._prints, self.facts))
+        all_there = final or len(self._prints) + len(self.meta.absent) >= self.meta.world_size
+        if self._prints_changed and all_there:
+            self.amend(duplicates=find_duplicates(self._prints, self._facts))
             self._prints_changed = False
-        self.meta = replace(
-            self.meta, ranks=dict(self.facts), counters=dict(self._counters), labels=dict(self._labels)
-        )
+        counters = self._counters | {
+            rank: with_readings(self._counters.get(rank, _NO_COUNTERS), readings)
+            for rank, readings in self.series.latest.items()
+        }
         self.changed = False
-        return self._analysis.run(self.meta)
+        return self.analysis.run(replace(self.described(), counters=counters), self.series.series())

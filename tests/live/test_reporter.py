@@ -9,8 +9,8 @@ import torch.distributed as dist
 from scaleguard.exchange.collector import Collector
 from scaleguard.live.channel import Channel
 from scaleguard.live.faults import Faults
-from scaleguard.live.follower import Follower
 from scaleguard.live.options import Options
+from scaleguard.live.reporter import Reporter
 from scaleguard.measure.job import Job
 from scaleguard.records.packet import Packet, Status
 from tests.support.jobs import hang_in
@@ -34,37 +34,37 @@ class Link:
 @contextmanager
 def heard_by_rank_0(folder):
     store, faults = dist.HashStore(), Faults(1)
-    link, collector = Link(store), Collector(store, folder.name, 2)
+    link, collector = Link(store), Collector(folder.name, 2)
     options = Options(output_dir=folder, hang_timeout=1)
-    follower = Follower("run", Job(1, 2), options, Channel(link, 1, faults), faults)
+    reporter = Reporter("run", Job(1, 2), options, Channel(link, 1, faults), faults)
     try:
         taken = 0
         while taken < 3:
-            follower.tick(MOVING, time.monotonic(), 0)
+            reporter.tick(MOVING, time.monotonic(), 0)
             time.sleep(0.01)
-            taken += len(collector.collect())
+            taken += len(collector.collect(store))
         time.sleep(0.3)  # a tick, so that the next offer begins clearly after the last one was taken
-        yield follower, link
+        yield reporter, link
     finally:
         link.up.set()
-        follower.close(time.monotonic() + 5, failed=False)
+        reporter.close(time.monotonic() + 5, failed=False)
 
 
-def hang_seen_by(follower, folder):
+def hang_seen_by(reporter, folder):
     while not (hang := hang_in(folder, "*/hang-rank-1.json")):
-        follower.tick(STUCK, time.monotonic(), 0)
+        reporter.tick(STUCK, time.monotonic(), 0)
         time.sleep(0.02)
     return hang
 
 
 def test_a_rank_whose_own_link_is_cut_does_not_blame_rank_0(tmp_path):
-    with heard_by_rank_0(tmp_path) as (follower, link):
+    with heard_by_rank_0(tmp_path) as (reporter, link):
         link.up.clear()
-        hang = hang_seen_by(follower, tmp_path)
+        hang = hang_seen_by(reporter, tmp_path)
     assert hang["ranks"] == [] and "out of reach" in hang["message"]
 
 
 def test_rank_0_is_blamed_when_the_store_answers_and_it_takes_nothing(tmp_path):
-    with heard_by_rank_0(tmp_path) as (follower, _):
-        hang = hang_seen_by(follower, tmp_path)
+    with heard_by_rank_0(tmp_path) as (reporter, _):
+        hang = hang_seen_by(reporter, tmp_path)
     assert hang["ranks"] == [0] and "rank 0 has stopped answering" in hang["message"]

@@ -4,34 +4,31 @@ import os
 import time
 from pathlib import Path
 
-from ..diagnose.engine import grade
-from ..diagnose.hangs import explain_alone
+from ..background import Worker, left_until
+from ..diagnose.grading import grade
+from ..diagnose.hangs import explain
 from ..diagnose.rules.missing_ranks import MissingRanks, missing
 from ..exchange.sender import Sender
 from ..exchange.stores import Store
 from ..measure.job import Job
-from ..records.packet import Packet, Status
+from ..records.packet import Packet, Stall, Status
 from ..records.report import FORMAT
 from ..storage.documents import replace_file, to_json
 from . import pace
-from .announcer import Hangs, say
+from .announcer import say
 from .channel import Channel
 from .faults import Faults
 from .options import Options
-from .worker import Worker, left_until
+from .stalls import Stalls, stall_alone
 
 
-class Follower:
+class Reporter:
     def __init__(self, name: str, job: Job, options: Options, channel: Channel, faults: Faults) -> None:
-        self._name, self._job, self._options, self._channel, self._faults = (
-            name,
-            job,
-            options,
-            channel,
-            faults,
-        )
+        self._name, self._job, self._options = name, job, options
+        self._channel, self._faults = channel, faults
         self._sender = Sender(job.rank)
-        self._hangs = Hangs("hang" in options.ignore)
+        self._stalls = Stalls()
+        self._told: tuple[Stall, ...] = ()
         self._silent_after_s = pace.silent_after_s(options.hang_timeout)
         self._said_missing = MissingRanks.name in options.ignore
         self._host = ""
@@ -43,21 +40,22 @@ class Follower:
         self._sender.add(own)
         self._channel.call(self._sender.send, wait_s=0)
         if age_s > pace.ABSENT_AFTER_S:
-            self._check_lead_is_there()
+            self._check_rank_0_is_there()
         status, moved_at = own.status, now - own.status.idle_s
-        changed = self._hangs.end_if_moved(moved_at)
-        if not self._hangs.ongoing and status.idle_s >= status.limit_s and (why := self._why_alone(status)):
-            changed += self._hangs.begin(explain_alone(self._job.rank, status, *why), moved_at)
-        if changed:
-            self._write_hang_file()
+        self._stalls.end_if_moved(moved_at)
+        if not self._stalls.ongoing and status.idle_s >= status.limit_s and (why := self._why_alone(status)):
+            self._stalls.begin(stall_alone(self._job.rank, status, *why), moved_at)
+        self._tell_of_stalls()
 
     def end(self, own: Packet, began: float) -> None:
         sender, channel = self._sender, self._channel
         sender.add(own)
         # A rank 0 that does not run ScaleGuard leaves without waiting, and takes the store with it.
-        channel.may_close = not channel.lost and (sender.run is None or own.status.failed)
-        if not own.status.failed and self._hangs.end_if_moved(began):
-            self._write_hang_file()
+        channel.may_close = not channel.retry.failures and (sender.run is None or own.status.failed)
+        channel.last_chance()
+        if not own.status.failed:
+            self._stalls.end_if_moved(began)
+            self._tell_of_stalls()
 
         def send_last(store: Store) -> None:
             self._done = self._done or sender.send(store, last=True)
@@ -69,7 +67,7 @@ class Follower:
             if not channel.call(send_last, left_s) or not self._done:
                 time.sleep(pace.POLL_S)
         if not own.status.failed:
-            self._check_lead_is_there()
+            self._check_rank_0_is_there()
         self.close(began + pace.END_WAIT_S, own.status.failed)
 
     def close(self, deadline: float, failed: bool) -> None:
@@ -78,9 +76,9 @@ class Follower:
         if self._disk:
             self._disk.close(deadline)
 
-    def _check_lead_is_there(self) -> None:
+    def _check_rank_0_is_there(self) -> None:
         channel = self._channel
-        cut_off = (channel.lost and not channel.may_close) or channel.stuck_s > 1
+        cut_off = (channel.retry.failures and not channel.may_close) or channel.stuck_s > 1
         if not (self._said_missing or self._sender.run or cut_off):
             self._said_missing = True
             if finding := grade(MissingRanks.name, missing([0], self._job.world_size), {}):
@@ -89,16 +87,16 @@ class Follower:
     def _why_alone(self, status: Status) -> tuple[str, bool] | None:
         """What became of rank 0, and whether that makes it the culprit; None while it can speak itself."""
         sender = self._sender
-        if sender.lead_failed:
+        if sender.rank_0_failed:
             return "rank 0 has stopped with an exception", True
-        if sender.lead_ended:
+        if sender.rank_0_ended:
             return "rank 0 has finished training: it had fewer batches", status.collective is not None
         if self._channel.lost or self._channel.stuck_s > self._silent_after_s:
             # torchrun's agent hosts the store; without it rank 0 does. Mere silence may be this host's link.
-            hosted_by_lead = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+            hosted_by_rank_0 = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
             return (
                 "rank 0 or the job's store is dead, frozen or out of reach",
-                self._channel.lost and hosted_by_lead,
+                self._channel.lost and hosted_by_rank_0,
             )
         if not sender.heard:
             return "nothing has been heard from rank 0", False
@@ -106,12 +104,16 @@ class Follower:
             return "rank 0 has stopped answering: it is dead or frozen", True
         return None
 
-    def _write_hang_file(self) -> None:
+    def _tell_of_stalls(self) -> None:
+        """Log a stall that has just begun or ended, and write it to a file of this rank's own."""
+        if self._stalls.records == self._told or "hang" in self._options.ignore:
+            return
+        self._told = self._stalls.records
+        findings = [explain(stall, {}) for stall in self._told]
+        say(findings[-1])
         folder = self._options.output_dir / Path(self._sender.run or self._name).name
         rank = self._job.rank
-        content = to_json(
-            {"format": FORMAT, "rank": rank, "host": self._host, "findings": self._hangs.findings}
-        )
+        content = to_json({"format": FORMAT, "rank": rank, "host": self._host, "findings": findings})
 
         def job() -> None:
             folder.mkdir(parents=True, exist_ok=True)

@@ -2,12 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..analyse.totals import Totals
-from ..records.report import Finding
-from .scalars import scalars_since
-from .update import Update
+from scaleguard import Finding, Update
 
 
 @dataclass
@@ -35,14 +32,15 @@ class ScalarFeed:
 
     def __init__(self, backoff: Backoff) -> None:
         self._backoff = backoff
-        self._logged: Totals | None = None
+        self._logged: Update | None = None
 
     def take(self, update: Update, now: float) -> dict[str, float]:
-        # One point of warm-up would set the scale of every chart.
-        if not (update.run.warmed_up or update.final) or not self._backoff.due(now, update.final):
+        # One point of warm-up would set the scale of every chart. Under accumulation, a point waits until the
+        # trainer's step has moved on.
+        moved = self._logged is None or update.trainer_step > self._logged.trainer_step
+        if not (update.final or (update.run.warmed_up and moved)) or not self._backoff.due(now, update.final):
             return {}
-        scalars = scalars_since(self._logged, update.run, update.report)
-        self._logged = update.run.totals
+        scalars, self._logged = update.scalars_since(self._logged), replace(update)  # The copy holds no view.
         return scalars
 
 
@@ -57,7 +55,7 @@ class FindingFeed:
             self._logged.add(_identity(finding))
             yield finding
         if update.final:
-            yield from (f for f in update.report.findings if _identity(f) not in self._logged)
+            yield from (f for f, _ in update.report.problems if _identity(f) not in self._logged)
 
 
 def _identity(finding: Finding) -> tuple[str, tuple[int, ...], str | None]:

@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from scaleguard.exchange.sender import Sender
 from scaleguard.live.channel import Channel
+from scaleguard.live.coordinator import Coordinator
 from scaleguard.live.faults import Faults
-from scaleguard.live.lead import Lead
 from scaleguard.live.options import Options
 from scaleguard.records.meta import RunMeta
 from scaleguard.records.packet import Packet, Status
@@ -25,19 +25,21 @@ def steps(first, count, **status):
 def test_a_rank_that_has_reached_the_failed_step_may_still_owe_the_one_before(tmp_path):
     store, faults, sender = dist.HashStore(), Faults(), Sender(1)
     options = Options(output_dir=tmp_path)
-    lead = Lead(tmp_path.name, RunMeta(world_size=2), options, Channel(store, 0, faults), [], faults)
+    coordinator = Coordinator(
+        tmp_path.name, RunMeta(world_size=2), options, Channel(store, 0, faults), [], faults
+    )
     while sender.run is None:
-        lead.tick(Packet(), time.monotonic(), 0)
+        coordinator.tick(Packet(), time.monotonic(), 0)
         sender.send(store)
 
     def deliver(packet):
         sender.add(packet)
         sender.send(store)
 
-    lead.tick(Packet(), time.monotonic(), 0)
+    coordinator.tick(Packet(), time.monotonic(), 0)
     deliver(steps(0, 8))
     late = threading.Timer(0.5, deliver, [steps(8, 1)])
     late.start()
-    lead.end(steps(0, 9, finished=True, failed=True), time.monotonic())
+    coordinator.end(steps(0, 9, finished=True, failed=True), time.monotonic())
     late.join()
-    assert [rank.steps for rank in lead.publisher.report.ranks] == [9, 9]
+    assert [rank.steps for rank in coordinator.publisher.report.ranks] == [9, 9]

@@ -17,7 +17,7 @@ from tensorboard.data.provider import RunTagFilter
 from scaleguard.diagnose.stored import diagnose_folder
 from scaleguard.errors import ScaleGuardError
 from scaleguard.present.view import View, run_view
-from scaleguard.records.report import FORMAT
+from scaleguard.records.report import RESULT_FORMAT
 from scaleguard.storage.reader import RunFolder
 from scaleguard.storage.segments import segment_paths
 from scaleguard.storage.writer import META_FILE, REPORT_FILE
@@ -53,7 +53,7 @@ class _Kept:
     rest_until: float
 
 
-class Shelf:
+class RunList:
     def __init__(self, roots: dict[Path, str], data_provider: Any) -> None:
         self._roots, self._provider = roots, data_provider
         self._found: dict[Path, str] = {}
@@ -131,7 +131,7 @@ class Shelf:
 def read_view(content: bytes) -> View:
     try:
         text = zlib.decompressobj().decompress(content, MAX_VIEW_BYTES)
-        if (version := msgspec.json.decode(text)["format"]) > FORMAT:
+        if (version := msgspec.json.decode(text)["format"]) > RESULT_FORMAT:
             raise ScaleGuardError(f"This run was logged in format {version}: upgrade ScaleGuard to see it.")
         return msgspec.json.decode(text, type=View)
     except (zlib.error, msgspec.DecodeError, KeyError, TypeError) as error:

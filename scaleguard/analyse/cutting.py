@@ -1,0 +1,103 @@
+"""Cuts steps into rounds. A round's values are an array of [rank, channel], and the phases come first."""
+
+import numpy as np
+
+from ..records.phases import DATA, PHASES
+from ..records.steps import Array, Block, Flag, has
+from .rounds import Rounds, excess, own_time
+
+# Ranks that have not met for this many steps do not depend on each other. Each step is then a round.
+MAX_ROUND_STEPS = 256
+
+_P = len(PHASES)
+_GC = slice(_P, 2 * _P)
+_LATE, _FIRST_FETCH, _INPUT, _GRADIENT, _REDUNDANT, _EXTRA, CHANNELS = range(2 * _P, 2 * _P + 7)
+INFO = np.dtype([("first_step", "i8"), ("steps", "i8"), ("weight", "f8"), ("wall", "f8")])
+
+
+class RoundCutter:
+    def __init__(self, world_size: int) -> None:
+        self.open = np.zeros((world_size, CHANNELS), np.float32)  # the round that has not ended yet
+        self.open_steps = 0
+        self.whole = False  # whether the open round was seen from its start
+        self._next_step = 0
+        self._last_meeting = -MAX_ROUND_STEPS
+
+    def cut(self, block: Block, warming_up: bool = False) -> tuple[Array, Array]:
+        """The INFO and the values of the rounds that end in `block` and were seen whole."""
+        rows, steps = block.rows, block.first_step + np.arange(len(block.rows))
+        if block.first_step != self._next_step:
+            self.whole = False
+        self._next_step = int(steps[-1]) + 1
+        met = np.asarray((has(rows, Flag.MET) & has(rows, Flag.SPLIT)).all(axis=1))
+        last_meeting = np.maximum.accumulate(np.where(met, steps, self._last_meeting))
+        self._last_meeting = int(last_meeting[-1])
+        complete = np.asarray(block.present.all(axis=1))
+        ends = np.flatnonzero(met | (steps - last_meeting >= MAX_ROUND_STEPS) | ~complete)
+
+        # Each step has two parts, before and after its meeting. Rounds are sums over runs of those.
+        head, tail = _channels(rows, met)
+        head[0] += self.open
+        head[1:, :, : 2 * _P] += tail[:-1]
+        if len(ends) < len(rows) or self.open_steps:
+            head[..., _LATE] += excess(own_time(rows["phases"]))
+        closed = int(ends[-1]) + 1 if len(ends) else 0
+        self.open = head[closed:].sum(axis=0)
+        self.open[:, : 2 * _P] += tail[-1]
+        if not closed:
+            self.open_steps += len(rows)
+            self.whole &= not warming_up
+            return np.zeros(0, INFO), head[:0]
+        starts = np.r_[0, ends[:-1] + 1]
+        values = head[:closed] if len(ends) == closed else np.add.reduceat(head[:closed], starts)
+        info = np.zeros(len(ends), INFO)
+        info["steps"] = ends + 1 - starts
+        info["steps"][0] += self.open_steps
+        info["first_step"], info["weight"] = steps[ends] + 1 - info["steps"], block.weight
+        info["wall"] = np.einsum("nrp->n", values[..., :_P]) / values.shape[1]
+        usable = complete[ends] & np.r_[self.whole or steps[0] == 0, complete[ends[:-1]]]
+        self.open_steps = len(rows) - closed
+        self.whole = bool(complete[ends[-1]]) and not (warming_up and self.open_steps)
+        return (info, values) if usable.all() else (info[usable], values[usable])
+
+
+def as_rounds(info: Array, values: Array, threshold: float) -> Rounds:
+    """`threshold` is the priority that a round needed to be in the sample."""
+    return Rounds(
+        first_step=info["first_step"],
+        steps=info["steps"],
+        weight=np.maximum(info["weight"], threshold / np.maximum(info["wall"], 1e-9)),
+        wall_ms=info["wall"],
+        phases=values[..., :_P],
+        gc_phases=values[..., _GC],
+        # In a round of one step, the phases give the same.
+        late=values[..., _LATE] * (info["steps"] > 1)[:, None],
+        first_fetch=values[..., _FIRST_FETCH],
+        input_size=values[..., _INPUT],
+        gradient_comm=values[..., _GRADIENT],
+        redundant_comm=values[..., _REDUNDANT],
+        extra_comm=values[..., _EXTRA],
+    )
+
+
+def _channels(rows: Array, met: Array) -> tuple[Array, Array]:
+    """Each step's values before its meeting, and its phases and collections after it.
+
+    A step without a meeting lies wholly before the next one.
+    """
+    head = np.zeros((*rows.shape, CHANNELS), np.float32)
+    tail = np.zeros((*rows.shape, 2 * _P), np.float32)
+    tail[..., :_P] = rows["tail"]
+    tail[~met] = 0
+    np.maximum(rows["phases"] - tail[..., :_P], 0, out=head[..., :_P])
+    head[..., _GC] = rows["gc_phases"]
+    if rows["gc_tail"].any():
+        fits = np.minimum(rows["gc_phases"], tail[..., :_P])
+        tail[..., _GC] = fits * np.minimum(rows["gc_tail"] / np.maximum(fits.sum(axis=2), 1e-9), 1)[..., None]
+        head[..., _GC] -= tail[..., _GC]
+    head[..., _FIRST_FETCH] = rows["phases"][..., DATA] * has(rows, Flag.EPOCH_START)
+    head[..., _INPUT] = rows["input_size"]
+    head[..., _GRADIENT] = rows["gradient_comm"]
+    head[..., _REDUNDANT] = rows["gradient_comm"] * ~has(rows, Flag.UPDATED)
+    head[..., _EXTRA] = rows["extra_comm"]
+    return head, tail

@@ -1,0 +1,123 @@
+"""What the samplers read, as time series that stay bounded however long the run."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from msgspec.structs import replace
+
+from ..records.facts import Counters, GpuCounters
+from ..records.steps import Array
+
+SERIES_CELLS = 8192  # readings times ranks
+MIN_READINGS, MAX_READINGS = 8, 128
+MAX_NAMES = 64
+_PLAIN_COUNTERS = (
+    "seconds",
+    "cpu_s",
+    "run_queue_s",
+    "throttled_s",
+    "cores_busy_s",
+    "worker_cpu_s",
+    "worker_queue_s",
+)
+
+
+@dataclass(frozen=True)
+class Series:
+    """The samplers' numbers over time. Old readings lie further apart than recent ones.
+
+    Each reading has `seconds` since warm-up ended and the `step` at which it was taken.
+    """
+
+    readings: Array = field(default_factory=lambda: np.zeros((0, 0), [("seconds", "f8"), ("step", "f8")]))
+
+    def __len__(self) -> int:
+        return len(self.readings)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.readings.dtype.names or ()
+
+    def __getitem__(self, name: str) -> Array:
+        """One number as [reading, rank]. It is NaN where a rank had not read it."""
+        return self.readings[name] if name in self.names else np.full(self.readings.shape, np.nan)
+
+    def since(self, step: int) -> dict[int, dict[str, float]]:
+        """By rank, how much each number has grown from about `step` on."""
+        if len(self) < 2:
+            return {}
+        steps = self["step"]
+        # The first reading from `step` on is best, but there must be a later one.
+        before = np.minimum((~(steps >= step)).sum(axis=0), (~(steps >= steps[-1])).sum(axis=0) - 1)
+        first, last = self.readings[np.maximum(before, 0), np.arange(len(before))], self.readings[-1]
+        grown = np.stack([last[name] - np.nan_to_num(first[name]) for name in self.names], axis=1).tolist()
+        return {
+            rank: {name: value for name, value in zip(self.names, row, strict=True) if not math.isnan(value)}
+            for rank, row in enumerate(grown)
+        }
+
+
+class SeriesBuilder:
+    def __init__(self, world_size: int) -> None:
+        self.latest: dict[int, dict[str, float]] = {}  # by rank
+        self._world_size = world_size
+        self._capacity = int(np.clip(SERIES_CELLS // world_size, MIN_READINGS, MAX_READINGS))
+        self._names: dict[str, int] = {}  # the place of each on the last axis
+        self._values = np.zeros((0, world_size, 0))
+        self._times: list[float] = []
+
+    def keep(self, now: float) -> None:
+        """Add every rank's latest numbers as one reading."""
+        if not self.latest:
+            return
+        for name in sorted(set().union(*self.latest.values()) - self._names.keys()):
+            if len(self._names) < MAX_NAMES:
+                self._names[name] = len(self._names)
+        values = np.full((len(self._times) + 1, self._world_size, len(self._names)), np.nan)
+        values[:-1, :, : self._values.shape[2]] = self._values
+        rows = [[numbers.get(name, math.nan) for name in self._names] for numbers in self.latest.values()]
+        values[-1, list(self.latest)] = rows
+        self._values, self._times = values, [*self._times, now]
+        if len(self._times) > self._capacity:
+            # The reading goes whose loss leaves the smallest gap for its age.
+            times = np.array(self._times)
+            dropped = 1 + int(((times[2:] - times[:-2]) / np.sqrt(now - times[:-2] + 1e-9)).argmin())
+            self._values = np.delete(values, dropped, axis=0)
+            del self._times[dropped]
+
+    def series(self) -> Series:
+        if not self._names:
+            return Series()
+        return Series(self._values.view([(name, "f8") for name in self._names])[..., 0])
+
+
+def with_readings(counters: Counters, readings: Mapping[str, float]) -> Counters:
+    """`counters` with the fields that the built-in samplers' numbers stand for."""
+
+    def group(prefix: str) -> dict[str, int]:
+        return {
+            name.removeprefix(prefix): round(value)
+            for name, value in readings.items()
+            if name.startswith(prefix) and value > 0
+        }
+
+    gpu, samples = None, readings.get("gpu.samples", 0)
+    if samples or "gpu.allocator_retries" in readings:
+        gpu = GpuCounters(
+            samples=round(samples),
+            utilisation=readings.get("gpu.utilisation", 0) / samples if samples else 0.0,
+            clock_share=readings.get("gpu.clock_share", 0) / samples if samples else 1.0,
+            throttled=group("gpu.throttled."),
+            allocator_retries=round(readings.get("gpu.allocator_retries", 0)),
+        )
+    return replace(
+        counters,
+        **{name: max(readings.get(name, 0.0), 0.0) for name in _PLAIN_COUNTERS},
+        worker_samples=round(readings.get("worker_samples", 0)),
+        compilations=max(round(readings.get("compilations", 0)), 0),
+        sent_bytes=group("sent_bytes."),
+        rdma_sent_bytes=round(readings["rdma_sent_bytes"]) if "rdma_sent_bytes" in readings else None,
+        gpu=gpu,
+    )

@@ -1,0 +1,62 @@
+"""The one sentence about a run, and whether it may be called healthy."""
+
+from ..analyse.run import Run
+from ..records import wording
+from ..records.phases import OTHER
+from .engine import Diagnosis
+from .grading import limits
+from .notes import LARGE_SHARE, stall_cost
+from .rule import UNNAMED_MS, timed
+
+
+def verdict(run: Run, diagnosis: Diagnosis, rules_failed: bool) -> tuple[bool | None, str]:
+    """Whether the run is healthy, which is None where that is not known, and the sentence."""
+    serious = [f for f in diagnosis.findings if f.severity != "info" and f.explained_by is None]
+    if serious:
+        more = f" ({wording.count(len(serious) - 1, 'more problem')} below)" if len(serious) > 1 else ""
+        return False, f"{serious[0].severity.capitalize()}: {serious[0].headline}{more}."
+    unknown = _unknown(run, diagnosis, rules_failed)
+    if run.meta.state == "failed":
+        return None, f"Ended in an exception. {unknown or 'No fault was found before that.'}"
+    if unknown:
+        return None, unknown
+    if ignored := dict.fromkeys(f.rule for f in diagnosis.ignored if f.severity != "info"):
+        return True, f"Healthy, apart from what is ignored: {wording.listed(ignored)}."
+    if (cost := max((finding.cost or 0 for finding in diagnosis.findings), default=0)) >= LARGE_SHARE:
+        return True, f"Healthy: no lasting fault, but a passing one cost {wording.percent(cost)}."
+    if cost:
+        return True, "Healthy: no lasting fault, only the smaller points below."
+    if stall_cost(run):
+        return True, "Healthy: no lasting fault, only the stalls below."
+    return True, "Healthy: nothing is holding this job back."
+
+
+def _unknown(run: Run, diagnosis: Diagnosis, rules_failed: bool) -> str | None:
+    """What stands in the way of calling a run without a serious finding healthy."""
+    if run.communication_gap and run.steps:
+        return f"No fault found, but communication was not fully measured: {run.communication_gap}."
+    if not timed(run):
+        return f"Too short to judge: {wording.count(run.steps, 'step')} recorded."
+    if rules_failed:
+        return "No fault found, but a rule failed."
+    for finding in diagnosis.findings:
+        if not finding.until_step and (finding.cost or 0) >= limits(finding.rule, run.meta.thresholds)[1]:
+            return (
+                f"Not known to be healthy: {finding.headline}, but that is too little evidence for a warning."
+            )
+    stalls = stall_cost(run)
+    for cause in diagnosis.doubts:
+        if (cause.cost or 0) - stalls >= limits("", run.meta.thresholds)[1]:
+            return (
+                f"No fault found, but {wording.percent(cause.cost or 0)} of the run is lost: {cause.doubt}."
+            )
+    if stalls >= LARGE_SHARE and not any(f.cost for f in (*diagnosis.findings, *diagnosis.ignored)):
+        return f"No lasting fault found, but a few stalls of unknown cause cost {wording.percent(stalls)}."
+    for part in filter(None, (run, run.window)):
+        other_ms = float(part.phases_ms[part.recorded, OTHER].min())
+        if other_ms >= max(UNNAMED_MS, LARGE_SHARE * (part.step_ms or 0)):
+            return (
+                f"No fault found, but {wording.percent(part.share(OTHER))} of each step is in `other`, and "
+                "what it goes into is not known."
+            )
+    return None

@@ -1,0 +1,160 @@
+"""What rank 0 does on each tick: collect, join, watch for a stall, and now and then publish."""
+
+import time
+from collections import deque
+from collections.abc import Collection, Sequence
+
+from ..exchange.collector import Collector
+from ..exchange.stores import Store
+from ..records.meta import RunMeta
+from ..records.packet import Packet
+from . import pace, retry
+from .channel import Channel
+from .collected import CollectedRun
+from .faults import Faults
+from .history import History
+from .options import Options
+from .outlets import SinkOutlet
+from .publisher import Publisher
+from .roster import Roster
+from .stalls import Stalls
+
+# Diagnosing takes the GIL from the training thread, so the pause after it is this many times as long.
+PAUSE_FACTOR = 2000
+# The pause is no longer than this, or than a share of a young run's age, unless even the lower factor would
+# be missed.
+MAX_PAUSE_S, AGE_PER_PAUSE, MIN_PAUSE_FACTOR = 5.0, 5, 20
+LARGE_JOB, LARGE_JOB_PAUSE_S = 256, 8.0
+# A finding that waits to be confirmed is looked at again this soon.
+CONFIRMING_PAUSE_S = 1.5
+STORE_WAIT_S = 0.5
+# While the store fails, the other ranks' steps are awaited for this long. Rank 0 then goes on without them.
+OUTAGE_PATIENCE_S = 60.0
+
+
+class Coordinator:
+    def __init__(
+        self,
+        name: str,
+        meta: RunMeta,
+        options: Options,
+        channel: Channel | None,
+        sinks: Sequence[SinkOutlet],
+        faults: Faults,
+    ) -> None:
+        self.publisher = Publisher(name, options, sinks, faults)
+        self._channel, self._world_size = channel, meta.world_size
+        self._collected = CollectedRun(meta)
+        self._history = History(name, options, faults)
+        self._silent_after_s = pace.silent_after_s(options.hang_timeout)
+        self._roster = Roster(meta.world_size, self._silent_after_s)
+        self._stalls = Stalls()
+        self._collector = Collector(name, meta.world_size)
+        self._inbox: deque[tuple[float, list[tuple[int, Packet]]]] = deque()
+        self._due = 0.0
+
+    def tick(self, own: Packet, now: float, age_s: float) -> None:
+        """`age_s` counts from the end of the first step."""
+        self._add(0, own, now)
+        self._collect(STORE_WAIT_S)
+        roster, collected, channel = self._roster, self._collected, self._channel
+        collected.series.keep(now)
+        cut_off = channel is not None and (channel.lost or channel.stuck_s > self._silent_after_s)
+        if age_s > pace.ABSENT_AFTER_S and not cut_off and roster.collected_at > roster.excused_until:
+            collected.amend(absent=tuple(roster.unheard()))
+        self.publisher.folder.append(collected.blocks(self._gone()))
+        moved_at = now - own.status.idle_s
+        self._stalls.end_if_moved(moved_at)
+        if (
+            not self._stalls.ongoing
+            and own.status.stack
+            and (stall := roster.stall(store_answers=not cut_off))
+        ):
+            self._stalls.begin(stall, moved_at)
+        urgent = self._stalls.records != collected.meta.stalls
+        if urgent or (collected.changed and now >= self._due) or self.publisher.folder.wants_retry:
+            began = time.thread_time()
+            self._publish(now, None)
+            self._due = now + self._pause_s(time.thread_time() - began, age_s)
+
+    def end(self, own: Packet, began: float) -> None:
+        failed, deadline, collected = own.status.failed, began + pace.END_WAIT_S, self._collected
+        self._add(0, own, began)
+        if not failed:
+            self._stalls.end_if_moved(began)
+        try:
+            if channel := self._channel:
+                self._await_last_packets(channel, began, failed)
+                if channel.lost:
+                    lost = collected.join.lost
+                    owed = {rank: collected.join.owed(rank) for rank in range(self._world_size)}
+                    lost |= {rank: lost.get(rank, 0) + steps for rank, steps in owed.items() if steps}
+                else:
+                    channel.call(lambda store: self._collector.close(store, failed), wait_s=0)
+                    if own.first_step + own.step_count:
+                        collected.amend(absent=tuple(self._roster.unheard()))
+            collected.amend(state="failed" if failed else "finished")
+            collected.series.keep(time.monotonic())
+            self.publisher.folder.append(collected.blocks(range(self._world_size)))
+            self._publish(time.monotonic(), deadline)
+        finally:
+            self.close(deadline, failed)
+
+    def close(self, deadline: float, failed: bool) -> None:
+        self.publisher.folder.close(deadline)
+        if self._channel:
+            self._channel.close(deadline, lambda store: self._collector.close(store, failed))
+
+    def _add(self, rank: int, packet: Packet, now: float) -> None:
+        self._collected.add(rank, packet)
+        self._roster.note(rank, packet.status, now)
+
+    def _gone(self) -> Collection[int]:
+        """The ranks whose steps are no longer waited for."""
+        if self._channel and self._channel.retry.failing_s > OUTAGE_PATIENCE_S:
+            return range(1, self._world_size)
+        return {*self._collected.meta.absent, *self._roster.finished(), *self._roster.silent()}
+
+    def _collect(self, wait_s: float) -> None:
+        def job(store: Store) -> None:
+            self._inbox.append((time.monotonic(), self._collector.collect(store)))
+
+        if channel := self._channel:
+            channel.call(job, wait_s)
+            if channel.recovered_at:
+                self._roster.excused_until = (
+                    channel.recovered_at + retry.LONGEST_PAUSE_S + self._silent_after_s
+                )
+        while self._inbox:
+            self._roster.collected_at, packets = self._inbox.popleft()
+            for rank, packet in packets:
+                self._add(rank, packet, self._roster.collected_at)
+
+    def _await_last_packets(self, channel: Channel, began: float, failed: bool) -> None:
+        """After an exception the others may never finish, so it is enough that their steps have come."""
+        roster = self._roster
+        channel.last_chance()
+        while not channel.lost and (waited_s := time.monotonic() - began) < pace.END_WAIT_FOR_RANKS_S:
+            self._collect(pace.END_WAIT_FOR_RANKS_S - waited_s)
+            silent = set(roster.silent())
+            awaited = any(
+                not (status.finished or rank in silent or (failed and not self._collected.join.owed(rank)))
+                for rank, status in roster.statuses.items()
+            )
+            may_come = not self._collected.meta.absent and waited_s < pace.END_WAIT_FOR_ABSENT_S
+            if not awaited and not (may_come and roster.unheard()):
+                return
+            time.sleep(pace.POLL_S)
+
+    def _publish(self, now: float, deadline: float | None) -> None:
+        collected, final = self._collected, deadline is not None
+        collected.amend(stalls=self._stalls.records, lost_steps=dict(collected.join.lost))
+        if collected.analysis.warmed_up:
+            collected.amend(baseline=self._history.baseline(collected.described(), wait_s=0.5 * final))
+        self.publisher.publish(collected.run(final), now, deadline)
+
+    def _pause_s(self, cost_s: float, age_s: float) -> float:
+        longest_s = LARGE_JOB_PAUSE_S if self._world_size >= LARGE_JOB else MAX_PAUSE_S
+        if self.publisher.announcer.is_confirming:
+            longest_s = CONFIRMING_PAUSE_S
+        return max(min(cost_s * PAUSE_FACTOR, longest_s, age_s / AGE_PER_PAUSE), cost_s * MIN_PAUSE_FACTOR)

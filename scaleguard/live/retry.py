@@ -1,0 +1,31 @@
+"""When to try a store or a disk again after it has failed."""
+
+import time
+
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 8.0
+
+
+class Retry:
+    """The pause doubles with each failure in a row."""
+
+    def __init__(self) -> None:
+        self.failures = 0  # in a row
+        self._first_at = self._next_at = 0.0
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._next_at
+
+    @property
+    def failing_s(self) -> float:
+        return time.monotonic() - self._first_at if self.failures else 0.0
+
+    def failed(self) -> None:
+        now = time.monotonic()
+        self._first_at = self._first_at if self.failures else now
+        self._next_at = now + min(FIRST_PAUSE_S * 2 ** min(self.failures, 16), LONGEST_PAUSE_S)
+        self.failures += 1
+
+    def hurry(self) -> None:
+        """Make the next try due at once."""
+        self._next_at = 0.0

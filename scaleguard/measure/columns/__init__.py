@@ -1,0 +1,18 @@
+"""The columns of a step beyond the core ones. Each file here defines one, and is found by itself."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+
+class StepColumn(ABC):
+    """One number for each step. Both methods run on the training thread, so they may only read clocks and
+    what the batch has stored."""
+
+    name: ClassVar[str]
+
+    def step_begins(self, batch: Any) -> None:  # noqa: B027
+        """The step's batch has come."""
+
+    @abstractmethod
+    def step_ends(self) -> float:
+        """The step's value, which is never negative. The next batch has come, or the run is ending."""

@@ -1,0 +1,171 @@
+"""The interface between an adapter and the core. An adapter only translates its trainer's events into it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from ..records.phases import BEFORE_FORWARD, DATA, FORWARD, OTHER
+from ..records.steps import Flag
+from .passive import defining_class
+from .patches import Function, Wrap
+from .recorder import Recorder
+from .tape import Entry
+
+if TYPE_CHECKING:
+    from .meter import Meter
+
+__all__ = ["Function", "Loop", "Setting", "Wrap"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """What an adapter knows about its trainer's run when that begins."""
+
+    trainer: str
+    models: Sequence[torch.nn.Module]
+    loader: Any = None
+    iterator: Callable[[], Any] | None = None  # gives the loader's current iterator
+    optimizers: Sequence[Any] = ()
+    device: torch.device | None = None
+    world_size: int | None = None  # as the trainer was configured
+    step_budget: int | None = None
+    # This gives the trainer's own count of steps done, at which trackers log. By default, batches are
+    # counted.
+    trainer_step: Callable[[], int] | None = None
+    # Where the trainer has no events around forward, the core finds it from the model's call to backward.
+    # This text then tells the user what to do if no model is seen.
+    no_forward_events: str | None = None
+
+
+class Loop:
+    """A rank's training loop. Backward, the optimizer and all collectives are timed without the adapter.
+
+    Events count only while `is_measured()`. None of these methods raises.
+    """
+
+    def __init__(self, meter: "Meter") -> None:
+        self._meter, self._recorder, self._patches = meter, meter.recorder, meter.patches
+        self._slots_by_method: dict[tuple[int, str], dict[int, tuple[Any, int]]] = {}
+        self.on_stop(self._slots_by_method.clear)
+
+    def is_measured(self) -> bool:
+        """Whether this is the training thread, outside any nested trainer. A call is a sign of progress."""
+        recorder = self._recorder
+        if is_dynamo_compiling() or recorder.thread != get_ident():
+            return False
+        recorder.beats += 1
+        return recorder.held is None
+
+    def is_nested(self) -> bool:
+        return self._recorder.held is not None
+
+    def epoch_begins(self) -> None:
+        self._recorder.epoch_begins()
+
+    def epoch_ends(self) -> None:
+        """The epoch has no more batches."""
+        self._recorder.out_of_batches = True
+        self._meter.look_for_model()
+
+    def fetch_begins(self, loading: bool = True) -> None:
+        """The trainer turns to its next batch. Without `loading` it has other things to do first."""
+        if model_calls := self._meter.model_calls:
+            model_calls.look_away()
+        self._recorder.fetch_begins(DATA if loading else None)
+        if loading:
+            self._recorder.enter(DATA)
+
+    def batch_fetched(self, batch: Any) -> None:
+        """The batch has come and is still on the CPU. Only a trainer that then moves it need say so."""
+        if self._recorder.between_batches:
+            self._meter.fingerprint(batch)
+
+    def step_begins(self, batch: Any) -> None:
+        """The trainer must not have counted this step as done yet."""
+        self._meter.step_begins(batch)
+
+    def step_ends(self) -> None:
+        """The step function has returned, and callbacks may follow."""
+        self._meter.look_for_model()
+
+    def enter(self, slot: Entry) -> Entry:
+        """Begin a phase or a callback, and return the slot that this ends."""
+        return self._recorder.enter(slot)
+
+    @property
+    def current(self) -> Entry:
+        return self._recorder.current
+
+    def in_callback(self) -> bool:
+        return self._recorder.in_callback()
+
+    def callback(self, name: str) -> int:
+        """The slot for a callback, logger or handler. The slot for a phase is its number."""
+        return self._recorder.callback_slot(name)
+
+    def during(self, slot: int) -> AbstractContextManager[None]:
+        """A context that books its time to `slot`, and that can be used again and again."""
+        return _Span(self._recorder, slot)
+
+    def nested_trainer(self) -> AbstractContextManager[None]:
+        """A context for another training or evaluation loop, whose time stays in the current slot."""
+        return self._recorder.holding() if self.is_measured() else nullcontext()
+
+    def time_calls(self, owner: Any, name: str, slot: int, *phases: str) -> None:
+        """Book the calls of a method to `slot`: those of one object, or of all if `owner` is a class."""
+        kind = owner if isinstance(owner, type) else type(owner)
+        slots = self._slots_by_method.setdefault((id(defining_class(kind, name)), name), {})
+        slots[0 if owner is kind else id(owner)] = owner, slot
+        self.on_stop(slots.clear)
+        recorder = self._recorder
+
+        def make(original: Function) -> Function:
+            def timed(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+                if is_dynamo_compiling() or recorder.thread != get_ident():
+                    return original(instance, *args, **kwargs)
+                known = slots.get(id(instance)) or slots.get(0)
+                previous = recorder.enter(known[1], True) if known else None
+                try:
+                    return original(instance, *args, **kwargs)
+                finally:
+                    if previous is not None:
+                        recorder.enter(previous)
+
+            return timed
+
+        self.wrap(owner, name, make, *phases)
+
+    def wrap(self, owner: Any, name: str, make: Wrap, *phases: str) -> bool:
+        """Replace a method of `owner`'s class by `make(original)` until the run ends.
+
+        Where that fails, the user is warned once, `phases` are reported as null, and the result is False.
+        """
+        kind = owner if owner is None or isinstance(owner, type) else type(owner)
+        return self._patches.require(kind, name, make, *phases)
+
+    def on_stop(self, action: Callable[[], object]) -> None:
+        """Have `action` run when the run ends, however it does. It must be harmless to run twice."""
+        self._patches.on_undo(action)
+
+
+class _Span:
+    __slots__ = ("_previous", "_recorder", "_slot")
+
+    def __init__(self, recorder: Recorder, slot: int) -> None:
+        self._recorder, self._slot = recorder, slot
+        self._previous: list[Entry] = []
+
+    def __enter__(self) -> None:
+        previous = self._recorder.enter(self._slot, True)
+        if self._slot == FORWARD:
+            self._recorder.flags &= ~Flag.NO_FORWARD
+            previous = OTHER if previous == BEFORE_FORWARD else previous
+        self._previous.append(previous)
+
+    def __exit__(self, *_: object) -> None:
+        self._recorder.enter(self._previous.pop())

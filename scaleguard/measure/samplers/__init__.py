@@ -1,0 +1,32 @@
+"""What a rank reads every few seconds. Each file here defines one sampler, and is found by itself."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from ...records.facts import Device
+from ..machine import ROOT
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """The rank that a sampler reads."""
+
+    thread: int  # the training thread's native id
+    device: Device = field(default_factory=Device)
+    root: Path = ROOT  # Tests put another folder in the place of /.
+
+
+class Sampler(ABC):
+    """Reads some numbers off the training thread, from the end of warm-up on. Each becomes a time series."""
+
+    interval_s: ClassVar[float] = 5.0  # A young run is read more often.
+    cumulative: ClassVar[bool] = True  # whether its numbers only grow, and so count from their first reading
+
+    def __init__(self, rank: Sampled) -> None:
+        self.rank = rank
+
+    @abstractmethod
+    def read(self) -> dict[str, float]:
+        """The numbers now, by name. One that cannot be read is left out."""

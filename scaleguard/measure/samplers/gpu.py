@@ -1,0 +1,64 @@
+"""A GPU's load, clock and throttling. They come from NVML, which unlike CUDA is safe during graph capture."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from . import Sampled, Sampler
+
+# These are NVML's nvmlClocksEventReason bits. Idle and application clocks are no throttling.
+REASONS = {
+    0x04: "the power cap",
+    0x08: "hardware slowdown",
+    0x20: "heat",
+    0x40: "heat",
+    0x80: "the power brake",
+}
+
+
+class Gpu(Sampler):
+    """Its numbers are sums over the samples, so that any two readings give the mean between them."""
+
+    interval_s = 0.0
+
+    def __init__(self, rank: Sampled, nvml: Any = None, cuda: Any = torch.cuda) -> None:
+        super().__init__(rank)
+        self._sums: Counter[str] = Counter()
+        self._handle, self._cuda = None, cuda
+        if rank.device.kind != "cuda":
+            return
+        if nvml is None:
+            import pynvml as nvml  # type: ignore[no-redef]
+        self._nvml = nvml
+        try:
+            nvml.nvmlInit()
+            self._handle = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{rank.device.uuid.removeprefix('GPU-')}")
+            self._highest_mhz = nvml.nvmlDeviceGetMaxClockInfo(self._handle, nvml.NVML_CLOCK_SM)
+        except nvml.NVMLError:  # The container has no driver library, or this is a MIG slice.
+            self._handle = None
+
+    def read(self) -> dict[str, float]:
+        if self.rank.device.kind != "cuda":
+            return {}
+        if self._handle is not None:
+            try:
+                self._add_sample()
+            except self._nvml.NVMLError:
+                self._handle = None
+        retries = self._cuda.memory_stats_as_nested_dict(self.rank.device.index).get("num_alloc_retries", 0)
+        return {**self._sums, "gpu.allocator_retries": retries}
+
+    def _add_sample(self) -> None:
+        nvml, handle = self._nvml, self._handle
+        busy = nvml.nvmlDeviceGetUtilizationRates(handle).gpu
+        mhz = nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_SM)
+        bits = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
+        self._sums.update(
+            {
+                "gpu.samples": 1,
+                "gpu.utilisation": busy / 100,
+                "gpu.clock_share": mhz / max(self._highest_mhz, 1),
+            }
+        )
+        self._sums.update({f"gpu.throttled.{reason}" for bit, reason in REASONS.items() if bits & bit})
