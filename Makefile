@@ -5,13 +5,22 @@ READY := $(VENV)/.ready
 # Development pins torch, so that timings and private names are the same for everyone.
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint docs accuracy forecast-accuracy bench horovod versions cases screenshot clean
+# These tests check no timing, so they share the cores. The others run one at a time.
+UNTIMED := $(addprefix tests/,analyse cli diagnose present scaling storage test_docs.py test_examples.py \
+	test_packaging.py $(addprefix integrations/,tensorboard clearml/test_sink.py test_compile.py test_process.py \
+	test_users_objects.py))
+
+.PHONY: demo test stress lint docs accuracy forecast-accuracy bench horovod versions cases screenshot clean
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 $(UNTIMED)
+	$(BIN)/pytest $(addprefix --ignore=,$(UNTIMED))
+
+stress: $(READY)
+	STRESS_TIMES=50 $(BIN)/pytest -n 2 tests/integrations/test_process.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
@@ -33,8 +34,11 @@ class Worker:
         self._repeated: Callable[[], float] | None = None
         self._busy, self._ended = threading.Lock(), threading.Event()
         self._began = 0.0
-        self._thread = threading.Thread(target=self._work, name=f"scaleguard-{name}", daemon=True)
-        self._thread.start()
+        thread = threading.Thread(target=self._work, name=f"scaleguard-{name}", daemon=True)
+        # A thread that is left to the garbage collector runs Python code there, which would drop a Ctrl-C.
+        self._thread = weakref.ref(thread)
+        thread.start()
+        self._ident = thread.ident or 0
 
     @property
     def backlog(self) -> int:
@@ -72,7 +76,8 @@ class Worker:
         self.stop()
         if not self._ended.wait(max(left_until(deadline), GRACE_S)):
             return False
-        self._thread.join(1.0)
+        if thread := self._thread():
+            thread.join(1.0)
         return True
 
     def _work(self) -> None:
@@ -121,12 +126,13 @@ class Worker:
         while not self._busy.acquire(timeout=0.01):
             if self.stuck_s > (FORK_WAIT_FOR_IMPORT_S if self._is_importing() else FORK_WAIT_S):
                 return False
-            if not self._thread.is_alive():  # It stayed behind in the process that this one forked from.
+            thread = self._thread()
+            if not (thread and thread.is_alive()):  # It stayed behind in the parent of this process.
                 return False
         return True
 
     def _is_importing(self) -> bool:
-        top = sys._current_frames().get(self._thread.ident or 0)
+        top = sys._current_frames().get(self._ident)
         frames = traceback.walk_stack(top) if top else ()
         return any(frame.f_code.co_name == "_find_and_load" for frame, _ in frames)
 
@@ -158,7 +164,7 @@ def between_jobs(fork: Callable[..., T]) -> Callable[..., T]:
     def fork_between_jobs(*args: Any, **kwargs: Any) -> T:
         with contextlib.ExitStack() as paused:
             for worker in _workers[:]:
-                if worker._thread is not threading.current_thread() and worker._pause():
+                if worker._ident != threading.get_ident() and worker._pause():
                     paused.callback(worker._busy.release)
             return fork(*args, **kwargs)
 

@@ -61,18 +61,21 @@ class Rounds:
         weight = (self.weight / (self.weight * self.steps).sum()).astype(np.float32)
         return np.einsum("n,n...->...", weight, values.astype(np.float32, copy=False))  # type: ignore[no-any-return]
 
-    def gain_ms(self, removed: Array) -> Array:
+    def gain_ms(self, removed: Array, in_turns: bool = False) -> Array:
         """How much shorter each round gets if each rank has `removed` ms less to do.
 
         A rank can finish earlier by what it is spared plus what it spent waiting, and the round ends with
-        the last rank. So nothing is gained from a rank that nobody was seen to wait for.
+        the last rank. So nothing is gained from a rank that nobody was seen to wait for. With `in_turns`
+        the ranks are spared their time on different steps of the round, so the savings may add up.
         """
-        slack = (self.phases[..., WAIT] + removed).min(axis=1)
-        return np.minimum(slack, removed.max(axis=1))  # type: ignore[no-any-return]
+        slack, most = (self.phases[..., WAIT] + removed).min(axis=1), removed.max(axis=1)
+        if in_turns:
+            most = np.minimum(removed.sum(axis=1), most * self.steps)
+        return np.minimum(slack, most)  # type: ignore[no-any-return]
 
-    def price(self, removed: Array, spikes: int = 0) -> float:
+    def price(self, removed: Array, spikes: int = 0, in_turns: bool = False) -> float:
         """The share of wall time won by `removed`, with the `spikes` largest gains cut to the next one."""
-        gain = self.gain_ms(removed)
+        gain = self.gain_ms(removed, in_turns)
         if spikes:
             gain = np.minimum(gain, np.sort(gain)[-min(spikes + 1, len(gain))])
         return float(self.per_step(gain)) / self.step_ms if self.step_ms else 0.0

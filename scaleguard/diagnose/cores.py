@@ -67,7 +67,8 @@ def queueing(run: Run, ranks: Sequence[int]) -> Queueing:
     unexplained = np.maximum(own_ms - own_ms.min() - (share - share.min()) * rounds.step_ms, 0)
     late = np.maximum(excess(rounds.own) - unexplained * rounds.steps[:, None], 0)
     symptoms = np.minimum(late, 2 * share * rounds.wall_ms[:, None])
-    removed = rounds.in_phases(symptoms + share * (rounds.own - symptoms), OWN)
+    # Beyond that only the share common to all ranks goes, or the peers would be left looking slow.
+    removed = rounds.in_phases(symptoms + share.min() * (rounds.own - symptoms), OWN)
     removed[..., COMM] = np.minimum(rounds.phases[..., COMM], share.max() * rounds.wall_ms[:, None])
     removed[..., DATA] = np.maximum(removed[..., DATA], rounds.phases[..., DATA] * (starved >= STARVED))
     return Queueing(share, rounds.price(rounds.phases[..., DATA] * starved * (starved >= STARVED)), removed)

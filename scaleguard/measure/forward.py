@@ -108,6 +108,16 @@ class ModelCalls:
         compiled = getattr(sys.modules["torch._dynamo.eval_frame"], "OptimizedModule", None)
         if compiled is not None and "__call__" in vars(compiled):
             self._patches.wrap(compiled, "__call__", self._without_hook)
+        # A strict export asks whether there is any hook before the compiler's callbacks run.
+        for module in ("torch._dynamo.convert_frame", "torch._dynamo.functional_export"):
+            self._patches.wrap(sys.modules.get(module), "get_traced_fn", self._after_looking_away)
+
+    def _after_looking_away(self, original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.look_away()
+            return original(*args, **kwargs)
+
+        return call
 
     def _without_hook(self, original: Function) -> Function:
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:

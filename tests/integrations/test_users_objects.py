@@ -154,6 +154,7 @@ def test_odd_batches_and_data_sets_train_the_same(
     kind, tmp_path, caplog, batch, extra, data_set, own_sampler
 ):
     outcomes = []
+    fit(kind, ones(1))  # The trainer's own imports draw random numbers.
     for output_dir in (None, tmp_path):
         torch.manual_seed(0), random.seed(0), np.random.seed(0)
         CALLS.clear()

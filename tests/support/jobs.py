@@ -90,6 +90,7 @@ class Trained:
     returned_at: float
     weights: bytes
     fetches: list[float]  # time.time() as the trainer turns to each batch
+    withheld_ms: float  # a step: the time in which the machine kept the rank from running
 
     @property
     def wall_ms(self):

@@ -3,19 +3,32 @@
 import contextlib
 import importlib
 import os
+import threading
 import time
+from pathlib import Path
 
 import torch
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.support.jobs import Trained
+from tests.support.jobs import WARMUP_STEPS, Trained
 from tests.support.workload import Network, Optimizer, Plan, make_loader, sync_metric
 
 
 def build(job, rank, output_dir):
     kind = {"ignite": IgniteTraining, "plain": PlainTraining}.get(job.trainer, LightningTraining)
     return kind(job, rank, output_dir)
+
+
+def withheld_ms():
+    """By the kernel's count: how long the job's threads have queued for a core, and what the hypervisor
+    took."""
+    ours = {str(thread.native_id) for thread in threading.enumerate() if "scaleguard" in thread.name}
+    total = int(Path("/proc/stat").read_text().split()[8]) * 1000 / os.sysconf("SC_CLK_TCK")
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # The thread has ended, or the kernel keeps no such count.
+            total += int((task / "schedstat").read_text().split()[1]) / 1e6 * (task.name not in ours)
+    return total
 
 
 class Training:
@@ -30,13 +43,15 @@ class Training:
         self.guarded = job.guarded is None or rank in job.guarded
         self.options = {"output_dir": output_dir, "sinks": [], **job.options}
         self.guard = None
-        self.fetches, self.starts, self.ended_at = [], [], 0.0
+        self.fetches, self.starts, self.ended_at, self.withheld = [], [], 0.0, []
 
     def fetch_begins(self):
         self.fetches.append(time.time())
 
     def step_begins(self):
         self.plan.step = len(self.starts)
+        if self.plan.step in (WARMUP_STEPS, self.job.steps * self.job.epochs - 1):
+            self.withheld.append(withheld_ms())
         self.starts.append(time.perf_counter())
 
     def epoch_ends(self):
@@ -47,7 +62,9 @@ class Training:
         returned_at = time.time()
         weights = b"".join(p.detach().numpy().tobytes()[:4096] for p in self.network.parameters())
         report = self.guard.report if self.guard else None
-        return Trained(report, self.starts, self.ended_at, returned_at, weights, self.fetches)
+        steps = max(len(self.starts) - 1 - WARMUP_STEPS, 1)
+        withheld = (self.withheld[-1] - self.withheld[0]) / steps if self.withheld else 0.0
+        return Trained(report, self.starts, self.ended_at, returned_at, weights, self.fetches, withheld)
 
 
 class OwnStepTraining(Training):

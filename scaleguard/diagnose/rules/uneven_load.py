@@ -48,7 +48,8 @@ class UnevenLoad(Rule):
             late = np.maximum(
                 over_mean, np.minimum(idle, late.max(axis=1, keepdims=True)) * (rounds.steps > 1)[:, None]
             )
-        cost, latest = rounds.price(late), (rounds.late if rounds.late.any() else rounds.own).argmax(axis=1)
+        cost = rounds.price(late, in_turns=not follows_input)
+        latest = (rounds.late if rounds.late.any() else rounds.own).argmax(axis=1)
         blame = rounds.per_step(np.maximum(excess(rounds.own), rounds.late))
         if cost * rounds.step_ms < FLOOR_MS or blame.max() >= ONE_RANK * blame.sum():
             return

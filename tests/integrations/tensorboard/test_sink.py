@@ -22,7 +22,7 @@ def straggler(world_size=2, steps=100):
 
 
 def read(folder):
-    (events,) = folder.rglob("events.out.tfevents.*")
+    (events,) = {path.parent for path in folder.rglob("events.out.tfevents.*")}
     return EventAccumulator(str(events.parent), {"tensors": 0}).Reload()
 
 
@@ -99,10 +99,10 @@ def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     feed(TensorBoardSink("memory://scaleguard-test"), straggler(steps=40), None)
     memory = fsspec.filesystem("memory")
-    (path,) = memory.find("scaleguard-test")
     assert not list(tmp_path.iterdir())
-    memory.get(path, f"{tmp_path}/")
-    memory.rm(path)
+    for path in memory.find("scaleguard-test"):
+        memory.get(path, f"{tmp_path}/")
+        memory.rm(path)
     assert read(tmp_path).Scalars("scaleguard.step/step_ms")[-1].step == 40
 
 
