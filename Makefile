@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 TORCH := torch==2.13.0
 
 # These tests check no timing, so they share the cores. The others run one at a time.
-UNTIMED := $(addprefix tests/,analyse cli diagnose present scaling storage test_docs.py test_examples.py \
+UNTIMED := $(addprefix tests/,analyse cli diagnose present released scaling storage test_docs.py test_examples.py \
 	test_packaging.py $(addprefix integrations/,tensorboard clearml/test_sink.py test_compile.py test_process.py \
 	test_users_objects.py))
 

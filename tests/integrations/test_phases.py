@@ -1,13 +1,14 @@
-"""Real jobs under both trainers: planted delays come back in the right phase, on the right rank."""
+"""Real jobs under both trainers and in a plain loop: planted delays come back in the right phase, on the
+right rank."""
 
 from dataclasses import replace
 
 import pytest
 
 from scaleguard import read_report
-from tests.support.jobs import TRAINERS, Delay, Job, run_job
+from tests.support.jobs import EVERY_LOOP, Delay, Job, run_job
 
-both_trainers = pytest.mark.parametrize("trainer", TRAINERS)
+every_loop = pytest.mark.parametrize("trainer", EVERY_LOOP)
 EVERY_STEP = ("data", "to_device", "forward", "backward", "optimizer", "callbacks", "other")
 
 
@@ -19,7 +20,7 @@ def blame(finding):
     return finding.rule, finding.ranks, finding.phase
 
 
-@both_trainers
+@every_loop
 @pytest.mark.parametrize("phase", [*EVERY_STEP, "validation", "checkpoint"])
 def test_a_planted_delay_is_recovered_and_blamed(trainer, phase, tmp_path):
     rank = len(phase) % 2
@@ -35,7 +36,7 @@ def test_a_planted_delay_is_recovered_and_blamed(trainer, phase, tmp_path):
     assert not result.faults(0) and not result.faults(1)
 
 
-@both_trainers
+@every_loop
 @pytest.mark.parametrize("first_collective", [{"batch_norm": True}, {"synced_bytes": 4}], ids=str)
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_wait_in_another_collective_is_not_the_victims_fault(trainer, first_collective, rank, tmp_path):
@@ -46,10 +47,12 @@ def test_a_wait_in_another_collective_is_not_the_victims_fault(trainer, first_co
     assert lead_ms(report, "wait", 1 - rank) == pytest.approx(40, abs=6)
 
 
-@both_trainers
+@every_loop
 def test_a_slow_callback_is_named_once_while_the_job_runs(trainer, tmp_path):
     result = run_job(Job(trainer, steps=50, delays=(Delay("callbacks", 40, ranks=(1,)),)), tmp_path)
-    name = "Planted.on_train_batch_end" if trainer == "lightning" else "planted_handler"
+    name = {"lightning": "Planted.on_train_batch_end", "ignite": "planted_handler"}.get(
+        trainer, "planted_block"
+    )
     assert result.report.findings[0].evidence["callback"] == name
     [said] = [record for record in result.said[0] if "[straggler]" in record.text]
     assert name in said.text and said.at < result.ranks[0].ended_at
@@ -59,7 +62,7 @@ def test_a_slow_callback_is_named_once_while_the_job_runs(trainer, tmp_path):
     assert stored.findings == result.report.findings and stored.ranks == result.report.ranks
 
 
-@pytest.mark.parametrize("trainer", [*TRAINERS, "pytorch_lightning"])
+@pytest.mark.parametrize("trainer", [*EVERY_LOOP, "pytorch_lightning"])
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_a_healthy_job_is_called_healthy(trainer, world_size, tmp_path):
     result = run_job(Job(trainer, world_size, steps=12, epochs=2, forward_ms=25, backward_ms=45), tmp_path)
@@ -70,7 +73,7 @@ def test_a_healthy_job_is_called_healthy(trainer, world_size, tmp_path):
     assert report.gradient_bytes == 4 * (17 * 32 + 33)
 
 
-@both_trainers
+@every_loop
 def test_a_slow_link_is_communication_and_nobody_is_late(trainer, hosts_available, tmp_path):
     report = run_job(Job(trainer, steps=14, gradient_bytes=2_000_000, rates=94e6), tmp_path).report
     assert [blame(f) for f in report.findings if f.severity != "info"] == [
@@ -80,7 +83,7 @@ def test_a_slow_link_is_communication_and_nobody_is_late(trainer, hosts_availabl
     assert [rank.host for rank in report.ranks] == ["node0", "node1"]
 
 
-@both_trainers
+@every_loop
 def test_ranks_that_take_turns_are_not_a_slow_network(trainer, tmp_path):
     report = run_job(Job(trainer, delays=(Delay("forward", 40, in_turn=True),)), tmp_path).report
     assert blame(report.findings[0]) == ("uneven-load", [], "forward")
@@ -88,7 +91,7 @@ def test_ranks_that_take_turns_are_not_a_slow_network(trainer, tmp_path):
         assert rank.phases_ms["wait"] == pytest.approx(20, abs=5) and rank.phases_ms["comm"] < 10
 
 
-@both_trainers
+@every_loop
 def test_accumulation_finds_the_straggler_whose_wait_comes_steps_later(trainer, tmp_path):
     job = Job(trainer, steps=40, accumulate=4, forward_ms=5, backward_ms=10)
     result = run_job(replace(job, delays=(Delay("forward", 20, ranks=(1,)),)), tmp_path)

@@ -5,17 +5,17 @@ import gc
 import pytest
 import torch
 
-from tests.support.jobs import TRAINERS, Delay, Job, run_job
+from tests.support.jobs import EVERY_LOOP, Delay, Job, run_job
 from tests.support.trainers import build
 
-both_trainers = pytest.mark.parametrize("trainer", TRAINERS)
+every_loop = pytest.mark.parametrize("trainer", EVERY_LOOP)
 
 
 def rules(result):
     return {finding.rule for finding in result.serious}
 
 
-@both_trainers
+@every_loop
 def test_setup_mistakes_are_said_once_and_early(trainer, tmp_path):
     mistakes = {"data": "shuffled", "wrapper": "data-parallel", "anomaly": True, "find_unused": True}
     result = run_job(Job(trainer, steps=25, **mistakes), tmp_path)
@@ -26,19 +26,19 @@ def test_setup_mistakes_are_said_once_and_early(trainer, tmp_path):
         assert said.at < result.ranks[0].ended_at
 
 
-@both_trainers
+@every_loop
 def test_a_bypassed_wrapper_and_a_stream_that_workers_repeat(trainer, tmp_path):
     job = Job(trainer, steps=12, wrapper="bypassed", data="rank-sharded stream", workers=2)
     assert rules(run_job(job, tmp_path)) == {"no-gradient-sync", "unsharded-data"}
 
 
-@both_trainers
+@every_loop
 def test_their_look_alikes(trainer, tmp_path):
     fine = {"data": "sharded stream", "workers": 2, "find_unused": True, "unused": True, "accumulate": 2}
     assert not run_job(Job(trainer, steps=26, **fine), tmp_path).warnings()
 
 
-@both_trainers
+@every_loop
 @pytest.mark.parametrize(
     ("fields", "cause"), [({"batch_tensors": 40}, "hand-over"), ({"worker_batch_ms": 150}, "slow-storage")]
 )
@@ -48,13 +48,13 @@ def test_idle_workers_are_told_from_blocked_ones(trainer, fields, cause, tmp_pat
     assert findings["input-bound"].evidence["cause"] == cause
 
 
-@both_trainers
+@every_loop
 def test_reducing_on_every_micro_batch_and_restarting_workers(trainer, tmp_path):
     job = Job(trainer, steps=8, epochs=3, accumulate=4, no_sync=False, workers=1, worker_start_ms=200)
     assert rules(run_job(job, tmp_path)) >= {"redundant-sync", "worker-restart"}
 
 
-@both_trainers
+@every_loop
 def test_collections_and_a_synced_metric_are_named(trainer, hosts_available, tmp_path):
     pause = Delay("forward", ranks=(1,), action=gc.collect)
     job = Job(trainer, steps=14, garbage=1_000_000, delays=(pause,), synced_bytes=600_000, rates=94e6)

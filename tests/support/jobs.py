@@ -16,6 +16,7 @@ from tests.support.hosts import namespace_hosts
 from tests.support.ranks import Ranks, Said
 
 TRAINERS = ("lightning", "ignite")
+EVERY_LOOP = (*TRAINERS, "plain")
 WARMUP_STEPS = 5
 
 

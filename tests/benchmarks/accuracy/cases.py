@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tests.support.jobs import Delay, Job
 
-TRAINERS = ("lightning", "pytorch_lightning", "ignite", "ignite")
+TRAINERS = ("lightning", "pytorch_lightning", "ignite", "plain")
 PHASES = ("data", "to_device", "forward", "backward", "optimizer", "callbacks", "other")
 ANY = object()
 

@@ -23,7 +23,7 @@ def straggler(world_size=2, steps=100):
 
 def read(folder):
     (events,) = {path.parent for path in folder.rglob("events.out.tfevents.*")}
-    return EventAccumulator(str(events.parent), {"tensors": 0}).Reload()
+    return EventAccumulator(str(events), {"tensors": 0}).Reload()
 
 
 def texts(events, tag):

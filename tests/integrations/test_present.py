@@ -1,0 +1,110 @@
+"""Real jobs whose faults come late, end, grow, or lie outside the job."""
+
+import itertools
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import pytest
+import torch.distributed as dist
+
+from scaleguard import read_report
+from tests.support.jobs import Delay, Job, run_job, train
+
+
+def blame(finding):
+    return finding.rule, finding.ranks, finding.phase
+
+
+def test_a_rank_that_turns_slow_in_the_last_steps(tmp_path):
+    job = Job(
+        "plain", steps=330, forward_ms=5, backward_ms=10, delays=(Delay("forward", 25, (1,), start=305),)
+    )
+    [(finding, _), *_] = run_job(job, tmp_path).report.problems
+    assert blame(finding) == ("straggler", [1], "forward") and finding.severity != "info"
+    assert finding.since_step == pytest.approx(306, abs=3) and finding.until_step is None
+    assert read_report(tmp_path).findings[0] == finding
+
+
+def test_a_fault_that_has_ended_keeps_its_steps(tmp_path):
+    job = Job(steps=130, forward_ms=10, backward_ms=15, delays=(Delay("data", 60, (0,), start=30, stop=70),))
+    finding = run_job(job, tmp_path).report.findings[0]
+    assert blame(finding) == ("straggler", [0], "data")
+    assert (finding.since_step, finding.until_step) == pytest.approx((31, 70), abs=4)
+
+
+def with_a_callback_that_grows(rank, job, output_dir):
+    steps = itertools.count()
+    delay = Delay("callbacks", action=lambda: time.sleep(0.0006 * next(steps)))
+    return train(rank, replace(job, delays=(delay,)), output_dir)
+
+
+def test_a_callback_that_creeps_is_named_with_its_slope(tmp_path):
+    report = run_job(Job("lightning", steps=80), tmp_path, with_a_callback_that_grows).report
+    [creep] = [finding for finding in report.findings if finding.rule == "slowdown"]
+    assert creep.phase == "callbacks" and "Planted.on_train_batch_end" in creep.message
+    assert creep.evidence["slope_ms_per_step"] == pytest.approx(0.6, rel=0.2)
+    assert sum(finding.severity != "info" for finding, _ in report.problems) == 1
+
+
+def test_another_process_on_the_jobs_core(tmp_path):
+    core = min(os.sched_getaffinity(0))
+    job = Job("plain", 1, steps=50, forward_ms=0, backward_ms=0, matmuls=15, cores=(core,))
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True) as other:
+        try:
+            os.sched_setaffinity(other.pid, {core})
+            result = run_job(job, tmp_path)
+        finally:
+            other.kill()
+    finding, waited = result.serious[0], result.ranks[0].withheld_ms / result.ranks[0].step_ms
+    assert (
+        finding.rule == "cpu-contention" and finding.cost == pytest.approx(waited, abs=0.1) and waited > 0.3
+    )
+
+
+def with_a_disk_that_is_full_for_a_while(rank, job, output_dir):
+    def limit(size):
+        return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    full, freed = limit(1500), limit(resource.RLIM_INFINITY)
+    delays = Delay("data", start=10, action=full), Delay("data", start=35, action=freed)
+    return train(rank, replace(job, delays=delays), output_dir)
+
+
+def test_a_passing_error_of_the_disk_loses_nothing(tmp_path):
+    result = run_job(Job(steps=60), tmp_path, with_a_disk_that_is_full_for_a_while)
+    [fault] = result.faults()
+    assert "File too large" in fault and any("has lost nothing" in said.text for said in result.said[0])
+    stored = read_report(tmp_path)
+    assert (stored.steps, stored.notes, stored.ranks) == (60, [], result.report.ranks)
+
+
+def with_a_store_that_restarts(rank, job, output_dir):
+    def serve(port=0):
+        servers.extend(
+            [dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False)] if rank == 0 else []
+        )
+
+    servers = []
+    serve()
+    dist.broadcast_object_list(port := [servers[0].port if servers else None])
+    delays = (
+        Delay("data", start=15, stop=16, action=servers.clear),
+        Delay("data", start=35, stop=36, action=lambda: serve(port[0])),
+    )
+    return train(rank, replace(job, delays=delays, options={"store": f"127.0.0.1:{port[0]}"}), output_dir)
+
+
+def test_measuring_goes_on_after_the_store_was_away_and_says_what_was_lost(tmp_path):
+    result = run_job(Job(steps=100), tmp_path, with_a_store_that_restarts)
+    report = result.report
+    assert any("has the job's store back" in said.text for said in result.said[0])
+    assert report.steps == 100 and not result.serious and report.ranks[1].steps >= 70
+    missing = report.ranks[0].steps - report.ranks[1].steps
+    assert bool(missing) == any("did not reach rank 0" in note for note in report.notes)
