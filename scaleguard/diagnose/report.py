@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..analyse.device_use import device_use
 from ..analyse.run import Run
 from ..records.phases import PHASES
 from ..records.report import RankReport, Report
@@ -18,6 +19,7 @@ NO_MODEL = (
     "the model was never seen being called, so this time is in `other`. "
     "The step must call the module itself, outside any compiled function"
 )
+NO_NVML = "the GPU caught up with its host, and NVML gave too few readings to tell how much it did meanwhile"
 NO_BATCH_SIZE = "the batch size cannot be read from what the batches have stored; pass the batch_size option"
 
 
@@ -51,6 +53,10 @@ def make_report(
             sentence = f"Healthy from inside, but it has only {scaling.gain}."
     if ignored := run.meta.ignore:
         notes.append(f"Ignored rules: {', '.join(ignored)}.")
+    use = device_use(run)
+    busy = float(use.busy[run.recorded].mean()) if use else None
+    if busy is not None and np.isnan(busy):
+        busy, unmeasured["device_busy"] = None, NO_NVML
     samples_per_s, bandwidth = run.samples_per_s, run.bandwidth_bits_per_s
     return Report(
         verdict=sentence,
@@ -62,6 +68,7 @@ def make_report(
         samples_per_s=_figure(samples_per_s),
         distinct_samples_per_s=_figure(samples_per_s and samples_per_s * run.distinct_share),
         efficiency=_figure(run.efficiency),
+        device_busy=_figure(busy),
         work=run.work,
         gradient_bytes=run.gradient_bytes,
         bandwidth_bits_per_s=_figure(bandwidth),
@@ -94,6 +101,7 @@ def _unmeasured(run: Run) -> dict[str, str]:
 
 def _ranks(run: Run, unmeasured: dict[str, str]) -> list[RankReport]:
     nulls = dict.fromkeys(phase for phase in PHASES if phase in unmeasured)
+    host = run.column("host_phases")
     columns = np.round(run.phases_ms, 3), run.ever(Flag.PRESENT), np.round(run.rank_samples_per_s, 3)
     return [
         RankReport(
@@ -102,6 +110,9 @@ def _ranks(run: Run, unmeasured: dict[str, str]) -> list[RankReport]:
             phases_ms=dict(zip(PHASES, means, strict=True)) | nulls if any(means) else dict.fromkeys(PHASES),
             steps=round(steps),
             samples_per_s=samples_per_s or None,
+            host_phases_ms=None
+            if host is None
+            else dict(zip(PHASES, host[rank].round(3).tolist(), strict=True)),
         )
         for rank, (means, steps, samples_per_s) in enumerate(zip(*(c.tolist() for c in columns), strict=True))
     ]

@@ -40,7 +40,7 @@ class BucketTimes:
             self._read()
         if step not in TIMED_STEPS or self._times:
             return []
-        nodes = _gradient_nodes(tensors)
+        nodes = gradient_nodes(tensors)
         handles = [node.register_hook(partial(self._stored, bytes_in(node.variable))) for node in nodes]
         if handles:
             if self._device:
@@ -84,7 +84,7 @@ class BucketTimes:
             )
 
 
-def _gradient_nodes(tensors: Any) -> list[Any]:
+def gradient_nodes(tensors: Any) -> list[Any]:
     """The nodes that store a gradient. A compiled graph gives none, since DDP would cut it differently."""
     found = list(set(root_nodes(tensors)))
     seen = set(found)

@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -31,11 +32,13 @@ class Mark:
 class DeviceClock:
     """`cuda` is the module `torch.cuda`, or a simulated device."""
 
+    # While any thread captures a CUDA graph, even a query from another thread would spoil the capture.
+    captures: ClassVar[set[int]] = set()
+
     def __init__(self, cuda: Any, index: int | None) -> None:
         self.reached: deque[Mark] = deque()  # for the background thread to take
         self.launched = False  # whether the open entry is known to have launched work, however brief it is
-        self.capturing = False  # whether any thread is capturing a CUDA graph
-        self._cuda, self._index = cuda, index
+        self.cuda, self.index = cuda, index
         self._stream = cuda.current_stream(index)
         self._pending: deque[Mark] = deque()
         self._spare: list[Any] = []
@@ -43,11 +46,34 @@ class DeviceClock:
         self._device_s = self._entry_began_s = 0.0
         self._step = 0
 
+    def is_compute_stream(self, stream: Any) -> bool:
+        return bool(stream == self._stream)
+
+    def capture_begins(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def capture_begin(graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self.captures.add(id(graph))
+            try:
+                return original(graph, *args, **kwargs)
+            except BaseException:
+                self.captures.discard(id(graph))
+                raise
+
+        return capture_begin
+
+    def capture_ends(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def capture_end(graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(graph, *args, **kwargs)
+            finally:
+                self.captures.discard(id(graph))
+
+        return capture_end
+
     def next_step(self) -> None:
         # The stream that a step starts on is the compute stream. FSDP and prefetchers switch only inside it.
         self._step += 1
         if not self._is_capturing():
-            self._stream = self._cuda.current_stream(self._index)
+            self._stream = self.cuda.current_stream(self.index)
 
     def entry_ends(self, entry: Entry, now: float) -> None:
         brief, self._entry_began_s = now - self._entry_began_s < BRIEF_S, now
@@ -61,7 +87,7 @@ class DeviceClock:
         self._poll(now)
         if len(self._pending) >= MAX_PENDING:
             raise RuntimeError(f"the GPU has not reached the last {MAX_PENDING} marks")
-        event = self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
+        event = self._spare.pop() if self._spare else self.cuda.Event(enable_timing=True)
         event.record(self._stream)
         self._pending.append(Mark(entry, self._step, event, now, now))
         self.launched = False
@@ -72,7 +98,7 @@ class DeviceClock:
             self._poll(now)
 
     def _is_capturing(self) -> bool:
-        return self.capturing or bool(self._cuda.is_current_stream_capturing())
+        return bool(self.captures) or bool(self.cuda.is_current_stream_capturing())
 
     def _poll(self, now: float) -> None:
         pending = self._pending
@@ -97,7 +123,7 @@ class DeviceClock:
     def first_unreached(self) -> Mark | None:
         """Where the device stands. Another thread may ask, once the training thread has stopped moving."""
         for mark in list(self._pending):
-            if not self.capturing and (event := mark.event) is not None and not event.query():
+            if not self.captures and (event := mark.event) is not None and not event.query():
                 return mark
         return None
 

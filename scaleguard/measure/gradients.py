@@ -1,5 +1,6 @@
 """Times the synchronisation that runs in C++ or on side streams: DDP's and FSDP2's."""
 
+import os
 import statistics
 import sys
 import weakref
@@ -17,21 +18,24 @@ from torch.nn.parallel import DistributedDataParallel
 from ..records.phases import BACKWARD
 from ..records.steps import Flag, Purpose, Shape
 from ..signals import reraise_if_from_signal
+from .buckets import gradient_nodes
 from .collectives import Collectives
+from .gpu import copy_bytes_per_s
 from .groups import Group, Groups
 from .model import gradient_bytes
 from .passive import bytes_in, root_nodes, tensors_of
 from .patches import Function, Patches, Wrap
 from .recorder import Recorder
+from .sharding import ShardedWaits
 from .tape import Call, phase_of
 
 GRADIENTS = "the gradient all-reduce"
-FSDP2_MODULES = (
-    "torch.distributed.fsdp._fully_shard._fsdp_param_group",
-    "torch.distributed._composable.fsdp._fsdp_param_group",
-)
 # DDP times its first ten iterations and then each hundredth; its buckets are final from the third.
 EARLY_READINGS, READING_INTERVAL = range(4, 11), 1000
+# On a GPU, the graph is searched for unused parameters in this many reductions, and then at this interval.
+EARLY_SEARCHES, SEARCH_INTERVAL = 20, 97
+# These make the host wait for NCCL.
+BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
 
 @dataclass
@@ -42,7 +46,9 @@ class _Wrapper:
 
 
 class Gradients:
-    def __init__(self, recorder: Recorder, groups: Groups, collectives: Collectives) -> None:
+    def __init__(
+        self, recorder: Recorder, groups: Groups, collectives: Collectives, backend: str | None
+    ) -> None:
         self.unused_parameters: bool | None = None
         self.bucket_bytes: tuple[int, ...] = ()
         self.overlap_ms: float | None = None
@@ -50,7 +56,12 @@ class Gradients:
         self._wrappers: dict[int, _Wrapper] = {}
         self._last: _Wrapper | None = None
         self._armed: dict[int, _Wrapper] = {}  # called since the last backward, outside no_sync
-        self._sharded: Group | None = None  # FSDP2's, where its stalls are those of a stream
+        clock = recorder.device
+        self._sharding = ShardedWaits(recorder, clock, groups, collectives) if clock else None
+        self._copy_bytes_per_s = (
+            copy_bytes_per_s(clock.cuda.get_device_properties(clock.index)) if clock else 0.0
+        )
+        self._waits_on_device = backend == "nccl" and not any(map(os.environ.get, BLOCKING_WAIT))
         self._call: Call | None = None
         self._reductions = 0
         self._overlaps: deque[float] = deque(maxlen=len(EARLY_READINGS))
@@ -67,12 +78,12 @@ class Gradients:
             (DistributedDataParallel, "_sync_buffers", buffers),
             (getattr(dist, "Reducer", None), "_rebuild_buckets", regrouping),
         ]
-        if self._recorder.device:
-            modules = filter(None, map(sys.modules.get, FSDP2_MODULES))
-            wanted += [
-                (getattr(m, "FSDPParamGroup", None), "wait_for_unshard", self._unshard) for m in modules
-            ]
+        wanted += self._sharding.wanted() if self._sharding else []
         return all(patches.require(owner, name, make, "comm") for owner, name, make in wanted)
+
+    @property
+    def _sharded(self) -> Group | None:
+        return self._sharding.group if self._sharding else None
 
     def wrappers(self) -> list[torch.nn.Module]:
         """The DDP modules that have been called."""
@@ -93,6 +104,8 @@ class Gradients:
                     self._recorder.flags |= Flag.UNOBSERVED
                 self._call = Call(GRADIENTS, GRADIENTS, group.label, group.members, phase=BACKWARD)
                 self._call.purpose = Purpose.GRADIENTS
+                if self._recorder.device:
+                    self._search_graph(tensors)
         nodes = root_nodes(tensors) if self._call else []
         return nodes[0].register_prehook(self._queue_mark) if nodes else None
 
@@ -110,10 +123,32 @@ class Gradients:
         if unseen or hooked > 0 or (armed and group.counter is None):
             call.blocked, call.sequence = True, group.after_call()
             call.bytes = max(hooked, 0) or sum(w.gradient_bytes for w in armed.values() or [self._last])
+            self._note_copies(call, self._last)
             self._recorder.flags |= Flag.REDUCED
             self._reductions += 1
             if self._reductions in EARLY_READINGS or self._reductions % READING_INTERVAL == 2:
                 self._read_buckets(self._last.module())
+
+    def _note_copies(self, call: Call, wrapper: _Wrapper) -> None:
+        """No hook comes between DDP's wait for a bucket and its copying of that bucket's gradients."""
+        if (module := wrapper.module()) is not None:
+            # The search for unused parameters can make the host wait for the device.
+            call.only_launches = self._waits_on_device and not module.find_unused_parameters
+            if self._copy_bytes_per_s and not module.gradient_as_bucket_view:
+                call.copies_s = wrapper.gradient_bytes / self._copy_bytes_per_s
+
+    def _searching(self) -> list[Any]:
+        """The DDP modules in this backward that look for unused parameters, unless one has found any."""
+        modules = [] if self.unused_parameters else [wrapper.module() for wrapper in self._armed.values()]
+        return [module for module in modules if module is not None and module.find_unused_parameters]
+
+    def _search_graph(self, tensors: Any) -> None:
+        """DDP's own map of used parameters lives on the device, and reading it would synchronise."""
+        due = self._reductions < EARLY_SEARCHES or self._reductions % SEARCH_INTERVAL == 0
+        if due and (modules := self._searching()) and (nodes := gradient_nodes(tensors)):
+            reached = {id(node.variable) for node in nodes}
+            missed = [one for module in modules for one in tensors_of(module) if id(one) not in reached]
+            self.unused_parameters = gradient_bytes(missed) > 0
 
     def _queue_mark(self, _: Any) -> None:
         # Final callbacks run in order, and DDP queues the one that waits for its buckets later than this.
@@ -126,11 +161,12 @@ class Gradients:
         if self._call is None:
             return
         self._recorder.enter(self._call)
-        if self._recorder.backward_depth == 1 and not self.unused_parameters:
-            for wrapper in self._armed.values():
-                module = wrapper.module()
-                if module is not None and module.find_unused_parameters:
-                    self.unused_parameters = not _all_used(module)
+        if (
+            self._recorder.backward_depth == 1
+            and not self._recorder.device
+            and (modules := self._searching())
+        ):
+            self.unused_parameters = not all(map(_all_used, modules))
 
     def _read_buckets(self, module: Any) -> None:
         try:
@@ -197,31 +233,6 @@ class Gradients:
             return broadcast
 
         return make
-
-    def _unshard(self, original: Function) -> Function:
-        recorder = self._recorder
-
-        def wait_for_unshard(parameters: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not self._collectives.on_training_thread():
-                return original(parameters, *args, **kwargs)
-            entry = recorder.current
-            try:
-                process_group = getattr(parameters.mesh_info, "shard_process_group", None)
-                if parameters._all_gather_result and process_group is not None and process_group.size() > 1:
-                    group = self._sharded = self._groups.of(parameters._all_gather_process_group)
-                    group.before_call()
-                    entry = Call("all_gather", "FSDP's wait for weights", group.label, group.members)
-                    entry.purpose, entry.phase = Purpose.PARAMETERS, phase_of(recorder.current)
-                    entry.blocked, entry.sequence = True, group.after_call()
-            except Exception as error:
-                recorder.fail(error)
-            previous = recorder.enter(entry)
-            try:
-                return original(parameters, *args, **kwargs)
-            finally:
-                recorder.enter(previous)
-
-        return wait_for_unshard
 
 
 def _buffer_bytes(module: Any) -> int:

@@ -21,6 +21,7 @@ from .collector_pauses import CollectorPauses
 from .device_clock import device_clock
 from .fingerprints import Fingerprinter
 from .forward import ModelCalls
+from .gpu import AllocatorRetries
 from .gradients import Gradients
 from .groups import Groups
 from .horovod import Horovod
@@ -50,6 +51,8 @@ class Meter:
         self.recorder = Recorder(
             lambda error: warn("stopped measuring", error), wake, device_clock(self._device)
         )
+        clock = self.recorder.device
+        self.allocator = AllocatorRetries(clock.cuda, clock.index) if clock else None
         self.columns: list[columns.StepColumn] = [k() for k in subclasses_in(columns, columns.StepColumn)]
         self._bucket_times = BucketTimes(device_clock(self._device)) if job.world_size == 1 else None
         self.pauses = CollectorPauses()
@@ -66,7 +69,7 @@ class Meter:
             host=host,
             node=node,
             trainer=setting.trainer,
-            backend=job.backend,
+            backend=job.backend_for("cuda" if clock else self._device.type),
             clock="cuda" if self.recorder.device else "host",
             trainer_world_size=setting.world_size,
             step_budget=setting.step_budget,
@@ -87,6 +90,10 @@ class Meter:
     def start(self) -> None:
         recorder, patches = self.recorder, self.patches
         self._attempt("hide from torch.compile", lambda: hide_from_compiler("scaleguard."), None)
+        if clock := recorder.device:
+            patches.require(clock.cuda.CUDAGraph, "capture_begin", clock.capture_begins)
+            patches.require(clock.cuda.CUDAGraph, "capture_end", clock.capture_ends)
+            patches.on_undo(clock.captures.clear)
         if self._job.world_size > 1:
             self._watch_communication()
         if self._no_forward_events:
@@ -160,6 +167,8 @@ class Meter:
         if self._trainer_step:
             recorder.values[0] = min(max(int(self._trainer_step()), 0), 2**32 - 1)
         recorder.values[3:] = [column.step_ends() for column in self.columns]
+        if self.allocator:
+            self.allocator.look()
         if self.groups and self.groups.any_unseen() and recorder.steps:
             recorder.flags |= Flag.UNOBSERVED
         if self.model_calls and recorder.steps and self.model_calls.gives_up(recorder.flags):
@@ -203,7 +212,7 @@ class Meter:
             self.patches.on_undo(patches.undo)
             patches.on_undo(groups.close)
             collectives = Collectives(self.recorder, groups)
-            gradients = Gradients(self.recorder, groups, collectives)
+            gradients = Gradients(self.recorder, groups, collectives, self.facts.backend)
             if collectives.install(patches) and gradients.install(patches):
                 self.groups, self._collectives, self.gradients = groups, collectives, gradients
             else:

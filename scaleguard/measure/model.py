@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..records.facts import DataParallelUse, Device, Model
+from .gpu import uuid_of
 from .passive import attribute, bytes_in, class_name, class_names, is_a, named_modules, tensors_of, unobserved
 
 # By class name, so that none of these libraries is imported.
@@ -45,9 +46,9 @@ def describe_device(device: torch.device) -> Device:
     visible = torch.cuda.device_count()
     if device.type != "cuda":
         return Device(kind=device.type, index=device.index, visible_gpus=visible)
-    properties = torch.cuda.get_device_properties(device)
-    uuid = str(getattr(properties, "uuid", ""))
-    return Device(kind="cuda", index=device.index, name=properties.name, uuid=uuid, visible_gpus=visible)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    name = torch.cuda.get_device_properties(index).name
+    return Device(kind="cuda", index=index, name=name, uuid=uuid_of(index), visible_gpus=visible)
 
 
 def describe_model(models: Sequence[nn.Module], device: torch.device) -> Model:

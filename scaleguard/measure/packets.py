@@ -66,7 +66,10 @@ class Packets:
         if self._sampling:
             self._sampling.read(now, everything=last)
         elif meter.recorder.steps > self._warmup_steps and not last:
-            rank = Sampled(meter.native_thread, meter.facts.device)
+            allocator = meter.allocator
+            rank = Sampled(
+                meter.native_thread, meter.facts.device, lambda: allocator.count if allocator else None
+            )
             self._sampling = Sampling(self._samplers, rank, now, self._warn)
         return self._sampling.latest(now, meter.recorder.steps - (not last)) if self._sampling else None
 

@@ -128,7 +128,11 @@ class RowBuilder:
             step.add("host_phases", entry, stretch.host_s)
             step.add("synced_phases", entry, stretch.synced_s)
             if not isinstance(entry, int):
-                self._add_call(entry, stretch.start_s, stretch.end_s)
+                starved_s = stretch.starved_s * (entry.only_launches or not entry.blocked)
+                local_s = min(max(entry.copies_s, starved_s), seconds)
+                step.add("starved_phases", entry, starved_s)
+                self._add_slot(entry.phase, local_s, 0.0, 0.0)
+                self._add_call(entry, stretch.start_s + local_s, stretch.end_s)
                 continue
             if stretch.blamed is not None:
                 self._add_slot(stretch.blamed, stretch.starved_s, 0.0, 0.0)

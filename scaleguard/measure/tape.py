@@ -31,6 +31,11 @@ class Call:
     phase: int = OTHER  # the phase around it
     sequence: int = 0
     bytes: int = 0
+    # DDP copies the gradients back while it waits for them, which on a GPU takes at least this long.
+    copies_s: float = 0.0
+    only_launches: bool = (
+        False  # The host is known not to wait in it, so time at the host's pace is local work.
+    )
     blocked: bool = False  # Until the rank is known to have waited in it, its time belongs to `phase`.
 
     def again(self) -> "Call":

@@ -56,6 +56,8 @@ def figures_line(report: Report) -> str:
             parts[-1] += f" ({wording.percent(1 - distinct / report.samples_per_s)} of them repeats)"
     if report.efficiency is not None and report.world_size > 1:
         parts.append(f"estimated efficiency {wording.percent(report.efficiency)}")
+    if report.device_busy is not None:
+        parts.append(f"GPU busy {wording.percent(report.device_busy)}")
     if report.bandwidth_bits_per_s and report.gradient_bytes:
         bound = "up to " if report.bandwidth_is_upper_bound else ""
         parts.append(

@@ -123,6 +123,8 @@ def _headlines(report: Report) -> Iterator[tuple[str, str]]:
             yield samples_per_s(distinct), "distinct samples/s"
     if report.efficiency is not None and report.world_size > 1:
         yield wording.percent(report.efficiency), "estimated efficiency"
+    if report.device_busy is not None:
+        yield wording.percent(report.device_busy), "GPU busy"
     if report.bandwidth_bits_per_s and report.gradient_bytes:
         bound = "≤ " if report.bandwidth_is_upper_bound else ""
         yield (

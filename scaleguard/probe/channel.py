@@ -1,5 +1,6 @@
 """Process groups of the probe's own. They are not registered with torch, so a caller's stay as they are."""
 
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,6 +12,9 @@ import torch.distributed as dist
 from .deadlines import within
 from .meeting import Meeting
 
+# NCCL finds its topology and connects on a group's first use, which takes seconds however good the link is.
+NCCL_CONNECT_S = 30.0
+
 
 @dataclass(frozen=True)
 class Transport:
@@ -19,6 +23,11 @@ class Transport:
     meeting: Meeting
     backend: str
     device: torch.device
+
+    @property
+    def connect_s(self) -> float:
+        """How long opening a group may take, on top of the timeout."""
+        return NCCL_CONNECT_S if self.backend == "nccl" else 0.0
 
     def open(self, name: str, members: Sequence[int]) -> Any:
         store = self.meeting.store_for(name)
@@ -29,8 +38,20 @@ class Transport:
                 self.meeting.timeout_s, lambda: dist.ProcessGroupGloo(store, place, len(members), timeout)
             )
         options = dist.ProcessGroupNCCL.Options()
-        options._timeout = timeout
-        return dist.ProcessGroupNCCL(store, place, len(members), options)
+        # NCCL's watchdog ends the process, so our own deadlines must come first.
+        limit_s = self.meeting.timeout_s + self.connect_s
+        options._timeout = timedelta(seconds=2 * limit_s)
+        group = dist.ProcessGroupNCCL(store, place, len(members), options)
+        within(limit_s, lambda: self._connect(group, place, len(members), limit_s))
+        return group
+
+    def _connect(self, group: Any, place: int, members: int, limit_s: float) -> None:
+        """NCCL connects on first use, once for collectives and once for each direction of a pair."""
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            self.finish([group.allreduce([self.message(4)])], limit_s)
+            for sender in (0, 1) if members == 2 else ():
+                move = group.send if place == sender else group.recv
+                self.finish([move([self.message(4)], 1 - place, 0)], limit_s)
 
     def close(self, group: Any) -> None:
         # NCCL holds GPU memory for each group until then. gloo's go with their last reference.
@@ -40,12 +61,18 @@ class Transport:
     def message(self, bytes_: int) -> torch.Tensor:
         return torch.zeros(max(bytes_ // 4, 1), dtype=torch.float32, device=self.device)
 
-    def finish(self, works: Iterable[Any] = ()) -> None:
+    def finish(self, works: Iterable[Any] = (), limit_s: float | None = None) -> None:
         """Block until `works` are done. On a GPU, `wait` alone only orders the streams."""
         for work in works:
             work.wait()
         if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+            # Synchronising would wait for ever for a peer that is gone.
+            done, limit_s = torch.cuda.Event(), limit_s or self.meeting.timeout_s
+            done.record(torch.cuda.current_stream(self.device))
+            deadline = time.monotonic() + limit_s
+            while not done.query():
+                if time.monotonic() > deadline:
+                    raise RuntimeError(f"no answer within {limit_s:g} s")
 
     def highest(self, group: Any, value: float) -> float:
         """The largest of the members' values, so that all of them decide alike."""

@@ -43,7 +43,7 @@ class Meeting:
         within(self.timeout_s, self._claim_rank)
         return self.gather(introduction, kind)
 
-    def gather(self, value: T, kind: type[T], *, patience: int = 1) -> list[T]:
+    def gather(self, value: T, kind: type[T], *, patience: float = 1) -> list[T]:
         """Every rank's `value`, in rank order. The wait may last `patience` times the timeout."""
         limit_s = patience * self.timeout_s
         lines = within(limit_s + ANSWER_S, lambda: self._exchange(msgspec.json.encode(value), limit_s))

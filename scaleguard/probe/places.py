@@ -13,12 +13,14 @@ from msgspec import Struct
 
 from ..errors import ScaleGuardError
 from ..measure.environment import host_and_node
+from ..measure.gpu import uuid_of
 from ..records import wording
 from ..records.facts import Interface
 from ..records.links import ProbedHost
 
 # Less traffic than this is the store and the host's other business, not a transfer of the probe.
 MIN_TRAFFIC_BYTES = 2**20
+LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
 
 class Place(Struct, frozen=True):
@@ -27,6 +29,7 @@ class Place(Struct, frozen=True):
     network: str  # the network namespace: containers may share a hostname and still have a link between them
     gpus: tuple[str, ...]  # the visible ones that NCCL could use
     backend: str | None  # what the user asked for
+    own_gpu: int | None = None  # the one that this process uses already, or that its launcher means it to
 
 
 def this_place(backend: str | None) -> Place:
@@ -36,8 +39,10 @@ def this_place(backend: str | None) -> Place:
         machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         network = os.readlink("/proc/self/ns/net")
     visible = torch.cuda.device_count() if dist.is_nccl_available() else 0
-    gpus = tuple(str(getattr(torch.cuda.get_device_properties(i), "uuid", i)) for i in range(visible))
-    return Place(hostname, machine, network, gpus, backend)
+    local_rank = next(filter(str.isdecimal, (os.environ.get(name, "") for name in LOCAL_RANKS)), None)
+    own = torch.cuda.current_device() if torch.cuda.is_initialized() else local_rank and int(local_rank)
+    gpus = tuple(uuid_of(index) or str(index) for index in range(visible))
+    return Place(hostname, machine, network, gpus, backend, own if isinstance(own, int) else None)
 
 
 def hosts_of(places: Sequence[Place]) -> list[ProbedHost]:
@@ -60,12 +65,14 @@ def choose_devices(places: Sequence[Place]) -> tuple[str, list[int | None]]:
     if len(asked) > 1:
         raise ScaleGuardError("the ranks were given different values of --backend")
     taken: set[tuple[str, str]] = set()
-    indices: list[int | None] = []
-    for place in places:
-        free = next((i for i, gpu in enumerate(place.gpus) if (place.machine, gpu) not in taken), None)
-        indices.append(free)
-        if free is not None:
-            taken.add((place.machine, place.gpus[free]))
+    indices: list[int | None] = [None] * len(places)
+    for only_own in (True, False):
+        for rank, place in enumerate(places):
+            for index, gpu in enumerate(place.gpus):
+                wanted = indices[rank] is None and (index == place.own_gpu or not only_own)
+                if wanted and (place.machine, gpu) not in taken:
+                    indices[rank] = index
+                    taken.add((place.machine, gpu))
     without = [rank for rank, index in enumerate(indices) if index is None]
     if without and asked == {"nccl"}:
         raise ScaleGuardError(

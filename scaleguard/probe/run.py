@@ -135,7 +135,8 @@ class _Probe:
                         self.transport, stage, pair, local=self._is_local(pair), streams=streams
                     )
                 own = [link] if self.rank == pair[0] else []
-            for measured in self.meeting.gather(own, list[Link], patience=PAIR_PATIENCE):
+            patience = PAIR_PATIENCE + streams * self.transport.connect_s / self.meeting.timeout_s
+            for measured in self.meeting.gather(own, list[Link], patience=patience):
                 links.update({link.ranks: link for link in measured})
         return links
 

@@ -57,6 +57,7 @@ class RankReport(Struct, frozen=True, kw_only=True, gc=False):  # as for Record
     phases_ms: dict[str, float | None]
     steps: int = 0
     samples_per_s: float | None = None
+    host_phases_ms: dict[str, float] | None = None  # on a GPU, where `phases_ms` is the device's time
 
 
 class Work(Struct, frozen=True, kw_only=True):
@@ -80,6 +81,7 @@ class Report(Struct, frozen=True, kw_only=True):
     samples_per_s: float | None
     distinct_samples_per_s: float | None = None  # without samples that another rank or worker repeats
     efficiency: float | None = None  # an estimate: the share of the step that is neither comm nor wait
+    device_busy: float | None = None  # the share of time in which the GPUs compute, waiting in NCCL left out
     work: Work = field(default_factory=Work)
     gradient_bytes: int | None = None  # per reduction
     bandwidth_bits_per_s: float | None = None

@@ -1,7 +1,11 @@
 """Rules that need a GPU, on facts shaped as NVML, NCCL and sysfs give them."""
 
+from dataclasses import replace
+
 import pytest
 
+from scaleguard.analyse.series import SeriesBuilder
+from scaleguard.diagnose.report import make_report
 from scaleguard.records.facts import GpuCounters, Interface
 from tests.support.simulated import Job
 
@@ -73,6 +77,40 @@ def test_the_usual_power_cap_and_harmless_throttling_are_no_fault():
     assert found(gpu_job().counters([2], gpu=throttled(0.8))) == []
 
 
+def test_a_t4_at_its_power_cap_is_healthy_alone_and_beside_another_model():
+    assert gpu_job().counters(gpu=throttled(0.57, "the power cap")).report().healthy
+    job = (
+        gpu_job()
+        .facts([2, 3], device={"name": "Tesla T4"})
+        .counters([2, 3], gpu=throttled(0.57, "the power cap"))
+    )
+    assert [rule for rule, _, _ in found(job.add("backward", 40, [2, 3]))] == ["straggler"]
+
+
+@pytest.mark.parametrize("slower_ms", [30, 0])
+def test_a_card_is_compared_with_its_own_past(slower_ms):
+    job = gpu_job(1, per_host=1, steps=200).counters(gpu=throttled(0.7, "the power cap"))
+    job.add("backward", slower_ms, steps=slice(100, None))
+    series, summed = SeriesBuilder(1), 0.0
+    for sample in range(1, 21):
+        summed += 0.9 if sample <= 10 else 0.5
+        series.latest[0] = {"step": 10 * sample, "gpu.samples": sample, "gpu.clock_share": summed}
+        series.keep(sample)
+    problems = make_report(replace(job.run(), series=series.series())).problems
+    assert [finding.rule for finding, _ in problems] == ["gpu-throttled"] * bool(slower_ms)
+    for finding, _ in problems:
+        assert "down from 90%" in finding.message and finding.since_step == pytest.approx(101, abs=2)
+
+
+def test_waiting_for_a_core_costs_a_gpu_job_only_what_its_queue_did_not_hide():
+    job = gpu_job(2).facts(machine={"cores": "0-1", "host_cores": 2})
+    run = job.counters(cpu_s=5.0, cores_busy_s=20.0, run_queue_s=4.0).run()
+    assert [finding.rule for finding in make_report(run).findings] == ["cpu-contention"]
+    run = job.run()
+    run.totals.columns["starved_phases"] = 0 * run.totals.phases_ms
+    assert make_report(run).healthy
+
+
 def test_allocator_retries():
     job = gpu_job().counters([1], gpu=GpuCounters(samples=20, allocator_retries=11))
     assert found(job) == []
@@ -104,9 +142,8 @@ def test_gloo_with_gpu_gradients_takes_the_cost_from_communication_bound():
     assert finding.evidence["kinds"] == ["gloo"] and finding.cost == pytest.approx(0.5, abs=0.02)
 
 
-def test_small_shared_memory():
-    assert transport(gpu_job().facts(machine={"shm_bytes": 64 * 2**20})).evidence["kinds"] == ["shm"]
-    assert found(gpu_job(per_host=1).facts(machine={"shm_bytes": 64 * 2**20})) == []
+def test_small_shared_memory_makes_nccl_fail_and_is_no_cause_of_slowness():
+    assert found(gpu_job().facts(machine={"shm_bytes": 64 * 2**20})) == []
 
 
 @pytest.mark.parametrize(

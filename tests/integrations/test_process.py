@@ -43,6 +43,7 @@ def preempt_once(*_):
 
 def comes_through(kind, output_dir, handler, **options):
     """Whether the handler's exception ends the training. Lightning turns a Ctrl-C into an exit."""
+    gc.collect()  # An earlier trainer's own `__del__` would drop the signal, with or without ScaleGuard.
     signal.signal(signal.SIGALRM, handler)
     try:
         fit(kind, output_dir=output_dir, **options)

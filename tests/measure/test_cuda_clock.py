@@ -2,29 +2,28 @@
 
 import threading
 import time
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 
-from scaleguard.measure.collectives import Collectives
+import scaleguard
+from scaleguard.diagnose.stored import diagnose_folder
 from scaleguard.measure.device_clock import DeviceClock
-from scaleguard.measure.gradients import Gradients
-from scaleguard.measure.groups import Groups
 from scaleguard.measure.tape import Call
 from scaleguard.records.phases import BACKWARD, DATA, FORWARD, OTHER
-from scaleguard.records.steps import Purpose
+from scaleguard.storage.reader import RunFolder
 from tests.support.device import Device
+from tests.support.gpu_jobs import use
 from tests.support.ranks import run_ranks
 from tests.support.tapes import new_recorder, rows_of
+from tests.support.tiny import fit, ones
 
 
 @pytest.fixture
 def device():
-    device = Device()
-    yield device
-    device.close()
+    return Device()
 
 
 def finish(recorder):
@@ -33,8 +32,8 @@ def finish(recorder):
 
 
 def test_phases_are_the_devices_while_the_host_runs_ahead(device):
-    recorder, gate = new_recorder(device=DeviceClock(device, 0)), threading.Event()
-    device.compute.then(gate.wait)  # the host launches everything before the device starts
+    recorder, opened = new_recorder(device=DeviceClock(device, 0)), []
+    device.compute.add(after=lambda _: opened[0] if opened else None)  # The host launches everything first.
     for _ in range(7):
         recorder.batch_begins(1, 1)
         for phase, ms in ((FORWARD, 10), (BACKWARD, 20)):
@@ -42,7 +41,7 @@ def test_phases_are_the_devices_while_the_host_runs_ahead(device):
             device.compute.launch(ms)
         recorder.enter(OTHER)
     assert not recorder.device.reached
-    gate.set()
+    opened.append(time.perf_counter())
     steps, _, _ = finish(recorder)
     assert len(steps) == 7 and device.threads == {threading.get_ident()}
     assert np.median(steps["phases"][:, [FORWARD, BACKWARD]], axis=0) == pytest.approx([10, 20], abs=4)
@@ -77,16 +76,14 @@ def test_events_are_pooled(device):
         recorder.batch_begins(1, 1)
         recorder.enter(FORWARD)
         recorder.enter(OTHER)
-        reached = threading.Event()
-        device.compute.then(reached.set)
-        reached.wait()  # as loss.item() does
+        device.synchronize()
     assert len(finish(recorder)[0]) == 200 and device.events_made < 15
 
 
 def test_no_event_is_touched_during_graph_capture(device):
     recorder = new_recorder(device=DeviceClock(device, 0))
     for step in range(6):
-        device.capturing = step in (2, 3)
+        device.capturing_thread = threading.get_ident() if step in (2, 3) else None
         recorder.batch_begins(1, 1)
         recorder.enter(FORWARD)
         recorder.enter(OTHER)
@@ -95,36 +92,66 @@ def test_no_event_is_touched_during_graph_capture(device):
 
 
 def test_a_device_that_never_catches_up_is_not_waited_for(device):
-    recorder, gate = new_recorder(device=DeviceClock(device, 0)), threading.Event()
-    device.compute.then(gate.wait)
+    recorder = new_recorder(device=DeviceClock(device, 0))
+    device.compute.launch(10**7)
     recorder.batch_begins(1, 1)
     recorder.stop(keep_open_step=True, patience_s=0.05)
-    gate.set()
-    assert not len(rows_of(recorder)[0])
+    assert not len(rows_of(recorder)[0]) and not device.events
 
 
-def wait_for_weights(rank):
-    device = Device()
-    recorder, groups = new_recorder(device=DeviceClock(device, 0)), Groups()
-    gradients = Gradients(recorder, groups, Collectives(recorder, groups))
-    wait_for_unshard = gradients._unshard(lambda _: device.compute.wait_for(device.side))
-    parameters = SimpleNamespace(
-        mesh_info=SimpleNamespace(shard_process_group=dist.group.WORLD),
-        _all_gather_process_group=dist.group.WORLD,
-        _all_gather_result=object(),
+def capturing_in_another_thread(rank, kind, output_dir):
+    def capture(_):
+        if action := {4: graph.capture_begin, 6: graph.capture_end}.get(len(steps)):
+            (thread := threading.Thread(target=action)).start()
+            thread.join()
+        steps.append(device.compute.launch(1))
+
+    use(device := Device())
+    graph, steps = device.CUDAGraph(), []
+    return (
+        fit(kind, ones(12), output_dir, after_step=capture)[1].report.steps,
+        device.events_recorded / 10,
+        len(device.events),
     )
-    for _ in range(5):
-        recorder.batch_begins(1, 1)
-        recorder.enter(FORWARD)
-        device.side.wait_for(device.compute)
-        device.side.launch(20)
-        wait_for_unshard(parameters)
-    return finish(recorder)[1]
 
 
-def test_fsdps_wait_for_its_weights_is_a_point_that_ranks_number_alike():
-    first, second = run_ranks(wait_for_weights, 2)
-    assert first["sequence"].tolist() == second["sequence"].tolist() and len(set(first["sequence"])) == 5
-    assert set(first["purpose"]) == {Purpose.PARAMETERS} and np.median(first["ms"]) == pytest.approx(
-        20, abs=5
-    )
+@pytest.mark.parametrize("kind", ["lightning", "ignite", "plain"])
+def test_a_capture_in_another_thread_is_left_alone_and_no_event_outlives_the_run(kind, tmp_path):
+    [(steps, events_a_step, left)] = run_ranks(capturing_in_another_thread, 1, kind, tmp_path)
+    assert (steps, left) == (12, 0) and 3 <= events_a_step <= 12
+
+
+def train_with_fsdp2(rank, output_dir):
+    """The real FSDP2 runs on the CPU, with the simulated compute stream. Each of its waits stalls that by 5
+    ms."""
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
+
+    def slowed(copy):
+        return lambda *args: device.compute.launch(20) or copy(*args)
+
+    use(device := Device())
+    device.foreign_wait = lambda stream: stream.launch(5)
+    torch.cpu.current_stream = lambda *_: device.compute
+    torch.cpu.Stream.record_event = torch.cpu.Event
+    type(device.compute).wait_stream = lambda *_: None
+    collectives.foreach_reduce_scatter_copy_in = slowed(collectives.foreach_reduce_scatter_copy_in)
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+    with scaleguard.watch(model, output_dir=output_dir, sinks=[]) as guard:
+        for batch in guard.steps(torch.rand(10, 4, 8, requires_grad=True)):
+            model(batch).sum().backward()
+    return guard.report
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch has no FSDP2 on a CPU")
+def test_fsdp2s_waits_are_communication_and_its_copies_are_not(tmp_path):
+    report = run_ranks(train_with_fsdp2, 2, tmp_path)[0]
+    run, _ = diagnose_folder(RunFolder(tmp_path))
+    waits = {run.name(label): one.comm_ms / run.totals.job_steps for label, one in run.totals.sources.items()}
+    # Each of four layers waits for its weights twice, and all but the first for the gradients before it.
+    assert waits["FSDP's wait for weights"] == pytest.approx(8 * 5, abs=2)
+    assert waits["FSDP's wait for gradients"] == pytest.approx(3 * 5, abs=2)
+    assert report.ranks[0].phases_ms["backward"] >= 4 * 20 - 1 and "comm" not in report.unmeasured

@@ -93,22 +93,28 @@ def test_counters_start_from_their_first_reading(tmp_path):
     assert (got.rdma_sent_bytes, verbs_loaded(tmp_path)) == (80, False)
 
 
-def test_nvml_readings():
-    reasons = iter(
-        [0, pynvml.nvmlClocksThrottleReasonSwThermalSlowdown, pynvml.nvmlClocksThrottleReasonGpuIdle]
-    )
+@pytest.mark.parametrize(
+    "call", ["nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"]
+)
+def test_nvml_readings(call):
+    def missing(_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+
+    reasons = iter([0, pynvml.nvmlClocksEventReasonSwThermalSlowdown, pynvml.nvmlClocksEventReasonGpuIdle])
     replies = {
         "nvmlInit": lambda: None,
         "nvmlDeviceGetHandleByUUID": {"GPU-1f": "handle"}.__getitem__,
         "nvmlDeviceGetMaxClockInfo": lambda *_: 2000,
         "nvmlDeviceGetClockInfo": lambda *_: 1000,
         "nvmlDeviceGetUtilizationRates": lambda _: pynvml.c_nvmlUtilization_t(gpu=98),
-        "nvmlDeviceGetCurrentClocksThrottleReasons": lambda _: next(reasons),
-    }
+        "nvmlDeviceGetCurrentClocksEventReasons": missing,
+        "nvmlDeviceGetCurrentClocksThrottleReasons": missing,
+    } | {call: lambda _: next(reasons)}
     assert all(hasattr(pynvml, name) for name in replies)
     nvml, retries = SimpleNamespace(**vars(pynvml) | replies), iter([5, 6, 9])
-    cuda = SimpleNamespace(memory_stats_as_nested_dict=lambda _: {"num_alloc_retries": next(retries)})
-    reader = sampling([lambda rank: Gpu(rank, nvml, cuda)], Sampled(0, Device(kind="cuda", uuid="1f")))
+    reader = sampling(
+        [lambda rank: Gpu(rank, nvml)], Sampled(0, Device(kind="cuda", uuid="1f"), retries.__next__)
+    )
     counters_of(reader)
     got = counters_of(reader).gpu
     assert (got.utilisation, got.clock_share, got.throttled, got.allocator_retries) == (
@@ -120,7 +126,9 @@ def test_nvml_readings():
 
 
 def test_without_a_driver_nvml_gives_nothing_and_raises_nothing():
-    assert counters_of(sampling([Gpu], Sampled(0, Device(kind="cuda", uuid="none")))).gpu.samples == 0
+    assert (
+        counters_of(sampling([Gpu], Sampled(0, Device(kind="cuda", uuid="none"), lambda: 0))).gpu.samples == 0
+    )
 
 
 def test_no_variable_outside_the_lists_is_read():

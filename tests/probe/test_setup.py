@@ -104,6 +104,14 @@ def test_nccl_needs_a_gpu_for_each_rank(visible, expected):
             choose_devices([Place("h", "m", "n", tuple(gpus), "nccl") for gpus in visible])
 
 
+def test_each_rank_gets_the_gpu_that_is_its_own():
+    def chosen(*own):
+        return choose_devices([Place("h", "m", "n", tuple("abcd"), None, index) for index in own])[1]
+
+    assert chosen(3, 2) == [3, 2] and chosen(None, 0) == [1, 0]
+    assert chosen(0, 0) == chosen(7, 9) == [0, 1]
+
+
 def test_only_the_physical_interface_that_carried_the_probe_gives_a_rating():
     slow, fast = (
         Interface(name=n, physical=True, rated_bits_per_s=r) for n, r in [("eno1", 1e9), ("ens2", 1e10)]

@@ -1,90 +1,195 @@
-"""A simulated CUDA device, with the part of `torch.cuda` that the clock uses.
+"""A simulated CUDA device, with the parts of `torch.cuda` and of NVML that ScaleGuard uses.
 
-Each stream is a real thread that works through its queue behind the host's back.
+It is as unkind as a real one. A launch returns at once until the queue is full, a collective holds up only
+its stream, and events fail where CUDA's would. Times are worked out rather than slept, so a busy machine does
+not change them.
 """
 
-import queue
+import contextlib
 import threading
 import time
+import weakref
+from collections import deque
+from types import SimpleNamespace
+
+import pynvml
+
+NVML_PERIOD_S = 1 / 6
+
+
+class Work:
+    """An entry of a stream's queue. It takes `seconds` from when its turn has come and `after` allows."""
+
+    def __init__(self, issued, seconds, after, is_kernel):
+        self.issued, self.seconds, self.after, self.is_kernel = issued, seconds, after, is_kernel
+        self.end = None  # until it is known
 
 
 class Stream:
-    def __init__(self):
-        self._queue = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._work, daemon=True)
-        self._thread.start()
+    def __init__(self, device):
+        self._device, self._free_at = device, 0.0
+        self._unknown, self._queued = deque(), deque()
+        self.last = self.add()
 
-    def launch(self, ms):
-        """A kernel. Like every call here, it returns at once."""
-        self._queue.put(lambda: time.sleep(ms / 1000))
+    def launch(self, ms, after=None):
+        """A kernel. `after` takes the time of its turn and gives that of its start, or None while unknown."""
+        while self._backlog() >= self._device.queue_limit:
+            time.sleep(0.0002)
+        self._queued.append(self.add(ms / 1000, after, is_kernel=True))
 
     def wait_for(self, other):
-        reached = threading.Event()
-        other.then(reached.set)
-        self._queue.put(reached.wait)
+        awaited = other.last
+        self.add(after=lambda _: awaited.end)
 
-    def then(self, action):
-        self._queue.put(action)
+    def wait_event(self, event):
+        self._device.foreign_wait(self)
 
-    def close(self):
-        self._queue.put(None)
-        self._thread.join(10)
+    def add(self, seconds=0.0, after=None, is_kernel=False):
+        with self._device.lock:
+            self.last = Work(self._device.now(), seconds, after, is_kernel)
+            self._unknown.append(self.last)
+            self._device.advance()
+            return self.last
 
-    def _work(self):
-        while action := self._queue.get():
-            action()
+    def advance(self):
+        """Work out the times that can be known by now, and return whether there were any."""
+        before = len(self._unknown)
+        while self._unknown:
+            work = self._unknown[0]
+            turn = max(self._free_at, work.issued)
+            if (start := work.after(turn) if work.after else turn) is None:
+                break
+            self._unknown.popleft().end = self._free_at = max(turn, start) + work.seconds
+            if work.is_kernel:  # A collective's kernel spins while it waits for its peers.
+                self._device.kernels.append((turn, work.end))
+        return len(self._unknown) < before
+
+    def _backlog(self):
+        while self._queued and self._device.has_done(self._queued[0]):
+            self._queued.popleft()
+        return len(self._queued)
 
 
 class Device:
-    def __init__(self):
-        self.compute, self.side = Stream(), Stream()
+    Stream = Stream
+
+    def __init__(self, now=time.perf_counter, queue_limit=1024):
+        self.now, self.queue_limit, self.lock = now, queue_limit, threading.RLock()
+        self.streams, self.kernels = [], []
+        self.streams += [Stream(self), Stream(self)]
+        self.compute, self.side = self.streams
         self.current = self.compute
-        self.capturing = False
-        self.events_made = 0
-        self.threads = set()  # that have touched an event
+        self.capturing_thread = None
+        self.events, self.events_made, self.events_recorded = weakref.WeakSet(), 0, 0
+        self.threads = set()  # that have touched an event or the allocator
+        self.retries = 0
+        self.foreign_wait = lambda stream: None  # what a stream does to wait for an event of torch's own
+        device = self
+
+        class CUDAGraph:
+            __module__ = "torch.cuda.graphs"
+
+            def capture_begin(self):
+                device.capturing_thread = threading.get_ident()
+
+            def capture_end(self):
+                device.capturing_thread = None
+
+        self.CUDAGraph = CUDAGraph
 
     def current_stream(self, _=None):
         return self.current
 
     def is_current_stream_capturing(self):
-        return self.capturing
+        return self.capturing_thread == threading.get_ident()
+
+    def get_device_properties(self, _):
+        """Its memory copies a gigabyte a second, so that a small model's copies take a visible time."""
+        return SimpleNamespace(memory_clock_rate=10**6, memory_bus_width=8)
+
+    def memory_stats_as_nested_dict(self, _):
+        self.threads.add(threading.get_ident())
+        return {"num_alloc_retries": self.retries}
 
     def Event(self, enable_timing):
         assert enable_timing
         self.events_made += 1
-        return _Event(self)
+        self.events.add(event := _Event(self))
+        return event
 
-    def close(self):
-        self.compute.close()
-        self.side.close()
+    def synchronize(self):
+        """What `.item()` does. It spins, as CUDA does."""
+        last = self.compute.last
+        while not self.has_done(last):
+            time.sleep(0)
+
+    def has_done(self, work):
+        self.advance()
+        return work.end is not None and work.end <= self.now()
+
+    def advance(self):
+        with self.lock:
+            while sum(stream.advance() for stream in self.streams):
+                pass
+
+    @contextlib.contextmanager
+    def running(self):
+        """Keep the device going while its host stands still, so that its peers learn where it is."""
+
+        def run():
+            while not stop.wait(0.002):
+                self.advance()
+
+        stop = threading.Event()
+        (thread := threading.Thread(target=run, daemon=True)).start()
+        try:
+            yield self
+        finally:
+            stop.set()
+            thread.join(10)
+
+    def utilisation(self):
+        """NVML's figure: the share of its last period in which any kernel ran, on whichever stream."""
+        with self.lock:
+            now = self.now()
+            busy, covered = 0.0, now - NVML_PERIOD_S
+            self.kernels = sorted(kernel for kernel in self.kernels if kernel[1] > covered)
+            for start, end in self.kernels:
+                busy += max(min(end, now) - max(start, covered), 0)
+                covered = max(covered, end)
+            return pynvml.c_nvmlUtilization_t(gpu=round(100 * busy / NVML_PERIOD_S))
+
+    @property
+    def nvml(self):
+        replies = {
+            "nvmlInit": lambda: None,
+            "nvmlDeviceGetHandleByUUID": lambda _: "handle",
+            "nvmlDeviceGetMaxClockInfo": lambda *_: 2000,
+            "nvmlDeviceGetClockInfo": lambda *_: 1900,
+            "nvmlDeviceGetUtilizationRates": lambda _: self.utilisation(),
+            "nvmlDeviceGetCurrentClocksEventReasons": lambda _: 0,
+        }
+        return SimpleNamespace(**vars(pynvml) | replies)
 
 
 class _Event:
     """It has no `synchronize`, and fails where CUDA would."""
 
     def __init__(self, device):
-        self._device, self._at, self._pending = device, None, False
+        self._device, self._work = device, None
 
     def record(self, stream):
-        self._touch()
-        assert not self._pending, "recorded again before it was reached"
-        self._pending = True
-        stream.then(self._reach)
+        assert self.query(), "recorded again before it was reached"
+        self._device.events_recorded += 1
+        self._work = stream.add()
 
     def query(self):
-        self._touch()
-        return not self._pending
+        self._device.threads.add(threading.get_ident())
+        if self._device.capturing_thread:
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+        return self._work is None or self._device.has_done(self._work)
 
     def elapsed_time(self, end):
-        self._touch()
-        if self._pending or end._pending:
+        if not (self.query() and end.query()):
             raise RuntimeError("CUDA error: device not ready")
-        return 1000 * (end._at - self._at)
-
-    def _reach(self):
-        self._at, self._pending = time.perf_counter(), False
-
-    def _touch(self):
-        self._device.threads.add(threading.get_ident())
-        if self._device.capturing:
-            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+        return 1000 * (end._work.end - self._work.end)

@@ -9,8 +9,6 @@ from ...records.phases import COMM
 from ...records.report import Severity
 from ..rule import Cause, Rule, Stage, costs, culprits, timed, where
 
-# NCCL takes tens of megabytes of /dev/shm per local rank. Docker's default is 64 MiB in all.
-MIN_SHM_BYTES = 256 * 2**20
 # Less traffic than this is logging and heartbeats, not gradients.
 MIN_TRAFFIC_BYTES = 10 * 2**20
 # An interface must be rated this many times faster to be worth moving to.
@@ -31,15 +29,12 @@ class SlowTransport(Rule):
     name = "slow-transport"
     stage = Stage.SPECIFIC
     detects = (
-        "gloo carries GPU gradients; a host has an active RDMA port but the traffic goes over sockets; the "
-        "traffic uses a slower physical interface than the host has; or `/dev/shm` is too small for NCCL. "
+        "gloo carries GPU gradients; a host has an active RDMA port but the traffic goes over sockets; or "
+        "the traffic uses a slower physical interface than the host has. "
         "The cost is the comm that the faster road could save at most."
     )
     matters = "These fall back silently, and can be ten times slower than the hardware allows."
-    fix = (
-        "Use NCCL; install the RDMA user libraries; name the fast interface and route over it; enlarge "
-        "`/dev/shm`."
-    )
+    fix = "Use NCCL; install the RDMA user libraries; name the fast interface and route over it."
     false_alarms = (
         "A faster interface that does not reach the other hosts, and traffic of other programs, which the "
         "interface counters include."
@@ -60,7 +55,7 @@ class SlowTransport(Rule):
         if timed(run) and run.communication_measured:
             saved = rounds.phases[..., COMM] * max(detour.removable for detour, _ in found.values())
             cost, removed = rounds.price(saved), rounds.in_phases(rounds.phases[..., COMM], [COMM])
-            if cost < HARMLESS and not found.keys() & {"gloo", "shm"}:
+            if cost < HARMLESS and "gloo" not in found:
                 severity = "info"
         said = [f"{detour.what}{where(run, ranks)}." for detour, ranks in found.values()]
         yield Cause(
@@ -82,12 +77,6 @@ def _detours(run: Run, rank: int) -> Iterator[_Detour]:
     nccl = on_gpu and "nccl" in (facts.backend or "")
     if on_gpu and facts.backend == "gloo":
         yield _Detour("gloo", "gloo carries GPU gradients through host memory", "Use the nccl backend.")
-    if nccl and len(run.hosts[facts.host]) > 1 and (machine.shm_bytes or MIN_SHM_BYTES) < MIN_SHM_BYTES:
-        yield _Detour(
-            "shm",
-            f"/dev/shm holds only {wording.size(machine.shm_bytes or 0)}, too little for NCCL's buffers",
-            "Enlarge /dev/shm (docker --shm-size=1g, or a Kubernetes emptyDir with medium: Memory).",
-        )
     if len(machine.interfaces) < 2 and not machine.rdma_devices:
         return
     physical = {interface.name: interface for interface in machine.interfaces if interface.physical}

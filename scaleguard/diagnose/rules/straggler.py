@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...analyse.device_use import hidden_host_ms, waits_for_host
 from ...analyse.rounds import Rounds
 from ...analyse.run import Run
 from ...records import wording
@@ -53,6 +54,7 @@ FIXES = {
     OTHER: "Look for code that only that rank runs, outside the model and the callbacks.",
 }
 COMPUTE_FIX = "Check that machine and its device (clocks, cooling, other processes), or exclude it."
+HOST_FIX = "Check that rank's Python and its CPU (code that only it runs, other processes), not its GPU."
 SAME_HOST_FIX = "Check that rank's device or cores (clocks, cooling, other processes)."
 
 
@@ -193,7 +195,16 @@ def _uneven_cores(run: Run, means: Array, suspects: _Suspects) -> bool:
 
 def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone: float) -> Cause:
     rounds, ranks, phase = run.rounds, suspects.ranks, suspects.phase
-    own_ms, peers_ms = float(means[ranks, phase].mean()), float(means[suspects.peers, phase].mean())
+    host, on_host = run.column("host_phases"), waits_for_host(run, ranks, suspects.peers, suspects.family)
+    if on_host and host is not None:
+        # The device's queue may run dry in a later phase than the one in which the host lost the time.
+        lost = hidden_host_ms(run)
+        lost = lost[ranks].mean(axis=0) - lost[suspects.peers].mean(axis=0)
+        earlier = max((DATA, TO_DEVICE, CALLBACKS, OTHER), key=lost.__getitem__)
+        if phase in COMPUTE and lost[earlier] >= rounds.per_step(suspects.removed)[ranks].mean() * 0.8:
+            phase = earlier
+    shown = means if phase == suspects.phase or host is None else host
+    own_ms, peers_ms = float(shown[ranks, phase].mean()), float(shown[suspects.peers, phase].mean())
     evidence = {
         "hosts": sorted({run.facts(rank).host for rank in ranks}),
         "rank_ms": own_ms,
@@ -202,6 +213,8 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
         "cost_alone": cost_alone,
     }
     place, fix = PHASES[phase], FIXES.get(phase, COMPUTE_FIX if len(run.hosts) > 1 else SAME_HOST_FIX)
+    if on_host and phase in COMPUTE:
+        place, fix, evidence["on_host"] = f"{place}, with the GPU waiting for the host", HOST_FIX, True
     if phase == CALLBACKS and (span := slowest_span(run, ranks, suspects.peers.tolist())):
         evidence["callback"] = span[0]
         place += f", mostly in {span[0]}"

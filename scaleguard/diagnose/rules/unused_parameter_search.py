@@ -17,7 +17,10 @@ class UnusedParameterSearch(Rule):
     )
     matters = "DDP walks the autograd graph after every forward pass and adds a collective, for nothing."
     fix = "Turn `find_unused_parameters` off."
-    false_alarms = "A model that skips parameters only later in training, or very rarely."
+    false_alarms = (
+        "A model that skips parameters only later in training, or very rarely. On a GPU the first 20 "
+        "reductions are looked at, and then about one in a hundred."
+    )
 
     def check(self, run: Run) -> Iterator[Cause]:
         reductions = int(run.ever(Flag.REDUCED).min())
@@ -26,8 +29,8 @@ class UnusedParameterSearch(Rule):
         if all(run.counters(rank).unused_parameters is False for rank in range(run.world_size)):
             yield Cause(
                 at_least="warning",
-                message=f"find_unused_parameters is on, but no parameter went unused in {reductions} "
-                "reductions. The search walks the graph and adds a collective on every step.",
+                message="find_unused_parameters is on, but no parameter was seen to go unused in "
+                f"{reductions} reductions. The search walks the graph and adds a collective on every step.",
                 evidence={"reductions": reductions},
                 fix="Set find_unused_parameters=False (Lightning: strategy='ddp'), unless the model skips "
                 "parameters later in training.",

@@ -1,6 +1,7 @@
 """What a rank reads every few seconds. Each file here defines one sampler, and is found by itself."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -15,6 +16,7 @@ class Sampled:
 
     thread: int  # the training thread's native id
     device: Device = field(default_factory=Device)
+    allocator_retries: Callable[[], int | None] = lambda: None  # as the training thread last saw them
     root: Path = ROOT  # Tests put another folder in the place of /.
 
 

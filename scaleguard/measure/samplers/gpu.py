@@ -3,8 +3,6 @@
 from collections import Counter
 from typing import Any
 
-import torch
-
 from . import Sampled, Sampler
 
 # These are NVML's nvmlClocksEventReason bits. Idle and application clocks are no throttling.
@@ -22,10 +20,10 @@ class Gpu(Sampler):
 
     interval_s = 0.0
 
-    def __init__(self, rank: Sampled, nvml: Any = None, cuda: Any = torch.cuda) -> None:
+    def __init__(self, rank: Sampled, nvml: Any = None) -> None:
         super().__init__(rank)
         self._sums: Counter[str] = Counter()
-        self._handle, self._cuda = None, cuda
+        self._handle = None
         if rank.device.kind != "cuda":
             return
         if nvml is None:
@@ -46,14 +44,17 @@ class Gpu(Sampler):
                 self._add_sample()
             except self._nvml.NVMLError:
                 self._handle = None
-        retries = self._cuda.memory_stats_as_nested_dict(self.rank.device.index).get("num_alloc_retries", 0)
-        return {**self._sums, "gpu.allocator_retries": retries}
+        retries = self.rank.allocator_retries()
+        return {**self._sums, **({} if retries is None else {"gpu.allocator_retries": retries})}
 
     def _add_sample(self) -> None:
         nvml, handle = self._nvml, self._handle
         busy = nvml.nvmlDeviceGetUtilizationRates(handle).gpu
         mhz = nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_SM)
-        bits = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
+        try:
+            bits = nvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
+        except nvml.NVMLError_FunctionNotFound:  # Drivers before 535 have only its deprecated forerunner.
+            bits = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
         self._sums.update(
             {
                 "gpu.samples": 1,

@@ -1,0 +1,80 @@
+"""How busy each GPU is, and in which phases it stands idle.
+
+The marks show where a device had caught up with its host, but not how much it did between them: a job that
+launches tiny kernels looks like one that synchronises after large ones. NVML's utilisation tells them apart.
+It counts a wait in NCCL as work, so that is taken off again.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..records.phases import COMM, COMPUTE, OTHER, TO_DEVICE, WAIT
+from ..records.steps import Array
+from .run import Run
+
+# NVML averages over up to a second, so fewer readings than this may still show the warm-up.
+MIN_SAMPLES = 3
+# Without NVML, the busy share is given only where the marks leave less than this share of a step in doubt.
+MAX_DOUBT = 0.05
+# These are the phases of the step itself. An idle device in any other has a rule of its own.
+IN_STEP = [TO_DEVICE, *COMPUTE, OTHER]
+
+
+@dataclass(frozen=True)
+class DeviceUse:
+    idle_ms: Array  # [rank, phase]: means per step, in the phases of IN_STEP
+    busy: Array  # by rank: the share of time in which it computes, or NaN where that is not known
+    measured: bool  # Without NVML's readings, `idle_ms` is an upper bound.
+
+
+def device_use(run: Run) -> DeviceUse | None:
+    """None where the run did not use a GPU's clock."""
+    starved, host = run.column("starved_phases"), run.column("host_phases")
+    if starved is None or host is None or not run.recorded.any():
+        return None
+    phases, step_ms = run.phases_ms, np.maximum(run.phases_ms.sum(axis=1), 1e-9)
+    in_step, computing = (np.isin(np.arange(phases.shape[1]), part) for part in (IN_STEP, COMPUTE))
+    sync_ms = phases[:, [COMM, WAIT]].sum(axis=1)
+    readings = [run.counters(rank).gpu for rank in range(run.world_size)]
+    used = np.array([gpu.utilisation if gpu and gpu.samples >= MIN_SAMPLES else np.nan for gpu in readings])
+    if np.isnan(used[run.recorded]).any():
+        busy = 1 - (sync_ms + starved.sum(axis=1)) / step_ms
+        in_doubt = (starved * computing).sum(axis=1) > MAX_DOUBT * step_ms
+        return DeviceUse(
+            starved * in_step, np.where(in_doubt | ~run.recorded, np.nan, busy.clip(0, 1)), False
+        )
+    spinning_ms = sync_ms * (run.facts().backend != "gloo")
+    busy = np.clip(used - spinning_ms / step_ms, 0, 1 - sync_ms / step_ms)
+    left_ms = np.maximum(np.nan_to_num((1 - busy) * step_ms) - sync_ms - (starved * ~in_step).sum(axis=1), 0)
+    idle = np.zeros_like(phases)
+    # The idle time goes first where the device is surest to have been idle. Last come phases in which the
+    # host may have kept it waiting and then given it a backlog again.
+    for room in (
+        starved * (in_step & ~computing),
+        starved * computing,
+        (np.minimum(host, phases) - starved) * computing,
+    ):
+        room = np.maximum(room, 0)
+        taken_ms = np.minimum(left_ms, room.sum(axis=1))
+        idle += room * (taken_ms / np.maximum(room.sum(axis=1), 1e-9))[:, None]
+        left_ms = left_ms - taken_ms
+    return DeviceUse(idle, np.where(run.recorded, busy, np.nan), True)
+
+
+def hidden_host_ms(run: Run) -> Array:
+    """[rank, phase]: the host's own time that the device's queue hid. It is 0 without a GPU."""
+    host, synced = run.column("host_phases"), run.column("synced_phases")
+    if host is None or synced is None:
+        return np.zeros_like(run.phases_ms)
+    return np.maximum(host - synced - run.phases_ms, 0)  # type: ignore[no-any-return]
+
+
+def waits_for_host(run: Run, ranks: list[int], peers: Array, phases: list[int]) -> bool:
+    """Whether most of the time that `ranks` spend in `phases` beyond their `peers` is an idle GPU's."""
+    if not (use := device_use(run)):
+        return False
+    idle_ms, all_ms = (
+        ms[ranks][:, phases].mean() - ms[peers][:, phases].mean() for ms in (use.idle_ms, run.phases_ms)
+    )
+    return bool(idle_ms > all_ms / 2 > 0)

@@ -1,0 +1,184 @@
+"""Real processes, with real DDP and autograd, that train on simulated GPUs.
+
+As under NCCL, no collective holds up a host: torch's fake backend returns at once, and the devices meet
+through a file of arrival times. Backward runs on a thread of its own.
+"""
+
+import contextlib
+import itertools
+import sys
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+import scaleguard
+from scaleguard.measure import job as jobs
+from scaleguard.measure import meter
+from scaleguard.measure.device_clock import DeviceClock
+from scaleguard.records import facts
+from tests.support.device import Device
+from tests.support.jobs import WARMUP_STEPS, Delay
+from tests.support.ranks import Ranks
+
+KERNELS_MS = {"forward": 20, "backward": 40, "optimizer": 4}
+LAUNCHES = 8  # in each phase
+
+
+@dataclass(frozen=True)
+class GpuJob:
+    world_size: int = 1
+    steps: int = 30
+    kernels_ms: Mapping[str, float] = field(default_factory=dict)  # replaces those entries of KERNELS_MS
+    launch_ms: float = 0.0  # the host's time for each launch
+    host: tuple[Delay, ...] = ()
+    device: tuple[Delay, ...] = ()
+    synchronises: tuple[str, ...] = ()  # at the end of these phases
+    queue_limit: int = 40
+    transfer_ms: float = 2.0
+    gradient_bytes: int = 4
+    nvml: bool = True
+    ddp: Mapping[str, object] = field(default_factory=dict)
+    unused: bool = False
+    options: Mapping[str, object] = field(default_factory=dict)
+
+
+def use(device, rank=0, nvml=True):
+    """Have ScaleGuard take `device` for this process's GPU."""
+    described = facts.Device(kind="cuda", index=0, name="Simulated GPU", uuid=str(rank), visible_gpus=1)
+    meter.device_clock, meter.describe_device = lambda _: DeviceClock(device, 0), lambda _: described
+    if nvml:
+        sys.modules["pynvml"] = device.nvml
+
+
+class _Backward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, value, training):
+        context.training = training
+        return value.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        context.training.work("backward")
+        if context.training.job.world_size > 1:
+            torch.autograd.Variable._execution_engine.queue_callback(context.training.reduce)
+        return gradient, None
+
+
+class GpuTraining(torch.nn.Module):
+    def __init__(self, job, rank, folder):
+        super().__init__()
+        self.job, self.rank, self.folder, self.step = job, rank, folder, 0
+        self.gpu, self.reductions = Device(queue_limit=job.queue_limit), itertools.count()
+        self.arrivals = np.memmap(folder / "arrivals", "f8", "r+").reshape(-1, job.world_size)
+        self.weight = torch.nn.Parameter(torch.zeros(job.gradient_bytes // 4))
+        if job.unused:
+            self.spare = torch.nn.Parameter(torch.zeros(1))
+
+    def forward(self, batch):
+        self.work("forward")
+        return _Backward.apply(self.weight[0] * batch.sum(), self)
+
+    def work(self, phase):
+        job = self.job
+        host, device = (
+            [one for one in delays if one.phase == phase and one.hits(self.rank, self.step, job.world_size)]
+            for delays in (job.host, job.device)
+        )
+        for delay in host:
+            time.sleep(delay.ms / 1000)
+            if delay.action:
+                delay.action()
+        if ms := (KERNELS_MS | job.kernels_ms).get(phase, 0) + sum(delay.ms for delay in device):
+            for _ in range(LAUNCHES):
+                if job.launch_ms:
+                    time.sleep(job.launch_ms / 1000)
+                self.gpu.compute.launch(ms / LAUNCHES)
+        if phase in job.synchronises:
+            self.gpu.synchronize()
+
+    def reduce(self):
+        def all_have_arrived(turn):
+            arrivals[self.rank] = turn
+            return arrivals.max() if arrivals.all() else None
+
+        gpu, arrivals = self.gpu, self.arrivals[next(self.reductions)]
+        gpu.side.wait_for(gpu.compute)
+        gpu.side.launch(self.job.transfer_ms, all_have_arrived)
+        gpu.compute.wait_for(gpu.side)
+        if not self.job.ddp.get("gradient_as_bucket_view"):
+            gpu.compute.launch(self.job.gradient_bytes / 10**6)
+
+    def batches(self):
+        for step in range(self.job.steps):
+            self.step = step
+            self.work("data")
+            yield torch.rand(4, 8)
+
+    def run(self):
+        """Returns the report, and the step's time by the device's own clock."""
+        job, model, gpu, ends = self.job, self, self.gpu, []
+        use(gpu, self.rank, job.nvml)
+        if job.world_size > 1:
+            model = torch.nn.parallel.DistributedDataParallel(self, init_sync=False, **job.ddp)
+        optimizer = torch.optim.SGD(self.parameters(), 0.0)
+        optimizer.register_step_pre_hook(lambda *_: self.work("optimizer"))
+        options = {"output_dir": self.folder, "sinks": [], **job.options}
+        with gpu.running(), _autograd_thread(), scaleguard.watch(model, **options) as guard:
+            for batch in guard.steps(self.batches()):
+                model(batch).backward()
+                optimizer.step()
+                self.work("other")
+                with guard.phase("plot"):
+                    self.work("callbacks")
+                ends.append(gpu.compute.add())
+        return guard.report, 1000 * (ends[-1].end - ends[WARMUP_STEPS].end) / (job.steps - 1 - WARMUP_STEPS)
+
+
+@contextlib.contextmanager
+def _autograd_thread():
+    run_backward = torch.autograd._engine_run_backward
+    with ThreadPoolExecutor(1) as thread:
+        torch.autograd._engine_run_backward = lambda *a, **k: thread.submit(run_backward, *a, **k).result()
+        yield
+
+
+def train(rank, job, folder):
+    if job.world_size > 1:
+        from torch.testing._internal.distributed import fake_pg  # noqa: F401
+
+        store = dist.FileStore(str(folder / "store"), job.world_size)
+        dist.init_process_group("fake", store=store, rank=rank, world_size=job.world_size)
+        jobs.Job.backend_for = lambda *_: "nccl"
+    torch.manual_seed(rank)
+    training = GpuTraining(job, rank, folder)
+    report, step_ms = training.run()
+    gpu = training.gpu
+    return Trained(report, step_ms, gpu.events_recorded / job.steps, len(gpu.events), len(gpu.threads))
+
+
+@dataclass
+class Trained:
+    report: object
+    step_ms: float
+    events_a_step: float
+    events_left: int
+    threads: int  # that have touched an event or the allocator
+
+
+def started(job, folder: Path):
+    folder.mkdir(exist_ok=True)
+    np.zeros((job.steps, job.world_size)).tofile(folder / "arrivals")
+    return Ranks(train, job.world_size, job, folder, group=False)
+
+
+def run_on_gpus(job, folder):
+    with started(job, folder) as ranks:
+        trained = ranks.results()[0]
+        assert not any("Training is not affected" in ranks.output(rank) for rank in range(job.world_size))
+        return trained
