@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..records.phases import COMM, COMPUTE, OTHER, TO_DEVICE, WAIT
+from ..records.phases import BACKWARD, COMM, COMPUTE, OTHER, TO_DEVICE, WAIT
 from ..records.steps import Array
 from .run import Run
 
@@ -26,6 +26,10 @@ class DeviceUse:
     idle_ms: Array  # [rank, phase]: means per step, in the phases of IN_STEP
     busy: Array  # by rank: the share of time in which it computes, or NaN where that is not known
     measured: bool  # Without NVML's readings, `idle_ms` is an upper bound.
+    # By rank: whether the device is surely idle in the computing phases. Without NVML, a synchronisation at
+    # the end of forward looks like that too, but backward seldom holds one.
+    surely_idle: Array
+    idle_share: Array  # by rank: of the whole step, as far as that is sure
 
 
 def device_use(run: Run) -> DeviceUse | None:
@@ -41,9 +45,10 @@ def device_use(run: Run) -> DeviceUse | None:
     if np.isnan(used[run.recorded]).any():
         busy = 1 - (sync_ms + starved.sum(axis=1)) / step_ms
         in_doubt = (starved * computing).sum(axis=1) > MAX_DOUBT * step_ms
-        return DeviceUse(
-            starved * in_step, np.where(in_doubt | ~run.recorded, np.nan, busy.clip(0, 1)), False
-        )
+        sure = starved[:, BACKWARD] >= phases[:, BACKWARD] / 2
+        idle_ms = (starved * (sure[:, None] | ~computing)).sum(axis=1)
+        busy = np.where(in_doubt | ~run.recorded, np.nan, busy.clip(0, 1))
+        return DeviceUse(starved * in_step, busy, False, sure, idle_ms / step_ms)
     spinning_ms = sync_ms * (run.facts().backend != "gloo")
     busy = np.clip(used - spinning_ms / step_ms, 0, 1 - sync_ms / step_ms)
     left_ms = np.maximum(np.nan_to_num((1 - busy) * step_ms) - sync_ms - (starved * ~in_step).sum(axis=1), 0)
@@ -59,7 +64,8 @@ def device_use(run: Run) -> DeviceUse | None:
         taken_ms = np.minimum(left_ms, room.sum(axis=1))
         idle += room * (taken_ms / np.maximum(room.sum(axis=1), 1e-9))[:, None]
         left_ms = left_ms - taken_ms
-    return DeviceUse(idle, np.where(run.recorded, busy, np.nan), True)
+    idle_share = np.nan_to_num(1 - busy - sync_ms / step_ms)
+    return DeviceUse(idle, np.where(run.recorded, busy, np.nan), True, run.recorded, idle_share)
 
 
 def hidden_host_ms(run: Run) -> Array:

@@ -139,12 +139,6 @@ class Run:
         return share
 
     @cached_property
-    def starved_share(self) -> Array | None:
-        """By rank, the share of time in which a GPU had caught up with its host. It is None without one."""
-        starved = self.column("starved_phases")
-        return None if starved is None else starved.sum(axis=1) / np.maximum(self.phases_ms.sum(axis=1), 1e-9)
-
-    @cached_property
     def work(self) -> Work:
         totals, steps = self.totals, max(float(self.totals.steps.sum()), 1.0)
         batch_size, input_size = float(totals.samples.sum()) / steps, float(totals.input_size.sum()) / steps

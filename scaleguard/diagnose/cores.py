@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..analyse.device_use import device_use
 from ..analyse.rounds import excess
 from ..analyse.run import Run
 from ..records import wording
@@ -58,8 +59,8 @@ def queueing(run: Run, ranks: Sequence[int]) -> Queueing:
         starved[rank] = starvation(run, rank)
         if counters.seconds and not counters.run_queue_s:  # This kernel keeps no scheduler statistics.
             share[rank] = min(counters.throttled_s / counters.seconds, 1)
-    if run.starved_share is not None:
-        share = np.minimum(share, run.starved_share)
+    if use := device_use(run):
+        share = np.minimum(share, use.idle_share)
     share *= chosen
     # Ranks that take turns on a core also look late, and slow to reduce. Those symptoms belong here. A rank
     # that is always late belongs here only as far as it queues more than its peers do.

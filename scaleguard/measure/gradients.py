@@ -43,6 +43,7 @@ class _Wrapper:
     module: "weakref.ref[Any]"
     group: Group
     gradient_bytes: int
+    regroups: bool  # DDP reorders its buckets once, and never while it looks for unused parameters.
 
 
 class Gradients:
@@ -197,7 +198,8 @@ class Gradients:
         wrapper = self._wrappers.get(id(module))
         if wrapper is None or wrapper.module() is not module:
             size = gradient_bytes(tensors_of(module))
-            wrapper = _Wrapper(weakref.ref(module), self._groups.of(module.process_group), size)
+            regroups = module.static_graph or not module.find_unused_parameters
+            wrapper = _Wrapper(weakref.ref(module), self._groups.of(module.process_group), size, regroups)
             self._wrappers[id(module)] = wrapper
         self._last = wrapper
         if module.require_backward_grad_sync and torch.is_grad_enabled():
@@ -211,6 +213,8 @@ class Gradients:
         def make(original: Function) -> Function:
             def broadcast(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
                 if is_dynamo_compiling() or recorder.thread != get_ident() or self._last is None:
+                    return original(owner, *args, **kwargs)
+                if size is None and not self._last.regroups:
                     return original(owner, *args, **kwargs)
                 group = self._last.group
                 call = Call(name, source, group.label, group.members, Shape.ROOTED, purpose)
@@ -226,6 +230,8 @@ class Gradients:
                     result = original(owner, *args, **kwargs)
                     if (size is not None or result) and group.members > 1:
                         call.blocked, call.sequence = True, group.after_call()
+                    if size is None and result:
+                        self._last.regroups = False
                     return result
                 finally:
                     recorder.enter(previous)

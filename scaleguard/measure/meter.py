@@ -166,7 +166,8 @@ class Meter:
         recorder = self.recorder
         if self._trainer_step:
             recorder.values[0] = min(max(int(self._trainer_step()), 0), 2**32 - 1)
-        recorder.values[3:] = [column.step_ends() for column in self.columns]
+        if recorder.steps:
+            recorder.values[3:] = [column.step_ends() for column in self.columns]
         if self.allocator:
             self.allocator.look()
         if self.groups and self.groups.any_unseen() and recorder.steps:

@@ -19,7 +19,7 @@ Row = tuple[str, str, str, bool]
 
 
 def alone(job: Job, on_gpu: bool) -> Iterator[Row]:
-    healthy = job.run(job, Fault())
+    healthy = job.run(job, Fault(steps=35))
     # Without a GPU there is nothing to synchronise with, so the same run has the true times.
     truth = job.run(job, Fault(), watched=False, synchronised=True) if on_gpu else healthy
     for phase, true_ms in truth.phases_ms.items():
@@ -39,14 +39,14 @@ def alone(job: Job, on_gpu: bool) -> Iterator[Row]:
 
 def together(job: Job, rank: int, last: int) -> Iterator[Row]:
     model = torch.nn.parallel.DistributedDataParallel(job)
-    yield _quiet("a healthy job", healthy := job.run(model, Fault()))
+    yield _quiet("a healthy job", healthy := job.run(model, Fault(steps=35)))
     for name, fault, culprit, phase in (
         ("one rank's slow loader", Fault({"data": 160}), 0, "data"),
         ("one slow device", Fault(device_ms={"backward": 80}), last, "backward"),
     ):
         outcome = job.run(model, fault if rank == culprit else Fault())
         yield _blamed(name, outcome, healthy, "straggler", [culprit], phase)
-    hung = job.run(model, Fault(hang_s=4.5, steps=14, hangs=rank == last))
+    hung = job.run(model, Fault(hang_s=4.0, steps=14, hangs=rank == last))
     hangs = (
         [finding.ranks for finding in hung.report.findings if finding.rule == "hang"] if hung.report else []
     )

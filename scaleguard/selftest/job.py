@@ -16,7 +16,7 @@ import scaleguard
 from ..records.report import Report
 
 WORK_MS = {"forward": 15.0, "backward": 30.0, "optimizer": 5.0}
-STEPS, WARMUP_STEPS = 30, 5
+STEPS, WARMUP_STEPS = 20, 5
 CALIBRATION_CYCLES = 50_000_000
 # The self-test's own setup is unusual on purpose, which these rules would rightly point out.
 IGNORED = (

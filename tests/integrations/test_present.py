@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from scaleguard import read_report
 from tests.support.jobs import Delay, Job, run_job, train
+from tests.support.relay import Relay
 
 
 def blame(finding):
@@ -85,26 +86,26 @@ def test_a_passing_error_of_the_disk_loses_nothing(tmp_path):
     assert (stored.steps, stored.notes, stored.ranks) == (60, [], result.report.ranks)
 
 
-def with_a_store_that_restarts(rank, job, output_dir):
-    def serve(port=0):
-        servers.extend(
-            [dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False)] if rank == 0 else []
-        )
+def with_a_store_that_is_cut_off(rank, job, output_dir, kept_bytes):
+    from scaleguard.exchange import sender
 
-    servers = []
-    serve()
-    dist.broadcast_object_list(port := [servers[0].port if servers else None])
-    delays = (
-        Delay("data", start=15, stop=16, action=servers.clear),
-        Delay("data", start=35, stop=36, action=lambda: serve(port[0])),
-    )
-    return train(rank, replace(job, delays=delays, options={"store": f"127.0.0.1:{port[0]}"}), output_dir)
+    sender.MAX_PACKET_BYTES = kept_bytes
+    server = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False) if rank == 0 else None
+    dist.broadcast_object_list(port := [server and server.port])
+    relay = Relay(port[0])
+    delays = Delay("data", start=15, stop=16, action=relay.cut), Delay("data", start=45, action=relay.restore)
+    options = {"store": dist.TCPStore("127.0.0.1", relay.port)}
+    trained = train(rank, replace(job, delays=delays, options=options), output_dir)
+    dist.barrier()
+    return trained
 
 
-def test_measuring_goes_on_after_the_store_was_away_and_says_what_was_lost(tmp_path):
-    result = run_job(Job(steps=100), tmp_path, with_a_store_that_restarts)
+@pytest.mark.parametrize(("kept_bytes", "loses"), [(2**20, False), (4000, True)])
+def test_measuring_goes_on_after_the_store_was_away_and_says_what_was_lost(kept_bytes, loses, tmp_path):
+    result = run_job(Job(steps=100), tmp_path, with_a_store_that_is_cut_off, kept_bytes)
     report = result.report
-    assert any("has the job's store back" in said.text for said in result.said[0])
-    assert report.steps == 100 and not result.serious and report.ranks[1].steps >= 70
-    missing = report.ranks[0].steps - report.ranks[1].steps
-    assert bool(missing) == any("did not reach rank 0" in note for note in report.notes)
+    for rank in (0, 1):
+        assert len(result.faults(rank)) == 1 and any("store back" in said.text for said in result.said[rank])
+    missing = 100 - report.ranks[1].steps
+    assert report.steps == 100 and not result.serious and missing < 90 and bool(missing) == loses
+    assert any(f"{missing} steps of rank 1 did not reach rank 0" in note for note in report.notes) == loses

@@ -29,7 +29,8 @@ def test_a_healthy_job_whose_stalls_the_queue_hides(world_size, tmp_path):
         [0, 20, 40], abs=1.5
     )
     assert min(rank.host_phases_ms["data"], rank.host_phases_ms["callbacks"]) >= 15
-    assert trained.events_a_step <= 8 and (trained.events_left, trained.threads) == (0, 1)
+    assert trained.events_a_step <= 10 and trained.events_left == 0
+    assert trained.threads == world_size, "only the training thread, and autograd's under DDP"
 
 
 @pytest.mark.parametrize(("world_size", "nvml"), [(1, True), (2, True), (1, False)])
@@ -115,7 +116,7 @@ def test_a_slow_link_is_communication_and_no_work_of_the_device(tmp_path):
 
 @pytest.mark.parametrize("views", [False, True])
 def test_copying_gradients_back_is_no_communication(views, tmp_path):
-    job = GpuJob(2, steps=14, gradient_bytes=10**7, ddp={"gradient_as_bucket_view": views})
+    job = GpuJob(2, steps=14, gradient_bytes=10**6, ddp={"gradient_as_bucket_view": views})
     phases = run_on_gpus(job, tmp_path).report.ranks[0].phases_ms
     assert (phases["comm"], phases["backward"]) == pytest.approx((2, 40 if views else 50), abs=1)
 

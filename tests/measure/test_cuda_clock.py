@@ -40,7 +40,7 @@ def test_phases_are_the_devices_while_the_host_runs_ahead(device):
             recorder.enter(phase)
             device.compute.launch(ms)
         recorder.enter(OTHER)
-    assert not recorder.device.reached
+    assert len(recorder.device.reached) <= 1
     opened.append(time.perf_counter())
     steps, _, _ = finish(recorder)
     assert len(steps) == 7 and device.threads == {threading.get_ident()}

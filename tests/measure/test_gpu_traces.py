@@ -25,7 +25,7 @@ from tests.support.tapes import new_recorder
 FOLDER = Path(os.environ.get("GPU_TRACES", Path(__file__).parents[3] / "shared/data/gpu-traces"))
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="set GPU_TRACES to the folder of the timelines")
 # The traces are only a few steps long, so they are played several times over.
-REPEATS, COMPUTE_STREAM = 4, "7"
+REPEATS, COMPUTE_STREAM = 9, "7"
 
 
 def moments(name):
@@ -46,7 +46,7 @@ def moments(name):
                 yield start + float(row["host_us"]) / 1e6, "enter", OTHER
 
 
-def replay(name, with_nvml):
+def replay(name, with_nvml, with_nccl=True):
     clock = [0.0]
     device, described = Device(lambda: clock[0], queue_limit=10**9), facts.Device(kind="cuda")
     recorder = new_recorder(device=DeviceClock(device, 0), now=lambda: clock[0])
@@ -54,7 +54,8 @@ def replay(name, with_nvml):
     for clock[0], what, value in sorted(moments(name), key=lambda moment: moment[0]):
         if what == "launch":
             stream = device.compute if value[0] == COMPUTE_STREAM else device.side
-            stream.add(value[2] / 1000, lambda _, began=value[1]: began, is_kernel=True)
+            seen = with_nccl or stream is device.compute
+            stream.add(value[2] / 1000, lambda _, began=value[1]: began, is_kernel=seen)
         elif what == "step":
             recorder.batch_begins(1, 1)
         else:
@@ -66,7 +67,7 @@ def replay(name, with_nvml):
     rows = RowBuilder(recorder, CollectorPauses())
     run = CollectedRun(RunMeta(world_size=1, warmup_steps=0, columns=CORE_COLUMNS + rows.columns))
     steps, calls, _ = rows.take()
-    rank = facts.RankFacts(device=described, clock="cuda")
+    rank = facts.RankFacts(device=described, clock="cuda", backend="nccl" if with_nccl else None)
     run.add(
         0, Packet(first_step=0, columns=rows.columns, steps=steps, calls=calls, facts=rank, readings=readings)
     )
@@ -75,9 +76,20 @@ def replay(name, with_nvml):
 
 
 def test_the_a100_job_is_host_bound_with_its_device_18_percent_busy():
-    report = replay("a100-two-ranks.csv", with_nvml=True)
+    report = replay("a100-two-ranks.csv", with_nvml=True, with_nccl=False)
     assert [(finding.rule, finding.severity) for finding in report.findings] == [("host-bound", "critical")]
     assert (report.device_busy, report.findings[0].cost) == pytest.approx((0.18, 0.82), abs=0.05)
+
+
+def test_its_all_reduces_beside_the_idle_compute_stream_make_those_figures_bounds():
+    """They take 7.5% of the trace, and NVML counts them as work."""
+    report = replay("a100-two-ranks.csv", with_nvml=True)
+    [finding] = report.findings
+    assert (finding.rule, finding.cost_bound) == (
+        "host-bound",
+        "at least",
+    ) and "busy at most" in finding.message
+    assert (report.device_busy, finding.cost) == pytest.approx((0.18 + 0.075, 0.82 - 0.075), abs=0.03)
 
 
 def test_without_nvml_it_is_host_bound_by_an_unknown_amount():

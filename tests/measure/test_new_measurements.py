@@ -23,7 +23,7 @@ def with_the_manuals_files(rank, job, folder):
     from scaleguard.measure import columns, samplers
 
     for package, base in ((columns, "(StepColumn)"), (samplers, "(Sampler)")):
-        (place := Path(package.__name__)).mkdir()
+        (place := Path(f"{package.__name__}-{rank}")).mkdir()
         (place / "new.py").write_text(snippet(base))
         package.__path__.append(str(place.resolve()))
     return train(rank, job, folder)

@@ -20,9 +20,10 @@ NVML_PERIOD_S = 1 / 6
 class Work:
     """An entry of a stream's queue. It takes `seconds` from when its turn has come and `after` allows."""
 
-    def __init__(self, issued, seconds, after, is_kernel):
+    def __init__(self, issued, seconds, after, is_kernel, spins):
         self.issued, self.seconds, self.after, self.is_kernel = issued, seconds, after, is_kernel
         self.end = None  # until it is known
+        self.spins = spins  # A collective's kernel runs while it waits for its peers.
 
 
 class Stream:
@@ -35,7 +36,7 @@ class Stream:
         """A kernel. `after` takes the time of its turn and gives that of its start, or None while unknown."""
         while self._backlog() >= self._device.queue_limit:
             time.sleep(0.0002)
-        self._queued.append(self.add(ms / 1000, after, is_kernel=True))
+        self._queued.append(self.add(ms / 1000, after, is_kernel=True, spins=True))
 
     def wait_for(self, other):
         awaited = other.last
@@ -44,9 +45,9 @@ class Stream:
     def wait_event(self, event):
         self._device.foreign_wait(self)
 
-    def add(self, seconds=0.0, after=None, is_kernel=False):
+    def add(self, seconds=0.0, after=None, is_kernel=False, spins=False):
         with self._device.lock:
-            self.last = Work(self._device.now(), seconds, after, is_kernel)
+            self.last = Work(self._device.now(), seconds, after, is_kernel, spins)
             self._unknown.append(self.last)
             self._device.advance()
             return self.last
@@ -60,8 +61,8 @@ class Stream:
             if (start := work.after(turn) if work.after else turn) is None:
                 break
             self._unknown.popleft().end = self._free_at = max(turn, start) + work.seconds
-            if work.is_kernel:  # A collective's kernel spins while it waits for its peers.
-                self._device.kernels.append((turn, work.end))
+            if work.is_kernel:
+                self._device.kernels.append((turn if work.spins else work.end - work.seconds, work.end))
         return len(self._unknown) < before
 
     def _backlog(self):
@@ -104,8 +105,8 @@ class Device:
         return self.capturing_thread == threading.get_ident()
 
     def get_device_properties(self, _):
-        """Its memory copies a gigabyte a second, so that a small model's copies take a visible time."""
-        return SimpleNamespace(memory_clock_rate=10**6, memory_bus_width=8)
+        """Its memory copies 100 MB a second, so that a small model's copies take a visible time."""
+        return SimpleNamespace(memory_clock_rate=10**5, memory_bus_width=8)
 
     def memory_stats_as_nested_dict(self, _):
         self.threads.add(threading.get_ident())

@@ -50,7 +50,7 @@ class GpuJob:
 
 def use(device, rank=0, nvml=True):
     """Have ScaleGuard take `device` for this process's GPU."""
-    described = facts.Device(kind="cuda", index=0, name="Simulated GPU", uuid=str(rank), visible_gpus=1)
+    described = facts.Device(kind="cuda", index=0, name="Simulated GPU", uuid=str(rank))
     meter.device_clock, meter.describe_device = lambda _: DeviceClock(device, 0), lambda _: described
     if nvml:
         sys.modules["pynvml"] = device.nvml
@@ -95,9 +95,10 @@ class GpuTraining(torch.nn.Module):
             if delay.action:
                 delay.action()
         if ms := (KERNELS_MS | job.kernels_ms).get(phase, 0) + sum(delay.ms for delay in device):
-            for _ in range(LAUNCHES):
-                if job.launch_ms:
-                    time.sleep(job.launch_ms / 1000)
+            began = time.perf_counter()
+            for launch in range(1, LAUNCHES + 1):
+                if (left_s := began + launch * job.launch_ms / 1000 - time.perf_counter()) > 0:
+                    time.sleep(left_s)
                 self.gpu.compute.launch(ms / LAUNCHES)
         if phase in job.synchronises:
             self.gpu.synchronize()
@@ -112,7 +113,7 @@ class GpuTraining(torch.nn.Module):
         gpu.side.launch(self.job.transfer_ms, all_have_arrived)
         gpu.compute.wait_for(gpu.side)
         if not self.job.ddp.get("gradient_as_bucket_view"):
-            gpu.compute.launch(self.job.gradient_bytes / 10**6)
+            gpu.compute.launch(self.job.gradient_bytes / 10**5)
 
     def batches(self):
         for step in range(self.job.steps):
@@ -126,6 +127,7 @@ class GpuTraining(torch.nn.Module):
         use(gpu, self.rank, job.nvml)
         if job.world_size > 1:
             model = torch.nn.parallel.DistributedDataParallel(self, init_sync=False, **job.ddp)
+            model.register_comm_hook(None, _unchanged)
         optimizer = torch.optim.SGD(self.parameters(), 0.0)
         optimizer.register_step_pre_hook(lambda *_: self.work("optimizer"))
         options = {"output_dir": self.folder, "sinks": [], **job.options}
@@ -138,6 +140,11 @@ class GpuTraining(torch.nn.Module):
                     self.work("callbacks")
                 ends.append(gpu.compute.add())
         return guard.report, 1000 * (ends[-1].end - ends[WARMUP_STEPS].end) / (job.steps - 1 - WARMUP_STEPS)
+
+
+def _unchanged(_, bucket):
+    (future := torch.futures.Future()).set_result(bucket.buffer())
+    return future
 
 
 @contextlib.contextmanager

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ...analyse.device_use import DeviceUse, device_use, hidden_host_ms
+from ...analyse.device_use import device_use, hidden_host_ms
 from ...analyse.run import Run
 from ...records import wording
-from ...records.phases import BACKWARD, CALLBACKS, COMPUTE, DATA, OPTIMIZER, OTHER, PHASES, TO_DEVICE
+from ...records.phases import CALLBACKS, COMPUTE, DATA, OPTIMIZER, OTHER, PHASES, TO_DEVICE
 from ...records.report import Bound
 from ...records.steps import Array
 from ..evidence import main_ranks, slowest_span
@@ -44,7 +44,7 @@ class HostBound(Rule):
     matters = "A faster GPU gains nothing, and every rank is as slow as its Python."
     fix = "Use larger batches, `torch.compile` or CUDA graphs, a fused optimizer, and fewer `.item()` calls."
     false_alarms = "A model that computes on the CPU on purpose, or that is spread over several GPUs."
-    unseen_on_hardware = "All of it, though two timelines from real GPUs are read correctly."
+    unseen_on_hardware = "All of it, apart from the replay of two timelines from real GPUs."
 
     def check(self, run: Run) -> Iterator[Cause]:
         if not timed(run) or run.facts().model.gpus > 1 or not (use := device_use(run)):
@@ -60,11 +60,15 @@ class HostBound(Rule):
         ranks = main_ranks(idle_ms.sum(axis=1))
         idle = idle_ms[ranks].mean(axis=0)
         phase, why, fix, evidence = _reason(run, ranks, idle)
-        bound: Bound | None = None if use.measured else "at most"
-        unsure = not use.measured and not _plainly_idle(run, use, ranks, phase)
+        # NVML also counts NCCL's kernels that run beside an idle compute stream.
+        bound: Bound | None = "at least" if run.facts().backend == "nccl" else None
+        bound = bound if use.measured else "at most"
+        unsure = phase in COMPUTE and not use.surely_idle[ranks].all()
         state = f"is idle {'up to ' * (not use.measured)}{wording.milliseconds(float(idle.sum()))} a step"
         if not np.isnan(busy := float(use.busy[ranks].mean())):
-            state = f"is busy {wording.percent(busy)} of the time. It {state}"
+            state = (
+                f"is busy {'at most ' * (bound == 'at least')}{wording.percent(busy)} of the time. It {state}"
+            )
         yield Cause(
             ranks=culprits(run, ranks),
             phase=PHASES[phase],
@@ -77,12 +81,6 @@ class HostBound(Rule):
             fix=fix,
             removed=removed,
         )
-
-
-def _plainly_idle(run: Run, use: DeviceUse, ranks: list[int], phase: int) -> bool:
-    """A synchronisation at the end of forward looks like an idle device, but backward seldom holds one."""
-    starved_in_backward = use.idle_ms[ranks, BACKWARD].sum() >= run.phases_ms[ranks, BACKWARD].sum() / 2
-    return phase not in COMPUTE or bool(starved_in_backward)
 
 
 def _reason(run: Run, ranks: list[int], idle: Array) -> tuple[int, str, str, dict[str, Any]]:
