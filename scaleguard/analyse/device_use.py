@@ -49,7 +49,10 @@ def device_use(run: Run) -> DeviceUse | None:
         idle_ms = (starved * (sure[:, None] | ~computing)).sum(axis=1)
         busy = np.where(in_doubt | ~run.recorded, np.nan, busy.clip(0, 1))
         return DeviceUse(starved * in_step, busy, False, sure, idle_ms / step_ms)
-    spinning_ms = sync_ms * (run.facts().backend != "gloo")
+    covered = run.column("covered_phases")
+    spinning_ms = (sync_ms + (0 if covered is None else covered.sum(axis=1))) * (
+        run.facts().backend != "gloo"
+    )
     busy = np.clip(used - spinning_ms / step_ms, 0, 1 - sync_ms / step_ms)
     left_ms = np.maximum(np.nan_to_num((1 - busy) * step_ms) - sync_ms - (starved * ~in_step).sum(axis=1), 0)
     idle = np.zeros_like(phases)
@@ -77,10 +80,10 @@ def hidden_host_ms(run: Run) -> Array:
 
 
 def waits_for_host(run: Run, ranks: list[int], peers: Array, phases: list[int]) -> bool:
-    """Whether most of the time that `ranks` spend in `phases` beyond their `peers` is an idle GPU's."""
+    """Whether much of the time that `ranks` spend in `phases` beyond their `peers` is an idle GPU's."""
     if not (use := device_use(run)):
         return False
     idle_ms, all_ms = (
         ms[ranks][:, phases].mean() - ms[peers][:, phases].mean() for ms in (use.idle_ms, run.phases_ms)
     )
-    return bool(idle_ms > all_ms / 2 > 0)
+    return bool(idle_ms > all_ms / 3 > 0)

@@ -107,7 +107,7 @@ def with_readings(counters: Counters, readings: Mapping[str, float]) -> Counters
     if samples or "gpu.allocator_retries" in readings:
         gpu = GpuCounters(
             samples=round(samples),
-            utilisation=readings.get("gpu.utilisation", 0) / samples if samples else 0.0,
+            utilisation=readings.get("gpu.busy_s", 0) / (readings.get("gpu.seconds") or 1),
             clock_share=readings.get("gpu.clock_share", 0) / samples if samples else 1.0,
             throttled=group("gpu.throttled."),
             allocator_retries=round(readings.get("gpu.allocator_retries", 0)),

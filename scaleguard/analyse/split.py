@@ -58,7 +58,20 @@ def book_calls(rows: Array, calls: Array, row: Array, rank: Array) -> Array:
         rows["unsplit"] = by_cell(unsplit)
         np.add.at(rows["phases"], (row, rank, calls["phase"]), unsplit)
         np.add.at(rows["tail"], (row, rank, calls["phase"]), unsplit * in_tail)
+    if "covered_phases" in (rows.dtype.names or ()):
+        _uncover(rows)
     return _by_source(calls, comm, row, has(rows, Flag.PRESENT).sum(axis=1))
+
+
+def _uncover(rows: Array) -> None:
+    """Move the waiting that only hid a GPU's own slow host to the phases in which that host is slow."""
+    phases, covered = rows["phases"], rows["covered_phases"]
+    most = covered.sum(axis=2)
+    moved = np.clip(most - phases[..., COMM], 0, phases[..., WAIT] - rows["tail"][..., WAIT]).clip(0)
+    covered *= (moved / np.maximum(most, 1e-9))[..., None]
+    phases += covered
+    phases[..., WAIT] -= moved
+    rows["starved_phases"] += covered
 
 
 def _by_source(calls: Array, comm: Array, row: Array, ranks_by_row: Array) -> Array:

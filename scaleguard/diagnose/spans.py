@@ -71,7 +71,9 @@ def _symptom_ms(run: Run, finding: Finding, rounds: Rounds) -> Array:
     """By round, the time that follows the fault most closely."""
     if finding.rule == "uneven-load":
         return np.maximum(rounds.late, excess(rounds.own)).max(axis=1)  # type: ignore[no-any-return]
-    phases = [PHASES.index(finding.phase)] if finding.phase in PHASES else OWN
+    # A GPU may stand idle in a later phase than the one that its host is slow in.
+    phase = finding.evidence.get("idle_in", finding.phase)
+    phases = [PHASES.index(phase)] if phase in PHASES else OWN
     if phases[0] in COMPUTE and not finding.evidence.get("one_phase"):
         phases = COMPUTE
     values, chosen = rounds.of(phases), mask(run, finding.ranks)

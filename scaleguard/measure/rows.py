@@ -23,6 +23,7 @@ from ..records.steps import (
 )
 from .collector_pauses import CollectorPauses
 from .device_times import DeviceTimes
+from .host_pace import HostPace
 from .recorder import Recorder
 from .tape import PHASE_BITS, PHASE_MASK, UNMARKED_VALIDATION, Call, TapePart
 
@@ -63,6 +64,7 @@ class RowBuilder:
         self._recorder, self._pauses = recorder, pauses
         self._given = ["trainer_step", "samples", "input_size", *(column.name for column in given)]
         self._device = DeviceTimes(recorder.device.reached) if recorder.device else None
+        self._host_pace = HostPace()
         self._labels: dict[str, int] = {}
         self._met_at: dict[int, float] = {}  # by group: when its last symmetric collective ended
         self._step = _OpenStep()
@@ -134,6 +136,7 @@ class RowBuilder:
                 self._add_slot(entry.phase, local_s, 0.0, 0.0)
                 self._add_call(entry, stretch.start_s + local_s, stretch.end_s)
                 continue
+            self._host_pace.add(stretch)
             if stretch.blamed is not None:
                 self._add_slot(stretch.blamed, stretch.starved_s, 0.0, 0.0)
                 seconds -= stretch.starved_s
@@ -176,6 +179,8 @@ class RowBuilder:
             self._set("tail", _by_phase(list(map(operator.sub, step.phases, head)), flags))
             if step.gc:
                 self._set("gc_tail", step.gc - gc_head)
+        if self._device and (excess := self._host_pace.step_ends(step.meeting is not None)):
+            self._set("covered_phases", excess)
         for column, sums in step.further.items():
             self._set(column, _by_phase(sums, flags))
         if step.spans and max(step.spans.values()) >= MIN_SPAN_MS:

@@ -46,6 +46,20 @@ def test_a_launch_bound_job(world_size, nvml, tmp_path):
         assert report.findings[0].cost_bound == "at most"
 
 
+@pytest.mark.parametrize(
+    ("job", "rule"),
+    [
+        (
+            GpuJob(2, steps=40, kernels_ms=TINY_KERNELS, launch_ms=3, host=(Delay("forward", 3, (1,)),)),
+            "host-bound",
+        ),
+        (GpuJob(2, steps=35, host=(Delay("data", 100), Delay("data", 4, (1,)))), "input-bound"),
+    ],
+)
+def test_the_slowest_of_hosts_that_are_all_too_slow_is_no_straggler(job, rule, tmp_path):
+    assert [found[:2] for found in blamed(run_on_gpus(job, tmp_path).report)] == [(rule, [])]
+
+
 @pytest.mark.parametrize("nvml", [True, False])
 def test_synchronising_after_large_kernels_is_no_fault(nvml, tmp_path):
     report = run_on_gpus(GpuJob(synchronises=("forward",), nvml=nvml), tmp_path).report
@@ -97,6 +111,7 @@ def test_a_garbage_collection_counts_only_where_the_device_has_no_backlog(synchr
         ({"device": (Delay("backward", 50, (1,)),)}, "backward"),
         ({"host": (Delay("data", 130, (1,)),)}, "data"),
         ({"host": (Delay("forward", 130, (1,)),)}, "forward"),
+        ({"host": (Delay("data", 70, (1,)),), "synchronises": ("callbacks",)}, "data"),
         ({"host": (Delay("callbacks", 60, (1,)), Delay("forward", 45))}, "callbacks"),
     ],
 )
@@ -105,6 +120,7 @@ def test_a_straggler_on_the_device_or_on_the_host(fields, phase, tmp_path):
     finding = trained.report.findings[0]
     assert blamed(trained.report) == [("straggler", [1], phase)]
     assert finding.cost == pytest.approx(1 - 66 / trained.step_ms, abs=0.07)
+    assert (finding.since_step, finding.until_step) == (1, None)
     assert ("not its GPU" in finding.fix) == (phase == "forward")
 
 

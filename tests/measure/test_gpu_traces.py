@@ -50,7 +50,7 @@ def replay(name, with_nvml, with_nccl=True):
     clock = [0.0]
     device, described = Device(lambda: clock[0], queue_limit=10**9), facts.Device(kind="cuda")
     recorder = new_recorder(device=DeviceClock(device, 0), now=lambda: clock[0])
-    sampler, readings, due = Gpu(Sampled(0, described), device.nvml), {}, NVML_PERIOD_S
+    sampler, readings, due = Gpu(Sampled(0, described), device.nvml, device.now), {}, NVML_PERIOD_S
     for clock[0], what, value in sorted(moments(name), key=lambda moment: moment[0]):
         if what == "launch":
             stream = device.compute if value[0] == COMPUTE_STREAM else device.side

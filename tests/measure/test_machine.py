@@ -117,7 +117,7 @@ def test_nvml_readings(call):
     )
     counters_of(reader)
     got = counters_of(reader).gpu
-    assert (got.utilisation, got.clock_share, got.throttled, got.allocator_retries) == (
+    assert (round(got.utilisation, 6), got.clock_share, got.throttled, got.allocator_retries) == (
         0.98,
         0.5,
         {"heat": 1},

@@ -119,10 +119,10 @@ class Device:
         return event
 
     def synchronize(self):
-        """What `.item()` does. It spins, as CUDA does."""
+        """What `.item()` does. It spins for the last moment, so that the host goes on as the device ends."""
         last = self.compute.last
         while not self.has_done(last):
-            time.sleep(0)
+            time.sleep(0.0005 if last.end is None else max(last.end - self.now() - 0.003, 0))
 
     def has_done(self, work):
         self.advance()

@@ -77,7 +77,12 @@ class HostBound(Rule):
             sustained=0 if unsure else rounds.price(removed.sum(axis=2), HICCUPS_IN_ONE_PLACE),
             doubt="the GPU may be waiting for Python, which cannot be told without NVML" if unsure else None,
             message=f"The GPU{where(run, ranks)} {state}, {why}. {costs(run, cost, bound)}",
-            evidence={"idle_ms": idle.sum(), "device_busy": busy, **evidence},
+            evidence={
+                "idle_ms": idle.sum(),
+                "idle_in": PHASES[int(idle.argmax())],
+                "device_busy": busy,
+                **evidence,
+            },
             fix=fix,
             removed=removed,
         )

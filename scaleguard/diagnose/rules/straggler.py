@@ -213,6 +213,8 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
         "cost_alone": cost_alone,
     }
     place, fix = PHASES[phase], FIXES.get(phase, COMPUTE_FIX if len(run.hosts) > 1 else SAME_HOST_FIX)
+    if phase != suspects.phase:
+        evidence["idle_in"] = PHASES[suspects.phase]
     if on_host and phase in COMPUTE:
         place, fix, evidence["on_host"] = f"{place}, with the GPU waiting for the host", HOST_FIX, True
     if phase == CALLBACKS and (span := slowest_span(run, ranks, suspects.peers.tolist())):

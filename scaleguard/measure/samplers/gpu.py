@@ -1,6 +1,8 @@
 """A GPU's load, clock and throttling. They come from NVML, which unlike CUDA is safe during graph capture."""
 
+import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from . import Sampled, Sampler
@@ -20,10 +22,10 @@ class Gpu(Sampler):
 
     interval_s = 0.0
 
-    def __init__(self, rank: Sampled, nvml: Any = None) -> None:
+    def __init__(self, rank: Sampled, nvml: Any = None, now: Callable[[], float] = time.monotonic) -> None:
         super().__init__(rank)
         self._sums: Counter[str] = Counter()
-        self._handle = None
+        self._handle, self._now, self._read_at = None, now, now()
         if rank.device.kind != "cuda":
             return
         if nvml is None:
@@ -55,10 +57,13 @@ class Gpu(Sampler):
             bits = nvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
         except nvml.NVMLError_FunctionNotFound:  # Drivers before 535 have only its deprecated forerunner.
             bits = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
+        # A young run is read more often, so each reading counts for the time since the last.
+        before, self._read_at = self._read_at, self._now()
         self._sums.update(
             {
                 "gpu.samples": 1,
-                "gpu.utilisation": busy / 100,
+                "gpu.seconds": (seconds := self._read_at - before),
+                "gpu.busy_s": seconds * busy / 100,
                 "gpu.clock_share": mhz / max(self._highest_mhz, 1),
             }
         )
