@@ -49,7 +49,7 @@ def _properly_sharded(members: list[RankFacts]) -> bool:
 
 
 def _workers_repeat(prints: Fingerprints, facts: RankFacts) -> bool:
-    """Workers take turns, so an unsharded stream gives each batch once per worker in a row."""
+    """Looks for each batch coming once per worker in a row, as it does from an unsharded stream."""
     workers, batches = facts.loader.workers or 0, prints.batches
     if facts.loader.sampling != "stream" or workers < 2 or len(batches) <= workers:
         return False

@@ -37,7 +37,7 @@ class Store(Protocol):
 
 
 def choose_store(named: Any, output_dir: Path) -> Any:
-    """Called on the training thread, while the process group certainly exists. It opens nothing."""
+    """This runs on the training thread, while the process group certainly exists. It opens nothing."""
     if named is not None:
         return named
     if dist.is_available() and dist.is_initialized():
@@ -47,7 +47,7 @@ def choose_store(named: Any, output_dir: Path) -> Any:
 
 
 def connect(chosen: Any, rank: int) -> Store:
-    """A connection of our own: the training thread may sit in a blocking call on the job's."""
+    """Opens a separate connection, because the training thread may be blocked on the job's own."""
     store: Any
     if isinstance(chosen, str):
         host, _, port = chosen.rpartition(":")
@@ -76,7 +76,7 @@ def check_reachable(chosen: Any, rank: int) -> None:
 
 @functools.cache
 def _serve(port: int) -> Any:
-    """Stays open: a rank that begins its next run early would otherwise join a server that is closing."""
+    """The server stays open, or a rank that begins its next run early could join it as it closes."""
     return _tcp_store("localhost", port, serves=True)
 
 

@@ -119,7 +119,7 @@ class Horovod:
         return barrier
 
     def _call(self, name: str, process_set: Any, gradients: bool = False, size: int = 0) -> Call | None:
-        """None where the call is not ours to time, or lies inside one that is being timed."""
+        """Returns None on another thread, and inside a call that is being timed already."""
         recorder = self._recorder
         if is_dynamo_compiling() or recorder.thread != get_ident() or isinstance(recorder.current, Call):
             return None

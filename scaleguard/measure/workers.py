@@ -10,7 +10,7 @@ MAX_WORKERS = 16
 
 
 def worker_pids() -> list[int]:
-    """Loader workers are multiprocessing's daemons. Asking `active_children()` would reap them."""
+    """Finds multiprocessing's daemon children without `active_children()`, which would reap them."""
     pids = []
     for child in list(getattr(multiprocessing.process, "_children", ())):
         if child.daemon and (popen := getattr(child, "_popen", None)) and popen.returncode is None:

@@ -1,4 +1,4 @@
-"""Folds many ranks into a few rows, by host, with the culprits and outliers kept apart."""
+"""Groups many ranks into a few rows, by host, with the culprits and outliers kept apart."""
 
 from dataclasses import dataclass
 

@@ -49,7 +49,7 @@ def plotly_script() -> Path:
 
 
 def body(view: View) -> str:
-    """Everything but the figures reads without scripts, as in a mail preview."""
+    """Gives HTML in which everything but the figures shows without scripts, as in a mail preview."""
     headlines = "".join(f"<li><b>{_text(value)}</b> {_text(what)}</li>" for value, what in view.headlines)
     cards = [_card(card, index) for index, card in enumerate(view.cards)]
     figures = [_figure(figure) for figure in view.figures]

@@ -40,7 +40,7 @@ def ranks_table(groups: Sequence[RankGroup]) -> Table:
 
 
 def hosts_table(run: Run, report: Report) -> Table:
-    """A row for each host; of many, the culprits' hosts, and a row for each kind of machine."""
+    """Lists each host. Of many hosts, it lists the culprits' and groups the others by kind of machine."""
     culprits = {run.facts(rank).host for rank in blamed(report)}
     fits = len(run.hosts) <= MAX_HOST_ROWS
     apart = set(run.hosts if fits else [host for host in run.hosts if host in culprits][: MAX_HOST_ROWS // 2])

@@ -103,7 +103,7 @@ def card(finding: Finding, prefix: str = "", changes: Sequence[Finding] = ()) ->
 
 
 def _nearby_probe(run: Run, run_dir: str | None) -> ProbeResult | None:
-    """Only one that measured a host of this run: a folder of runs may outlive a cluster."""
+    """Finds a probe's result that measured a host of this run. Others may come from another cluster."""
     for folder in (Path(run_dir), Path(run_dir).absolute().parent) if run_dir else ():
         with contextlib.suppress(ScaleGuardError):
             probe = read_document(folder / PROBE_FILE, ProbeResult)

@@ -67,7 +67,7 @@ def slow_devices(devices: Sequence[DeviceSpeed]) -> list[DeviceSpeed]:
 
 
 def _faults(result: ProbeResult) -> Iterator[_Fault]:
-    """One cause gives one fault: a link that is blamed is not looked at again."""
+    """Yields each fault once, since a link that has been blamed is not looked at again."""
     host_of = {rank: host for host in result.hosts for rank in host.ranks}
     links = [link for link in result.links if not link.local]
     # Containers on one machine have no cable between them, so they are no measure for the links that do.
@@ -270,7 +270,7 @@ def _verdict(result: ProbeResult, findings: Sequence[Finding]) -> str:
 
 
 def _links_by_host(result: ProbeResult, links: Sequence[Link]) -> dict[int, list[Link]]:
-    """By the host's first rank."""
+    """The result goes by the first rank of each host."""
     first_of = {rank: host.ranks[0] for host in result.hosts for rank in host.ranks}
     own: dict[int, list[Link]] = {}
     for link in links:

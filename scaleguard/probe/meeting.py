@@ -50,7 +50,7 @@ class Meeting:
         return [msgspec.json.decode(line, type=kind) for line in lines]
 
     def store_for(self, name: str) -> Store:
-        """Keys of its own for a process group."""
+        """Gives a process group a part of the store that no other group uses."""
         return PrefixStore(name, self.store)
 
     def barrier(self) -> None:

@@ -108,7 +108,7 @@ def measure_all_reduce(transport: Transport) -> AllReduce:
 
 
 def fit_all_reduce(timings: list[Timing], world_size: int) -> AllReduce:
-    """The quickest all-reduce is all latency. The slope is fitted from there, by least squares."""
+    """Takes the quickest all-reduce for the latency, and fits the time per byte by least squares."""
     hops, largest = 2 * (world_size - 1), timings[-1]
     # Where even the largest message is mostly latency, half is left for it, so that the rate stays finite.
     floor_ms = min(*(timing.ms for timing in timings), largest.ms / 2)

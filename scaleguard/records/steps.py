@@ -103,7 +103,7 @@ def conform(rows: Array, wanted: np.dtype[Any]) -> Array:
 
 STEP = row_type(CORE_COLUMNS)
 
-# One rank's part in one collective. Calls travel to rank 0, which folds them into STEP and SYNC rows.
+# One rank's part in one collective. Calls travel to rank 0, which adds them up into STEP and SYNC rows.
 CALL = np.dtype(
     [
         ("step", "<u4"),

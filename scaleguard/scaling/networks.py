@@ -40,7 +40,7 @@ class Links:
     notes: tuple[str, ...] = ()
 
     def network(self, servers: int | None = None) -> Network:
-        """Without `between` it serves one host only."""
+        """Without a link `between` hosts, the network is only good for a job on one host."""
         return Network(self.between or self.within, self.within, self.flat, servers)
 
 
@@ -67,7 +67,7 @@ def measured_network(run: Run) -> bool:
 
 
 def with_rating(links: Links, run: Run) -> Links:
-    """The last resort: the rating of the host's fastest physical interface."""
+    """Where nothing was measured, this takes the rating of the host's fastest physical interface."""
     rated = [i for i in run.facts().machine.interfaces if i.physical and (i.rated_bits_per_s or 0) >= 1]
     if not (best := max(rated, key=lambda interface: interface.rated_bits_per_s or 0, default=None)):
         return links

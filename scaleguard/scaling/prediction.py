@@ -90,7 +90,7 @@ def make_forecast(
 
 
 def place(size: tuple[int, ...], links: Links) -> tuple[int, ...]:
-    """A size that names its hosts stays as it is."""
+    """Places the ranks on hosts, unless the user has said how many each host gets."""
     return size if len(size) > 1 else fill_hosts(size[0], links.capacities)
 
 

@@ -89,6 +89,6 @@ def least_factor(enough: Callable[[float], bool], low: float = 1.0, high: float 
 
 
 def _rounded_up(value: float) -> float:
-    """To three figures, as it is printed, so that the printed value does reach the target."""
+    """Rounds up to the three figures that are printed, so that the printed value reaches the target."""
     unit = 10.0 ** (math.floor(math.log10(value)) - 2)
     return float(f"{math.ceil(value / unit) * unit:.3g}")

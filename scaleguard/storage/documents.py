@@ -54,7 +54,7 @@ def compact_json(document: object) -> bytes:
 
 
 def require_plain_file(path: Path) -> int:
-    """Its size. Opening a pipe or a device in a file's place would block, or never reach an end."""
+    """Returns the file's size. A pipe or a device is refused, since reading it could block for ever."""
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise ScaleGuardError(f"{path} is not a plain file")
@@ -87,7 +87,7 @@ def read_document(path: Path, kind: type[T]) -> T:
 
 
 def _line(text: str, error: Exception) -> str:
-    """msgspec gives the place of a syntax error in bytes, and editors go by lines."""
+    """Turns the byte offset that msgspec gives for a syntax error into a line, as editors count."""
     if found := re.search(r"\(byte (\d+)\)$", str(error)):
         line = text.encode().count(b"\n", 0, int(found[1])) + 1
         return f" in line {line}"

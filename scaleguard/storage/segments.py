@@ -20,7 +20,7 @@ _NAME = re.compile(r"steps-([0-9]+)\.bin")
 
 
 def segment_paths(folder: Path) -> list[Path]:
-    """In order. Copies that a file manager or a sync service left beside them are passed over."""
+    """Lists the step files in order, without copies that a file manager or a sync service has left."""
     numbered = [(int(found[1]), path) for path in folder.iterdir() if (found := _NAME.fullmatch(path.name))]
     return [path for _, path in sorted(numbered)]
 
@@ -60,13 +60,13 @@ def damaged(path: Path, offset: int, cause: Exception) -> ScaleGuardError:
 
 
 def _only_zeros_left(file: BinaryIO) -> bool:
-    """A power cut can leave zeros in place of what was written last, but only at the end."""
+    """Recognises the zeros that a power cut can leave at the end of a file."""
     rest = file.read(frames.MAX_FRAME_BYTES)
     return rest.count(0) == len(rest) and not file.read(1)
 
 
 def _holds_a_record(data: bytes) -> bool:
-    """Tells a damaged length, which swallows the records behind it, from a torn end."""
+    """Tells a record with a damaged length, which whole records follow, from one that was cut short."""
     start = -1
     while 0 <= (start := data.find(frames.MAGIC, start + 1)) <= len(data) - frames.HEADER_BYTES:
         body = start + frames.HEADER_BYTES

@@ -30,6 +30,7 @@ class Stream:
     def __init__(self, device):
         self._device, self._free_at = device, 0.0
         self._unknown, self._queued = deque(), deque()
+        self.spinning_since = None  # while a collective waits for a peer that has not said when it will come
         self.last = self.add()
 
     def launch(self, ms, after=None):
@@ -59,7 +60,9 @@ class Stream:
             work = self._unknown[0]
             turn = max(self._free_at, work.issued)
             if (start := work.after(turn) if work.after else turn) is None:
+                self.spinning_since = turn if work.spins else None
                 break
+            self.spinning_since = None
             self._unknown.popleft().end = self._free_at = max(turn, start) + work.seconds
             if work.is_kernel:
                 self._device.kernels.append((turn if work.spins else work.end - work.seconds, work.end))
@@ -155,7 +158,8 @@ class Device:
             now = self.now()
             busy, covered = 0.0, now - NVML_PERIOD_S
             self.kernels = sorted(kernel for kernel in self.kernels if kernel[1] > covered)
-            for start, end in self.kernels:
+            spinning = [(since, now) for stream in self.streams if (since := stream.spinning_since)]
+            for start, end in sorted(self.kernels + spinning):
                 busy += max(min(end, now) - max(start, covered), 0)
                 covered = max(covered, end)
             return pynvml.c_nvmlUtilization_t(gpu=round(100 * busy / NVML_PERIOD_S))

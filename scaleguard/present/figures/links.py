@@ -10,7 +10,7 @@ MAX_LABELLED_ENDS = 8
 
 
 def links_figure(probe: ProbeResult) -> Figure | None:
-    """Between hosts; between ranks where there is only one host."""
+    """Shows the links between hosts, or those between ranks where there is only one host."""
     by_host = len(probe.hosts) > 1
     ends = {
         rank: (index, host.name) if by_host else (rank, f"rank {rank}")

@@ -23,7 +23,7 @@ class Call(NamedTuple):
 
 
 def forecast_figure(run: Run) -> Figure | None:
-    """This run among the sizes around it, where it measured its network."""
+    """Shows this run beside the forecast for nearby sizes, if it has measured its network."""
     forecast = forecast_run(run, sorted({max(run.world_size * 2**times // 8, 1) for times in range(7)}))
     if forecast is None or not run.step_ms:
         return None
@@ -53,7 +53,7 @@ def forecast_points(run: Run, forecast: Forecast) -> list[Call]:
 
 
 def _rate(run: Run, ranks: int, step_ms: float) -> float:
-    """Samples a second at the run's batch per rank; batches a second where its size is unknown."""
+    """Gives samples a second, or batches a second where the batch size is unknown."""
     known = run.samples_per_s and run.step_ms and run.samples_per_s * run.step_ms / run.world_size
     return (known or 1000) * ranks / step_ms
 

@@ -55,7 +55,7 @@ def literal(text: str) -> str:
 
 
 def shortened(name: str) -> str:
-    """Cut in the middle: hosts of one cluster differ at their start or their end."""
+    """Shortens a name in its middle, because the hosts of one cluster differ at the start or the end."""
     half = MAX_NAME_LENGTH // 2
     return name if len(name) <= MAX_NAME_LENGTH else f"{name[:half]}…{name[1 - half :]}"
 
@@ -78,7 +78,7 @@ def axis(title: str = "", **more: Any) -> Plotly:
 
 
 def layout(height: int, **more: Any) -> Plotly:
-    """Without a background or a text colour, which the page's theme gives."""
+    """The layout sets no background or text colour, because the page's theme gives those."""
     return {
         "height": height,
         "margin": {"l": 10, "r": 16, "t": 28, "b": 10},
@@ -94,7 +94,7 @@ def colour_bar(title: str) -> Plotly:
 
 
 def marked(label: str, culprit: bool) -> str:
-    """A culprit stands out by more than its colour."""
+    """Marks a culprit's label, so that it stands out without relying on colour."""
     return f'<span style="color:{ALARM}"><b>▶ {label}</b></span>' if culprit else label
 
 

@@ -26,6 +26,8 @@ task = start_task()
 task.add_tags(["mine"])
 sink = ClearMLSink()
 feed(sink, Job(2, 40).add("data", 40), "runs", name="first")
+if not task.is_offline():  # The web app adds a tag like this, unseen by the SDK.
+    task.session.send_request("tasks", "edit", json={{"task": task.id, "tags": [*task.get_tags(), "later"]}})
 feed(sink, Job(4, 100).add("backward", 40, ranks=[1]).facts([1], host={MARKUP!r}), "runs", name="second")
 assert task.get_status() != "completed" and not {{"plotly.graph_objs", "torch"}} & set(sys.modules)
 """
@@ -160,7 +162,7 @@ def test_report_takes_a_task_id_from_a_server(tmp_path):
         done = python(tmp_path, env, "-c", JOBS)
         assert done.returncode == 0, done.stderr
         (task,) = server.tasks.values()
-        assert sorted(task["tags"]) == ["mine", "scaleguard:straggler"]
+        assert sorted(task["tags"]) == ["later", "mine", "scaleguard:straggler"]
         shutil.rmtree(tmp_path / "runs")
 
         done = python(tmp_path, env, "-m", "scaleguard", "report", task["id"], "--json")
