@@ -135,7 +135,8 @@ class TaskLog:
         rules = [finding.rule for finding in findings if finding.severity != "info"]
         if update.final and update.report.healthy:
             rules.append("healthy")
-        self._task.reload()  # The SDK's copy lacks tags that were added since, and `set_tags` replaces them all.
+        # The SDK's copy lacks tags that were added since, and `set_tags` replaces them all.
+        self._task.reload()
         before = list(self._task.get_tags() or ())
         tags = [tag for tag in before if not tag.startswith(TAG_PREFIX)]
         tags += [TAG_PREFIX + rule for rule in dict.fromkeys(rules)]

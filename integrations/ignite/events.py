@@ -79,6 +79,8 @@ class EngineEvents:
 
         def fire(owner: Engine, /, *args: Any, **kwargs: Any) -> Any:
             event = args[0] if args else kwargs.get("event_name")
+            if event is fetch_ended and not by_event.get(event):
+                return original(owner, *args, **kwargs)
             if not loop.is_measured() or owner is not engine or event is raised:
                 if owner is engine and not loop.is_nested():
                     self._end_on(event)  # A fault of ours may have stopped the measuring.
@@ -91,6 +93,8 @@ class EngineEvents:
                 following = OTHER
             elif event is fetch_began:
                 loop.fetch_begins()
+                if not by_event.get(event):
+                    return original(owner, *args, **kwargs)
                 following = DATA
             elif event is fetch_ended:
                 following = DATA  # This lasts only the moment until the step begins.

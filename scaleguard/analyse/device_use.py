@@ -34,21 +34,23 @@ class DeviceUse:
 
 def device_use(run: Run) -> DeviceUse | None:
     """None where the run did not use a GPU's clock."""
-    starved, host = run.column("starved_phases"), run.column("host_phases")
-    if starved is None or host is None or not run.recorded.any():
+    starved, exposed = run.column("starved_phases"), run.column("exposed_phases")
+    if starved is None or exposed is None or not run.recorded.any():
         return None
     phases, step_ms = run.phases_ms, np.maximum(run.phases_ms.sum(axis=1), 1e-9)
     in_step, computing = (np.isin(np.arange(phases.shape[1]), part) for part in (IN_STEP, COMPUTE))
+    # The host may also have kept the device waiting, and then have given it a backlog again.
+    at_most = np.where(computing, np.clip(exposed, starved, phases), starved)
     sync_ms = phases[:, [COMM, WAIT]].sum(axis=1)
     readings = [run.counters(rank).gpu for rank in range(run.world_size)]
     used = np.array([gpu.utilisation if gpu and gpu.samples >= MIN_SAMPLES else np.nan for gpu in readings])
     if np.isnan(used[run.recorded]).any():
         busy = 1 - (sync_ms + starved.sum(axis=1)) / step_ms
-        in_doubt = (starved * computing).sum(axis=1) > MAX_DOUBT * step_ms
+        in_doubt = (at_most * computing).sum(axis=1) > MAX_DOUBT * step_ms
         sure = starved[:, BACKWARD] >= phases[:, BACKWARD] / 2
         idle_ms = (starved * (sure[:, None] | ~computing)).sum(axis=1)
         busy = np.where(in_doubt | ~run.recorded, np.nan, busy.clip(0, 1))
-        return DeviceUse(starved * in_step, busy, False, sure, idle_ms / step_ms)
+        return DeviceUse(at_most * in_step, busy, False, sure, idle_ms / step_ms)
     covered = run.column("covered_phases")
     spinning_ms = (sync_ms + (0 if covered is None else covered.sum(axis=1))) * (
         run.facts().backend != "gloo"
@@ -56,12 +58,11 @@ def device_use(run: Run) -> DeviceUse | None:
     busy = np.clip(used - spinning_ms / step_ms, 0, 1 - sync_ms / step_ms)
     left_ms = np.maximum(np.nan_to_num((1 - busy) * step_ms) - sync_ms - (starved * ~in_step).sum(axis=1), 0)
     idle = np.zeros_like(phases)
-    # The idle time goes first where the device is surest to have been idle. Last come phases in which the
-    # host may have kept it waiting and then given it a backlog again.
+    # The idle time goes first where the device is surest to have been idle.
     for room in (
         starved * (in_step & ~computing),
         starved * computing,
-        (np.minimum(host, phases) - starved) * computing,
+        at_most - starved,
     ):
         room = np.maximum(room, 0)
         taken_ms = np.minimum(left_ms, room.sum(axis=1))

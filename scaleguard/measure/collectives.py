@@ -124,7 +124,10 @@ class Collectives:
 
     def _expect(self, work: Any, call: Call) -> None:
         if work is None:  # the call itself blocked, or stalled the stream
-            call.blocked = True
+            call.blocked, clock = True, self._recorder.device
+            call.only_launches = bool(
+                clock and not clock.is_compute_stream(clock.cuda.current_stream(clock.index))
+            )
             return
         if len(self._unwaited) >= MAX_UNWAITED:
             self._unwaited.clear()

@@ -127,6 +127,11 @@ class DeviceClock:
                 return mark
         return None
 
+    def is_busy(self) -> bool:
+        """Whether work is left behind the last mark. Like `first_unreached`, this is for a run that stands
+        still."""
+        return not self.captures and (stream := self._stream) is not None and not stream.query()
+
     def close(self) -> None:
         """Destroy every event now. One that a forked child destroys later would abort that child."""
         for mark in list(self._pending):

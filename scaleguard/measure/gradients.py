@@ -62,7 +62,9 @@ class Gradients:
         self._copy_bytes_per_s = (
             copy_bytes_per_s(clock.cuda.get_device_properties(clock.index)) if clock else 0.0
         )
-        self._waits_on_device = backend == "nccl" and not any(map(os.environ.get, BLOCKING_WAIT))
+        self._waits_on_device = backend == "nccl" and not any(
+            os.environ.get(name, "").lower().startswith(("1", "y", "t")) for name in BLOCKING_WAIT
+        )
         self._call: Call | None = None
         self._reductions = 0
         self._overlaps: deque[float] = deque(maxlen=len(EARLY_READINGS))

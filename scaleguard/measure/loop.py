@@ -77,7 +77,7 @@ class Loop:
         if model_calls := self._meter.model_calls:
             model_calls.look_away()
         self._recorder.fetch_begins(DATA if loading else None)
-        if loading:
+        if loading and self._recorder.current != DATA:
             self._recorder.enter(DATA)
 
     def batch_fetched(self, batch: Any) -> None:

@@ -93,6 +93,9 @@ class Meter:
         if clock := recorder.device:
             patches.require(clock.cuda.CUDAGraph, "capture_begin", clock.capture_begins)
             patches.require(clock.cuda.CUDAGraph, "capture_end", clock.capture_ends)
+            newer = getattr(getattr(torch, "accelerator", None), "Graph", None)
+            patches.wrap(newer, "capture_begin", clock.capture_begins)
+            patches.wrap(newer, "capture_end", clock.capture_ends)
             patches.on_undo(clock.captures.clear)
         if self._job.world_size > 1:
             self._watch_communication()
@@ -164,10 +167,11 @@ class Meter:
 
     def _step_ends(self) -> None:
         recorder = self.recorder
-        if self._trainer_step:
-            recorder.values[0] = min(max(int(self._trainer_step()), 0), 2**32 - 1)
         if recorder.steps:
-            recorder.values[3:] = [column.step_ends() for column in self.columns]
+            if self._trainer_step:
+                recorder.values[0] = int(self._trainer_step()) & 0xFFFFFFFF
+            for column in self.columns:
+                recorder.values.append(column.step_ends())
         if self.allocator:
             self.allocator.look()
         if self.groups and self.groups.any_unseen() and recorder.steps:

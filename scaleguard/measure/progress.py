@@ -42,7 +42,7 @@ class Progress:
         self._looked, self._place = now, (phase_of(entry), isinstance(entry, Call))
         idle_s, limit_s = now - self._moved, self._limit_s()
         stack: tuple[str, ...] = ()
-        step, unreached = recorder.steps + recorder.between_batches, None
+        step, unreached, busy = recorder.steps + recorder.between_batches, None, False
         if idle_s >= limit_s:
             # On a GPU, autograd's own thread runs backward, and compiles it.
             in_backward = recorder.backward_thread if recorder.backward_depth else None
@@ -52,6 +52,8 @@ class Progress:
             # A host runs on past a collective, so the rank stands wherever its device does.
             elif recorder.device and (unreached := recorder.device.first_unreached()):
                 entry, step = unreached.entry, unreached.step
+            elif recorder.device:
+                busy = recorder.device.is_busy()
         call = entry if isinstance(entry, Call) and (entry.blocked or not unreached) else None
         return Status(
             step=step,
@@ -61,7 +63,7 @@ class Progress:
             group=call.group if call else 0,
             enqueued=(call.sequence if call else None) if recorder.device else self._started(),
             runs_ahead=recorder.device is not None,
-            device_stuck=unreached is not None and call is None,
+            device_stuck=(unreached is not None or busy) and call is None,
             idle_s=idle_s,
             limit_s=limit_s,
             stack=stack,

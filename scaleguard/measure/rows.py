@@ -129,6 +129,7 @@ class RowBuilder:
             entry, step, seconds = stretch.entry, self._step, stretch.end_s - stretch.start_s
             step.add("host_phases", entry, stretch.host_s)
             step.add("synced_phases", entry, stretch.synced_s)
+            step.add("exposed_phases", entry, max(stretch.host_s - stretch.lag_s, 0.0))
             if not isinstance(entry, int):
                 starved_s = stretch.starved_s * (entry.only_launches or not entry.blocked)
                 local_s = min(max(entry.copies_s, starved_s), seconds)

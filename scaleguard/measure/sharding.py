@@ -50,7 +50,10 @@ class ShardedWaits:
             def noted(parameters: Any, /, *args: Any, **kwargs: Any) -> Any:
                 if is_dynamo_compiling() or not self._collectives.on_training_thread():
                     return original(parameters, *args, **kwargs)
-                outer = self._inside
+                outer, current = self._inside, self._recorder.current
+                # FSDP2 finishes the last layers in a final callback, when the end of backward is being timed.
+                if in_final_wait := isinstance(current, Call):
+                    self._recorder.enter(phase_of(current))
                 try:
                     process_group = getattr(parameters.mesh_info, "shard_process_group", None)
                     if process_group is not None and process_group.size() > 1:
@@ -62,6 +65,8 @@ class ShardedWaits:
                     return original(parameters, *args, **kwargs)
                 finally:
                     self._inside = outer
+                    if in_final_wait:
+                        self._recorder.enter(current)
 
             return noted
 

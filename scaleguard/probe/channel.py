@@ -1,8 +1,9 @@
 """Process groups of the probe's own. They are not registered with torch, so a caller's stay as they are."""
 
+import contextlib
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -23,6 +24,7 @@ class Transport:
     meeting: Meeting
     backend: str
     device: torch.device
+    _on_nccl: list[Any] = field(default_factory=list)  # the groups that are open
 
     @property
     def connect_s(self) -> float:
@@ -42,6 +44,7 @@ class Transport:
         limit_s = self.meeting.timeout_s + self.connect_s
         options._timeout = timedelta(seconds=2 * limit_s)
         group = dist.ProcessGroupNCCL(store, place, len(members), options)
+        self._on_nccl.append(group)
         within(limit_s, lambda: self._connect(group, place, len(members), limit_s))
         return group
 
@@ -57,6 +60,14 @@ class Transport:
         # NCCL holds GPU memory for each group until then. gloo's go with their last reference.
         if self.backend == "nccl" and (shut := getattr(group, "shutdown", getattr(group, "_shutdown", None))):
             shut()
+        self._on_nccl[:] = [other for other in self._on_nccl if other is not group]
+
+    def abort(self) -> None:
+        """End NCCL's unfinished kernels, which would otherwise block the caller's stream for good."""
+        while self._on_nccl:
+            group = self._on_nccl.pop()
+            with contextlib.suppress(AttributeError, RuntimeError):
+                within(self.meeting.timeout_s, lambda group=group: group.abort())  # type: ignore[misc]
 
     def message(self, bytes_: int) -> torch.Tensor:
         return torch.zeros(max(bytes_ // 4, 1), dtype=torch.float32, device=self.device)

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 import torch.distributed as dist
@@ -92,7 +92,8 @@ class _Probe:
     def run(self) -> ProbeResult:
         started, device = time.monotonic(), self.transport.device
         layout = [host.ranks for host in self.hosts]
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        with torch.cuda.device(device.index if device.type == "cuda" else -1), ExitStack() as stack:
+            stack.callback(self.transport.abort)
             result = self._measure_links(schedule.plan(layout))
             if self.meeting.world_size > 1:
                 self.say("all-reduce, over message sizes")

@@ -78,6 +78,9 @@ CORE_COLUMNS = (
 DEVICE_COLUMNS = (
     Column("host_phases", width=len(PHASES)),  # the same phases on the host's clock
     Column("starved_phases", width=len(PHASES)),  # the part of `phases` that went at the host's pace
+    Column(
+        "exposed_phases", width=len(PHASES)
+    ),  # the part of `phases` in which the device may have been idle
     Column("synced_phases", width=len(PHASES)),  # the part of `host_phases` spent waiting for the device
     # This part of `starved_phases` was spent waiting in a collective, but would have gone to the host's pace
     # anyway. A rank sends the most that it can be.

@@ -87,6 +87,11 @@ def test_a_t4_at_its_power_cap_is_healthy_alone_and_beside_another_model():
     assert [rule for rule, _, _ in found(job.add("backward", 40, [2, 3]))] == ["straggler"]
 
 
+def test_a_t4_with_more_work_is_not_throttled_because_its_waiting_peers_boost():
+    job = gpu_job().add("backward", 45, [2]).counters(gpu=throttled(0.77, "the power cap"))
+    assert found(job.counters([2], gpu=throttled(0.57, "the power cap"))) == [("straggler", "critical", [2])]
+
+
 @pytest.mark.parametrize("slower_ms", [30, 0])
 def test_a_card_is_compared_with_its_own_past(slower_ms):
     job = gpu_job(1, per_host=1, steps=200).counters(gpu=throttled(0.7, "the power cap"))
@@ -107,7 +112,7 @@ def test_waiting_for_a_core_costs_a_gpu_job_only_what_its_queue_did_not_hide():
     run = job.counters(cpu_s=5.0, cores_busy_s=20.0, run_queue_s=4.0).run()
     assert [finding.rule for finding in make_report(run).findings] == ["cpu-contention"]
     run = job.counters(gpu=GpuCounters(samples=20, utilisation=0.99)).run()
-    run.totals.columns |= dict.fromkeys(["starved_phases", "host_phases"], 0 * run.totals.phases_ms)
+    run.totals.columns |= dict.fromkeys(["starved_phases", "exposed_phases"], 0 * run.totals.phases_ms)
     assert make_report(run).healthy
 
 

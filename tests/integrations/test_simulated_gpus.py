@@ -167,6 +167,20 @@ def test_a_collective_that_never_ends_blames_no_rank(tmp_path):
     assert (hang["ranks"], hang["evidence"]["kind"]) == ([], "same-collective")
 
 
+def test_a_kernel_that_never_ends_is_told_from_a_stuck_host(tmp_path):
+    delay = Delay("forward", 10**8, (1,), start=8)
+    with started(
+        GpuJob(2, device=(delay,), synchronises=("forward",), options={"hang_timeout": 1.5}), tmp_path
+    ) as ranks:
+        hang = ranks.wait_for(lambda: hang_in(tmp_path))
+    assert hang["ranks"] == [1] and "own GPU kernel" in hang["message"]
+
+
+def test_without_nvml_python_before_large_kernels_is_not_taken_for_a_busy_device(tmp_path):
+    report = run_on_gpus(GpuJob(steps=16, host=(Delay("forward", 130),), nvml=False), tmp_path).report
+    assert report.device_busy is None and not report.healthy
+
+
 def compiles_slowly():
     exec("import time; time.sleep(3)", {"__name__": "torch._inductor.compile_fx"})
 

@@ -141,7 +141,7 @@ def train_with_fsdp2(rank, output_dir):
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
     with scaleguard.watch(model, output_dir=output_dir, sinks=[]) as guard:
-        for batch in guard.steps(torch.rand(10, 4, 8, requires_grad=True)):
+        for batch in guard.steps(torch.rand(10, 4, 8)):
             model(batch).sum().backward()
     return guard.report
 

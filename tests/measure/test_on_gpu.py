@@ -22,7 +22,7 @@ def layers(width, depth=8):
     return nn.Sequential(*(nn.Linear(width, width) for _ in range(depth))).cuda()
 
 
-def train(model, inputs, output_dir, seconds=2.0, after_step=lambda: None):
+def train(model, inputs, output_dir, seconds=6.0, after_step=lambda: None):
     def batches():
         began = time.monotonic()
         for step in range(10**6):
@@ -61,7 +61,7 @@ def test_a_device_bound_job_is_healthy_and_nothing_synchronises(tmp_path):
 
 
 def tiny_kernels(rank, output_dir):
-    return train(layers(16, 200), torch.randn(4, 16, device="cuda"), output_dir, seconds=4)
+    return train(layers(16, 200), torch.randn(4, 16, device="cuda"), output_dir)
 
 
 def test_a_launch_bound_job_is_host_bound(tmp_path):

@@ -24,13 +24,16 @@ def probe(rank, connecting_s, allowed_s):
                 False,
             )
 
+        def abort(self):
+            aborted.append("aborted")
+
         def __getattr__(self, name):
             if not self.connected and not slow:
                 slow.append(time.sleep(connecting_s))
             self.connected = True
             return getattr(self.group, name)
 
-    slow = [None] * (rank == 2)
+    slow, aborted = [None] * (rank == 2), []
     dist.ProcessGroupNCCL, channel.NCCL_CONNECT_S = Lazy, allowed_s
     places.choose_devices = lambda everyone: ("nccl", [0] * len(everyone))
     run.Transport = lambda meeting, backend, _: channel.Transport(meeting, backend, torch.device("cpu"))
@@ -38,7 +41,7 @@ def probe(rank, connecting_s, allowed_s):
     try:
         return probe_links(timeout=TIMEOUT_S).backend
     except ScaleGuardError as error:
-        return str(error)
+        return f"{error} {aborted}"
 
 
 def test_a_slow_first_connection_is_no_dead_link_and_the_other_ranks_wait_for_it():
@@ -46,4 +49,5 @@ def test_a_slow_first_connection_is_no_dead_link_and_the_other_ranks_wait_for_it
 
 
 def test_one_that_never_comes_is_an_error_and_no_hang():
-    assert all("cannot exchange data: no answer within 2 s" in said for said in run_ranks(probe, 2, 600, 0.5))
+    for said in run_ranks(probe, 2, 600, 0.5):
+        assert "cannot exchange data: no answer within 2 s" in said and "aborted" in said

@@ -43,6 +43,9 @@ class Stream:
         awaited = other.last
         self.add(after=lambda _: awaited.end)
 
+    def query(self):
+        return self._device.has_done(self.last)
+
     def wait_event(self, event):
         self._device.foreign_wait(self)
 

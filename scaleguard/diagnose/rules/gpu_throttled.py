@@ -8,7 +8,7 @@ import numpy as np
 from ...analyse.run import Run
 from ...records import wording
 from ...records.facts import GpuCounters
-from ...records.phases import COMPUTE, PHASES
+from ...records.phases import COMPUTE, PHASES, WAIT
 from ...records.report import Bound
 from ...records.steps import Array
 from ..evidence import main_phase, mask, time_over_peers
@@ -86,17 +86,22 @@ def _reasons(gpu: GpuCounters) -> list[str]:
 
 def _below_peers(run: Run, gpus: dict[int, GpuCounters], throttled: dict[int, GpuCounters]) -> _Slowed | None:
     """Only cards of one model compare, since each model has a usual clock of its own under load."""
+    waiting = np.minimum(run.phases_ms[:, WAIT] / np.maximum(run.phases_ms.sum(axis=1), 1e-9), 0.9)
     fastest: dict[str, float] = {}
     for rank, gpu in gpus.items():
+        # A card that is capped while it computes runs at its highest clock while it waits for its peers.
+        share = waiting[rank] * any(gpu.throttled.values())
         name = run.facts(rank).device.name
-        fastest[name] = max(fastest.get(name, 0), gpu.clock_share)
+        fastest[name] = max(fastest.get(name, 0), (gpu.clock_share - share) / (1 - share))
     usual = {rank: fastest[run.facts(rank).device.name] for rank in throttled}
-    if not (ranks := [rank for rank, gpu in throttled.items() if gpu.clock_share < SLOWER * usual[rank]]):
+    ranks = [rank for rank, gpu in throttled.items() if gpu.clock_share < SLOWER * usual[rank]]
+    if not culprits(run, ranks):
         return None
+    explained = np.zeros(run.world_size)  # the share of a rank's computing that its clock accounts for
+    explained[ranks] = [1 - gpus[rank].clock_share / usual[rank] for rank in ranks]
+    removed = np.minimum(time_over_peers(run, ranks, COMPUTE), run.rounds.of(COMPUTE) * explained)
     against = f", against {wording.percent(usual[ranks[0]])} on the same model elsewhere"
-    return _Slowed(
-        ranks, min(gpus[rank].clock_share for rank in ranks), against, time_over_peers(run, ranks, COMPUTE)
-    )
+    return _Slowed(ranks, min(gpus[rank].clock_share for rank in ranks), against, removed)
 
 
 def _below_own_past(run: Run, throttled: dict[int, GpuCounters]) -> _Slowed | None:
