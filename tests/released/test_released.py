@@ -38,7 +38,7 @@ def test_a_stored_run_opens_whole(name):
     report, stored = read_report(SAMPLES / name), json.loads((SAMPLES / name / "report.json").read_bytes())
     again = msgspec.json.decode(msgspec.json.encode(report))
     for key in ("steps", "step_ms", "samples_per_s", "ranks", "work", "gradient_bytes", "notes", "healthy"):
-        assert again[key] == stored[key], key
+        assert holds(again[key], stored[key]), key
     for found, was in zip(again["findings"], stored["findings"], strict=True):
         assert all(found[key] == was[key] for key in ("rule", "severity", "ranks", "phase", "cost"))
     meta = msgspec.json.decode(msgspec.json.encode(RunFolder(SAMPLES / name).meta))
