@@ -11,7 +11,7 @@ UNTIMED := $(addprefix tests/,analyse cli diagnose present released scaling stor
 	lightning/test_packages.py tensorboard test_compile.py test_process.py test_trainer_step.py test_users_objects.py))
 # These time real transfers or real computing, and so run one at a time. The rest mostly sleep.
 ALONE := $(addprefix tests/,launchers probe/test_probe.py selftest measure/test_on_gpu.py \
-	$(addprefix integrations/,clearml/test_live.py test_present.py test_rules.py test_techniques.py))
+	$(addprefix integrations/,clearml/test_live.py test_rules.py test_techniques.py))
 # `make gpu` installs these from .whl, beside the torch and NumPy that PYTHON has.
 GPU_PACKAGES := pytest pytest-timeout
 GPU_PYTHON_VERSION ?= 3.12
@@ -22,12 +22,12 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest -n 2 $(UNTIMED)
+	$(BIN)/pytest -n 3 $(UNTIMED)
 	$(BIN)/pytest -n 2 $(addprefix --ignore=,$(UNTIMED) $(ALONE))
 	$(BIN)/pytest $(ALONE)
 
 stress: $(READY)
-	STRESS_TIMES=50 $(BIN)/pytest -n 2 tests/integrations/test_process.py
+	STRESS_TIMES=50 $(BIN)/pytest -n 3 tests/integrations/test_process.py
 
 gpu: .venv-gpu
 	status=0; \

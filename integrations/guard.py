@@ -119,7 +119,10 @@ class Guard:
         if (session := self._session) is None:
             return lambda: None
         try:
-            session.finish(failed)
+            try:
+                session.finish(failed)
+            finally:
+                session.stop(failed)  # This has nothing to do unless a signal has cut `finish` short.
         except Exception as error:
             session.faults.warn("could not finish its run", error)
         finally:

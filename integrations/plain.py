@@ -64,11 +64,14 @@ class Watch(Guard):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        self._entered = False
-        ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
-        if not self._tried and ended_well:
-            self._faults.warn("saw no step: iterate over guard.steps(loader), not over the loader itself")
-        self._finish(failed=not ended_well)
+        try:
+            ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
+            if not self._tried and ended_well:
+                self._faults.warn("saw no step: iterate over guard.steps(loader), not over the loader itself")
+            self._finish(failed=not ended_well)
+        finally:
+            self._entered = False
+            self._finish(failed=True)  # This has nothing to do unless a signal has landed above.
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_iterator": None}

@@ -53,7 +53,7 @@ class Session:
         self._role: Coordinator | Reporter | None = None
         self._sinks: list[SinkOutlet] = []
         self._finalizer: multiprocessing.util.Finalize[None] | None = None
-        self._broken = False
+        self._broken = self._stopped = False
         self._ended_at: float | None = None
         self._first_step_at: float | None = None
 
@@ -97,11 +97,12 @@ class Session:
         worker.submit(lambda: self._take_role(store))
         worker.repeat(self._tick)
 
-    def finish(self, failed: bool) -> None:
-        """Remove every wrapper, and wait a bounded time for the last results. Does nothing a second time."""
-        if self._ended_at is not None or not self.is_in_this_process:
+    def stop(self, failed: bool) -> None:
+        """Remove every wrapper, and have the run ended. After an interrupt, a second call does what is
+        left."""
+        if self._stopped or not self.is_in_this_process:
             return
-        self._ended_at = began = time.monotonic()
+        self._ended_at = began = self._ended_at or time.monotonic()
         try:
             if self._meter:
                 self._meter.stop(failed)
@@ -110,7 +111,14 @@ class Session:
             if self._worker:
                 self._worker.submit(lambda: self._end(began, failed))
                 self._worker.stop()
-        if self._wait(began):
+        self._stopped = True
+
+    def finish(self, failed: bool) -> None:
+        """Stop, and wait a bounded time for the last results. Does nothing a second time."""
+        if self._stopped or not self.is_in_this_process:
+            return
+        self.stop(failed)
+        if self._wait(self._ended_at or 0.0):
             atexit.unregister(self._at_exit)
             if self._finalizer:
                 self._finalizer.cancel()

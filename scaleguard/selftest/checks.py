@@ -80,7 +80,7 @@ def _said(outcome: Outcome) -> str:
     return outcome.report.verdict if outcome.report else "no report"
 
 
-def main(folder: Path, rank: int, world_size: int, backend: str, setup: str) -> None:
+def main(folder: Path, rank: int, world_size: int, backend: str) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(rank)
     device = (
@@ -89,16 +89,23 @@ def main(folder: Path, rank: int, world_size: int, backend: str, setup: str) -> 
     if device.type == "cuda":
         torch.cuda.set_device(device)
     job = Job(device, folder / "runs")
+    # The first optimizer imports much of torch, which must not happen beside rank 0's timing.
+    torch.optim.SGD(job.parameters())
+    kind = "GPU" if device.type == "cuda" else "CPU"
+
+    def write(rows: Iterator[Row], setup: str) -> None:
+        for name, expected, found, passed in rows:
+            if rank == 0:
+                with (folder / "checks.jsonl").open("ab") as file:
+                    file.write(msgspec.json.encode(Check(name, setup, expected, found, passed)) + b"\n")
+
+    if rank == 0:
+        write(alone(job, device.type == "cuda"), f"1 {kind}")
     if world_size > 1:
         dist.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=world_size)
-    rows = together(job, rank, world_size - 1) if world_size > 1 else alone(job, device.type == "cuda")
-    for name, expected, found, passed in rows:
-        if rank == 0:
-            with (folder / "checks.jsonl").open("ab") as file:
-                file.write(msgspec.json.encode(Check(name, setup, expected, found, passed)) + b"\n")
-    if world_size > 1:
+        write(together(job, rank, world_size - 1), f"{world_size} {kind} ranks, {backend}")
         dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4], sys.argv[5])
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])

@@ -1,4 +1,4 @@
-"""Starts the self-test's processes, first one alone and then several together, and gathers their checks."""
+"""Starts the self-test's processes and gathers their checks."""
 
 import contextlib
 import os
@@ -20,22 +20,16 @@ from .result import Check, SelfTest
 
 MAX_RANKS = 8
 # Starting CUDA and NCCL is slow on some machines, so this is far more than the checks need.
-TIMEOUT_S = 180.0
+TIMEOUT_S = 300.0
 
 
 def run_selftest(progress: Callable[[str], None]) -> SelfTest:
     began, gpus = time.monotonic(), torch.cuda.device_count()
     on_nccl = gpus > 1 and dist.is_available() and dist.is_nccl_available()
-    launches = [(1, "none", "1 GPU" if gpus else "1 CPU process")]
-    if on_nccl:
-        launches.append((min(gpus, MAX_RANKS), "nccl", f"{min(gpus, MAX_RANKS)} GPUs, NCCL"))
-    elif dist.is_available():
-        launches.append((2, "gloo", "2 ranks on 1 GPU, gloo" if gpus else "2 CPU ranks, gloo"))
-    checks: list[Check] = []
-    for world_size, backend, setup in launches:
-        progress(f"planting faults on {setup}")
-        with tempfile.TemporaryDirectory() as folder:
-            checks += _launch(Path(folder), world_size, backend, setup)
+    world_size, backend = (min(gpus, MAX_RANKS), "nccl") if on_nccl else (1 + dist.is_available(), "gloo")
+    progress(f"planting faults in one process, and then in {world_size} on {backend}")
+    with tempfile.TemporaryDirectory() as folder:
+        checks = _launch(Path(folder), world_size, backend)
     machine = {
         "scaleguard": __version__,
         "Python": platform.python_version(),
@@ -48,7 +42,7 @@ def run_selftest(progress: Callable[[str], None]) -> SelfTest:
     return SelfTest(passed=passed, seconds=round(time.monotonic() - began, 1), machine=machine, checks=checks)
 
 
-def _launch(folder: Path, world_size: int, backend: str, setup: str) -> list[Check]:
+def _launch(folder: Path, world_size: int, backend: str) -> list[Check]:
     variables = {name: value for name, value in os.environ.items() if not name.startswith("SCALEGUARD")}
     logs = [folder / f"{rank}.log" for rank in range(world_size)]
     (results := folder / "checks.jsonl").touch()
@@ -63,7 +57,6 @@ def _launch(folder: Path, world_size: int, backend: str, setup: str) -> list[Che
                 str(rank),
                 str(world_size),
                 backend,
-                setup,
             ]
             output = stack.enter_context(log.open("wb"))
             processes.append(
@@ -82,5 +75,5 @@ def _launch(folder: Path, world_size: int, backend: str, setup: str) -> list[Che
         if crashed := [rank for rank, code in enumerate(codes) if code]:
             last_line = (logs[crashed[0]].read_text("latin-1").strip().splitlines() or [""])[-1]
             found = f"{wording.ranks(crashed[:1])} ended with status {codes[crashed[0]]}: {last_line[:300]}"
-        checks.append(Check("the job runs", setup, "it ends", found, False))
+        checks.append(Check("the job runs", backend, "it ends", found, False))
     return checks

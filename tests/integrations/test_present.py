@@ -1,11 +1,9 @@
-"""Real jobs whose faults come late, end, grow, or lie outside the job."""
+"""Real jobs whose faults come late, end or grow, and whose disk or store fails for a while."""
 
 import itertools
 import os
 import resource
 import signal
-import subprocess
-import sys
 import time
 from dataclasses import replace
 
@@ -50,21 +48,6 @@ def test_a_callback_that_creeps_is_named_with_its_slope(tmp_path):
     assert creep.phase == "callbacks" and "Planted.on_train_batch_end" in creep.message
     assert creep.evidence["slope_ms_per_step"] == pytest.approx(0.6, rel=0.2)
     assert sum(finding.severity != "info" for finding, _ in report.problems) == 1
-
-
-def test_another_process_on_the_jobs_core(tmp_path):
-    core = min(os.sched_getaffinity(0))
-    job = Job("plain", 1, steps=50, forward_ms=0, backward_ms=0, matmuls=15, cores=(core,))
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True) as other:
-        try:
-            os.sched_setaffinity(other.pid, {core})
-            result = run_job(job, tmp_path)
-        finally:
-            other.kill()
-    finding, waited = result.serious[0], result.ranks[0].withheld_ms / result.ranks[0].step_ms
-    assert (
-        finding.rule == "cpu-contention" and finding.cost == pytest.approx(waited, abs=0.1) and waited > 0.3
-    )
 
 
 def with_a_disk_that_is_full_for_a_while(rank, job, output_dir):

@@ -1,5 +1,6 @@
 """Signals, exits, forks and threads. `make stress` repeats each of these 50 times."""
 
+import dis
 import gc
 import itertools
 import os
@@ -81,7 +82,9 @@ def interrupted_at_each_line(rank, kind, output_dir):
             name = frame.f_code.co_filename
             if not name.startswith((f"{root}/scaleguard/", f"{root}/integrations/")):
                 return None
-            if event == "line" and next(lines) == target and not frame.f_code.co_flags & 0x20:
+            # Python runs no handler at a bare `try:`, which is an instruction that does nothing.
+            idle = frame.f_code.co_code[frame.f_lasti] == dis.opmap["NOP"]
+            if event == "line" and next(lines) == target and not frame.f_code.co_flags & 0x20 and not idle:
                 sent.append(f"{name}:{frame.f_lineno}")
                 sys.settrace(None)
                 signal.raise_signal(signal.SIGALRM)
@@ -208,6 +211,14 @@ def in_threads(rank, kind, output_dir):
         report = fit(kind, ones(steps), output_dir, after_step=lambda _: time.sleep(0.002))[1].report
         return report and (report.steps == steps and report.work.accumulation == 1)
 
+    def one_at_a_time(source):
+        with LOCK:
+            return request(source)
+
+    # Lightning patches DataLoader while it asks for one, and that by itself fails in threads.
+    from lightning.pytorch.loops import fit_loop
+
+    request, fit_loop._request_dataloader = fit_loop._request_dataloader, one_at_a_time
     sys.setswitchinterval(1e-5)
     start, outcomes = threading.Barrier(3), []
     with ThreadPoolExecutor(3) as pool:

@@ -1,6 +1,9 @@
 """The facts behind the rules, gathered from real jobs. `make accuracy` runs many more."""
 
 import gc
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -79,3 +82,18 @@ def test_recompilation(tmp_path):
     job = Job(world_size=1, steps=32, forward_ms=40, backward_ms=0, options={"thresholds": {"info": 0.01}})
     findings = run_job(job, tmp_path, with_a_new_shape_on_every_step).report.findings
     assert "recompilation" in [finding.rule for finding in findings]
+
+
+def test_another_process_on_the_jobs_core(tmp_path):
+    core = min(os.sched_getaffinity(0))
+    job = Job("plain", 1, steps=50, forward_ms=0, backward_ms=0, matmuls=15, cores=(core,))
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True) as other:
+        try:
+            os.sched_setaffinity(other.pid, {core})
+            result = run_job(job, tmp_path)
+        finally:
+            other.kill()
+    finding, waited = result.serious[0], result.ranks[0].withheld_ms / result.ranks[0].step_ms
+    assert (
+        finding.rule == "cpu-contention" and finding.cost == pytest.approx(waited, abs=0.1) and waited > 0.3
+    )
