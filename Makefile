@@ -8,7 +8,8 @@ TORCH := torch==2.13.0
 # The tests run in three groups. These check no timing and keep the cores busy.
 UNTIMED := $(addprefix tests/,analyse cli diagnose present released scaling storage test_docs.py test_examples.py \
 	test_packaging.py $(addprefix integrations/,clearml/test_sink.py lightning/test_autoload.py lightning/test_cli.py \
-	lightning/test_packages.py tensorboard test_compile.py test_process.py test_trainer_step.py test_users_objects.py))
+	lightning/test_packages.py tensorboard test_compile.py test_process.py test_sink_close.py \
+	test_trainer_step.py test_users_objects.py))
 # These time real transfers or real computing, and so run one at a time. The rest mostly sleep.
 ALONE := $(addprefix tests/,launchers probe/test_probe.py selftest measure/test_on_gpu.py \
 	$(addprefix integrations/,clearml/test_live.py test_rules.py test_techniques.py))

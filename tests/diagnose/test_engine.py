@@ -127,7 +127,12 @@ def test_short_runs_are_not_judged(steps):
 
 def test_noisy_healthy_jobs_get_no_warning():
     jobs = [*map(healthy_job, range(120)), healthy_job(0, 1024)]
-    assert [(seed, job.report().verdict) for seed, job in enumerate(jobs) if not job.report().healthy] == []
+    reports = [job.report() for job in jobs]
+    assert [(seed, report.verdict) for seed, report in enumerate(reports) if not report.healthy] == []
+    # Not even as information, since a user could do nothing about noise.
+    assert not {"straggler", "uneven-load"} & {
+        finding.rule for report in reports for finding in report.findings
+    }
 
 
 @pytest.mark.parametrize(("seeds", "world_size"), [(range(120), None), (range(2), 1024)])

@@ -157,6 +157,7 @@ def test_cpu_oversubscribed(machine, counters, limit):
     (finding,) = job.report().findings
     assert (finding.rule, finding.evidence["limit"]) == ("cpu-oversubscribed", limit)
     assert finding.cost == pytest.approx(0.4, abs=0.01)
+    assert finding.cost_bound == "at least" and "at least 40%" in finding.headline
 
 
 def test_workers_pinned_to_one_core_take_the_cost_from_input_bound():
