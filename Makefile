@@ -5,27 +5,52 @@ READY := $(VENV)/.ready
 # Development pins torch, so that timings and private names are the same for everyone.
 TORCH := torch==2.13.0
 
+# Each test process would otherwise compile all of ScaleGuard again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # The tests run in three groups. These check no timing and keep the cores busy.
 UNTIMED := $(addprefix tests/,analyse cli diagnose present released scaling storage test_docs.py test_examples.py \
-	test_packaging.py $(addprefix integrations/,clearml/test_sink.py lightning/test_autoload.py lightning/test_cli.py \
-	lightning/test_packages.py tensorboard test_compile.py test_process.py test_sink_close.py \
-	test_trainer_step.py test_users_objects.py))
+	test_packaging.py $(addprefix integrations/,clearml/test_plots.py clearml/test_server.py clearml/test_sink.py \
+	automatic/test_found_loops.py automatic/test_wasted_work.py test_gan.py test_loggers.py \
+	lightning/test_autoload.py lightning/test_cli.py lightning/test_packages.py tensorboard test_compile.py \
+	test_process.py test_sink_close.py test_trainer_step.py test_users_objects.py))
 # These time real transfers or real computing, and so run one at a time. The rest mostly sleep.
-ALONE := $(addprefix tests/,launchers probe/test_probe.py selftest measure/test_on_gpu.py \
+ALONE := $(addprefix tests/,launchers measure/test_on_gpu.py \
+	measure/test_stack_sampler.py \
 	$(addprefix integrations/,clearml/test_live.py test_rules.py test_techniques.py))
+# These start many interpreters, and repeat from end to end what quicker tests check in parts.
+LONG := $(addprefix tests/,selftest/test_selftest.py test_examples.py probe/test_probe.py \
+	probe/test_lazy_connection.py integrations/test_endings.py::test_a_slow_start_is_named_and_the_parts_add_up \
+	cli/test_scale.py::test_an_endless_job_with_a_straggler_is_measured_as_by_a_stopwatch \
+	cli/test_scale.py::test_a_size_that_hangs_is_explained_and_ended \
+	integrations/clearml/test_live.py::test_short_runs_do_not_wait_for_the_sdks_cycle_and_all_arrives \
+	integrations/clearml/test_sink.py::test_report_takes_a_task_id_from_a_server \
+	integrations/tensorboard/test_tab.py::test_the_tab_shows_the_culprit_and_follows_a_live_run \
+	launchers/test_run.py::test_spawned_children launchers/test_byteps_stand_in.py \
+	launchers/test_run.py::test_accelerate_launch_with_an_unchanged_script \
+	launchers/test_trainer_launchers.py::test_lightnings_own_launcher_needs_no_code_change)
+# These start no job.
+QUICK := $(addprefix tests/,analyse diagnose storage)
+PYTEST := $(BIN)/pytest $(addprefix --deselect=,$(LONG))
 # `make gpu` installs these from .whl, beside the torch and NumPy that PYTHON has.
 GPU_PACKAGES := pytest pytest-timeout
 GPU_PYTHON_VERSION ?= 3.12
 
-.PHONY: demo test stress gpu wheels lint docs accuracy forecast-accuracy bench horovod versions cases screenshot clean
+.PHONY: demo test test-quick test-long stress gpu wheels lint docs field accuracy forecast-accuracy bench horovod slurm versions cases screenshot clean
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest -n 3 $(UNTIMED)
-	$(BIN)/pytest -n 2 $(addprefix --ignore=,$(UNTIMED) $(ALONE))
-	$(BIN)/pytest $(ALONE)
+	$(PYTEST) -n 3 $(UNTIMED)
+	$(PYTEST) -n 2 $(addprefix --ignore=,$(UNTIMED) $(ALONE))
+	$(PYTEST) $(ALONE)
+
+test-quick: $(READY)
+	$(PYTEST) -n 2 $(QUICK)
+
+test-long: $(READY)
+	$(BIN)/pytest $(LONG)
 
 stress: $(READY)
 	STRESS_TIMES=50 $(BIN)/pytest -n 3 tests/integrations/test_process.py
@@ -48,6 +73,11 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python -c "from scaleguard.diagnose.catalogue import reference; print(reference(), end='')" > docs/rules.md
+	$(BIN)/python -m tests.api_reference > docs/api.md
+
+field: .venv-field
+	.venv-field/bin/pip install --quiet --force-reinstall --no-deps .
+	.venv-field/bin/python -m tests.benchmarks.field $(ARGS)
 
 accuracy: $(READY)
 	$(BIN)/python -m tests.benchmarks.accuracy $(ARGS)
@@ -64,13 +94,14 @@ screenshot: $(READY)
 horovod: $(READY) .venv-horovod
 	PYTHONPATH=$(CURDIR)/.venv-horovod $(BIN)/pytest tests/extended/horovod_jobs.py
 
+slurm: $(READY)
+	tests/extended/slurm.sh $(BIN)/pytest tests/extended/slurm_jobs.py
+
 versions:
 	tests/extended/versions.sh $(ARGS)
 
 cases: $(READY)
-	for case in more_replicas two_servers bad_machines ignite_clearml which_scheme; do \
-		$(BIN)/python -m examples.cases.$$case || exit; \
-	done
+	$(BIN)/python -m tests.benchmarks.cases $(ARGS)
 
 clean:
 	rm -rf .venv* .whl build dist *.egg-info scaleguard_logs lightning_logs
@@ -88,6 +119,11 @@ $(READY): pyproject.toml
 		> "$$($@/bin/python -c 'import site; print(site.getsitepackages()[0])')/machine.pth" || (rm -rf $@; exit 1)
 	$(PYTHON) -m pip --python $@/bin/python install --quiet --no-index --find-links .whl --editable . $(GPU_PACKAGES) \
 		|| (rm -rf $@; exit 1)
+
+.venv-field: tests/benchmarks/field/requirements.txt pyproject.toml
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet --requirement $< . || (rm -rf $@; exit 1)
+	touch $@
 
 .venv-horovod: | $(READY)
 	tests/extended/build_horovod.sh $(abspath $(VENV)) $(CURDIR)/$@

@@ -1,4 +1,7 @@
-"""`make demo`: the digits classifier on two ranks, once healthy and once with a slow rank."""
+"""`make demo`: a digits classifier on two ranks, once healthy and once with a slow rank.
+
+A sleep stands for a GPU's work, so that the verdicts do not depend on how busy this machine's cores are.
+"""
 
 import logging
 import os
@@ -14,10 +17,25 @@ from lightning_digits import Classifier, digits
 from scaleguard.integrations.lightning import ScaleGuardCallback
 
 
-class OnASlowMachine(Classifier):
+class OnAGpu(Classifier):
+    def __init__(self) -> None:
+        super().__init__()
+        self.network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+
+    def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
+        time.sleep(0.15)
+        return super().training_step(batch)
+
+
+def fetch_class_weights() -> None:
+    """The planted fault. It stands for a call to a slow server."""
+    time.sleep(0.1)
+
+
+class WithASlowRank(OnAGpu):
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         if self.global_rank == 1:
-            time.sleep(0.08)
+            fetch_class_weights()
         return super().training_step(batch)
 
 
@@ -29,7 +47,7 @@ def train(title: str, model: Classifier) -> None:
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
     trainer = L.Trainer(
-        accelerator="cpu", devices=2, strategy="ddp_spawn", max_epochs=5, callbacks=[callback], **quiet
+        accelerator="cpu", devices=2, strategy="ddp_spawn", max_epochs=3, callbacks=[callback], **quiet
     )
     trainer.fit(model, digits())
 
@@ -41,8 +59,8 @@ for name in ("lightning.pytorch", "lightning.fabric"):
 if __name__ == "__main__":
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     L.seed_everything(0, verbose=False)
-    train("A healthy job", Classifier())
-    train("The same job, with rank 1 slow in forward", OnASlowMachine())
+    train("A healthy job", OnAGpu())
+    train("The same job, with a slow function on rank 1", WithASlowRank())
     tensorboard = os.path.relpath(Path(sys.executable).with_name("tensorboard"))
     print(
         f"\nSee both runs in TensorBoard, under its SCALEGUARD tab:\n\n{tensorboard} --logdir scaleguard_logs"

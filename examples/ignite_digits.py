@@ -4,7 +4,7 @@ import os
 
 import ignite.distributed as idist
 import torch
-from ignite.engine import create_supervised_trainer
+from ignite.engine import Events, create_supervised_trainer
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -25,6 +25,8 @@ def train(local_rank: int) -> None:
     )
     optimizer = torch.optim.Adam(model.parameters(), lr=0.003)
     trainer = create_supervised_trainer(model, optimizer, nn.CrossEntropyLoss(), device=idist.device())
+    if idist.get_world_size() > 1:  # A DistributedSampler shuffles anew only when it is told the epoch.
+        trainer.add_event_handler(Events.EPOCH_STARTED, lambda: loader.sampler.set_epoch(trainer.state.epoch))
     ScaleGuardHandler().attach(trainer)
     trainer.run(loader, max_epochs=3)
 

@@ -1,4 +1,4 @@
-"""Lightning's entry points. They run for every Trainer in the environment, so this imports nothing heavy."""
+"""Lightning's entry points. They run for every Trainer and Fabric, so this imports nothing heavy."""
 
 import logging
 import os
@@ -7,21 +7,14 @@ import sys
 
 def lightning_callbacks() -> list[object]:
     """The callback, where SCALEGUARD=1 asks for it."""
-    if not os.environ.get("SCALEGUARD"):
-        return []
-    log = logging.getLogger("scaleguard")
     try:
-        from scaleguard.live.options import switched, unread_variables
-
-        if not switched():
-            for text in unread_variables():
-                log.warning("%s", text)
+        if not _is_switched_on():
             return []
         from .lightning.callback import automatic_callbacks
 
         return [*automatic_callbacks(_given_callbacks())]
-    except Exception as error:  # it would stop every Trainer from being built
-        log.warning("SCALEGUARD is set, but ScaleGuard stays off: %s", error)
+    except Exception as error:  # It would stop every Trainer from being built.
+        _stay_off(error)
         return []
 
 
@@ -32,3 +25,38 @@ def _given_callbacks() -> list[object]:
         frame = frame.f_back
     trainer = getattr(frame.f_locals.get("self"), "trainer", None)
     return list(getattr(trainer, "callbacks", ()))
+
+
+def fabric_callbacks() -> list[object]:
+    """Fabric has no loop to call back from, so SCALEGUARD=1 has its loop found as `scaleguard run` would."""
+    return [_FindsTheLoop()] if _is_switched_on() else []
+
+
+class _FindsTheLoop:
+    def __init__(self) -> None:
+        try:
+            from .automatic import hooks
+
+            hooks.into_torch()
+            hooks.expect_training()
+        except Exception as error:
+            _stay_off(error)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A spawned rank gets a pickled Fabric, and so does the same."""
+        return _FindsTheLoop, ()
+
+
+def _is_switched_on() -> bool:
+    if not os.environ.get("SCALEGUARD"):
+        return False
+    from scaleguard.live.options import switched, unread_variables
+
+    if not switched():
+        for text in unread_variables():
+            logging.getLogger("scaleguard").warning("%s", text)
+    return bool(switched())
+
+
+def _stay_off(error: Exception) -> None:
+    logging.getLogger("scaleguard").warning("SCALEGUARD is set, but ScaleGuard stays off: %s", error)

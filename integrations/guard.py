@@ -1,12 +1,15 @@
 """The base of every adapter. It has the options, starts and ends the runs, and gives `.report`."""
 
+import multiprocessing
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from scaleguard.autostart.environment import steps_to_stop_after
 from scaleguard.errors import ScaleGuardError
 from scaleguard.live.faults import LOG, Faults
+from scaleguard.live.lookout import LOOKOUT
 from scaleguard.live.options import read_options, switched, unread_variables
 from scaleguard.records.report import Report
 
@@ -16,11 +19,14 @@ if TYPE_CHECKING:
     from scaleguard.live.session import Session
     from scaleguard.measure.loop import Loop, Setting
 
+    from .loggers import LoggerSink
+
 
 class Guard:
     def __init__(
         self,
         *,
+        name: str | None = None,
         output_dir: str | os.PathLike[str] | None = None,
         hang_timeout: float | None = None,
         batch_size: int | Callable[[Any], int] | None = None,
@@ -37,12 +43,13 @@ class Guard:
         """Options left at None come from SCALEGUARD_<OPTION> where that is set. A wrong one raises at once.
 
         Args:
+            name: A label for the run, by which reports and comparisons call it. Default: none.
             output_dir: Where each run gets a new folder. Default "scaleguard_logs".
             hang_timeout: Seconds without progress after which a hang is explained. Default 120.
             batch_size: Samples in one rank's batch, or a function of the batch. Default: read from the batch.
             warmup_steps: First steps that the figures leave out. Default 5.
-            sinks: Any of "tensorboard", "clearml" and instances of `scaleguard.Sink`. Default: the current
-                ClearML task if there is one, and TensorBoard if it is installed.
+            sinks: Any of "tensorboard", "clearml", "wandb", "mlflow", "loggers" (the trainer's own) and
+                instances of `scaleguard.Sink`. Default: each of the named ones that the job has.
             summary: Whether to print the summary at the end. Default True.
             ignore: Names of rules to leave out, your own included.
             thresholds: Shares of wall time where a severity begins, by "warning" or "straggler.warning".
@@ -64,6 +71,8 @@ class Guard:
         self._report: Report | None = None
         self._ran_here = self._broken = False
         self._constructed()
+        self._process = os.getpid()
+        self._look_out(is_new=True)
 
     @property
     def report(self) -> Report | None:
@@ -78,6 +87,24 @@ class Guard:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_session": None, "_loop": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A spawned rank gets its guard so, before the rendezvous."""
+        self.__dict__.update(state)
+        if multiprocessing.current_process().name != "MainProcess" and state.get("_process") != os.getpid():
+            self._look_out()
+
+    def _look_out(self, is_new: bool = False) -> None:
+        """Watch the calling thread outside training too, until `_done`."""
+        try:
+            if switched() is not False:
+                LOOKOUT.watch(self._options, self, is_new)
+        except Exception as error:
+            Faults().warn("cannot watch for hangs outside training", error)
+
+    def _done(self, at_once: bool = True) -> None:
+        """The trainer is about to return. Without `at_once`, it has some of the user's code left to run."""
+        LOOKOUT.release(at_once)
+
     def _constructed(self) -> None:
         """An adapter overrides this, since its own `__init__` would hide the options from LightningCLI."""
 
@@ -86,10 +113,12 @@ class Guard:
         describe: "Callable[[], Setting]",
         watch: "Callable[[Loop], None]",
         log_dir: Callable[[], Path | None] = lambda: None,
+        loggers: "Callable[[], Sequence[LoggerSink]]" = tuple,
     ) -> None:
         """Begin a run on this rank, and set `_loop`, unless ScaleGuard is off or measures another trainer.
 
         `watch` connects the trainer's events to the loop. `log_dir` gives the folder of the trainer's logs.
+        `loggers` gives the sinks for the trainer's own loggers, and is called after `describe`.
         """
         if self._broken or switched() is False:
             return
@@ -97,21 +126,25 @@ class Guard:
 
         def connect(loop: "Loop") -> None:
             watch(loop)
+            if (steps := steps_to_stop_after()) is not None:
+                loop.last_step = self._options.warmup_steps + steps, self._exit
             self._loop = loop
 
         try:
             from scaleguard.live.session import Session
 
+            self._look_out()
             if (new := Session(self._options, self._token)).claim():
                 session = self._session = new
                 self._report, self._ran_here = None, True
-                session.start(describe, connect, lambda: self._sinks(log_dir))
+                session.start(describe, connect, lambda: self._sinks(log_dir, loggers))
         except BaseException as error:
             if session is not None:
                 self._finish(failed=True, summary=False)
             if not isinstance(error, Exception):
                 raise
             Faults().warn("could not start", error)
+            self._done()
             self._broken = True
 
     def _finish(self, failed: bool, summary: bool = True) -> Callable[[], None]:
@@ -127,15 +160,23 @@ class Guard:
             session.faults.warn("could not finish its run", error)
         finally:
             self._session, self._loop, self._report = None, None, session.report
+        if failed:
+            LOOKOUT.release(failed=True)
         if summary:
             session.print_summary()
         return session.print_summary
 
-    def _sinks(self, log_dir: Callable[[], Path | None]) -> list[Any]:
+    def _exit(self) -> None:
+        self._finish(failed=False)
+        raise SystemExit(0)
+
+    def _sinks(
+        self, log_dir: Callable[[], Path | None], loggers: "Callable[[], Sequence[LoggerSink]]"
+    ) -> list[Any]:
         try:
-            return make_sinks(self._options.sinks, log_dir())
+            return make_sinks(self._options.sinks, log_dir(), loggers())
         except Exception as error:
-            Faults().warn("could not set up TensorBoard or ClearML", error)
+            Faults().warn("could not set up its trackers", error)
             return [sink for sink in self._options.sinks or () if not isinstance(sink, str)]
 
     def _stored_report(self, after: str = "") -> Report | None:

@@ -9,21 +9,31 @@ from scaleguard import Finding, Update
 
 @dataclass
 class Backoff:
-    """Due at once, and then after pauses of `growth` times the run's age, within the two limits."""
+    """Due at once, and then after pauses of `growth` times the run's age, within the two limits.
+
+    It is not due while more has been spent than `free_bytes` and `bytes_per_s` of the run's age allow.
+    """
 
     growth: float
     longest_s: float
     shortest_s: float = 0.0
+    free_bytes: float = math.inf
+    bytes_per_s: float = 0.0
+    spent_bytes: float = 0  # The writer adds to this.
+    pause_s: float = 0.0  # the one that the last yes started
     _began: float | None = None
     _next: float = -math.inf
 
-    def due(self, now: float, forced: bool = False) -> bool:
-        """Whether to write now. A yes starts the next pause."""
-        if now < self._next and not forced:
-            return False
+    def due(self, now: float, urgent: bool = False) -> bool:
+        """Whether to write now. A yes starts the next pause. What is `urgent` may spend twice as much."""
         if self._began is None:
             self._began = now
-        self._next = now + min(max((now - self._began) * self.growth, self.shortest_s), self.longest_s)
+        age_s = now - self._began
+        allowed_bytes = (self.free_bytes + self.bytes_per_s * age_s) * (2 if urgent else 1)
+        if (now < self._next and not urgent) or self.spent_bytes > allowed_bytes:
+            return False
+        self.pause_s = min(max(age_s * self.growth, self.shortest_s), self.longest_s)
+        self._next = now + self.pause_s
         return True
 
 
@@ -38,7 +48,7 @@ class ScalarFeed:
         # One point of warm-up would set the scale of every chart. Under accumulation, a point waits until the
         # trainer's step has moved on.
         moved = self._logged is None or update.trainer_step > self._logged.trainer_step
-        if not (update.final or (update.run.warmed_up and moved)) or not self._backoff.due(now, update.final):
+        if not (update.final or (update.run.warmed_up and moved and self._backoff.due(now))):
             return {}
         scalars, self._logged = update.scalars_since(self._logged), replace(update)  # The copy holds no view.
         return scalars

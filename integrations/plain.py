@@ -59,6 +59,7 @@ class Watch(Guard):
 
     def __enter__(self) -> "Watch":
         self._entered, self._tried = True, False
+        self._look_out()
         return self
 
     def __exit__(
@@ -72,6 +73,7 @@ class Watch(Guard):
         finally:
             self._entered = False
             self._finish(failed=True)  # This has nothing to do unless a signal has landed above.
+            self._done()
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_iterator": None}

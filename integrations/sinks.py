@@ -2,39 +2,76 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from scaleguard.errors import ScaleGuardError
 
+from .clearml import ClearMLSink
 from .versions import installed
 
 if TYPE_CHECKING:
     from scaleguard.present.update import Sink
 
+    from .loggers import LoggerSink
+
+# By the name of each tracker's sink, which is also that of its package: what to install.
+REQUIREMENTS = {
+    "tensorboard": "'scaleguard[tensorboard]'",
+    "clearml": "'scaleguard[clearml]'",
+    "wandb": "wandb",
+    "mlflow": "mlflow",
+}
+
 
 def require_installed(sinks: tuple[Any, ...] | None) -> None:
     for name in sinks or ():
-        if isinstance(name, str) and not installed(name):
-            raise ScaleGuardError(f"sinks={name!r} needs {name}: pip install 'scaleguard[{name}]'")
+        if isinstance(name, str) and name in REQUIREMENTS and not installed(name):
+            raise ScaleGuardError(f"sinks={name!r} needs {name}: pip install {REQUIREMENTS[name]}")
 
 
-def make_sinks(chosen: tuple[Any, ...] | None, log_dir: Path | None) -> "list[Sink]":
-    """`log_dir` is where the trainer keeps its own logs, if anywhere."""
+def make_sinks(
+    chosen: tuple[Any, ...] | None, log_dir: Path | None, loggers: "Sequence[LoggerSink]" = ()
+) -> "list[Sink]":
+    """`log_dir` is where the trainer keeps its own logs, if anywhere, and `loggers` are its loggers."""
     if chosen is None:
-        chosen = ("clearml",) * _has_clearml_task() + ("tensorboard",) * installed("tensorboard")
+        chosen = _those_in_use({logger.tracker for logger in loggers})
     sinks: list[Any] = []
     for sink in chosen:
-        if sink == "tensorboard":
-            from .tensorboard import TensorBoardSink
-
-            sink = TensorBoardSink(log_dir)
-        elif sink == "clearml":
-            from .clearml import ClearMLSink
-
-            sink = ClearMLSink()
-        sinks.append(sink)
+        if sink == "loggers":  # One whose tracker has a sink of its own would log everything twice.
+            sinks += [logger for logger in loggers if logger.tracker not in chosen]
+        else:
+            sinks.append(_named(sink, log_dir) if isinstance(sink, str) else sink)
     return sinks
+
+
+def _named(name: str, log_dir: Path | None) -> Any:
+    if name == "tensorboard":
+        from .tensorboard import TensorBoardSink
+
+        return TensorBoardSink(log_dir)
+    if name == "clearml":
+        return ClearMLSink()
+    from .runs import MlflowSink, WandbSink
+
+    return WandbSink() if name == "wandb" else MlflowSink()
+
+
+def _those_in_use(trainers_own: set[str | None]) -> tuple[str, ...]:
+    wandb, mlflow = sys.modules.get("wandb"), sys.modules.get("mlflow")
+    # With `sync_tensorboard`, W&B takes over what goes to TensorBoard.
+    has_wandb = getattr(wandb, "run", None) is not None and not getattr(wandb, "patched", {}).get(
+        "tensorboard"
+    )
+    in_use = {
+        "clearml": _has_clearml_task(),
+        "tensorboard": installed("tensorboard"),
+        "wandb": has_wandb and "wandb" not in trainers_own,
+        "mlflow": "mlflow" not in trainers_own and getattr(mlflow, "active_run", lambda: None)() is not None,
+        "loggers": True,
+    }
+    return tuple(name for name, used in in_use.items() if used)
 
 
 def _has_clearml_task() -> bool:

@@ -10,6 +10,7 @@ FLOORS = {
     "lightning.pytorch": ((2, 2), "lightning", "lightning"),
     "pytorch_lightning": ((2, 2), "pytorch-lightning", "pytorch-lightning"),
     "ignite": ((0, 5, 1), "pytorch-ignite", "ignite"),
+    "transformers": ((4, 46), "transformers", "transformers"),
 }
 
 

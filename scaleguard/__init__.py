@@ -1,12 +1,14 @@
 """ScaleGuard says why a PyTorch job doesn't scale, whose fault it is, and what the fix would gain.
 
-Add `scaleguard.integrations.lightning.ScaleGuardCallback`, attach
-`scaleguard.integrations.ignite.ScaleGuardHandler`, or put your own loop under `scaleguard.watch`. The other
-names here are for reading results and for extending it.
+Put `scaleguard run --` in front of a training command. To leave it on, add the `ScaleGuardCallback` of
+`scaleguard.integrations.lightning` or `.transformers`, attach the `ScaleGuardHandler` of `.ignite`, or put
+your own loop under `watch`. The other names here are for reading results and for extending it.
 """
 
 import importlib
 from typing import TYPE_CHECKING
+
+from . import imported as _imported  # noqa: F401
 
 if TYPE_CHECKING:
     from .analyse.run import Run

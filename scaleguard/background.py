@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import gc
+import operator
 import queue
 import sys
 import threading
@@ -10,6 +12,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from types import FrameType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -26,8 +29,11 @@ _workers: list["Worker"] = []
 class Worker:
     """A daemon thread that runs jobs in order. A job's exception goes to its future and to `failed`."""
 
-    def __init__(self, name: str, failed: Callable[[BaseException], None] | None = None) -> None:
-        self._failed = failed
+    def __init__(
+        self, name: str, failed: Callable[[BaseException], None] | None = None, holds_locks: bool = True
+    ) -> None:
+        """Without `holds_locks`, a fork does not wait for its jobs."""
+        self._failed, self._holds_locks = failed, holds_locks
         # Unlike an Event, this queue holds no lock that an interrupt of the caller could leave locked.
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._pending: set[Future[Any]] = set()
@@ -132,9 +138,21 @@ class Worker:
         return True
 
     def _is_importing(self) -> bool:
-        top = sys._current_frames().get(self._ident)
+        top = current_frames().get(self._ident)
         frames = traceback.walk_stack(top) if top else ()
         return any(frame.f_code.co_name == "_find_and_load" for frame, _ in frames)
+
+
+def current_frames() -> dict[int, FrameType]:
+    """The innermost frame of each thread.
+
+    Up to 3.11.8, Python 3.11 can deadlock if a garbage collection begins inside `sys._current_frames`. One
+    call of `map` pauses the collector around it, and gives no other thread a turn in between.
+    """
+    if (3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled():
+        calls: Any = gc.disable, sys._current_frames, gc.enable
+        return list(map(operator.methodcaller("__call__"), calls))[1]  # type: ignore[no-any-return]
+    return sys._current_frames()
 
 
 def within(limit_s: float, call: Callable[[], T]) -> T:
@@ -164,7 +182,7 @@ def between_jobs(fork: Callable[..., T]) -> Callable[..., T]:
     def fork_between_jobs(*args: Any, **kwargs: Any) -> T:
         with contextlib.ExitStack() as paused:
             for worker in _workers[:]:
-                if worker._ident != threading.get_ident() and worker._pause():
+                if worker._holds_locks and worker._ident != threading.get_ident() and worker._pause():
                     paused.callback(worker._busy.release)
             return fork(*args, **kwargs)
 

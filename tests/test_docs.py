@@ -1,5 +1,6 @@
 """The manual's snippets run, its links lead somewhere, and its generated parts are current."""
 
+import importlib
 import inspect
 import re
 from pathlib import Path
@@ -7,10 +8,11 @@ from pathlib import Path
 import pytest
 
 from scaleguard.diagnose.catalogue import reference
+from tests.api_reference import api_reference
 from tests.support.ranks import run_ranks
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def snippets(page):
@@ -64,6 +66,12 @@ def run_snippets(rank, pages):
     return ran
 
 
+def exported_names(rank, modules):
+    return sorted(
+        f"{module}.{name}" for module in modules for name in importlib.import_module(module).__all__
+    )
+
+
 def test_every_snippet_runs():
     assert run_ranks(run_snippets, 1, PAGES) == [sum(len(snippets(page)) for page in PAGES)]
 
@@ -82,9 +90,35 @@ def test_the_rule_reference_is_current():
     assert (ROOT / "docs/rules.md").read_text() == reference(), "run `make docs`"
 
 
+def test_the_api_reference_is_current():
+    assert (ROOT / "docs/api.md").read_text() == api_reference(), "run `make docs`"
+
+
+def test_the_api_reference_has_exactly_the_exported_names():
+    integrations = [
+        f"scaleguard.integrations.{path.parent.name}" for path in ROOT.glob("integrations/*/__init__.py")
+    ]
+    listed = re.findall(r"^## `(.*)`", api_reference(), re.MULTILINE)
+    assert run_ranks(exported_names, 1, ["scaleguard", *integrations]) == [sorted(listed)]
+
+
+def test_every_make_target_is_explained():
+    targets = re.findall(r"^([a-z][\w-]*):(?!=)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert set(targets) <= set(re.findall(r"`make ([\w-]+)", (ROOT / "CONTRIBUTING.md").read_text()))
+
+
+def test_the_examples_import_only_what_is_public():
+    public = re.findall(r"^## `(.*)`", api_reference(), re.MULTILINE)
+    for example in ROOT.glob("examples/*.py"):
+        text = example.read_text()
+        assert not re.search(r"(from|import) tests\b", text), example.name
+        for module, name in re.findall(r"from (scaleguard\S*) import (\w+)", text):
+            assert f"{module}.{name}" in public, example.name
+
+
 def test_every_option_and_page_is_listed():
     from scaleguard.integrations.ignite import ScaleGuardHandler
 
     listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/options.md").read_text(), re.MULTILINE)
     assert listed == list(inspect.signature(ScaleGuardHandler).parameters)
-    assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
+    assert all(f"]({page.relative_to(ROOT)})" in PAGES[0].read_text() for page in PAGES[1:])

@@ -1,4 +1,4 @@
-"""The two examples, started as their first lines say, and each without the other's trainer installed."""
+"""The examples, started as their first lines say, and each without the others' trainers installed."""
 
 import importlib
 
@@ -7,8 +7,13 @@ import pytest
 from tests.launchers.launching import ROOT, command, in_process, only_report
 from tests.support.ranks import free_port
 
+TRAINERS = {"lightning", "pytorch_lightning", "ignite", "transformers"}
 
-def run_example(folder, without, *arguments):
+
+def run_example(folder, trainer, *launcher):
+    # Lightning's torchmetrics imports transformers wherever pip lists it, so it cannot be hidden there.
+    needed = {trainer, "transformers"} if trainer == "lightning" else {trainer}
+    arguments, without = (*launcher, ROOT / f"examples/{trainer}_digits.py"), sorted(TRAINERS - needed)
     (site := folder / "site").mkdir()
     (site / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({without}))\n")
     output = command(*arguments, cwd=folder, PYTHONPATH=site, CUDA_VISIBLE_DEVICES="")
@@ -22,18 +27,19 @@ def run_example(folder, without, *arguments):
 
 
 def test_lightning(tmp_path):
-    run_example(tmp_path, ["ignite", "pytorch_lightning"], ROOT / "examples/lightning_digits.py")
+    run_example(tmp_path, "lightning")
 
 
-def test_ignite(tmp_path):
+@pytest.mark.parametrize("trainer", ["ignite", "plain", "transformers"])
+def test_under_torchrun(tmp_path, trainer):
     torchrun = "-m", "torch.distributed.run", "--nproc_per_node=2", f"--master_port={free_port()}"
-    run_example(tmp_path, ["lightning", "pytorch_lightning"], *torchrun, ROOT / "examples/ignite_digits.py")
+    run_example(tmp_path, trainer, *torchrun)
 
 
 def short_case():
-    for path in (ROOT / "examples/cases").glob("[a-z]*.py"):
-        importlib.import_module(f"examples.cases.{path.stem}")
-    from examples.cases import jobs, rig
+    for path in (ROOT / "tests/benchmarks/cases").glob("[a-z]*.py"):
+        importlib.import_module(f"tests.benchmarks.cases.{path.stem}")
+    from tests.benchmarks.cases import jobs, rig
 
     def job():
         jobs.make_trainer(jobs.OnAGpu(1e4, step_ms=10)).run(jobs.digits(8, sharded=False), epoch_length=10)

@@ -62,7 +62,7 @@ def install(what, clone):
     assert {path.relative_to(site) for path in (site / "scaleguard").rglob("*") if path.is_file()} == wanted
     [metadata] = site.glob("scaleguard-*.dist-info")
     assert {path.name for path in site.iterdir()} == {"dependencies.pth", "scaleguard", metadata.name}
-    assert (metadata / "entry_points.txt").read_text().count("callbacks_factory") == 2
+    assert (metadata / "entry_points.txt").read_text().count("callbacks_factory") == 4
     return environment / "bin"
 
 

@@ -1,6 +1,5 @@
 #!/bin/sh
 # Measures the links between the nodes, and names a slow one: sbatch [--nodelist=...] probe.sbatch
-# Checked only by starting ranks with the variables that SLURM sets, never on a SLURM cluster.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=1

@@ -1,6 +1,5 @@
 #!/bin/sh
 # Adds ScaleGuard to an unchanged Lightning script: sbatch train.sbatch train.py [ARGUMENTS]
-# Checked only by starting ranks with the variables that SLURM sets, never on a SLURM cluster.
 #
 # The script needs Trainer(num_nodes=2, devices=2, strategy="ddp"), to match the next two lines.
 #SBATCH --nodes=2

@@ -1,9 +1,17 @@
-"""Uploads the report and the run's records to a task."""
+"""Uploads the report and the run's records to a task.
+
+A replaced artifact's file stays on the server unless the new one has its name. So each artifact has one file
+name, and a task never holds more than three files of ours.
+"""
 
 import contextlib
+import os
+import shutil
+import tempfile
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 
@@ -11,45 +19,50 @@ from scaleguard import Update
 
 RECORDS, REPORT, PAGE = "scaleguard-records", "scaleguard-report", "scaleguard-report-html"
 
-
-def upload_records(task: Any, update: Update) -> None:
-    if (archive := _staged(update, "records", ".zip")) is None:
-        return
-    # Not compressed: the records already are.
-    with zipfile.ZipFile(archive, "w", strict_timestamps=False) as packed:
-        for path in update.record_files():
-            with contextlib.suppress(FileNotFoundError):  # a live run has just merged it into another
-                packed.write(path, path.name)
-    task.upload_artifact(RECORDS, archive, delete_after_upload=True, preview=f"scaleguard report {task.id}")
+# By task and artifact, the file that ClearML was last given. ClearML deletes it once it is sent.
+_staged: dict[tuple[str, str], Path] = {}
 
 
-def upload_report(task: Any, update: Update) -> None:
-    task.upload_artifact(
-        REPORT,
-        update.report,
-        serialization_function=msgspec.json.encode,
-        extension_name=f".{_edition(update)}.json",
-        delete_after_upload=True,
-        preview=update.report.verdict,
-    )
-    if page := _staged(update, "report", ".html"):
-        with page.open("wb") as file:
-            update.write_page(file)
-        task.upload_artifact(PAGE, page, delete_after_upload=True, preview=update.report.verdict)
+def upload_records(task: Any, update: Update) -> int:
+    """Returns the number of bytes, as `upload_report` does."""
 
+    def write(file: IO[bytes]) -> None:
+        # The archive is not compressed, since the records already are.
+        with zipfile.ZipFile(file, "w", strict_timestamps=False) as packed:
+            for path in update.record_files():
+                with contextlib.suppress(FileNotFoundError):  # A live run has just merged it into another.
+                    packed.write(path, path.name)
 
-def _edition(update: Update) -> str:
-    """Part of a file's name on the server, where uploads during a run then replace each other.
-
-    ClearML uploads in no fixed order, so a run's last files, and the next run's, need other names.
-    """
-    name = Path(update.report.run_dir).name if update.report.run_dir else "run"
-    return name if update.final else f"{name}-so-far"
-
-
-def _staged(update: Update, stem: str, suffix: str) -> Path | None:
-    """Where a file waits until ClearML has sent and deleted it. None while the one before still waits."""
     if update.report.run_dir is None:
-        return None
-    path = Path(update.report.run_dir) / f"scaleguard-{stem}.{_edition(update)}{suffix}"
-    return path if update.final or not path.exists() else None
+        return 0
+    return _upload(task, update, RECORDS, ".zip", write, f"scaleguard report {task.id}")
+
+
+def upload_report(task: Any, update: Update) -> int:
+    verdict = update.report.verdict
+    sent = _upload(
+        task, update, REPORT, ".json", lambda file: file.write(msgspec.json.encode(update.report)), verdict
+    )
+    return sent + _upload(
+        task, update, PAGE, ".html", lambda file: update.write_page(file, figures=update.final), verdict
+    )
+
+
+def _upload(
+    task: Any, update: Update, name: str, suffix: str, write: Callable[[IO[bytes]], object], preview: str
+) -> int:
+    earlier = _staged.get((task.id, name))
+    waiting = earlier if earlier and earlier.exists() else None
+    if waiting and not update.final:
+        return 0
+    path = Path(update.report.run_dir or tempfile.mkdtemp(prefix="scaleguard-")) / f"{name}{suffix}"
+    if path == waiting:
+        path = Path(tempfile.mkdtemp(prefix=".upload-", dir=path.parent)) / path.name
+    with path.open("wb") as file:
+        write(file)
+    if waiting:
+        # ClearML may send the two files at the same time, and then either may be the one that stays.
+        os.replace(shutil.copyfile(path, f"{waiting}.tmp"), waiting)
+    size, _staged[task.id, name] = path.stat().st_size, path
+    task.upload_artifact(name, path, delete_after_upload=True, preview=preview)
+    return size

@@ -17,17 +17,19 @@ from urllib.parse import unquote
 
 from scaleguard.background import within
 from scaleguard.errors import ScaleGuardError
+from scaleguard.records import wording
 from scaleguard.storage.documents import MAX_JSON_BYTES
 from scaleguard.storage.writer import META_FILE, RECORD_FILES
 
 from .artifacts import RECORDS
+from .offline import SESSION_FILE
 
 TASK_ID = re.compile(r"(offline-)?[0-9a-f]{32}")
-SESSION_FILE = "task.json"
 # ClearML itself would go on trying for hours.
 SERVER_TIMEOUT_S = 20.0
 # Sixty times the default cap of a run folder.
 MAX_RECORDS_BYTES = 16 * 2**30
+MAX_NAME_BYTES, SHORT_ID_LENGTH = 200, 6
 _BAD_ZIP = (OSError, EOFError, RuntimeError, NotImplementedError, zipfile.BadZipFile, zlib.error)
 
 
@@ -46,7 +48,8 @@ def from_task(task_id: str, timeout_s: float = SERVER_TIMEOUT_S) -> Path:
                 raise ScaleGuardError(f"ClearML's offline session {task_id} is not in {session.parent}")
             return from_session(session)
         try:
-            if (artifact := _artifacts(task_id, timeout_s).get(RECORDS)) is None:
+            task = _task(task_id, timeout_s)
+            if (artifact := task.artifacts.get(RECORDS)) is None:
                 raise ScaleGuardError(_no_records(f"ClearML task {task_id}"))
             # A live run replaces the file under the same address, so ClearML's cache may be behind.
             archive = artifact.get_local_copy(extract_archive=False, raise_on_error=True, force_download=True)
@@ -57,37 +60,44 @@ def from_task(task_id: str, timeout_s: float = SERVER_TIMEOUT_S) -> Path:
         except Exception as error:
             cause = " ".join(str(error).split()) or type(error).__name__
             raise ScaleGuardError(f"cannot get ClearML task {task_id}: {cause}") from None
-    return from_archive(Path(archive), task_id)
+    return from_archive(Path(archive), task.name, task_id)
 
 
 def from_session(session: Path) -> Path:
     """Unpack the run of an offline session's folder, wherever that has been copied to."""
     try:
         files = [str(path) for path in session.glob(f"data/**/{RECORDS}/*")]
-        archive = _latest_records((session / SESSION_FILE).read_bytes(), files, session)
+        archive, name = _latest_records((session / SESSION_FILE).read_bytes(), files, session)
     except OSError as error:
         raise ScaleGuardError(f"cannot read {session}: {error.strerror}") from None
-    return from_archive(Path(archive), session.resolve().name)
+    return from_archive(Path(archive), name, session.resolve().name)
 
 
-def from_archive(archive: Path, name: str) -> Path:
-    """Unpack the records artifact, or the zip that ClearML makes of an offline session."""
+def from_archive(archive: Path, name: str, task_id: str = "") -> Path:
+    """Unpack the records artifact, or the zip that ClearML makes of an offline session.
+
+    The folder is called `name`, or after the session's task. Commands call a run by its folder.
+    """
     try:
         with zipfile.ZipFile(archive) as packed:
             if SESSION_FILE not in packed.namelist():
-                return _unpack(archive, name, str(archive))
+                return _unpack(archive, _folder_name(name, task_id), str(archive))
             with packed.open(SESSION_FILE) as file:
-                inner = _latest_records(file.read(MAX_JSON_BYTES), packed.namelist(), archive)
+                inner, task_name = _latest_records(file.read(MAX_JSON_BYTES), packed.namelist(), archive)
             with packed.open(inner) as records:
-                return _unpack(records, name, str(archive))
+                return _unpack(records, _folder_name(task_name, name), str(archive))
     except _BAD_ZIP as error:
         raise ScaleGuardError(f"cannot unpack {archive}: {error}") from None
 
 
-def _latest_records(task_json: bytes, files: list[str], session: Path) -> str:
-    """Which of `files` the task's artifact stands for. Its address is that of the machine it ran on."""
+def _latest_records(task_json: bytes, files: list[str], session: Path) -> tuple[str, str]:
+    """Which of `files` the task's artifact stands for, and the task's name.
+
+    The artifact's address is that of the machine that it ran on.
+    """
     try:
-        artifacts = json.loads(task_json).get("execution", {}).get("artifacts") or []
+        task = json.loads(task_json)
+        artifacts = task.get("execution", {}).get("artifacts") or []
         uris = [artifact["uri"] for artifact in artifacts if artifact["key"] == RECORDS]
         names = {Path(spelling).name for uri in uris for spelling in (uri, unquote(uri))}
     except (ValueError, AttributeError, KeyError, TypeError, RecursionError) as error:
@@ -95,12 +105,24 @@ def _latest_records(task_json: bytes, files: list[str], session: Path) -> str:
     uploaded = [file for file in files if Path(file).match(f"{RECORDS}/*.zip")]
     if not uploaded:
         raise ScaleGuardError(_no_records(f"the ClearML offline session {session}"))
-    # Offline, the parent process overwrites the list of artifacts that a child made. Then the name decides:
-    # it begins with the time, and a run's last upload sorts after its earlier ones.
-    return max(uploaded, key=lambda file: (Path(file).name in names, Path(file).name))
+    # A session of the first release has several, and may not list them. Their names then sort by time.
+    latest = max(uploaded, key=lambda file: (Path(file).name in names, Path(file).name))
+    return latest, str(task.get("name") or "")
 
 
-def _unpack(archive: Path | IO[bytes], name: str, source: str) -> Path:
+def _folder_name(name: str, task_id: str) -> Path:
+    """The name, under the start of the id, which `compare` may add where two tasks have the same name."""
+
+    def part(text: str) -> str:
+        plain = wording.printable(text).replace("/", "\u2215").replace("\n", " ")
+        return plain.encode()[:MAX_NAME_BYTES].decode(errors="ignore").strip(". ")
+
+    return Path(
+        part(task_id.removeprefix("offline-")[:SHORT_ID_LENGTH]), part(name) or part(task_id) or "run"
+    )
+
+
+def _unpack(archive: Path | IO[bytes], name: Path, source: str) -> Path:
     with zipfile.ZipFile(archive) as packed:
         members = [
             info
@@ -114,15 +136,15 @@ def _unpack(archive: Path | IO[bytes], name: str, source: str) -> Path:
             raise ScaleGuardError(f"{source} unpacks to {size} bytes; the limit is {MAX_RECORDS_BYTES}")
         scratch = tempfile.mkdtemp(prefix="scaleguard-")
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-        folder = Path(scratch) / (name.strip(".") or "run")
+        folder = Path(scratch) / name
         packed.extractall(folder, members)
     return folder
 
 
-def _artifacts(task_id: str, timeout_s: float) -> Any:
+def _task(task_id: str, timeout_s: float) -> Any:
     from clearml import Task
 
-    return within(timeout_s, lambda: Task.get_task(task_id=task_id).artifacts)
+    return within(timeout_s, lambda: Task.get_task(task_id=task_id))
 
 
 def _no_records(source: str) -> str:

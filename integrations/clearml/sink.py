@@ -1,13 +1,19 @@
 """Logs a run to a ClearML task."""
 
+import atexit
 import importlib.util
 import time
 from typing import TYPE_CHECKING, Any
 
 from scaleguard import ScaleGuardError, Sink, Update
 
+from .offline import apply_notes
+
 if TYPE_CHECKING:
     from .log import TaskLog
+
+# The parent of spawned ranks may never make a sink, so importing this is all that it can be asked to do.
+atexit.register(apply_notes)
 
 
 class ClearMLSink(Sink):

@@ -43,8 +43,8 @@ class _TimedHandlers(list[Any]):
 
 
 class EngineEvents:
-    def __init__(self, engine: Engine, finish: Callable[..., Any]) -> None:
-        self._engine, self._finish = engine, finish
+    def __init__(self, engine: Engine, finish: Callable[..., Any], done: Callable[[], None]) -> None:
+        self._engine, self._finish, self._done = engine, finish, done
         self._iteration = 0  # of the latest step that has begun
 
     def steps_done(self) -> int:
@@ -82,8 +82,9 @@ class EngineEvents:
             if event is fetch_ended and not by_event.get(event):
                 return original(owner, *args, **kwargs)
             if not loop.is_measured() or owner is not engine or event is raised:
-                if owner is engine and not loop.is_nested():
-                    self._end_on(event)  # A fault of ours may have stopped the measuring.
+                # A fault of ours may have stopped the measuring.
+                if owner is engine and not loop.is_nested() and self._ends_run(event):
+                    return self._last_event(original, owner, *args, **kwargs)
                 return original(owner, *args, **kwargs)
             if event is step_began:
                 self.step_begins()
@@ -98,6 +99,8 @@ class EngineEvents:
                 following = DATA
             elif event is fetch_ended:
                 following = DATA  # This lasts only the moment until the step begins.
+            elif self._ends_run(event):
+                return self._last_event(original, owner, *args, **kwargs)
             else:
                 following = self._rarer_event(event)
             if (handlers := by_event.get(event)) and loop.is_measured():
@@ -121,15 +124,21 @@ class EngineEvents:
             self._loop.epoch_begins()
         elif event is Events.EPOCH_COMPLETED:
             self._loop.epoch_ends()
-        elif not self._end_on(event):
+        else:
             return self._loop.current  # The event is the user's own, fired from the step or a handler.
         return OTHER
 
-    def _end_on(self, event: Any) -> bool:
+    def _ends_run(self, event: Any) -> bool:
         skips_completed = event is Events.TERMINATE and self._engine.should_terminate == "skip_completed"
-        if ends := event is Events.COMPLETED or event is Events.INTERRUPT or skips_completed:
-            self._finish(failed=False)
-        return ends
+        return event is Events.COMPLETED or event is Events.INTERRUPT or skips_completed
+
+    def _last_event(self, fire: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Its handlers are no part of the last step, but they may still hang."""
+        self._finish(failed=False)
+        try:
+            return fire(*args, **kwargs)
+        finally:
+            self._done()
 
     def _ending_on_error(self, original: Function) -> Function:
         # A handler of EXCEPTION_RAISED, even a removed one, would swallow the user's exception.

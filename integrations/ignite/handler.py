@@ -59,6 +59,7 @@ class ScaleGuardHandler(Guard):
         """Remove the handler. A run that is being measured ends here, with its report."""
         if self._engine_id == id(engine):
             self._finish(failed=False)
+            self._done()
         if self.is_attached(engine):
             engine.remove_event_handler(self._run_starts, Events.STARTED)
             engine.remove_event_handler(self._begin, Events.EPOCH_STARTED)
@@ -79,7 +80,7 @@ class ScaleGuardHandler(Guard):
             from .events import EngineEvents
 
             nonlocal events
-            events = EngineEvents(engine, self._finish)
+            events = EngineEvents(engine, self._finish, self._done)
             return discovery.describe(engine, models, optimizers, events.steps_done)
 
         def watch(loop: "Loop") -> None:
@@ -110,6 +111,17 @@ class ScaleGuardHandler(Guard):
 
     def _run_starts(self, engine: Engine) -> None:
         self._left_out -= {id(engine)}
+        self._look_out()
+
+
+def attach_in_mid_step(engine: Engine) -> None:
+    """Measure an engine that has just turned out to train, from its current step on, unless it is so
+    already."""
+    owners = (
+        getattr(handler, "__self__", None) for handler, *_ in engine._event_handlers[Events.EPOCH_STARTED]
+    )
+    if not any(isinstance(owner, ScaleGuardHandler) for owner in owners):
+        ScaleGuardHandler().attach(engine)._begin_midway(engine, [], [])
 
 
 def _several(value: Any) -> list[Any]:

@@ -1,12 +1,16 @@
 """The callback that users add."""
 
+import itertools
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from scaleguard.live.lookout import LOOKOUT
+from scaleguard.live.options import switched
 from scaleguard.paths import as_url, local_path
 
 from ..guard import Guard
-from .bases import callback_bases, require_package_of
+from .bases import PACKAGES, callback_bases, require_package_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback
@@ -32,6 +36,22 @@ class ScaleGuardCallback(Guard, _Callback):
         if new := tuple(base for base in callback_bases() if not issubclass(_Callback, base)):
             _Callback.__bases__ += new
 
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._look_out()
+        # Lightning starts the training loader's workers before training does.
+        if stage == "fit" and switched() is not False and LOOKOUT.training is None:
+            from scaleguard.measure.worker_stacks import WORKER_STACKS
+
+            WORKER_STACKS.install()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        later = [
+            *itertools.takewhile(lambda other: other is not self, reversed(trainer.callbacks)),
+            pl_module,
+        ]
+        homes = (getattr(other.teardown, "__module__", None) or "" for other in later)
+        self._leave(at_once=all(home.startswith((*PACKAGES, "scaleguard.")) for home in homes))
+
     def on_train_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         by_hand = (
             isinstance(other, ScaleGuardCallback) and not other._automatic for other in trainer.callbacks
@@ -39,19 +59,23 @@ class ScaleGuardCallback(Guard, _Callback):
         if self._automatic and any(by_hand):
             return
 
+        sinks: list[Any] = []
+
         def describe() -> "Setting":
-            from . import loops
+            from . import loggers, loops
 
             require_package_of(trainer)
+            sinks.extend(loggers.logger_sinks(trainer))
             return loops.describe(trainer)
 
         def watch(loop: "Loop") -> None:
-            from . import loops
+            from . import loggers, loops
 
             self._trainer_id = id(trainer)
             loops.watch_trainer(trainer, loop, self._finish)
+            loggers.watch_loggers(trainer, loop, sinks)
 
-        self._start(describe, watch, lambda: _log_dir(trainer))
+        self._start(describe, watch, lambda: _log_dir(trainer), lambda: sinks)
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any
@@ -66,6 +90,13 @@ class ScaleGuardCallback(Guard, _Callback):
     def on_exception(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if self._measures(trainer):
             self._finish(failed=True)
+        self._leave(at_once=True)
+
+    def _leave(self, at_once: bool) -> None:
+        stacks = sys.modules.get("scaleguard.measure.worker_stacks")
+        if stacks and LOOKOUT.training is None:
+            stacks.WORKER_STACKS.remove()
+        self._done(at_once)
 
     def _measures(self, trainer: Any) -> bool:
         """The same callback may also be given to a trainer in another thread, or to one inside this one."""

@@ -10,8 +10,12 @@ from scaleguard.records.phases import BACKWARD, CHECKPOINT, DATA, TO_DEVICE, VAL
 from .spans import timed_profile
 
 
+def trainer_step(trainer: Any) -> int:
+    """Lightning's loggers use this count. It equals `global_step` unless there are several optimizers."""
+    return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", None) or trainer.global_step)
+
+
 def describe(trainer: Any) -> Setting:
-    epoch_loop = trainer.fit_loop.epoch_loop
     return Setting(
         trainer="lightning",
         models=[trainer.strategy.model],
@@ -21,8 +25,9 @@ def describe(trainer: Any) -> Setting:
         device=trainer.strategy.root_device,
         world_size=trainer.num_nodes * trainer.num_devices,
         step_budget=trainer.max_steps if trainer.max_steps > 0 else None,
-        # Lightning's loggers use this count. It equals `global_step` unless there are several optimizers.
-        trainer_step=lambda: getattr(epoch_loop, "_batches_that_stepped", None) or trainer.global_step,
+        manual_optimization=not trainer.lightning_module.automatic_optimization,
+        limits_batches=trainer.limit_train_batches != 1.0 or type(trainer.limit_train_batches) is int,
+        trainer_step=lambda: trainer_step(trainer),
     )
 
 
@@ -102,6 +107,15 @@ def watch_trainer(trainer: Any, loop: Loop, finish: Callable[..., Callable[[], N
 
         return run
 
+    def logged_size(original: Function) -> Function:
+        def extract(results: Any, value: Any, batch_size: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if batch_size is not None and results is epoch_loop._results:
+                loop.trainer_counts(batch_size)
+            return original(results, value, batch_size, *args, **kwargs)
+
+        return extract
+
+    loop.wrap(getattr(epoch_loop, "_results", None), "_extract_batch_size", logged_size)
     loop.wrap(trainer.profiler, "profile", timed_profile(trainer, loop), "forward", "callbacks")
     loop.wrap(trainer.strategy, "batch_to_device", transfer, "to_device")
     loop.time_calls(trainer.strategy, "backward", BACKWARD)
@@ -120,9 +134,6 @@ def watch_trainer(trainer: Any, loop: Loop, finish: Callable[..., Callable[[], N
     fetcher = next((kind for kind in fetchers if kind.__name__ == "_DataFetcher"), fetchers[0])
     for name in ("__iter__", "__next__"):
         loop.time_calls(fetcher, name, DATA, "data")
-    for logger in trainer.loggers:
-        for name in ("log_metrics", "save"):
-            loop.time_calls(logger, name, loop.callback(f"{class_name(logger)}.{name}"))
 
 
 def _first_loader(loaders: Any) -> Any:

@@ -1,11 +1,23 @@
 """What the sink leaves in the event file for the tab."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 # Where the run's records are, so that the tab can follow them.
 ORIGIN_TAG = "scaleguard.origin"
 # The view, as compressed JSON, for when the logs are served without the run folder.
 VIEW_TAG = "scaleguard.view"
+# A sign of life, for the same case.
+PULSE_TAG = "scaleguard.pulse"
+
+Moment = Annotated[float, Meta(ge=0, le=1e11)]  # in seconds since 1970
+
+
+class Pulse(Struct, frozen=True, kw_only=True):
+    state: str  # as in the run's metadata
+    heard_at: Moment
+    pause_s: float = 0.0  # The next one may be held back for this long.
 
 
 class Origin(Struct, frozen=True, kw_only=True):

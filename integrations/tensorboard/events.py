@@ -1,20 +1,24 @@
 """An event file. torch's SummaryWriter is of no use here: ClearML would log all of it a second time."""
 
 import io
-import itertools
 import os
 import re
 import socket
 import time
+import uuid
 from collections.abc import Iterable, Mapping
 from typing import IO
 
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
-from tensorboard.compat.tensorflow_stub.io import gfile
 from tensorboard.plugins.custom_scalar import layout_pb2
-from tensorboard.summary.writer.record_writer import RecordWriter
+
+from .records import RecordWriter
 
 LAYOUT_TAG = "custom_scalars__config__"
+# This many bytes of events may wait for a store that fails. That is hours of a run.
+MAX_WAITING_BYTES = 16 * 2**20
+# A store that has never taken a file gets this many tries, since its address or a key may be wrong.
+FIRST_TRIES = 3
 
 
 class EventFile:
@@ -27,9 +31,10 @@ class EventFile:
     def __init__(self, folder: str) -> None:
         self._path = (
             f"{folder}/events.out.tfevents.{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}"
+            f".{uuid.uuid4().hex[:6]}"
         )
         self._file: IO[bytes] | None = None if is_remote(folder) else open(self._path, "xb")  # noqa: SIM115
-        self._parts = itertools.count()
+        self._parts = self._failures = 0
         self._waiting = io.BytesIO()
         self._append(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"))
 
@@ -58,20 +63,37 @@ class EventFile:
         value.tensor.string_val.append(content)
         self._write(step, [value])
 
-    def flush(self) -> None:
+    def flush(self, last: bool = False) -> None:
+        """What a store refuses waits for the next flush. It raises once there is no point in waiting."""
         if not (content := self._waiting.getvalue()):
             return
         if self._file:
             self._file.write(content)
             self._file.flush()
         else:
-            with gfile.GFile(f"{self._path}.{next(self._parts):06d}", "wb") as part:
-                part.write(content)
+            from tensorboard.compat.tensorflow_stub.io import gfile
+
+            # This raises at once where nothing is installed that could write to the URL.
+            part = gfile.GFile(f"{self._path}.{self._parts:06d}", "wb")
+            try:
+                with part:
+                    part.write(content)
+            except Exception:  # Each store has errors of its own.
+                self._failures += 1
+                hopeless = not self._parts and self._failures >= FIRST_TRIES
+                if last or hopeless or len(content) > MAX_WAITING_BYTES:
+                    self._waiting = io.BytesIO()
+                    raise
+                return
+            self._parts += 1
         self._waiting = io.BytesIO()
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
+        try:
+            self.flush(last=True)
+        finally:
+            if self._file:
+                self._file.close()
 
     def _write(self, step: int, values: Iterable[object]) -> None:
         self._append(

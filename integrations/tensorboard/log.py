@@ -1,21 +1,22 @@
 """What one run puts in its event file, and when."""
 
-import html
 import itertools
 import os
 import re
+import time
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
-from scaleguard import Finding, Update
+from scaleguard import Update
 
 from ..pace import Backoff, FindingFeed, ScalarFeed
-from .entries import ORIGIN_TAG, VIEW_TAG, Origin
+from .entries import ORIGIN_TAG, PULSE_TAG, VIEW_TAG, Origin, Pulse
 from .events import EventFile, is_remote
 from .tab import PLUGIN_NAME
+from .text import finding_text, verdict_text
 
 # Keeps the charts together, and apart from the user's own, in the stock views.
 PREFIX = "scaleguard."
@@ -24,6 +25,14 @@ FOLDER_IN_RUN = "tensorboard"
 SCALARS = {"growth": 1 / 30, "longest_s": 60.0}
 # Copies of the view only serve logs that were parted from their run folder, and they pile up.
 VIEWS = {"growth": 1.0, "shortest_s": 15.0, "longest_s": 900.0}
+# The Text view sorts by tag, so this one leads. Its newest entry is on top, and older ones pile up below.
+VERDICT_TAG = f"{PREFIX}current_verdict"
+VERDICTS = {"growth": 3.0, "shortest_s": 120.0, "longest_s": 3600.0}
+# A verdict that goes back and forth is written no more often than this.
+CHANGES = {"growth": 0.0, "shortest_s": 15.0, "longest_s": 15.0}
+PULSES = {"growth": 0.0, "shortest_s": 15.0, "longest_s": 15.0}
+# In an object store each flush is a file, and TensorBoard lists them all at each reload.
+REMOTE_FLUSHES = {"growth": 0.1, "shortest_s": 10.0, "longest_s": 300.0}
 
 
 class RunLog:
@@ -39,6 +48,10 @@ class RunLog:
         self._events = EventFile(folder)
         self._scalars, self._findings = ScalarFeed(Backoff(**SCALARS)), FindingFeed()
         self._views = None if log_dir is None else Backoff(**VIEWS)
+        self._verdicts, self._changes = Backoff(**VERDICTS), Backoff(**CHANGES)
+        self._pulses = Backoff(**PULSES)
+        self._flushes = Backoff(**REMOTE_FLUSHES) if is_remote(folder) else None
+        self._standing: object = None
         self._charts: set[str] = set()
         folders = [os.path.abspath(run_dir)] if run_dir else []
         if run_dir and not is_remote(folder):
@@ -52,23 +65,39 @@ class RunLog:
             events.scalars(step, {PREFIX + name: value for name, value in scalars.items()})
             self._lay_out({name.partition("/")[0] for name in scalars}, update.report.ranks[0].phases_ms)
         for finding in self._findings.take(update):
-            events.markdown(step, f"{PREFIX}findings/{finding.rule}", _finding(finding, update))
-        if update.final:
-            events.markdown(step, f"{PREFIX}verdict", _verdict(update))
-        if self._views and self._views.due(now, update.final or bool(update.new_findings)):
+            events.markdown(step, f"{PREFIX}findings/{finding.rule}", finding_text(finding, update))
+        news = update.final or bool(update.new_findings)
+        if self._is_verdict_due(update, now, news):
+            events.markdown(step, VERDICT_TAG, verdict_text(update))
+        if self._views and self._views.due(now, news):
             view = msgspec.json.encode(update.view)
             events.blob(step, PLUGIN_NAME, VIEW_TAG, zlib.compress(view, 3))
-        events.flush()
+        pace = self._flushes or self._pulses
+        if (beats := pace.due(now, news)) and self._views:
+            pulse = Pulse(state=update.run.meta.state, heard_at=time.time(), pause_s=pace.pause_s)
+            events.blob(step, PLUGIN_NAME, PULSE_TAG, msgspec.json.encode(pulse))
+        if beats or not self._flushes:
+            events.flush(last=update.final)
 
     def close(self) -> None:
         self._events.close()
+
+    def _is_verdict_due(self, update: Update, now: float, news: bool) -> bool:
+        """No new finding announces that a fault has ended, or that a young run has turned out healthy."""
+        if not (news or update.run.warmed_up):
+            return False
+        standing = update.report.healthy, sum(f.severity != "info" for f, _ in update.report.problems)
+        changed = standing != self._standing and self._changes.due(now)
+        if due := self._verdicts.due(now, news or changed):
+            self._standing = standing
+        return due
 
     def _lay_out(self, charts: set[str], phases: Iterable[str]) -> None:
         if charts <= self._charts:
             return
         self._charts |= charts
         categories = {
-            "ScaleGuard: the job": ["throughput", "efficiency", "step", "phases_ms", "bandwidth"],
+            "ScaleGuard: the job": ["throughput", "efficiency", "step", "phases_ms", "bandwidth", "memory"],
             "ScaleGuard: phases by rank": [f"{phase}_ms" for phase in phases],
         }
         self._events.layout(
@@ -85,25 +114,3 @@ def _new_folder(wanted: Path) -> str:
     folder = next(path for path in names if not path.exists())
     folder.mkdir(parents=True)
     return str(folder)
-
-
-def _finding(finding: Finding, update: Update) -> str:
-    changes = next((changes for cause, changes in update.report.problems if cause == finding), [])
-    message = " ".join(one.message for one in (finding, *changes))
-    return (
-        f"**{finding.severity}: {_literal(finding.headline)}**\n\n"
-        f"{_literal(message)}\n\n**Fix:** {_literal(finding.fix)}"
-    )
-
-
-def _verdict(update: Update) -> str:
-    figures = ", ".join(map(" ".join, update.view.headlines))
-    lines = [f"**{_literal(update.report.verdict)}**", _literal(figures)]
-    lines += [f"- {finding.severity}: {_literal(finding.headline)}" for finding, _ in update.report.problems]
-    return "\n\n".join(lines)
-
-
-def _literal(text: str) -> str:
-    """`text` such that TensorBoard's Markdown shows it as typed. An underscore inside a word is harmless."""
-    text = html.escape(text.replace("\n", " "), quote=False)
-    return re.sub(r"[\\`*\[\]]|^[#+-]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)

@@ -1,5 +1,6 @@
 """The `scaleguard` tab's routes."""
 
+import time
 from collections.abc import Callable
 from os.path import splitdrive
 from pathlib import Path
@@ -13,6 +14,7 @@ from werkzeug import Request
 from scaleguard.errors import ScaleGuardError
 from scaleguard.present import page
 
+from .liveness import liveness
 from .runs import RunList
 from .tab import PLUGIN_NAME
 
@@ -53,6 +55,8 @@ class Tab(base_plugin.TBPlugin):  # type: ignore[misc]
         name = asked if (asked := request.args.get("run")) in runs else next(iter(runs), None)
         state: dict[str, object] = {"runs": list(runs), "run": name}
         if name is not None:
+            if pulse := self._runs.pulse(runs[name], asker):
+                state["liveness"] = liveness(pulse, time.time())
             try:
                 state["html"] = page.body(self._runs.view(runs[name], asker))
             except ScaleGuardError as error:

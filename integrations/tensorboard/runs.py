@@ -1,5 +1,6 @@
 """The runs that the tab can show: run folders under --logdir, and those that event files point to."""
 
+import contextlib
 import itertools
 import os
 import posixpath
@@ -18,11 +19,12 @@ from scaleguard.diagnose.stored import diagnose_folder
 from scaleguard.errors import ScaleGuardError
 from scaleguard.present.view import View, run_view
 from scaleguard.records.report import RESULT_FORMAT
+from scaleguard.storage.documents import read_document
 from scaleguard.storage.reader import RunFolder
 from scaleguard.storage.segments import segment_paths
 from scaleguard.storage.writer import META_FILE, REPORT_FILE
 
-from .entries import ORIGIN_TAG, VIEW_TAG, Origin
+from .entries import ORIGIN_TAG, PULSE_TAG, VIEW_TAG, Moment, Origin, Pulse
 from .tab import PLUGIN_NAME
 
 # --logdir may be a project with a data set in it. Folders are searched level by level, up to this many.
@@ -44,6 +46,14 @@ class Entry:
     folder: Path | None = None
     logged_as: str = ""
     started: str | None = None
+
+
+class _Stored(msgspec.Struct):
+    """The part of a run's metadata that says whether it lives."""
+
+    started: str = ""
+    state: str = "running"
+    heard_at: Moment = 0.0
 
 
 @dataclass(frozen=True)
@@ -96,6 +106,20 @@ class RunList:
         if content is None:
             raise ScaleGuardError("This run's folder is not here. Serve the folder that holds its run.json.")
         return read_view(content)
+
+    def pulse(self, entry: Entry, asker: Asker) -> Pulse | None:
+        """The run's last sign of life. It is read anew each time, whereas a large run's view may be old."""
+        with contextlib.suppress(ScaleGuardError, OSError):
+            if entry.folder:
+                stored = read_document(entry.folder / META_FILE, _Stored)
+                if entry.started in (None, stored.started):
+                    heard_at = stored.heard_at or (entry.folder / META_FILE).stat().st_mtime
+                    return Pulse(state=stored.state, heard_at=heard_at)
+        with contextlib.suppress(KeyError, msgspec.DecodeError):
+            return msgspec.json.decode(
+                self._latest(asker, PULSE_TAG, entry.logged_as)[entry.logged_as], type=Pulse
+            )
+        return None
 
     def _diagnosed(self, folder: Path, started: str | None) -> View | None:
         """None where `folder` holds another run than the one that `started` then."""

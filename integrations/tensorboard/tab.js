@@ -1,8 +1,21 @@
 // The `scaleguard` tab: a run selector above the same view as the HTML page, refreshed while a run is live.
 
-import { drawPlots, setTheme } from "./page.js";
+import { drawPlots, followWidth, setTheme } from "./page.js";
 
 const POLL_MS = 2000;
+// TensorBoard keeps its settings after the tab's name in the URL's fragment, and leaves unknown ones alone.
+const RUN_KEY = "scaleguardRun";
+
+function runInUrl() {
+  return new URLSearchParams(window.parent.location.hash.slice(1)).get(RUN_KEY) ?? "";
+}
+
+function urlOf(run) {
+  const url = new URL(window.parent.location.href);
+  const others = url.hash.slice(1).split("&").filter((part) => part.includes("=") && !part.startsWith(`${RUN_KEY}=`));
+  url.hash = ["scaleguard", ...others, `${RUN_KEY}=${encodeURIComponent(run)}`].join("&");
+  return url.href;
+}
 
 function add(parent, tag, properties = {}) {
   return parent.appendChild(Object.assign(document.createElement(tag), properties));
@@ -44,9 +57,12 @@ export async function render() {
   followTheme();
   const nav = add(document.body, "nav");
   const select = add(add(nav, "label", { textContent: "Run " }), "select");
+  const link = add(nav, "a", { textContent: "Link to this run", target: "_top", hidden: true });
+  const liveness = add(nav, "p", { id: "liveness" });
   const status = add(nav, "p", { role: "status" });
   const main = add(document.body, "main");
-  let chosen = ""; // until the reader picks a run, the newest
+  followWidth(main);
+  let chosen = runInUrl(); // until the reader picks a run, the newest
   let shown = {};
 
   async function refresh() {
@@ -56,10 +72,14 @@ export async function render() {
       state = await (await fetch(`state?run=${encodeURIComponent(asked)}`)).json();
     } catch {
       status.textContent = "TensorBoard is not answering.";
+      liveness.textContent = "";
       return;
     }
     if (asked !== chosen) return;
-    status.textContent = state.error ?? (state.run === null ? "No ScaleGuard run under this folder yet." : "");
+    const missing = asked && asked !== state.run ? `There is no run ${asked} here yet, so this is the newest. ` : "";
+    status.textContent = state.run === null ? "No ScaleGuard run under this folder yet." : missing + (state.error ?? "");
+    Object.assign(liveness, { textContent: state.liveness?.text ?? "", className: state.liveness?.tone ?? "" });
+    Object.assign(link, { href: urlOf(state.run), hidden: state.run === null });
     if (JSON.stringify(state.runs) !== JSON.stringify(shown.runs)) {
       select.replaceChildren(...state.runs.map((name) => new Option(name, name)));
     }
@@ -71,6 +91,11 @@ export async function render() {
 
   select.addEventListener("change", () => {
     chosen = select.value;
+    window.parent.history.replaceState(window.parent.history.state, "", urlOf(chosen));
+    refresh();
+  });
+  window.parent.addEventListener("hashchange", () => {
+    chosen = runInUrl() || chosen;
     refresh();
   });
   for (;;) {

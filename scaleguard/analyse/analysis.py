@@ -36,6 +36,11 @@ class Analysis:
     def warmed_up(self) -> bool:
         return self._totals.job_steps > 0
 
+    @property
+    def done(self) -> tuple[float, float]:
+        """The steps since warm-up and their milliseconds, both summed over the ranks."""
+        return float(self._totals.steps.sum()), float(self._totals.phases_ms.sum())
+
     def add(self, block: Block) -> None:
         if not self._steps:
             self._first_trainer_step = int(block.rows["trainer_step"][0].max())

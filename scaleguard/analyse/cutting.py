@@ -4,6 +4,7 @@ import numpy as np
 
 from ..records.phases import DATA, PHASES
 from ..records.steps import Array, Block, Flag, has
+from .arrays import packed
 from .rounds import Rounds, excess, own_time
 
 # Ranks that have not met for this many steps do not depend on each other. Each step is then a round.
@@ -29,21 +30,21 @@ class RoundCutter:
         if block.first_step != self._next_step:
             self.whole = False
         self._next_step = int(steps[-1]) + 1
-        met = np.asarray((has(rows, Flag.MET) & has(rows, Flag.SPLIT)).all(axis=1))
+        on_all = np.bitwise_and.reduce(rows["flags"], axis=1)
+        met = (on_all & Flag.MET != 0) & (on_all & Flag.SPLIT != 0)
         last_meeting = np.maximum.accumulate(np.where(met, steps, self._last_meeting))
         self._last_meeting = int(last_meeting[-1])
-        complete = np.asarray(block.present.all(axis=1))
+        complete = on_all & Flag.PRESENT != 0
         ends = np.flatnonzero(met | (steps - last_meeting >= MAX_ROUND_STEPS) | ~complete)
 
         # Each step has two parts, before and after its meeting. Rounds are sums over runs of those.
-        head, tail = _channels(rows, met)
+        head, last_tail = _channels(rows, met)
         head[0] += self.open
-        head[1:, :, : 2 * _P] += tail[:-1]
         if len(ends) < len(rows) or self.open_steps:
             head[..., _LATE] += excess(own_time(rows["phases"]))
         closed = int(ends[-1]) + 1 if len(ends) else 0
         self.open = head[closed:].sum(axis=0)
-        self.open[:, : 2 * _P] += tail[-1]
+        self.open += last_tail
         if not closed:
             self.open_steps += len(rows)
             self.whole &= not warming_up
@@ -54,7 +55,7 @@ class RoundCutter:
         info["steps"] = ends + 1 - starts
         info["steps"][0] += self.open_steps
         info["first_step"], info["weight"] = steps[ends] + 1 - info["steps"], block.weight
-        info["wall"] = np.einsum("nrp->n", values[..., :_P]) / values.shape[1]
+        info["wall"] = np.einsum("nrc->nc", values)[:, :_P].sum(axis=1) / values.shape[1]
         usable = complete[ends] & np.r_[self.whole or steps[0] == 0, complete[ends[:-1]]]
         self.open_steps = len(rows) - closed
         self.whole = bool(complete[ends[-1]]) and not (warming_up and self.open_steps)
@@ -81,23 +82,28 @@ def as_rounds(info: Array, values: Array, threshold: float) -> Rounds:
 
 
 def _channels(rows: Array, met: Array) -> tuple[Array, Array]:
-    """Each step's values before its meeting, and its phases and collections after it.
+    """The values up to each step's meeting from the end of the meeting before, and those after the last one.
 
     A step without a meeting lies wholly before the next one.
     """
     head = np.zeros((*rows.shape, CHANNELS), np.float32)
-    tail = np.zeros((*rows.shape, 2 * _P), np.float32)
-    tail[..., :_P] = rows["tail"]
+    last_tail = np.zeros(head.shape[1:], np.float32)
+
+    def put(channels: slice, before: Array, after: Array) -> None:
+        before[1:] += after[:-1]
+        head[..., channels], last_tail[:, channels] = before, after[-1]
+
+    phases, tail, gc = (packed(rows, name) for name in ("phases", "tail", "gc_phases"))
     tail[~met] = 0
-    np.maximum(rows["phases"] - tail[..., :_P], 0, out=head[..., :_P])
-    head[..., _GC] = rows["gc_phases"]
-    if rows["gc_tail"].any():
-        fits = np.minimum(rows["gc_phases"], tail[..., :_P])
-        tail[..., _GC] = fits * np.minimum(rows["gc_tail"] / np.maximum(fits.sum(axis=2), 1e-9), 1)[..., None]
-        head[..., _GC] -= tail[..., _GC]
+    phases -= tail
+    put(slice(_P), np.maximum(phases, 0, out=phases), tail)
+    if gc.any():
+        fits = np.minimum(gc, tail)
+        fits *= np.minimum(rows["gc_tail"] / np.maximum(np.einsum("srp->sr", fits), 1e-9), 1)[..., None]
+        put(_GC, gc - fits, fits)
     head[..., _FIRST_FETCH] = rows["phases"][..., DATA] * has(rows, Flag.EPOCH_START)
     head[..., _INPUT] = rows["input_size"]
     head[..., _GRADIENT] = rows["gradient_comm"]
     head[..., _REDUNDANT] = rows["gradient_comm"] * ~has(rows, Flag.UPDATED)
     head[..., _EXTRA] = rows["extra_comm"]
-    return head, tail
+    return head, last_tail

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..records.phases import BACKWARD, COMM, COMPUTE, OTHER, TO_DEVICE, WAIT
+from ..records.phases import BACKWARD, CALLBACKS, COMM, COMPUTE, DATA, OTHER, TO_DEVICE, WAIT
 from ..records.steps import Array
 from .run import Run
 
@@ -62,7 +62,7 @@ def device_use(run: Run) -> DeviceUse | None:
     for room in (
         starved * (in_step & ~computing),
         starved * computing,
-        at_most - starved,
+        (np.clip(exposed, starved, phases) - starved) * in_step,
     ):
         room = np.maximum(room, 0)
         taken_ms = np.minimum(left_ms, room.sum(axis=1))
@@ -78,6 +78,11 @@ def hidden_host_ms(run: Run) -> Array:
     if host is None or synced is None:
         return np.zeros_like(run.phases_ms)
     return np.maximum(host - synced - run.phases_ms, 0)  # type: ignore[no-any-return]
+
+
+def main_host_phase(ms: Array) -> int:
+    """Of the phases in which the host launches no work, the one with most of `ms`."""
+    return max((DATA, TO_DEVICE, CALLBACKS, OTHER), key=ms.__getitem__)
 
 
 def waits_for_host(run: Run, ranks: list[int], peers: Array, phases: list[int]) -> bool:

@@ -35,11 +35,29 @@ def find_duplicates(prints: Mapping[int, Fingerprints], facts: Mapping[int, Rank
                 evidence = name
                 break
     firsts = [prints[rank].batches[:1] for rank in ranks]
+    datasets = [prints[rank].dataset for rank in ranks]
     return Duplicates(
         groups=tuple(groups),
         evidence=evidence,
         repeated_by_workers=tuple(repeated),
         distinct_batches=bool(firsts) and all(firsts) and len(set(firsts)) == len(firsts),
+        distinct_datasets=len(datasets) > 1 and all(datasets) and len(set(datasets)) == len(datasets),
+        validation=_same_validation(list(by_group.values()), prints) if len(ranks) == len(facts) else (),
+    )
+
+
+def _same_validation(groups: list[list[int]], prints: Mapping[int, Fingerprints]) -> tuple[int, ...]:
+    """The loaders whose first batches, or whose whole data sets, are alike within every group."""
+
+    def alike(members: list[int], loader: int, kind: int) -> bool:
+        checksums = {prints[rank].validation[loader][kind] for rank in members}
+        return len(members) > 1 and len(checksums) == 1 and None not in checksums
+
+    count = min((len(prints[rank].validation) for members in groups for rank in members), default=0)
+    return tuple(
+        loader
+        for loader in range(count)
+        if all(alike(members, loader, 0) or alike(members, loader, 1) for members in groups)
     )
 
 

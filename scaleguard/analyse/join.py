@@ -1,12 +1,13 @@
 """Lines up the ranks' steps, which arrive at different times, into blocks that cover all ranks."""
 
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from ..records.packet import Packet
-from ..records.steps import CALL, CORE_COLUMNS, Array, Block, Column, conform, row_type
+from ..records.steps import CALL, CORE_COLUMNS, SYNC, Array, Block, Column, conform, row_type
 from .split import book_calls
 from .words import tidy
 
@@ -22,9 +23,11 @@ class Join:
         self.lost: dict[int, int] = {}  # by rank: steps that never came, or that came too late
         self._world_size = world_size
         self._row = row_type(columns)
+        self._further_columns = columns[len(CORE_COLUMNS) :]
         self._next = 0  # the first step not yet in a block
-        self._reached = np.zeros(world_size, np.int64)  # by rank: the first step not yet received
-        self._arrived: list[tuple[int, Packet]] = []
+        self._reached = [0] * world_size  # by rank: the first step not yet received
+        # For each packet: its rank, its first step, its number of steps, and the rows of steps and of calls.
+        self._arrived: list[tuple[int, int, int, bytes, bytes]] = []
         # NumPy copies opaque rows much faster than structured ones.
         self._steps = _Waiting(np.dtype((np.void, self._row.itemsize)))
         self._calls = _Waiting(np.dtype((np.void, CALL.itemsize)))
@@ -32,26 +35,29 @@ class Join:
     def add(self, rank: int, packet: Packet) -> None:
         if not packet.steps:
             return
-        reached, stop = int(self._reached[rank]), packet.first_step + packet.step_count
+        is_usual = packet.columns == self._further_columns
+        count = len(packet.steps) // self._row.itemsize if is_usual else packet.step_count
+        reached, stop = self._reached[rank], packet.first_step + count
         if stop <= reached:  # The sender could not tell whether it had arrived, and sent it again.
             return
-        if packet.first_step < reached or packet.row_type != self._row:
+        if packet.first_step < reached or not is_usual:
             packet = self._from_step(packet, max(reached, packet.first_step))
-        if (missed := max(packet.first_step, min(self._next, stop)) - reached) > 0:
+        is_in_order = packet.first_step == reached >= self._next
+        if not is_in_order and (missed := max(packet.first_step, min(self._next, stop)) - reached) > 0:
             self.lost[rank] = self.lost.get(rank, 0) + missed
-        self._arrived.append((rank, packet))
+        self._arrived.append((rank, packet.first_step, stop - packet.first_step, packet.steps, packet.calls))
         self._reached[rank] = stop
 
     def owed(self, rank: int) -> int:
         """How many fewer steps `rank` has delivered than rank 0."""
-        return max(int(self._reached[0] - self._reached[rank]), 0)
+        return max(self._reached[0] - self._reached[rank], 0)
 
     def blocks(self, gone: Collection[int] = ()) -> Iterator[Block]:
         """Yield the steps that every rank has delivered, apart from the `gone` ranks."""
         self._unpack()
-        furthest = int(self._reached.max())
-        expected = np.delete(self._reached, list(gone))
-        stop = max(int(expected.min()) if len(expected) else furthest, furthest - MAX_STEPS_AHEAD)
+        furthest = max(self._reached)
+        expected = np.delete(self._reached, list(gone)).tolist() if gone else self._reached
+        stop = max(min(expected, default=furthest), furthest - MAX_STEPS_AHEAD)
         while self._next < stop:
             first = self._next
             self._next = min(stop, first + max(1, BLOCK_CELLS // self._world_size))
@@ -70,26 +76,36 @@ class Join:
         arrived, self._arrived = self._arrived, []
         if not arrived:
             return
-        ranks = np.array([rank for rank, _ in arrived])
-        counts = np.array([len(packet.steps) // self._row.itemsize for _, packet in arrived])
-        firsts = np.array([packet.first_step for _, packet in arrived])
+        *numbers, rows, calls = zip(*arrived, strict=True)
+        ranks, firsts, counts = np.array(numbers)
         steps = np.arange(counts.sum()) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
-        self._steps.add(b"".join(packet.steps for _, packet in arrived), steps, np.repeat(ranks, counts))
-        calls = b"".join(packet.calls for _, packet in arrived)
-        counts = np.array([len(packet.calls) // CALL.itemsize for _, packet in arrived])
-        self._calls.add(calls, np.frombuffer(calls, CALL)["step"], np.repeat(ranks, counts))
+        self._steps.add(b"".join(rows), steps, np.repeat(ranks, counts))
+        counts, joined = np.array(list(map(len, calls))) // CALL.itemsize, b"".join(calls)
+        self._calls.add(joined, np.frombuffer(joined, CALL)["step"], np.repeat(ranks, counts))
 
     def _block(self, first: int, stop: int) -> Block | None:
-        recorded, step, rank = self._steps.take(first, stop)
-        calls, call_step, call_rank = self._calls.take(first, stop)
-        if not len(recorded):
+        steps, calls = self._steps.take(first, stop), self._calls.take(first, stop)
+        if not steps:
             return None
-        cells = np.zeros((stop - first, self._world_size), recorded.dtype)
-        cells[step - first, rank] = recorded
-        rows = cells.view(self._row)
-        syncs = book_calls(rows, calls.view(CALL), call_step - first, call_rank)
+        rows = _laid_out(steps, stop - first, self._world_size).view(self._row)
+        syncs = np.zeros(0, SYNC)
+        if calls:
+            columns = zip(
+                *((part.rows.take(part.places), part.row, part.rank) for part in calls), strict=True
+            )
+            records, row, rank = (np.concatenate(parts) if parts[1:] else parts[0] for parts in columns)
+            syncs = book_calls(rows, records.view(CALL), row, rank)
         tidy(rows)
         return Block(first, rows, syncs, len(rows))
+
+
+class _Part(NamedTuple):
+    """The rows at `places` belong to a block, each in its `row` and to its `rank`."""
+
+    rows: Array
+    places: Array
+    row: Array
+    rank: Array
 
 
 class _Waiting:
@@ -97,17 +113,30 @@ class _Waiting:
 
     def __init__(self, dtype: np.dtype[np.void]) -> None:
         self._dtype = dtype
-        self._batches: list[tuple[Array, Array, Array]] = []
+        self._batches: list[tuple[Array, Array, Array, int]] = []  # each with its last step
 
     def add(self, data: bytes, steps: Array, ranks: Array) -> None:
         if data:
-            self._batches.append((np.frombuffer(data, self._dtype), steps.astype(np.int64), ranks))
+            steps = steps.astype(np.int64)
+            self._batches.append((np.frombuffer(data, self._dtype), steps, ranks, int(steps.max())))
 
-    def take(self, first: int, stop: int) -> tuple[Array, Array, Array]:
-        taken = [(np.zeros(0, self._dtype), np.zeros(0, np.int64), np.zeros(0, np.int64))]
-        for rows, steps, ranks in self._batches:
-            index = np.flatnonzero((steps >= first) & (steps < stop))
-            taken.append((rows.take(index), steps[index], ranks[index]))
-        self._batches = [batch for batch in self._batches if batch[1].max() >= stop]
-        rows, steps, ranks = map(np.concatenate, zip(*taken, strict=True))
-        return rows, steps, ranks
+    def take(self, first: int, stop: int) -> list[_Part]:
+        parts = [
+            _Part(rows, index, steps.take(index) - first, ranks.take(index))
+            for rows, steps, ranks, _ in self._batches
+            if len(index := np.flatnonzero((steps >= first) & (steps < stop)))
+        ]
+        self._batches = [batch for batch in self._batches if batch[3] >= stop]
+        return parts
+
+
+def _laid_out(parts: list[_Part], steps: int, world_size: int) -> Array:
+    """The rows as [step, rank], with zeros for those that are missing. Most are copied only once."""
+    largest, *others = sorted(parts, key=lambda part: -len(part.places))
+    source = np.full(steps * world_size, -1)
+    source[largest.row * world_size + largest.rank] = largest.places
+    cells = largest.rows.take(source)
+    cells.put(np.flatnonzero(source < 0), np.zeros(1, cells.dtype))
+    for part in others:
+        cells.put(part.row * world_size + part.rank, part.rows.take(part.places))
+    return cells.reshape(steps, world_size)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..records.phases import CHECKPOINT, VALIDATION
 from ..records.steps import Array, Block
+from .arrays import packed
 from .rounds import Rounds
 from .sample import priority
 from .totals import Totals
@@ -37,7 +38,7 @@ class RecentSteps:
 
     def add(self, block: Block) -> None:
         numbers = block.first_step + np.arange(len(block.rows))
-        ms = np.einsum("srp->s", block.rows["phases"]) / np.maximum(block.present.sum(axis=1), 1)
+        ms = np.einsum("srp->s", packed(block.rows, "phases")) / np.maximum(block.present.sum(axis=1), 1)
         chosen = np.flatnonzero(priority(ms * block.weight, numbers) > self._threshold)[-self._capacity :]
         if len(chosen):
             weights = np.maximum(block.weight, self._threshold / ms[chosen])

@@ -8,9 +8,10 @@ import numpy as np
 
 from ..records.facts import Counters, RankFacts
 from ..records.meta import RunMeta
-from ..records.phases import COMM, WAIT
 from ..records.report import Work
 from ..records.steps import Array, Flag, Purpose
+from .efficiency import Pace
+from .host_cores import CoreUse, core_use
 from .recent import SampledSteps, totals_since, window_start
 from .rounds import Rounds
 from .series import Series, with_readings
@@ -25,6 +26,8 @@ NEGLIGIBLE_UNSPLIT = 0.02
 MOSTLY_FULL = 0.6
 # The present is judged by itself once some rank's phase has grown by this share of a step.
 NOTABLE_GROWTH = 0.03
+# Reductions of at most this share of the gradients' size have been compressed.
+HALVED = 0.55
 
 _NO_FACTS, _NO_COUNTERS = RankFacts(), Counters()
 
@@ -34,30 +37,34 @@ class Run:
     """The figures of a run so far. Arrays by rank have a place for every rank, recorded or not."""
 
     meta: RunMeta
-    steps: int  # all that were recorded
+    steps: int  # the number of recorded steps, with warm-up
     warmup: Totals
     totals: Totals  # after warm-up; the warm-up itself while there is nothing else
     rounds: Rounds
     timeline: Timeline
     first_trainer_step: int = 0  # the trainer's own count after the first recorded step
-    trainer_step: int = 0  # the same after the last one
-    series: Series = field(default_factory=Series)
+    trainer_step: int = 0  # the trainer's own count after the last recorded step
+    series: Series = field(default_factory=Series)  # the samplers' readings by name, each as [reading, rank]
     recent_rounds: Rounds | None = None
     recent_steps: tuple[SampledSteps, ...] = ()
     whole: "Run | None" = None  # Where this is the recent window of a run, that is the run.
 
     @property
     def world_size(self) -> int:
+        """The number of ranks."""
         return self.meta.world_size
 
     @property
     def warmed_up(self) -> bool:
+        """Whether there are steps after warm-up. Until then the figures are those of warm-up."""
         return self.totals is not self.warmup
 
     def facts(self, rank: int = 0) -> RankFacts:
+        """What a rank has noted once, such as its host, device, model and loader."""
         return self.meta.ranks.get(rank, _NO_FACTS)
 
     def counters(self, rank: int = 0) -> Counters:
+        """What a rank has counted since warm-up, such as CPU time and bytes sent."""
         return self.meta.counters.get(rank, _NO_COUNTERS)
 
     def name(self, label: int) -> str:
@@ -94,6 +101,7 @@ class Run:
 
     @cached_property
     def hosts(self) -> dict[str, list[int]]:
+        """The ranks on each host."""
         hosts: dict[str, list[int]] = {}
         for rank in sorted(self.meta.ranks):
             hosts.setdefault(self.meta.ranks[rank].host, []).append(rank)
@@ -110,11 +118,12 @@ class Run:
 
     @cached_property
     def phases_ms(self) -> Array:
-        """Means per step, [rank, phase]."""
+        """The mean time of each phase in a step, as a NumPy array of [rank, phase]."""
         return self.totals.per_step(self.totals.phases_ms)
 
     @cached_property
     def step_ms(self) -> float | None:
+        """The mean step."""
         return float(self.totals.phases_ms.sum() / self.totals.steps.sum()) if self.recorded.any() else None
 
     def share(self, *phases: int) -> float:
@@ -140,8 +149,11 @@ class Run:
 
     @cached_property
     def work(self) -> Work:
+        """What one rank does in a step."""
         totals, steps = self.totals, max(float(self.totals.steps.sum()), 1.0)
         batch_size, input_size = float(totals.samples.sum()) / steps, float(totals.input_size.sum()) / steps
+        if self.count_disagreement:
+            batch_size = 0.0
         if 0 < MOSTLY_FULL * totals.largest_batch <= batch_size:
             batch_size, input_size = totals.largest_batch, input_size * totals.largest_batch / batch_size
         updates = float(self.ever(Flag.UPDATED).sum())
@@ -153,8 +165,17 @@ class Run:
         )
 
     @cached_property
+    def count_disagreement(self) -> str:
+        """What the loader, the trainer and the batch say about the samples, where they differ on a rank."""
+        return next(filter(None, (facts.batching.disagreement for facts in self.meta.ranks.values())), "")
+
+    @cached_property
     def rank_samples_per_s(self) -> Array:
-        return 1000 * self.totals.samples / np.maximum(self.totals.phases_ms.sum(axis=1), 1e-9)  # type: ignore[no-any-return]
+        """It is 0 where the samples are unknown."""
+        return self._per_s(self.totals.samples * (not self.count_disagreement))
+
+    def _per_s(self, sums: Array) -> Array:
+        return 1000 * sums / np.maximum(self.totals.phases_ms.sum(axis=1), 1e-9)  # type: ignore[no-any-return]
 
     @cached_property
     def ranks_per_replica(self) -> float:
@@ -166,9 +187,27 @@ class Run:
 
     @cached_property
     def samples_per_s(self) -> float | None:
-        if not self.recorded.all() or not self.totals.samples.any():
+        """The throughput of the whole job. It is None where the samples are unknown."""
+        if not self.recorded.all() or not self.rank_samples_per_s.any():
             return None
         return float(self.rank_samples_per_s.sum()) / self.ranks_per_replica
+
+    @cached_property
+    def tokens_per_s(self) -> float | None:
+        """The throughput in tokens, where the batches have them."""
+        tokens = self.totals.columns.get("tokens")
+        if tokens is None or not self.recorded.all() or not tokens.any():
+            return None
+        return float(self._per_s(tokens).sum()) / self.ranks_per_replica
+
+    @cached_property
+    def epoch_steps(self) -> float | None:
+        """The mean steps of an epoch, once one has been seen from its start to the next one's."""
+        if self.whole:
+            return self.whole.epoch_steps
+        starts = [*self.warmup.epoch_starts, *self.totals.epoch_starts]
+        epochs = round(float(self.ever(Flag.EPOCH_START).max())) - 1
+        return (max(starts) - min(starts)) / epochs if epochs > 0 and max(starts) > min(starts) else None
 
     @cached_property
     def distinct_share(self) -> float:
@@ -213,9 +252,26 @@ class Run:
         declared = any("comm" in facts.unmeasured for facts in self.meta.ranks.values())
         return not declared and bool(self.totals.count(Flag.SPLIT).any())
 
-    @property
+    @cached_property
+    def core_use(self) -> CoreUse | None:
+        return core_use(self)
+
+    @cached_property
+    def pace(self) -> Pace:
+        return Pace(self)
+
+    @cached_property
     def efficiency(self) -> float | None:
-        return None if self.communication_gap or self.step_ms is None else 1 - self.share(COMM, WAIT)
+        """An estimate of what `compare` would measure against one rank alone."""
+        if self.communication_gap or not self.step_ms:
+            return None
+        return float(self.efficiency_of(self.phases_ms, self.totals.job_steps))
+
+    def efficiency_of(self, phases_ms: Array, steps: Array | float) -> Array:
+        """The efficiency in a part of the run, from its means over `steps` steps, as [..., rank, phase]."""
+        step_ms = np.maximum(phases_ms[..., self.recorded, :].sum(axis=-1).mean(axis=-1), 1e-9)
+        repeats = sum(len(group) - 1 for group in self.meta.duplicates.groups) * (not self.model_parallel)
+        return self.pace.alone_ms(phases_ms, steps) / step_ms * (1 - repeats / self.world_size)  # type: ignore[no-any-return]
 
     @cached_property
     def reductions_per_step(self) -> float:
@@ -223,11 +279,30 @@ class Run:
 
     @cached_property
     def gradient_bytes(self) -> int | None:
-        """What one reduction moves; in a single process, what it would move."""
+        """What a step that reduces moves; in a single process, what it would move."""
         moved = sum(source.bytes for source in self.sources(Purpose.GRADIENTS).values())
         if moved and self.reductions_per_step:
             return round(moved / (self.reductions_per_step * self.totals.job_steps))
-        return self.facts().model.gradient_bytes or None
+        whole, counters = self.facts().model.gradient_bytes, self.counters()
+        # Lightning puts one DDP wrapper around all models, and that reduces them all on every pass.
+        if self.facts().trainer == "lightning":
+            return round(whole * (counters.backward_passes or 1)) or None
+        return round(counters.backward_bytes) or whole or None
+
+    @cached_property
+    def backward_passes(self) -> float:
+        """How many times a step that reduces does so, or in a single process would."""
+        if self.reductions_per_step and self.facts().model.parallelism == "ddp":
+            calls = sum(source.calls for source in self.sources(Purpose.GRADIENTS).values())
+            return max(calls / (self.reductions_per_step * self.totals.job_steps), 1.0)
+        return max(self.counters().backward_passes, 1.0)
+
+    @cached_property
+    def sends_16_bit(self) -> bool:
+        """Whether the gradients travel in 16 bits or fewer already."""
+        model = self.facts().model
+        halved = (self.gradient_bytes or 0) <= HALVED * model.gradient_bytes and self.reductions_per_step > 0
+        return bool(model.gradient_bytes) and (halved or model.gradient_bytes == 2 * model.parameters)
 
     @cached_property
     def exposed_reduction_ms(self) -> float | None:
@@ -255,7 +330,7 @@ class Run:
 
     @cached_property
     def bandwidth_bits_per_s(self) -> float | None:
-        """Bits over one link during a whole reduction. An upper bound where `overlap_ms` is None."""
+        """Bits over one link during a whole reduction. It is an upper bound where overlap is unknown."""
         if not self.exposed_reduction_ms or not self.gradient_bytes:
             return None
         model = self.facts().model

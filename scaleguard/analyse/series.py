@@ -1,8 +1,10 @@
 """What the samplers read, as time series that stay bounded however long the run."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,15 +15,6 @@ from ..records.steps import Array
 SERIES_CELLS = 8192  # readings times ranks
 MIN_READINGS, MAX_READINGS = 8, 128
 MAX_NAMES = 64
-_PLAIN_COUNTERS = (
-    "seconds",
-    "cpu_s",
-    "run_queue_s",
-    "throttled_s",
-    "cores_busy_s",
-    "worker_cpu_s",
-    "worker_queue_s",
-)
 
 
 @dataclass(frozen=True)
@@ -77,8 +70,10 @@ class SeriesBuilder:
                 self._names[name] = len(self._names)
         values = np.full((len(self._times) + 1, self._world_size, len(self._names)), np.nan)
         values[:-1, :, : self._values.shape[2]] = self._values
-        rows = [[numbers.get(name, math.nan) for name in self._names] for numbers in self.latest.values()]
-        values[-1, list(self.latest)] = rows
+        names, unread = list(self._names), itertools.repeat(math.nan)
+        rows = (map(numbers.get, names, unread) for numbers in self.latest.values())
+        latest = np.fromiter(itertools.chain.from_iterable(rows), float)
+        values[-1, list(self.latest)] = latest.reshape(len(self.latest), len(names))
         self._values, self._times = values, [*self._times, now]
         if len(self._times) > self._capacity:
             # The reading goes whose loss leaves the smallest gap for its age.
@@ -95,29 +90,39 @@ class SeriesBuilder:
 
 def with_readings(counters: Counters, readings: Mapping[str, float]) -> Counters:
     """`counters` with the fields that the built-in samplers' numbers stand for."""
+    get, names = readings.get, tuple(readings)
 
     def group(prefix: str) -> dict[str, int]:
-        return {
-            name.removeprefix(prefix): round(value)
-            for name, value in readings.items()
-            if name.startswith(prefix) and value > 0
-        }
+        return {rest: round(readings[name]) for name, rest in _under(prefix, names) if readings[name] > 0}
 
-    gpu, samples = None, readings.get("gpu.samples", 0)
+    gpu, samples = None, get("gpu.samples", 0)
     if samples or "gpu.allocator_retries" in readings:
         gpu = GpuCounters(
             samples=round(samples),
-            utilisation=readings.get("gpu.busy_s", 0) / (readings.get("gpu.seconds") or 1),
-            clock_share=readings.get("gpu.clock_share", 0) / samples if samples else 1.0,
+            utilisation=get("gpu.busy_s", 0) / (get("gpu.seconds") or 1),
+            clock_share=get("gpu.clock_share", 0) / samples if samples else 1.0,
             throttled=group("gpu.throttled."),
-            allocator_retries=round(readings.get("gpu.allocator_retries", 0)),
+            allocator_retries=round(get("gpu.allocator_retries", 0)),
         )
     return replace(
         counters,
-        **{name: max(readings.get(name, 0.0), 0.0) for name in _PLAIN_COUNTERS},
-        worker_samples=round(readings.get("worker_samples", 0)),
-        compilations=max(round(readings.get("compilations", 0)), 0),
+        seconds=max(get("seconds", 0.0), 0.0),
+        cpu_s=max(get("cpu_s", 0.0), 0.0),
+        run_queue_s=max(get("run_queue_s", 0.0), 0.0),
+        throttled_s=max(get("throttled_s", 0.0), 0.0),
+        cores_busy_s=max(get("cores_busy_s", 0.0), 0.0),
+        cores_stolen_s=max(get("cores_stolen_s", 0.0), 0.0),
+        worker_cpu_s=max(get("worker_cpu_s", 0.0), 0.0),
+        worker_queue_s=max(get("worker_queue_s", 0.0), 0.0),
+        worker_samples=round(get("worker_samples", 0)),
+        compilations=max(round(get("compilations", 0)), 0),
         sent_bytes=group("sent_bytes."),
         rdma_sent_bytes=round(readings["rdma_sent_bytes"]) if "rdma_sent_bytes" in readings else None,
         gpu=gpu,
     )
+
+
+@lru_cache(maxsize=64)
+def _under(prefix: str, names: tuple[str, ...]) -> list[tuple[str, str]]:
+    """The names that begin with `prefix`, each with its rest. Most ranks have the same names."""
+    return [(name, name.removeprefix(prefix)) for name in names if name.startswith(prefix)]

@@ -4,6 +4,7 @@ import numpy as np
 
 from ..records.phases import COMM, WAIT
 from ..records.steps import SYNC, Array, Flag, Purpose, Shape, has
+from .arrays import grouped
 
 
 def split_calls(calls: Array) -> tuple[Array, Array]:
@@ -12,23 +13,21 @@ def split_calls(calls: Array) -> tuple[Array, Array]:
     In a symmetric collective the last rank to arrive waits for nobody, so the shortest duration is the
     transfer. In a rooted one some ranks leave early, so a rank waits until the last one has arrived.
     """
-    key = calls["group"].astype(np.uint64) << np.uint64(32) | calls["sequence"]
-    order = np.argsort(key, kind="stable")
-    key = key[order]
-    starts = np.flatnonzero(np.r_[True, key[1:] != key[:-1]])
-    counts = np.diff(np.r_[starts, len(key)])
-    collective = np.empty(len(key), np.intp)
-    collective[order] = np.repeat(np.arange(len(starts)), counts)
+    first, collective = grouped(calls["group"], calls["sequence"])
 
-    def over_members(reduce: np.ufunc, field: str) -> Array:
-        return reduce.reduceat(calls[field][order], starts)[collective]
+    def over_members(reduce: np.ufunc, values: Array) -> Array:
+        result = values[first]
+        with np.errstate(invalid="ignore"):  # An arrival is NaN before the group's first meeting.
+            reduce.at(result, collective, values)
+        return result.take(collective)
 
-    shape, ms = calls["shape"], calls["ms"]
-    matched = (counts[collective] == calls["members"]) & (shape != Shape.PAIR)
-    matched &= over_members(np.minimum, "shape") == over_members(np.maximum, "shape")
-    until_last = over_members(np.maximum, "arrival_ms") - calls["arrival_ms"]
-    by_arrival = (shape == Shape.ROOTED) & ~np.isnan(until_last)
-    wait = np.where(by_arrival, np.minimum(until_last, ms), ms - over_members(np.minimum, "ms"))
+    shape, ms = calls["shape"].copy(), calls["ms"].copy()
+    matched = (np.bincount(collective).take(collective) == calls["members"]) & (shape != Shape.PAIR)
+    wait = ms - over_members(np.minimum, ms)
+    if (shape != Shape.SYMMETRIC).any():
+        matched &= over_members(np.minimum, shape) == over_members(np.maximum, shape)
+        until_last = over_members(np.maximum, calls["arrival_ms"]) - calls["arrival_ms"]
+        wait = np.where((shape == Shape.ROOTED) & ~np.isnan(until_last), np.minimum(until_last, ms), wait)
     return matched, np.where(matched, wait, 0)
 
 
@@ -37,8 +36,6 @@ def book_calls(rows: Array, calls: Array, row: Array, rank: Array) -> Array:
 
     A call that could not be matched goes back into the phase around it.
     """
-    if not len(calls):
-        return np.zeros(0, SYNC)
     matched, wait = split_calls(calls)
     comm = np.where(matched, calls["ms"] - wait, 0)
     cell = row * rows.shape[1] + rank
@@ -49,10 +46,11 @@ def book_calls(rows: Array, calls: Array, row: Array, rank: Array) -> Array:
     in_tail = calls["in_tail"] != 0
     for phase, values in ((COMM, comm), (WAIT, wait)):
         rows["phases"][..., phase] = by_cell(values)
-        rows["tail"][..., phase] = by_cell(values * in_tail)
-    rows["gradient_comm"] = by_cell(comm * (calls["purpose"] == Purpose.GRADIENTS))
-    rows["extra_comm"] = by_cell(comm * (calls["purpose"] == Purpose.EXTRA))
-    rows["flags"][by_cell(matched) > 0] |= Flag.SPLIT
+        rows["tail"][..., phase] = by_cell(values * in_tail) if in_tail.any() else 0
+    for column, purpose in (("gradient_comm", Purpose.GRADIENTS), ("extra_comm", Purpose.EXTRA)):
+        chosen = calls["purpose"] == purpose
+        rows[column] = by_cell(comm * chosen) if chosen.any() else 0
+    rows["flags"] |= (by_cell(matched) > 0) * np.uint32(Flag.SPLIT)
     if not matched.all():
         unsplit = calls["ms"] * ~matched
         rows["unsplit"] = by_cell(unsplit)
@@ -75,14 +73,13 @@ def _uncover(rows: Array) -> None:
 
 
 def _by_source(calls: Array, comm: Array, row: Array, ranks_by_row: Array) -> Array:
-    key = row.astype(np.uint64) << np.uint64(32) | calls["label"]
-    _, first, source = np.unique(key, return_index=True, return_inverse=True)
+    first, source = grouped(row, calls["label"])
     syncs = np.zeros(len(first), SYNC)
     syncs["row"] = row[first]
     syncs["label"] = calls["label"][first]
     syncs["purpose"] = calls["purpose"][first]
+    ranks = np.maximum(ranks_by_row[row[first]], 1)
     for field, values in (("calls", None), ("bytes", calls["bytes"]), ("comm_ms", comm)):
-        syncs[field] = np.nan_to_num(np.bincount(source, values), posinf=0, neginf=0) / np.maximum(
-            ranks_by_row[row[first]], 1
-        )
+        sums = np.bincount(source, values)
+        syncs[field] = np.where(np.isfinite(sums), sums, 0) / ranks
     return syncs

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..records.phases import PHASES
-from ..records.steps import STEP, Array, Block, Flag, has
+from ..records.steps import STEP, Array, Block, Flag
+from .arrays import distinct, packed
 from .rounds import own_time
 
 # Names are the user's, and could be new on every step.
@@ -33,6 +34,7 @@ class Totals:
         self.samples = np.zeros(world_size)
         self.largest_batch = 0.0
         self.input_size = np.zeros(world_size)
+        self.epoch_starts: tuple[int, ...] = ()  # the first and the last step that began an epoch
         self.unsplit_ms = np.zeros(world_size)
         self.spans_ms: dict[int, Array] = {}  # by label
         self.sources: dict[int, Source] = {}  # by label
@@ -63,18 +65,24 @@ class Totals:
             return np.einsum("s,s...->...", weights, values, dtype=np.float64)  # type: ignore[no-any-return]
 
         self.job_steps += float(weights.sum())
-        self.phases_ms += summed(rows["phases"])
-        self.samples += summed(rows["samples"])
-        self.largest_batch = max(self.largest_batch, float(rows["samples"].max()))
+        self.phases_ms += summed(packed(rows, "phases"))
+        self.samples += summed(samples := packed(rows, "samples"))
+        self.largest_batch = max(self.largest_batch, float(samples.max()))
+        flags = packed(rows, "flags")
+        on_any, on_all = np.bitwise_or.reduce(flags, axis=1), np.bitwise_and.reduce(flags, axis=1)
+        if len(starts := block.first_step + np.flatnonzero(on_any & Flag.EPOCH_START)):
+            self.epoch_starts = (*self.epoch_starts, int(starts[0]))[0], int(starts[-1])
         self.input_size += summed(rows["input_size"])
         self.unsplit_ms += summed(rows["unsplit"])
-        self._flags += summed(rows["flags"][:, None] >> np.arange(Flag.COUNT, dtype=np.uint32)[:, None] & 1)
+        # Most steps have the same flags on every rank, and then one rank is counted for all.
+        counted = flags[:, :1] if (on_any == on_all).all() else flags
+        self._flags += summed(counted[:, None] >> np.arange(Flag.COUNT, dtype=np.uint32)[:, None] & 1)
         for name in rows.dtype.names or ():
             if name not in (STEP.names or ()):
-                self.columns[name] = self.columns.get(name, 0) + summed(rows[name])
+                self.columns[name] = self.columns.get(name, 0) + summed(packed(rows, name))
         self._add_spans(rows, weights)
         self._add_sources(block.syncs, weights)
-        if rows.shape[1] > 1 and not has(rows, Flag.MET).all():
+        if rows.shape[1] > 1 and not (on_all & Flag.MET).all():
             self._add_lateness(rows[block.present.all(axis=1)], weights[block.present.all(axis=1)])
 
     def snapshot(self) -> "Totals":
@@ -84,14 +92,12 @@ class Totals:
         return frozen
 
     def _add_spans(self, rows: Array, weights: Array) -> None:
-        labels, ranks = rows["span_labels"].ravel(), rows.shape[1]
+        labels, ranks = packed(rows, "span_labels").ravel(), rows.shape[1]
         if not labels.any():
             return
-        ms = (rows["span_ms"] * weights[:, None, None]).ravel()
+        ms = (packed(rows, "span_ms") * weights[:, None, None]).ravel()
         rank = np.tile(np.arange(ranks).repeat(rows["span_ms"].shape[2]), len(rows))
-        ordered = np.sort(labels)
-        distinct = ordered[np.r_[True, ordered[1:] != ordered[:-1]]].tolist()
-        for label in filter(None, distinct):
+        for label in filter(None, distinct(labels).tolist()):
             if label in self.spans_ms or len(self.spans_ms) < MAX_LABELS:
                 sums = np.bincount(rank, ms * (labels == label), ranks)
                 self.spans_ms[label] = self.spans_ms.get(label, 0) + sums

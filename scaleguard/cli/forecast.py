@@ -19,6 +19,7 @@ from ..records.meta import DEFAULT_OUTPUT_DIR
 @click.option("--latency", metavar="TIME", help="One way, between hosts: 50us, 0.2ms.")
 @click.option("--probe", metavar="FILE", help="Take the links from `scaleguard probe --output`.")
 @click.option("--ranks-per-host", metavar="N", help="8, or 4+4+8. By default as in the run or probe.")
+@click.option("--cores-per-host", type=float, metavar="N", help="By default those that the run could use.")
 @click.option("--local-bandwidth", metavar="RATE", help="Between the ranks of one host.")
 @click.option(
     "--servers", type=int, metavar="K", help="Hosts for parameter servers. By default one a worker host."
@@ -36,18 +37,19 @@ from ..records.meta import DEFAULT_OUTPUT_DIR
 def forecast(run: str | None, ranks: str | None, json: bool, **given: Any) -> None:
     """Predict step time, throughput and efficiency at other world sizes.
 
-    RUN may be a run of one process. Leave it out to give plain numbers.
+    RUN may be a run of one process, or a folder of runs, of which all of the newest one's job count. Leave
+    it out to give plain numbers.
     """
     from ..present.console import Console
     from ..present.forecast_table import print_forecast
     from ..scaling.forecast import forecast_scaling
     from ..storage.documents import to_json
-    from .sources import open_run
+    from .sources import open_runs
 
     has_numbers = given["step_ms"] is not None or given["samples_per_s"] is not None
     if run is None and not has_numbers and Path(DEFAULT_OUTPUT_DIR).is_dir():
         run = DEFAULT_OUTPUT_DIR
-    result = forecast_scaling(None if run is None else open_run(run), ranks, **given)
+    result = forecast_scaling(None if run is None else open_runs(run), ranks, **given)
     if json:
         sys.stdout.buffer.write(to_json(result))
     else:

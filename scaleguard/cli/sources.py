@@ -33,3 +33,9 @@ def open_run(text: str) -> RunFolder:
         if path == Path(DEFAULT_OUTPUT_DIR):
             raise ScaleGuardError(f"{path} does not exist here: name a run folder, or the job's output_dir")
     return RunFolder(text)
+
+
+def open_runs(text: str) -> RunFolder | Path:
+    """Like `open_run`, but a folder of runs stays one."""
+    run, path = open_run(text), local_path(text)
+    return path if run.path.parent == path else run

@@ -17,9 +17,14 @@ SCALES_WELL = 0.8
 
 def other_work(run: Run, earlier: EarlierRun) -> str | None:
     """How `earlier` differs from `run` in what a step does, if it does."""
-    now, then = run.work, earlier.work
+    if earlier.world_size != run.world_size:
+        return f"a world size of {earlier.world_size:,}, and this run {run.world_size:,}"
+    return other_step(run.work, earlier.work)
+
+
+def other_step(now: Work, then: Work) -> str | None:
+    """How `then` differs from `now` in what one rank does in a step, if it does."""
     for name, old, new, tolerance in (
-        ("a world size of", earlier.world_size, run.world_size, 0),
         ("a batch size of", then.batch_size, now.batch_size, SAME_WORK),
         ("an input size of", then.input_size, now.input_size, SAME_WORK),
         ("gradient accumulation over", then.accumulation, now.accumulation, 0),

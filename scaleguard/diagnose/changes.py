@@ -34,7 +34,7 @@ def with_their_causes(causes: list[Finding], changes: list[Finding]) -> list[Fin
 
 
 def _explains(cause: Finding, change: Finding) -> bool:
-    if not cause.cost or cause.rule == "unsharded-data":  # Repeated samples make no step longer.
+    if not cause.cost or cause.rule in ("unsharded-data", "slow-start"):  # These make no step longer.
         return False
     if SEVERITIES.index(cause.severity) < min(SEVERITIES.index(change.severity), 1):
         return False

@@ -76,9 +76,13 @@ def queueing(run: Run, ranks: Sequence[int]) -> Queueing:
 
 
 def starvation(run: Run, rank: int) -> float:
-    """The share of the time in which the rank's loader workers want a core that they have none."""
+    """The share of their time that the rank's loader workers wait for a core.
+
+    Workers that mostly wait for storage gain little from a core, however long they queue for their few turns.
+    """
     counters = run.counters(rank)
-    return counters.worker_queue_s / max(counters.worker_queue_s + counters.worker_cpu_s, 1e-9)
+    alive_s = counters.seconds * (run.facts(rank).loader.workers or 0)
+    return counters.worker_queue_s / max(counters.worker_queue_s + counters.worker_cpu_s, alive_s, 1e-9)
 
 
 def pools(run: Run) -> Iterator[Pool]:

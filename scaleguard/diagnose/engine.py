@@ -9,6 +9,7 @@ from ..analyse.run import Run
 from ..records.report import Finding
 from .catalogue import built_in_rules
 from .changes import with_their_causes
+from .equal_hosts import with_equal_hosts
 from .grading import THRESHOLDS, grade, level, limits
 from .rule import HICCUPS_IN_ONE_PLACE, Cause, Rule, Stage
 from .spans import dated
@@ -51,7 +52,7 @@ class _Pass:
         self.changes: list[Finding] = []
         self.doubts: list[Cause] = []
         self.ignored_names: set[str] = set()  # those that an ignored rule of the user's gives its findings
-        self._run = self._replayed = run
+        self._run, self._replayed = run, with_equal_hosts(run)
         self._failed = failed
         silent: list[tuple[Rule, Run]] = []  # each with the run as it saw it
         for stage in Stage:
@@ -85,7 +86,7 @@ class _Pass:
         if finding and finding.severity == "info" and cause.doubt:
             if (cause.cost or 0) >= limits(rule.name, meta.thresholds)[1] and rule.name not in meta.ignore:
                 self.doubts.append(cause)
-        elif finding and rule.stage == Stage.CHANGE:
+        elif finding and (rule.stage == Stage.CHANGE or cause.is_detail):
             self.changes.append(finding)
         elif finding:
             timed = cause.cost is not None and rule.stage != Stage.SETUP

@@ -29,6 +29,10 @@ def slowest_span(run: Run, ranks: Sequence[int], peers: Sequence[int] = ()) -> t
     return best
 
 
+def run_less_often(callback: str) -> str:
+    return f"Run {callback} less often, or move its work off the training thread."
+
+
 def busy_gpu_note(run: Run) -> str:
     """A sentence for those who take a busy GPU as proof that nothing is waiting."""
     readings = [c.gpu.utilisation for c in run.meta.counters.values() if c.gpu and c.gpu.samples]
@@ -59,13 +63,29 @@ def is_computing(run: Run, ranks: Sequence[int]) -> bool:
     return bool(wanted_ms.sum() >= COMPUTING * run.phases_ms[chosen][:, OWN].sum())
 
 
+def _ratio(usual: Array, slow: Array, phases: list[int]) -> float:
+    """How many times as long `phases` take together in `slow` as in `usual`."""
+    return float(slow[phases].sum() / max(usual[phases].sum(), 1e-9))
+
+
 def slower_cores(usual: Array, slow: Array) -> bool:
     """Whether the means by phase `slow` are those of `usual` on a slower core: everything grew, not only
     the model's work."""
-    model, control = (
-        slow[part].sum() / max(usual[part].sum(), 1e-9) for part in ([FORWARD, BACKWARD], CONTROL)
-    )
+    model, control = _ratio(usual, slow, [FORWARD, BACKWARD]), _ratio(usual, slow, CONTROL)
     return bool(model > 1 and model ** (1 / 3) <= control <= model**3)
+
+
+def slower_arithmetic(usual: Array, slow: Array) -> bool:
+    """Whether forward and backward grew alike, by no more than a neighbour that takes half of a core would
+    make them. Such a neighbour can leave the other phases as they were."""
+    less, more = sorted(_ratio(usual, slow, [phase]) - 1 for phase in (FORWARD, BACKWARD))
+    return bool(0 < more <= min(2 * less, 1))
+
+
+def pace_explains(usual: Array, slow: Array) -> bool:
+    """Whether at least half of the growth would come from all work slowing as much as the model's did."""
+    growth, work = _ratio(usual, slow, [FORWARD, BACKWARD]) - 1, [*OWN, COMM]
+    return bool(growth * usual[work].sum() >= (slow - usual)[work].sum() / 2)
 
 
 def fills_a_window(ms: float) -> bool:

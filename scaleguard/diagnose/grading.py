@@ -51,6 +51,7 @@ def grade(rule: str, cause: Cause | Finding, thresholds: Mapping[str, float]) ->
         message=cause.message,
         evidence=_rounded(cause.evidence),
         fix=cause.fix,
+        code=list(cause.code),
     )
 
 

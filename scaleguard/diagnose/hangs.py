@@ -5,8 +5,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import msgspec
 
 from ..records import wording
-from ..records.packet import Stall, Status
-from ..records.report import Finding
+from ..records.packet import RENDEZVOUS, Rendezvous, Stall, Status
+from ..records.report import Code, Finding
+from .rendezvous import why_they_do_not_meet, why_torchrun_waits
 
 # Groups of equal stacks that a finding keeps.
 MAX_STACKS = 8
@@ -14,11 +15,19 @@ MAX_STACKS = 8
 
 def explain(stall: Stall, hosts: Mapping[int, str]) -> Finding:
     statuses = {rank: group.status for group in stall.groups for rank in group.ranks}
-    if stall.alone:
+    if stall.rendezvous:
+        hang = _in_rendezvous(stall, stall.rendezvous, statuses)
+    elif stall.alone:
         [(rank, status)] = statuses.items()
         hang = _seen_alone(rank, status, stall.alone, stall.blames_rank_0)
     else:
         hang = _seen_together(statuses, stall.silent, hosts, stall.absent)
+    first = [statuses[rank] for rank in hang.ranks if rank in statuses] or statuses.values()
+    places = dict.fromkeys(
+        place for status in first for place in (status.worker_place, status.place) if place
+    )
+    code = [Code(function=p.function, file=p.file, line=p.line, share=1.0) for p in places]
+    hang = msgspec.structs.replace(hang, code=code[:MAX_STACKS])
     step = max(min(status.step for status in statuses.values()), 1)
     if stall.resumed_after_s is None:
         return msgspec.structs.replace(hang, since_step=step)
@@ -55,6 +64,7 @@ def _seen_together(
         return wording.sentence(wording.ranks(ranks)) + (f" ({places})" if places else "")
 
     culprits: Sequence[int] = []
+    outside = next((status.stage for status in live.values() if status.stage), None)
     phase = None
     if failed:
         kind, culprits = "silent", sorted({*failed, *silent})
@@ -70,7 +80,7 @@ def _seen_together(
             "Look at that machine's logs for a crash or an out-of-memory kill; `py-spy dump` shows a frozen "
             "process."
         )
-    elif not elsewhere and (finished or _unequal_batches(live)):
+    elif not elsewhere and not outside and (finished or _unequal_batches(live)):
         kind = "batch-counts"
         culprits = finished or _fewest_batches(live)
         cause = f"The ranks have different batch counts: r{named(culprits)[1:]} ran out first."
@@ -83,7 +93,7 @@ def _seen_together(
         place = "GPU kernel" if live[elsewhere[0]].device_stuck else "loader" if phase == "data" else "code"
         cause = (
             f"{named(elsewhere)} {wording.agree(elsewhere, 'is stuck in its', 'are stuck in their')} own "
-            f"{place}."
+            f"{place}{_at(live[elsewhere[0]])}."
         )
         fix = "Start from the innermost frames of that rank's stack."
     elif absent and (elsewhere or len(_grouped(live, _collective)) <= 1):
@@ -94,7 +104,8 @@ def _seen_together(
         kind, phase = "stuck-everywhere", live[elsewhere[0]].phase
         cause = "No rank is seen waiting in a collective."
         if len(live) == 1:
-            cause = f"The process is stuck in its own {'loader' if phase == 'data' else 'code'}."
+            place = "loader" if phase == "data" else "code"
+            cause = f"The process is stuck in its own {place}{_at(live[elsewhere[0]])}."
         if live[elsewhere[0]].device_stuck:
             cause = "The GPU is stuck in a kernel, or in a collective that cannot be timed."
         fix = "Start from the stacks."
@@ -113,17 +124,27 @@ def _seen_together(
         cause = "All ranks are in the same collective, which points at the network."
         fix = "Check the links between the hosts (`scaleguard probe`), firewalls, and NCCL_DEBUG=INFO."
     if absent:
-        cause += f" ScaleGuard does not run on {wording.ranks(absent)}."
+        cause += (
+            f" Nothing is heard from {wording.ranks(absent)}, which may have exited or may not run "
+            "ScaleGuard."
+            if outside
+            else f" ScaleGuard does not run on {wording.ranks(absent)}."
+        )
     idle_s = min((status.idle_s for status in live.values()), default=0)
     places = [_place(ranks, live[ranks[0]], ranks[0] in waiting) for ranks in _grouped(live, _position)]
     return Finding(
         rule="hang",
         severity="critical",
         ranks=sorted(culprits),
-        phase=phase,
+        phase=None if outside and phase == "other" else phase,
         message=" ".join([f"No progress for {idle_s:.0f} s.", cause, *places[: wording.MAX_LISTED]]),
         evidence={
             "kind": kind,
+            **(
+                {"stage": live[culprits[0]].stage if culprits and culprits[0] in live else outside}
+                if outside
+                else {}
+            ),
             "idle_s": round(idle_s, 1),
             "waiting": sorted(waiting),
             "elsewhere": elsewhere,
@@ -144,10 +165,11 @@ def _seen_together(
 
 def _seen_alone(rank: int, status: Status, why: str, blames_rank_0: bool) -> Finding:
     """A hang as one rank sees it when rank 0 cannot be asked. `why` says what became of rank 0."""
+    is_stuck_itself = bool(status.stage) and not status.collective
     return Finding(
         rule="hang",
         severity="critical",
-        ranks=[0] if blames_rank_0 else [],
+        ranks=[0] if blames_rank_0 else [rank] if is_stuck_itself else [],
         message=f"No progress for {status.idle_s:.0f} s, and {why}. "
         f"{_place([rank], status, bool(status.collective))}",
         evidence={
@@ -155,12 +177,47 @@ def _seen_alone(rank: int, status: Status, why: str, blames_rank_0: bool) -> Fin
             "idle_s": round(status.idle_s, 1),
             "stacks": _stacks({rank: status}, []),
         },
-        fix="Look at rank 0's machine and logs first, then compare the other ranks' hang files.",
+        fix="Start from the innermost frames of that rank's stack."
+        if is_stuck_itself
+        else "Look at rank 0's machine and logs first, then compare the other ranks' hang files.",
     )
 
 
+def _in_rendezvous(stall: Stall, rendezvous: Rendezvous, statuses: Mapping[int, Status]) -> Finding:
+    # A rank that has left the rendezvous again, as under NCCL, has arrived too.
+    missing = sorted({*stall.absent, *stall.silent})
+    if waiting := [rank for rank, status in statuses.items() if status.stage == RENDEZVOUS]:
+        cause, fix, culprits = why_they_do_not_meet(rendezvous, missing)
+        cause = f"{_place(waiting, statuses[waiting[0]], False)} {cause}"
+    else:
+        (cause, fix), culprits = why_torchrun_waits(rendezvous), []
+    idle_s = min(status.idle_s for status in statuses.values())
+    return Finding(
+        rule="hang",
+        severity="critical",
+        ranks=culprits,
+        message=f"No progress for {idle_s:.0f} s. {cause}",
+        evidence={
+            "kind": "rendezvous",
+            "stage": RENDEZVOUS,
+            "idle_s": round(idle_s, 1),
+            "waiting": sorted(statuses),
+            "absent": missing,
+            "variables": rendezvous.variables,
+            "stacks": _stacks(statuses, []),
+        },
+        fix=fix,
+    )
+
+
+def _at(status: Status) -> str:
+    if status.worker_place:
+        return f": a worker stands in {status.worker_place}"
+    return f", in {status.place}" if status.place else ""
+
+
 def _position(status: Status) -> Hashable:
-    return status.step, status.phase, status.collective
+    return status.step, status.stage, status.phase, status.collective
 
 
 def _collective(status: Status) -> Hashable:
@@ -198,14 +255,22 @@ def _fewest_batches(live: Mapping[int, Status]) -> list[int]:
 
 
 def _place(ranks: Sequence[int], status: Status, waiting: bool) -> str:
-    doing = f"{wording.agree(ranks, 'is', 'are')} in {status.phase}"
+    during = status.stage or status.phase
+    doing = f"{wording.agree(ranks, 'is', 'are')} in {during}"
     if waiting:
-        doing = (
-            f"{wording.agree(ranks, 'waits')} in {status.collective or 'a collective'}, during {status.phase}"
-        )
-    return f"{wording.sentence(wording.ranks(ranks))} {doing}, at step {status.step:,}."
+        doing = f"{wording.agree(ranks, 'waits')} in {status.collective or 'a collective'}, during {during}"
+    step = "" if status.stage else f", at step {status.step:,}"
+    line = f", under {status.place}" if status.place else ""
+    return f"{wording.sentence(wording.ranks(ranks))} {doing}{step}{line}."
 
 
 def _stacks(live: Mapping[int, Status], first: Sequence[int]) -> list[dict[str, object]]:
-    groups = sorted(_grouped(live, lambda status: status.stack), key=set(first).isdisjoint)
-    return [{"ranks": ranks, "frames": list(live[ranks[0]].stack)} for ranks in groups[:MAX_STACKS]]
+    groups = sorted(
+        _grouped(live, lambda status: (status.stack, status.worker_stack)), key=set(first).isdisjoint
+    )
+    return [
+        {"ranks": ranks, "frames": list(frames), **extra}
+        for ranks in groups[:MAX_STACKS]
+        for frames, extra in ((live[ranks[0]].worker_stack, {"worker": True}), (live[ranks[0]].stack, {}))
+        if frames or not extra
+    ]

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..analyse.device_use import device_use
 from ..analyse.run import Run
+from ..analyse.wall_time import wall_time_s
 from ..records.phases import PHASES
 from ..records.report import RankReport, Report
 from ..records.steps import Flag
 from .baseline import SCALES_WELL, measured_scaling, mismatch_note
+from .code import function_times, with_code
 from .engine import Failed, diagnose
+from .figures import with_figures
 from .notes import lost_steps_note, stall_note, validation_note, warmup_note
 from .rule import Rule
 from .verdict import verdict
@@ -19,8 +21,6 @@ NO_MODEL = (
     "the model was never seen being called, so this time is in `other`. "
     "The step must call the module itself, outside any compiled function"
 )
-NO_NVML = "the GPU caught up with its host, and NVML gave too few readings to tell how much it did meanwhile"
-NO_BATCH_SIZE = "the batch size cannot be read from what the batches have stored; pass the batch_size option"
 
 
 def make_report(
@@ -39,7 +39,8 @@ def make_report(
             failed(rule, error)
 
     diagnosis = diagnose(run, note_failure, own_rules)
-    findings, unmeasured = diagnosis.findings, _unmeasured(run)
+    findings, unmeasured = [with_code(run, finding) for finding in diagnosis.findings], _unmeasured(run)
+    culprits = next((f.ranks for f in findings if f.cost and f.phase and f.severity != "info"), [])
     healthy, sentence = verdict(run, diagnosis, bool(broken))
     remarks = warmup_note(run), validation_note(run), mismatch_note(run), lost_steps_note(run)
     notes = [*notes, *dict.fromkeys(broken), *filter(None, remarks)]
@@ -53,36 +54,25 @@ def make_report(
             sentence = f"Healthy from inside, but it has only {scaling.gain}."
     if ignored := run.meta.ignore:
         notes.append(f"Ignored rules: {', '.join(ignored)}.")
-    use = device_use(run)
-    busy = float(use.busy[run.recorded].mean()) if use else None
-    if busy is not None and np.isnan(busy):
-        busy, unmeasured["device_busy"] = None, NO_NVML
-    samples_per_s, bandwidth = run.samples_per_s, run.bandwidth_bits_per_s
-    return Report(
+    report = Report(
+        name=run.meta.name,
         verdict=sentence,
         healthy=healthy,
         world_size=run.world_size,
         steps=run.steps,
         warmup_steps=round(run.warmup.job_steps) if run.warmed_up else 0,
-        step_ms=_figure(run.step_ms),
-        samples_per_s=_figure(samples_per_s),
-        distinct_samples_per_s=_figure(samples_per_s and samples_per_s * run.distinct_share),
-        efficiency=_figure(run.efficiency),
-        device_busy=_figure(busy),
-        work=run.work,
-        gradient_bytes=run.gradient_bytes,
-        bandwidth_bits_per_s=_figure(bandwidth),
-        bandwidth_is_upper_bound=bandwidth is not None and run.overlap_ms is None,
+        step_ms=None,
+        samples_per_s=None,
         ranks=_ranks(run, unmeasured),
         findings=findings,
+        functions=function_times(run, culprits) if run.meta.profiles else [],
+        function_ranks=culprits if run.meta.profiles else [],
+        wall_time_s=wall_time_s(run),
         unmeasured=unmeasured,
         notes=notes,
         run_dir=run_dir,
     )
-
-
-def _figure(value: float | None) -> float | None:
-    return None if value is None else float(f"{value:.6g}")
+    return with_figures(report, run)
 
 
 def _unmeasured(run: Run) -> dict[str, str]:
@@ -94,8 +84,6 @@ def _unmeasured(run: Run) -> dict[str, str]:
     steps = run.totals.steps.sum()
     if steps and run.totals.count(Flag.NO_FORWARD).sum() == steps:
         reasons["forward"] = reasons["to_device"] = NO_MODEL
-    if steps and not run.totals.samples.any():
-        reasons["samples_per_s"] = NO_BATCH_SIZE
     return reasons
 
 

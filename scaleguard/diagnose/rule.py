@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from ..analyse.rounds import Rounds
 from ..analyse.run import Run
 from ..records import wording
-from ..records.report import Bound, Finding, Severity
+from ..records.report import Bound, Code, Finding, Severity
 from ..records.steps import Array
 
 # With fewer rounds than this, one hiccup looks like a pattern.
@@ -46,6 +46,7 @@ class Cause:
     ranks: Sequence[int] = ()
     phase: str | None = None
     evidence: dict[str, Any] = field(default_factory=dict)
+    code: Sequence[Code] = ()  # Findings about a step's time get theirs from the stack samples instead.
     cost: float | None = None
     bound: Bound | None = None  # set where `cost` is only a bound
     sustained: float | None = None  # the cost without one-off spikes; a warning needs this much
@@ -54,6 +55,8 @@ class Cause:
     # becomes a finding only if it is serious.
     doubt: str | None = None
     since_step: int | None = None  # set by a rule that knows when it began; otherwise that is worked out
+    # It only adds to a finding about the same time, and stands by itself only where there is none.
+    is_detail: bool = False
     removed: Array | None = None  # [round, rank, phase]: the time this cause takes from later rules
 
 
@@ -107,6 +110,14 @@ def culprits(run: Run, ranks: Iterable[int]) -> list[int]:
 def where(run: Run, ranks: Sequence[int]) -> str:
     """ " on rank 3 (node-b)", or nothing where `ranks` are the whole job."""
     return f" on r{who(run, ranks)[1:]}" if culprits(run, ranks) else ""
+
+
+def for_trainer(run: Run, otherwise: str, **by_trainer: str) -> str:
+    """The text for this run's trainer: lightning, ignite, transformers, accelerate or fabric.
+
+    `otherwise` speaks of plain torch, which every trainer's user can fall back on.
+    """
+    return by_trainer.get(run.facts().trainer, otherwise)
 
 
 def costs(run: Run, cost: float, bound: Bound | None = None) -> str:

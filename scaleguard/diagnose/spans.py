@@ -9,6 +9,7 @@ from ..records.phases import COMPUTE, OWN, PHASES
 from ..records.report import Finding
 from ..records.steps import Array
 from .evidence import mask
+from .grading import THRESHOLDS
 from .rule import MIN_ROUNDS, timed
 
 # A fault that comes and goes has pauses. It is absent only where it pauses this many times as long as ever.
@@ -33,7 +34,8 @@ def span(run: Run, finding: Finding, priced: Rounds, lasts: bool = False) -> tup
     """
     in_priced = _symptom_ms(run, finding, priced)
     level_ms = float(priced.per_step(in_priced))
-    halfway_ms = level_ms - min((finding.cost or 0) * priced.step_ms, level_ms) / 2
+    lost_ms = min((finding.cost or 0) * priced.step_ms, level_ms)
+    halfway_ms = level_ms - lost_ms / 2
     first_step, steps, weight, ms = history(run, finding)
     # Each round counts for the fault or against it. The stretch with the highest sum is the fault's span.
     summed = np.r_[0, np.cumsum(weight * (np.minimum(ms, in_priced.max()) - halfway_ms * steps))]
@@ -46,11 +48,16 @@ def span(run: Run, finding: Finding, priced: Rounds, lasts: bool = False) -> tup
     # What has happened only once, such as the start of an epoch, has shown no pause to compare with.
     if finding.severity != "info" and (np.diff(inside) > 0).sum() < 2:
         return 1, None
-    late = start >= MIN_ROUNDS and -summed[start] > pause
-    over = len(ms) - stop >= MIN_ROUNDS and summed[stop] - summed[-1] > pause
-    return int(first_step[start]) + 1 if late else 1, int(
-        first_step[stop - 1] + steps[stop - 1]
-    ) if over else None
+
+    def is_absent(part: slice) -> bool:
+        """A few long stalls make the rest of a steady fault look small, though it still costs much there."""
+        left_ms = float(weight[part] @ ms[part] / (weight[part] @ steps[part])) - (level_ms - lost_ms)
+        return lasts or left_ms < THRESHOLDS["warning"] * (priced.step_ms - lost_ms + left_ms)
+
+    late = start >= MIN_ROUNDS and -summed[start] > pause and is_absent(slice(start))
+    over = len(ms) - stop >= MIN_ROUNDS and summed[stop] - summed[-1] > pause and is_absent(slice(stop, None))
+    since, until = int(first_step[start]) + 1, int(first_step[stop - 1] + steps[stop - 1])
+    return since if late else 1, until if over else None
 
 
 def history(run: Run, finding: Finding) -> tuple[Array, Array, Array, Array]:

@@ -5,6 +5,7 @@ import os
 from ..analyse.analysis import Analysis
 from ..analyse.run import Run
 from ..errors import ScaleGuardError
+from ..records.launch import SIGTERM
 from ..records.report import Report
 from ..storage.reader import RunFolder
 from .report import make_report
@@ -23,11 +24,10 @@ def diagnose_folder(folder: RunFolder) -> tuple[Run, Report]:
     notes = list(folder.notices)
     if reported > run.steps:
         notes.append(f"The records hold {run.steps:,} of the {reported:,} steps that report.json counts.")
-    if folder.meta.state != "finished":
-        unfinished = (
-            "is still going, or was killed" if folder.meta.state == "running" else "ended in an exception"
-        )
-        notes.append(f"The run {unfinished}.")
+    if folder.meta.state == "running":
+        notes.append("The run is still going, or was killed.")
+    elif folder.meta.state == "failed" and SIGTERM not in [ending.how for ending in folder.meta.endings]:
+        notes.append("The run ended in an exception.")
     return run, make_report(run, notes=notes, run_dir=str(folder.path))
 
 

@@ -2,6 +2,7 @@
 
 from ..analyse.run import Run
 from ..records import wording
+from ..records.launch import SIGTERM
 from ..records.phases import OTHER
 from .engine import Diagnosis
 from .grading import limits
@@ -12,12 +13,16 @@ from .rule import UNNAMED_MS, timed
 def verdict(run: Run, diagnosis: Diagnosis, rules_failed: bool) -> tuple[bool | None, str]:
     """Whether the run is healthy, which is None where that is not known, and the sentence."""
     serious = [f for f in diagnosis.findings if f.severity != "info" and f.explained_by is None]
+    ending = _ending(run)
     if serious:
         more = f" ({wording.count(len(serious) - 1, 'more problem')} below)" if len(serious) > 1 else ""
-        return False, f"{serious[0].severity.capitalize()}: {serious[0].headline}{more}."
+        return (
+            False,
+            f"{serious[0].severity.capitalize()}: {serious[0].headline}{more}.{ending and ' '}{ending}",
+        )
     unknown = _unknown(run, diagnosis, rules_failed)
-    if run.meta.state == "failed":
-        return None, f"Ended in an exception. {unknown or 'No fault was found before that.'}"
+    if ending:
+        return None, f"{ending} {unknown or 'No fault was found before that.'}"
     if unknown:
         return None, unknown
     if ignored := dict.fromkeys(f.rule for f in diagnosis.ignored if f.severity != "info"):
@@ -31,8 +36,22 @@ def verdict(run: Run, diagnosis: Diagnosis, rules_failed: bool) -> tuple[bool | 
     return True, "Healthy: nothing is holding this job back."
 
 
+def _ending(run: Run) -> str:
+    if not run.meta.endings:
+        return "Ended in an exception." * (run.meta.state == "failed")
+    first = run.meta.endings[0]
+    where = f"on {wording.ranks(first.ranks)} at step {first.step:,}"
+    if first.how == SIGTERM:
+        return f"Ended by SIGTERM {where}."
+    return f"Ended in an exception {where}{f': {first.how}' if first.how else ''}."
+
+
 def _unknown(run: Run, diagnosis: Diagnosis, rules_failed: bool) -> str | None:
     """What stands in the way of calling a run without a serious finding healthy."""
+    for rank, facts in run.meta.ranks.items():
+        if facts.stopped_at_step is not None:
+            where = f"on rank {rank} at step {facts.stopped_at_step:,}"
+            return f"Not known to be healthy: measuring stopped {where}."
     if run.communication_gap and run.steps:
         return f"No fault found, but communication was not fully measured: {run.communication_gap}."
     if not timed(run):

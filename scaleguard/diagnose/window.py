@@ -51,11 +51,12 @@ def _with_cost_now(old: Finding, now: Finding, since: int) -> Finding:
     if since == 1 or (now.cost or 0) < WORSE_NOW * (old.cost or 0):
         return old
     message = old.message.removesuffix(began(old.since_step or 1))
+    when = began(since) if (old.since_step or 1) > 1 else f" It got worse at about step {since:,}."
     return replace(
         old,
         severity=max(old.severity, now.severity, key=SEVERITIES.index),
         since_step=since,
-        message=f"{message} It costs {wording.percent(now.cost or 0)} of each step now.{began(since)}",
+        message=f"{message} It costs {wording.percent(now.cost or 0)} of each step now.{when}",
         evidence=old.evidence | {"cost_now": now.cost},
     )
 

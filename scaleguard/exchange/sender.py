@@ -113,5 +113,7 @@ def merged(older: Packet, newer: Packet) -> Packet:
         counters=newer.counters or older.counters,
         readings=newer.readings or older.readings,
         fingerprints=newer.fingerprints or older.fingerprints,
+        profile=newer.profile or older.profile,
+        launch=newer.launch or older.launch,
         status=newer.status,
     )

@@ -55,7 +55,7 @@ def connect(chosen: Any, rank: int) -> Store:
             _serve(int(port))
         # The server listens on every address, and a pod often cannot reach itself by its service's name.
         store = _tcp_store("localhost" if rank == 0 else host.strip("[]"), int(port))
-    elif isinstance(inner := _innermost(chosen), dist.TCPStore):
+    elif isinstance(inner := innermost(chosen), dist.TCPStore):
         store = chosen.clone() if hasattr(chosen, "clone") else _tcp_store(inner.host, inner.port)
     else:  # file and hash stores hold no lock while they wait
         store = chosen
@@ -69,7 +69,7 @@ def check_reachable(chosen: Any, rank: int) -> None:
         host, _, port = chosen.rpartition(":")
         address = (host.strip("[]"), int(port)) if rank else None
     else:
-        address = (inner.host, inner.port) if isinstance(inner := _innermost(chosen), dist.TCPStore) else None
+        address = (inner.host, inner.port) if isinstance(inner := innermost(chosen), dist.TCPStore) else None
     if address:
         socket.create_connection(address, REACH_TIMEOUT_S).close()
 
@@ -85,7 +85,7 @@ def _tcp_store(host: str, port: int, serves: bool = False) -> Any:
     return dist.TCPStore(host, port, None, serves, CONNECT_TIMEOUT, wait_for_workers=False, use_libuv=False)
 
 
-def _innermost(store: Any) -> Any:
+def innermost(store: Any) -> Any:
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     return store

@@ -6,16 +6,19 @@ from msgspec.structs import replace
 
 from ..analyse.analysis import Analysis
 from ..analyse.duplicates import find_duplicates
+from ..analyse.functions import Profiles
 from ..analyse.join import Join
 from ..analyse.run import Run
 from ..analyse.series import SeriesBuilder, with_readings
 from ..records.facts import Counters, RankFacts
+from ..records.launch import Launch
 from ..records.meta import RunMeta
 from ..records.packet import Fingerprints, Packet
 from ..records.steps import Block
 
 # Names come from the user's code, on every rank.
 MAX_LABELS = 4096
+MAX_LAUNCHES = 16
 _NO_COUNTERS = Counters()
 
 
@@ -31,6 +34,7 @@ class CollectedRun:
         self._labels: dict[int, str] = {}
         self._prints: dict[int, Fingerprints] = {}
         self._prints_changed = False
+        self._profiles: dict[int, bytes] = {}
 
     def add(self, rank: int, packet: Packet) -> None:
         self.join.add(rank, packet)
@@ -40,6 +44,10 @@ class CollectedRun:
             self._counters[rank] = packet.counters
         if packet.readings:
             self.series.latest[rank] = packet.readings
+        if packet.launch:
+            self.amend(launches=_telling(self.meta.launches | {rank: packet.launch}))
+        if packet.profile:
+            self._profiles[rank] = packet.profile
         if packet.facts:
             self._facts[rank] = packet.facts
         if packet.fingerprints:
@@ -74,4 +82,14 @@ class CollectedRun:
             for rank, readings in self.series.latest.items()
         }
         self.changed = False
-        return self.analysis.run(replace(self.described(), counters=counters), self.series.series())
+        return self.analysis.run(
+            replace(self.described(), counters=counters, profiles=Profiles(dict(self._profiles))),
+            self.series.series(),
+        )
+
+
+def _telling(launches: dict[int, Launch]) -> dict[int, Launch]:
+    """Of too many, a rank goes whose own work took a middling time."""
+    if len(launches) > MAX_LAUNCHES:
+        del launches[sorted(launches.keys() - {0}, key=lambda rank: launches[rank].own_s)[MAX_LAUNCHES // 2]]
+    return launches

@@ -6,27 +6,22 @@ from collections.abc import Collection, Sequence
 
 from ..exchange.collector import Collector
 from ..exchange.stores import Store
+from ..records.launch import LOST_PEER
 from ..records.meta import RunMeta
 from ..records.packet import Packet
 from . import pace, retry
 from .channel import Channel
 from .collected import CollectedRun
+from .endings import endings_of
 from .faults import Faults
 from .history import History
 from .options import Options
 from .outlets import SinkOutlet
 from .publisher import Publisher
 from .roster import Roster
+from .schedule import Schedule
 from .stalls import Stalls
 
-# Diagnosing takes the GIL from the training thread, so the pause after it is this many times as long.
-PAUSE_FACTOR = 2000
-# The pause is no longer than this, or than a share of a young run's age, unless even the lower factor would
-# be missed.
-MAX_PAUSE_S, AGE_PER_PAUSE, MIN_PAUSE_FACTOR = 5.0, 5, 20
-LARGE_JOB, LARGE_JOB_PAUSE_S = 256, 8.0
-# A finding that waits to be confirmed is looked at again this soon.
-CONFIRMING_PAUSE_S = 1.5
 STORE_WAIT_S = 0.5
 # While the store fails, the other ranks' steps are awaited for this long. Rank 0 then goes on without them.
 OUTAGE_PATIENCE_S = 60.0
@@ -41,6 +36,7 @@ class Coordinator:
         channel: Channel | None,
         sinks: Sequence[SinkOutlet],
         faults: Faults,
+        began: float = 0.0,
     ) -> None:
         self.publisher = Publisher(name, options, sinks, faults)
         self._channel, self._world_size = channel, meta.world_size
@@ -51,14 +47,16 @@ class Coordinator:
         self._stalls = Stalls()
         self._collector = Collector(name, meta.world_size)
         self._inbox: deque[tuple[float, list[tuple[int, Packet]]]] = deque()
-        self._due = 0.0
+        self._schedule, self._began, self._next_reading = Schedule(), began, 0.0
 
     def tick(self, own: Packet, now: float, age_s: float) -> None:
         """`age_s` counts from the end of the first step."""
         self._add(0, own, now)
         self._collect(STORE_WAIT_S)
         roster, collected, channel = self._roster, self._collected, self._channel
-        collected.series.keep(now)
+        if now >= self._next_reading:
+            collected.series.keep(now)
+            self._next_reading = now + pace.reading_pause_s(self._world_size)
         cut_off = channel is not None and (channel.lost or channel.stuck_s > self._silent_after_s)
         if age_s > pace.ABSENT_AFTER_S and not cut_off and roster.collected_at > roster.excused_until:
             collected.amend(absent=tuple(roster.unheard()))
@@ -72,10 +70,13 @@ class Coordinator:
         ):
             self._stalls.begin(stall, moved_at)
         urgent = self._stalls.records != collected.meta.stalls
-        if urgent or (collected.changed and now >= self._due) or self.publisher.folder.wants_retry:
+        done = collected.analysis.done
+        if urgent or self._schedule.is_due(now, collected.changed, done) or self.publisher.folder.wants_retry:
             began = time.thread_time()
             self._publish(now, None)
-            self._due = now + self._pause_s(time.thread_time() - began, age_s)
+            cost_s, report = time.thread_time() - began, self.publisher.report
+            confirming, healthy = self.publisher.announcer.is_confirming, bool(report and report.healthy)
+            self._schedule.published(now, cost_s, age_s, done, confirming, healthy)
 
     def end(self, own: Packet, began: float) -> None:
         failed, deadline, collected = own.status.failed, began + pace.END_WAIT_S, self._collected
@@ -93,7 +94,8 @@ class Coordinator:
                     channel.call(lambda store: self._collector.close(store, failed), wait_s=0)
                     if own.first_step + own.step_count:
                         collected.amend(absent=tuple(self._roster.unheard()))
-            collected.amend(state="failed" if failed else "finished")
+            endings = endings_of(self._roster.statuses)
+            collected.amend(state="failed" if endings else "finished", endings=endings)
             collected.series.keep(time.monotonic())
             self.publisher.folder.append(collected.blocks(range(self._world_size)))
             self._publish(time.monotonic(), deadline)
@@ -137,8 +139,12 @@ class Coordinator:
         while not channel.lost and (waited_s := time.monotonic() - began) < pace.END_WAIT_FOR_RANKS_S:
             self._collect(pace.END_WAIT_FOR_RANKS_S - waited_s)
             silent = set(roster.silent())
+            # A rank that has lost a peer waits a moment for that one to say what happened.
+            gives_up = failed and (
+                roster.statuses[0].ending != LOST_PEER or waited_s > pace.END_WAIT_FOR_CAUSE_S
+            )
             awaited = any(
-                not (status.finished or rank in silent or (failed and not self._collected.join.owed(rank)))
+                not (status.finished or rank in silent or (gives_up and not self._collected.join.owed(rank)))
                 for rank, status in roster.statuses.items()
             )
             may_come = not self._collected.meta.absent and waited_s < pace.END_WAIT_FOR_ABSENT_S
@@ -148,13 +154,8 @@ class Coordinator:
 
     def _publish(self, now: float, deadline: float | None) -> None:
         collected, final = self._collected, deadline is not None
+        collected.amend(elapsed_s=round(time.monotonic() - self._began, 3))
         collected.amend(stalls=self._stalls.records, lost_steps=dict(collected.join.lost))
         if collected.analysis.warmed_up:
             collected.amend(baseline=self._history.baseline(collected.described(), wait_s=0.5 * final))
         self.publisher.publish(collected.run(final), now, deadline)
-
-    def _pause_s(self, cost_s: float, age_s: float) -> float:
-        longest_s = LARGE_JOB_PAUSE_S if self._world_size >= LARGE_JOB else MAX_PAUSE_S
-        if self.publisher.announcer.is_confirming:
-            longest_s = CONFIRMING_PAUSE_S
-        return max(min(cost_s * PAUSE_FACTOR, longest_s, age_s / AGE_PER_PAUSE), cost_s * MIN_PAUSE_FACTOR)

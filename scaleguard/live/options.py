@@ -10,20 +10,24 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from ..autostart.environment import STOP_AFTER
 from ..errors import ScaleGuardError
 from ..paths import local_path
 from ..records.meta import DEFAULT_OUTPUT_DIR
 from ..records.report import SEVERITIES
+from ..records.wording import printable
 
 SWITCH = "SCALEGUARD"
 YES, NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-SINK_NAMES = ("tensorboard", "clearml")
+SINK_NAMES = ("tensorboard", "clearml", "wandb", "mlflow", "loggers")
 # How alike a misspelt name is. Kubernetes sets others, such as SCALEGUARD_PORT for a service of that name.
 MISSPELLING = 0.75
+MAX_NAME_LENGTH = 200
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    name: str = ""
     output_dir: Path = Path(DEFAULT_OUTPUT_DIR)
     hang_timeout: float = 120.0  # well under NCCL's ten minutes, even once stretched
     batch_size: int | Callable[[Any], int] | None = None
@@ -48,6 +52,8 @@ def read_options(given: Mapping[str, Any], environ: Mapping[str, str] = os.envir
     """Arguments that are None come from SCALEGUARD_<OPTION>, or else keep their default."""
     if switched(environ) is False:  # the way out must work whatever else is set
         environ = {}
+    elif STOP_AFTER in environ:  # `scaleguard scale` has to find the run, whatever the script asks for.
+        given = {**given, "output_dir": None} if environ.get(f"{SWITCH}_OUTPUT_DIR") else given
     values = {}
     for name, (check, parse) in _OPTIONS.items():
         variable = f"{SWITCH}_{name.upper()}"
@@ -101,6 +107,12 @@ def _folder(value: Any) -> Path:
         return local_path(path)
     except ScaleGuardError as error:
         raise _Wrong(error) from None
+
+
+def _name(value: Any) -> str:
+    if not isinstance(value, str) or len(value) > MAX_NAME_LENGTH:
+        raise _Wrong(f"must be a text of up to {MAX_NAME_LENGTH} characters")
+    return printable(value.strip())
 
 
 def _positive(unit: str) -> Callable[[Any], float]:
@@ -206,6 +218,7 @@ def _yes_or_no(text: str) -> Any:
 
 # Each option's check, and how its variable is read where it has one.
 _OPTIONS: dict[str, tuple[Callable[[Any], Any], Callable[[str], Any] | None]] = {
+    "name": (_name, str),
     "output_dir": (_folder, str),
     "hang_timeout": (_positive("seconds"), float),
     "batch_size": (_batch_size, int),

@@ -9,6 +9,8 @@ POLL_S = 0.005
 ABSENT_AFTER_S = 15.0
 # At the end of the run, the wait for such a rank, for the ranks that do run it, and for everything.
 END_WAIT_FOR_ABSENT_S, END_WAIT_FOR_RANKS_S, END_WAIT_S = 2.0, 3.0, 4.4
+END_WAIT_FOR_CAUSE_S = 0.5
+RANKS_A_SECOND, LONGEST_READING_PAUSE_S = 128, 8
 
 
 def longest_tick_s(hang_timeout_s: float) -> float:
@@ -22,3 +24,8 @@ def tick_s(age_s: float, hang_timeout_s: float) -> float:
 def silent_after_s(hang_timeout_s: float) -> float:
     """A rank that misses this many seconds of ticks has stopped answering."""
     return max(5 * longest_tick_s(hang_timeout_s), 2.0)
+
+
+def reading_pause_s(world_size: int) -> float:
+    """Rank 0 of a large job takes the samplers' numbers only this often."""
+    return min(world_size // RANKS_A_SECOND, LONGEST_READING_PAUSE_S)

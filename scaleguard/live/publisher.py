@@ -1,10 +1,12 @@
 """Diagnoses the run so far on rank 0, and hands the result to the log, the run folder and the sinks."""
 
 import dataclasses
+import time
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ..analyse.functions import those_read
 from ..analyse.run import Run
 from ..background import left_until
 from ..diagnose.catalogue import built_in_rules
@@ -40,7 +42,13 @@ class Publisher:
             report = self._report(run)
         self.run, self.report = run, report
         own = [finding for finding in report.findings if finding.rule not in built_in_rules()]
-        self.folder.write(replace(run.meta, recorded=(*self._ended.findings, *own)), run.series, report)
+        meta = replace(
+            run.meta,
+            heard_at=round(time.time(), 1),
+            profiles=those_read(run.meta.profiles),
+            recorded=(*self._ended.findings, *own),
+        )
+        self.folder.write(meta, run.series, report)
         said = self.announcer.announce(report, run, now, final)
         self._ended.watch(run, said)
         if deadline is not None:

@@ -43,7 +43,8 @@ class Reporter:
             self._check_rank_0_is_there()
         status, moved_at = own.status, now - own.status.idle_s
         self._stalls.end_if_moved(moved_at)
-        if not self._stalls.ongoing and status.idle_s >= status.limit_s and (why := self._why_alone(status)):
+        is_stuck = status.idle_s >= status.limit_s and not status.may_be_done
+        if is_stuck and not self._stalls.ongoing and (why := self._why_alone(status)):
             self._stalls.begin(stall_alone(self._job.rank, status, *why), moved_at)
         self._tell_of_stalls()
 

@@ -38,11 +38,19 @@ class Roster:
         own = self.statuses[0]
         if own.idle_s < own.limit_s:
             return None
+        if not store_answers and own.may_be_done:
+            return None
         if not store_answers:
             return stall_alone(0, own, "the job's store does not answer, so no other rank can be seen", False)
         silent = self.silent()
         answering = {rank: self.statuses[rank] for rank in self.statuses.keys() - silent}
         if any(status.idle_s < status.limit_s and not status.finished for status in answering.values()):
+            return None
+        if all(status.may_be_done or status.finished for status in answering.values()):
+            return None
+        # Ranks that wait at a later step show that training was not over.
+        last_step = max(status.step for status in answering.values())
+        if any(status.is_working and status.step == last_step for status in answering.values()):
             return None
         failed = {rank: self.statuses[rank] for rank in silent if self.statuses[rank].failed}
         return stall_of(answering | failed, silent, self.unheard())

@@ -1,6 +1,7 @@
 """One rank's part in one run: its meter on the training thread, and the worker that ticks beside it."""
 
 import atexit
+import math
 import multiprocessing.util
 import os
 import sys
@@ -11,34 +12,54 @@ from datetime import datetime, timezone
 
 from msgspec.structs import replace
 
-from ..background import Worker, between_jobs
+from ..autostart.environment import steps_to_stop_after
+from ..autostart.marker import remove_marker
+from ..background import Worker, between_jobs, done_within
 from ..exchange.stores import choose_store
 from ..measure.job import find_job
 from ..measure.loop import Loop, Setting
 from ..measure.meter import Meter
 from ..measure.packets import Packets
-from ..present.console import Console
+from ..measure.passive import attribute
+from ..measure.profiler import Profiler
+from ..measure.program import script_name
+from ..measure.startup import Startup
+from ..measure.worker_stacks import WORKER_STACKS
 from ..present.terminal import print_report
 from ..present.update import Sink
+from ..records.launch import SIGTERM
 from ..records.meta import RunMeta
+from ..records.packet import Packet
 from ..records.report import Report
 from ..records.steps import CORE_COLUMNS
 from ..records.wording import printable
-from ..scaling.forecast import summary_line
 from . import pace
 from .channel import Channel
 from .coordinator import Coordinator
-from .faults import Faults
+from .endings import how_it_ends
+from .faults import LOG, Faults
+from .lookout import LOOKOUT
 from .options import Options
 from .outlets import SinkOutlet
 from .reporter import Reporter
+from .sigterm import Sigterm
 
 # As the process ends, a sink that is still blocked gets this long to close.
 LAST_CLOSE_S = 0.5
+EXIT_PRIORITY = 100
 
 # A process has one set of wrappers, so it runs one session at a time. The key is the process id.
 _running: dict[int, "Session"] = {}
 _inherited: list[Meter] = []  # by a forked child
+_has_run = False
+
+
+def is_running() -> bool:
+    return bool(_running)
+
+
+def has_run() -> bool:
+    return _has_run
 
 
 class Session:
@@ -46,14 +67,19 @@ class Session:
         self._job, self._options = find_job(), options
         self.faults = Faults(self._job.rank)
         self._process, self._thread = os.getpid(), threading.get_ident()
-        self._started = datetime.now(timezone.utc)
+        self._started, self._began = datetime.now(timezone.utc), time.monotonic()
         self._name = f"{self._started:%Y%m%d-%H%M%S}-{self._started.microsecond // 1000:03d}{token}"
         self._meter: Meter | None = None
         self._worker: Worker | None = None
+        self._stacks: Worker | None = None
         self._role: Coordinator | Reporter | None = None
         self._sinks: list[SinkOutlet] = []
         self._finalizer: multiprocessing.util.Finalize[None] | None = None
-        self._broken = self._stopped = False
+        self._give_way: Callable[[], None] | None = None
+        self._sigterm, self._ending = Sigterm(self._terminated), ""
+        self._startup: Startup | None = None
+        self._broken = self._stopped = self._has_ended = False
+        self._next_readings = 0.0
         self._ended_at: float | None = None
         self._first_step_at: float | None = None
 
@@ -68,6 +94,10 @@ class Session:
 
     def claim(self) -> bool:
         """Become this process's session. Returns False where another one is running."""
+        global _has_run
+        _has_run = True
+        if (other := _running.get(self._process)) and other._give_way and other._thread == self._thread:
+            other._give_way()
         other = _running.setdefault(self._process, self)
         if other._thread != self._thread:
             other.faults.warn("measures one trainer at a time, and leaves out those in other threads")
@@ -81,21 +111,39 @@ class Session:
     ) -> None:
         """Call `finish` afterwards, even if this raises."""
         job, options = self._job, self._options
+        remove_marker()
         # A process that multiprocessing started runs its own finalizers, and no atexit handler.
-        self._finalizer = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=100)
+        self._finalizer = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=EXIT_PRIORITY)
         atexit.register(self._at_exit)
+        self._worker = worker = Worker("watch", self._break_down)
+        setting = describe()
         for sink in sinks() if job.rank == 0 else ():
             self._sinks.append(SinkOutlet(sink, self.faults))
-        self._worker = worker = Worker("watch", self._break_down)
-        self._meter = meter = Meter(job, describe(), options.batch_size, self.faults.warn, worker.wake)
+        self._meter = meter = Meter(job, setting, options.batch_size, self.faults.warn, worker.wake)
+        self._give_way, meter.recorder.open_ended = setting.give_way, setting.give_way is not None
         watch(Loop(meter))
         meter.start()
-        meter.patches.wrap(os, "fork", between_jobs)
+        recorder = meter.recorder
+        meter.patches.on_undo(LOOKOUT.run_ends)
+        self._began = time.monotonic()
+        self._startup = LOOKOUT.run_begins(lambda: recorder.steps <= options.warmup_steps)
+        meter.patches.wrap(os, "fork", lambda fork: between_jobs(self._sigterm.held_during(fork)))
         self._packets = Packets(meter, options.warmup_steps, options.hang_timeout, self.faults.warn)
+        data = id(attribute(setting.loader, "dataset"))
+        self._profiler = profiler = Profiler(meter.recorder, options.warmup_steps, job.world_size, data)
+        self._stacks = stacks = Worker(
+            "stacks", lambda error: self.faults.warn("stopped sampling stacks", error)
+        )
+        for undo in (WORKER_STACKS.remove, stacks.stop, profiler.sampler.stop):
+            meter.patches.on_undo(undo)
+        WORKER_STACKS.install()
+        stacks.repeat(profiler.sample)
         store = choose_store(options.store, options.output_dir) if job.world_size > 1 else None
         self._born = time.monotonic()
         worker.submit(lambda: self._take_role(store))
         worker.repeat(self._tick)
+        meter.patches.on_undo(self._sigterm.remove)
+        self._sigterm.install()
 
     def stop(self, failed: bool) -> None:
         """Remove every wrapper, and have the run ended. After an interrupt, a second call does what is
@@ -104,6 +152,7 @@ class Session:
             return
         self._ended_at = began = self._ended_at or time.monotonic()
         try:
+            self._ending = self._ending or (how_it_ends() if failed else "")
             if self._meter:
                 self._meter.stop(failed)
         finally:
@@ -128,11 +177,15 @@ class Session:
         if (
             self._options.summary
             and self.is_in_this_process
+            and not self._broken  # The last report would be from the middle of the run.
             and publisher
             and publisher.report
             and publisher.run
         ):
             try:
+                from ..present.console import Console
+                from ..scaling.forecast import summary_line
+
                 line = summary_line(publisher.run)
                 print_report(Console(sys.stderr), publisher.report, [line] if line else [])
             except Exception as error:
@@ -143,6 +196,8 @@ class Session:
         deadline = began + pace.END_WAIT_S
         if self._worker and not self._worker.close(deadline + 0.3):
             self.faults.warn("did not finish its report in time; a rule of your own may be blocking")
+        if self._stacks:
+            self._stacks.close(deadline)
         for sink in self._sinks:
             sink.close_soon()
         closed = [sink.wait(deadline) for sink in self._sinks]
@@ -164,31 +219,63 @@ class Session:
             return
         meta = RunMeta(
             world_size=job.world_size,
-            script=_script(),
+            name=options.name,
+            script=script_name(),
             started=self._started.isoformat(timespec="seconds"),
             warmup_steps=options.warmup_steps,
             ignore=options.ignore,
             thresholds=dict(options.thresholds),
             columns=CORE_COLUMNS + self._packets.columns,
         )
-        self._role = Coordinator(self._name, meta, options, channel, self._sinks, self.faults)
+        self._role = Coordinator(self._name, meta, options, channel, self._sinks, self.faults, self._began)
 
     def _tick(self) -> float:
         """Returns the pause until the next tick."""
         now = time.monotonic()
         if self._first_step_at is None and self._meter and self._meter.recorder.steps > 1:
             self._born = self._first_step_at = now
-        if self._role and not self._broken:
-            self._role.tick(self._packets.next(now), now, now - (self._first_step_at or now))
+        if self._role and not (self._broken or self._has_ended):
+            self._role.tick(self._packet(now), now, now - (self._first_step_at or now))
         return pace.tick_s(now - self._born, self._options.hang_timeout)
+
+    def _packet(self, now: float, last: bool = False) -> Packet:
+        self._profiler.hear_workers(now)
+        packet, startup, launch = self._packets.next(now, last), self._startup, None
+        status = self._profiler.with_the_workers(packet.status, now)
+        if not last and LOOKOUT.training is not None:
+            LOOKOUT.training = status
+        if status.step <= 1 and LOOKOUT.is_explaining:
+            status = replace(status, limit_s=math.inf, stack=())
+        if packet.readings and now < self._next_readings and not last:
+            packet = replace(packet, readings=None)
+        elif packet.readings:
+            self._next_readings = now + pace.reading_pause_s(self._job.world_size)
+        if startup and (startup.is_over or last):
+            self._startup, launch = None, startup.launch(cut_short=steps_to_stop_after() is not None)
+        return replace(packet, status=status, launch=launch, profile=self._profiler.profile(now, last))
+
+    def _terminated(self, grace_s: float) -> None:
+        """SIGTERM is about to kill the process. The training thread may be anywhere, so it is left alone."""
+        deadline = time.monotonic() + grace_s
+
+        def end() -> None:
+            self._end(deadline - pace.END_WAIT_S, failed=True)
+            if self.report:
+                LOG.warning("ScaleGuard: %s", printable(self.report.verdict))
+
+        if self._worker and done_within(self._worker.submit(end), grace_s):
+            for sink in self._sinks:
+                sink.wait(deadline)
 
     def _end(self, began: float, failed: bool) -> None:
         try:
-            if self._role and not self._broken:
-                last = self._packets.next(time.monotonic(), last=True)
-                self._role.end(
-                    replace(last, status=replace(last.status, finished=True, failed=failed)), began
-                )
+            if self._role and not (self._broken or self._has_ended):
+                self._has_ended, now = True, time.monotonic()
+                # A program may also take the signal as its cue to save, and then go on for hours.
+                signalled = now - (self._sigterm.came_at or -math.inf) < self._options.hang_timeout
+                last, ending = self._packet(now, last=True), SIGTERM if signalled else self._ending
+                status = replace(last.status, finished=True, failed=failed or signalled, ending=ending)
+                self._role.end(replace(last, status=status), began)
         finally:
             for sink in self._sinks:
                 sink.close_soon()
@@ -200,12 +287,6 @@ class Session:
         self._broken = True
         if self._role:
             self._role.close(time.monotonic() + 1, failed=False)
-
-
-def _script() -> str:
-    path = sys.argv[0] if sys.argv else ""
-    folder, name = os.path.split(path)
-    return printable(os.path.basename(folder) if name == "__main__.py" else name)
 
 
 def _leave_in_child() -> None:

@@ -1,5 +1,7 @@
 """Times when backward in a single process completes each bucket that DDP would make, for a forecast.
 
+It also notes what DDP would reduce in a step with several backward passes, such as a GAN's.
+
 Nothing is put on the model. For a few warm-up steps, the nodes of that one backward's graph that store a
 gradient read the clock, and their hooks are removed when it ends.
 """
@@ -18,10 +20,13 @@ from .passive import bytes_in, is_a, root_nodes
 
 # The first steps allocate and tune. The median of these three shrugs off one hiccup.
 TIMED_STEPS = range(3, 6)
+# Steps that differ among the first five are followed for this many, which holds whole turns of a GAN's.
+COUNTED_STEPS = 20
 # A GPU that lags has reached their marks by then.
 LAST_STEP = 64
 # Walking a larger graph in Python would be felt.
 MAX_NODES = 50_000
+MAX_PASSES = 64
 
 
 class BucketTimes:
@@ -33,14 +38,20 @@ class BucketTimes:
         self._sizes: list[int] = []  # of the buckets so far
         self._readings: list[list[float]] = []
         self._open = False
+        self.passes = 0.0, 0.0  # as `backward_passes` and `backward_bytes` in Counters
+        self._reached: dict[int, list[tuple[int, int]]] = {}  # by step and pass: which parameters, and bytes
 
     def backward_begins(self, tensors: Any, step: int) -> list[Any]:
         """Returns the hooks' handles, to remove when backward ends."""
         if self._times:
             self._read()
-        if step not in TIMED_STEPS or self._times:
+        if step >= TIMED_STEPS.stop and (step > COUNTED_STEPS or not self.passes[0]):
             return []
         nodes = gradient_nodes(tensors)
+        if len(self._reached.get(step, ())) < MAX_PASSES:
+            self._count_pass(nodes, step)
+        if step not in TIMED_STEPS or self._times:
+            return []
         handles = [node.register_hook(partial(self._stored, bytes_in(node.variable))) for node in nodes]
         if handles:
             if self._device:
@@ -57,6 +68,20 @@ class BucketTimes:
     def close(self) -> None:
         if self._device:
             self._device.close()
+
+    def _count_pass(self, nodes: list[Any], step: int) -> None:
+        parameters = [node.variable for node in nodes]
+        self._reached.setdefault(step, []).append(
+            (hash(frozenset(map(id, parameters))), bytes_in(parameters))
+        )
+        # Passes that all reach the same parameters are micro-batches, which need only one reduction.
+        steps = [passes if len(set(passes)) > 1 else passes[:1] for passes in self._reached.values()]
+        takes_turns = len({passes[0] for passes in steps}) == 2
+        if takes_turns or max(map(len, steps)) > 1:
+            sizes = [size for passes in steps for _, size in passes]
+            self.passes = len(sizes) / len(steps), sum(sizes) / len(steps)
+        else:
+            self.passes = 0.0, 0.0
 
     def _stored(self, bytes_: int, *_: Any) -> None:
         if not self._open:

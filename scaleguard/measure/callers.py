@@ -25,10 +25,22 @@ _MODULES = (
     ("lightning.loops", "Lightning"),
     ("lightning.callbacks", "Lightning"),
     ("lightning.trainer", "Lightning"),
-    *((name, _PASS) for name in ("torch.", "lightning", "ignite.distributed", "horovod.", "scaleguard.")),
+    ("transformers.trainer", "the Trainer"),
+    ("accelerate.data_loader", "Accelerate"),
+    *(
+        (name, _PASS)
+        for name in ("accelerate.", "torch.", "lightning", "ignite.distributed", "horovod.", "scaleguard.")
+    ),
     *((name, _PASS) for name in ("contextlib", "functools")),
 )
-_BOOKKEEPING = {"Lightning", "Join", "DistributedDataParallel", "torch.distributed.checkpoint"}
+_BOOKKEEPING = {
+    "Lightning",
+    "the Trainer",
+    "Accelerate",
+    "Join",
+    "DistributedDataParallel",
+    "torch.distributed.checkpoint",
+}
 MAX_DEPTH = 40
 MAX_CACHED = 4096
 

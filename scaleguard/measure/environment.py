@@ -23,7 +23,16 @@ TUNING = """
     OPENBLAS_NUM_THREADS KMP_AFFINITY KMP_BLOCKTIME GOMP_CPU_AFFINITY HOROVOD_FUSION_THRESHOLD
     HOROVOD_CYCLE_TIME HOROVOD_GLOO_IFACE
 """.split()  # noqa: SIM905
-LIBRARIES = ("scaleguard", "torch", "lightning", "pytorch_lightning", "ignite", "horovod", "deepspeed")
+LIBRARIES = (
+    "scaleguard",
+    "torch",
+    "lightning",
+    "pytorch_lightning",
+    "ignite",
+    "transformers",
+    "horovod",
+    "deepspeed",
+)
 # Kubernetes tells a pod its machine only through a variable that the manifest sets, usually one of these.
 NODE_VARIABLES = ("NODE_NAME", "K8S_NODE_NAME", "KUBERNETES_NODE_NAME", "MY_NODE_NAME")
 # A pod's hostname is its name, except under `hostNetwork`, where it is the machine's.

@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch.utils.data import Dataset, IterableDataset
 
 from ..records.packet import Fingerprints
 from ..records.steps import Array
+from ..signals import reraise_if_from_signal
 from . import passive
-from .batches import contents_of
+from .batches import contents_of, measure_batch
 from .lengths import length_of
+from .loader import data_loader_in
 from .passive import attribute, is_a, items, stored_length
 
 MIN_BATCHES = 8
@@ -36,7 +39,7 @@ class Fingerprinter:
     def add_loader(self, loader: Any, workers: int | None) -> None:
         # A stream that workers repeat shows only once each has had two turns.
         self._batches = max(MIN_BATCHES, 2 * (workers or 0))
-        self.result = Fingerprints(dataset=_dataset_checksum(attribute(loader, "dataset")))
+        self.result = Fingerprints(dataset=dataset_checksum(attribute(data_loader_in(loader), "dataset")))
 
     def add_batch(self, batch: Any, samples: int) -> None:
         """Read the batch now, since the step may change it in place."""
@@ -54,12 +57,22 @@ class Fingerprinter:
         parts += [(stored_length(values), list(map(_plain_bytes, items(values, count)))) for values in lists]
         by_sample = zip(*(rows for length, rows in parts if length == samples), strict=True)
         before = self.result
-        self.result = Fingerprints(
+        self.result = replace(
+            before,
             batches=(*before.batches, zlib.crc32(b"".join(row for _, rows in parts for row in rows))),
             samples=(*before.samples, *(zlib.crc32(b"".join(row)) for row in by_sample))[: self._samples],
-            dataset=before.dataset,
         )
         self.wanted = len(self.result.batches) < self._batches
+
+
+def batch_checksum(batch: Any) -> int | None:
+    """A checksum of a batch's first samples, or None where they cannot be read."""
+    prints = Fingerprinter(JOB_SAMPLES)
+    try:
+        prints.add_batch(batch, measure_batch(batch)[0])
+    except Exception as error:
+        reraise_if_from_signal(error)
+    return next(iter(prints.result.batches), None)
 
 
 def _memory_of(array: Any) -> Array | None:
@@ -109,7 +122,7 @@ def _plain_bytes(value: Any) -> bytes:
     return ascii(passive.class_name(value)).encode()
 
 
-def _dataset_checksum(dataset: Any) -> int | None:
+def dataset_checksum(dataset: Any) -> int | None:
     """A checksum of the data set's attributes. It is never indexed, which could draw random numbers.
 
     The result is None unless some attribute lists all the samples, since equal attributes need not mean

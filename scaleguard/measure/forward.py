@@ -1,6 +1,7 @@
 """Sees a step call its model, for trainers that have no event for that. Forward begins there."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from threading import get_ident
 from typing import Any
@@ -34,8 +35,9 @@ class ModelCalls:
     ) -> None:
         """`found` is given a model that the step calls and that is none of `models`."""
         self._recorder, self._found = recorder, found
-        self._modules = {id(module): module for model in models for _, module in named_modules(model)}
+        self._modules = {key: module for model in models for key, module in _weakly(model).items()}
         self._searched_steps = 0
+        self._called_first: Any = None
         self._hooks: Any = {}
         self._key = 0
         self._hook, self._compiling = self._called, self.look_away
@@ -58,6 +60,13 @@ class ModelCalls:
     def look_away(self, *_: object) -> None:
         self._hooks.pop(self._key, None)
 
+    def is_in_evaluation_mode(self) -> bool | None:
+        if (model := self._called_first and self._called_first()) is None:
+            return None
+        # A wrapper such as DDP stays in training mode when `eval()` is called on the module inside it.
+        inner = (attribute(model, "_modules") or {}).get("module")
+        return attribute(model, "training") is False or attribute(inner, "training") is False
+
     def gives_up(self, flags: int) -> bool:
         """Take note of a step that has ended. Returns whether the search has just ended without a model."""
         self._searched_steps += 1 if flags & Flag.NO_FORWARD else MAX_SEARCHED_STEPS + 2
@@ -70,7 +79,8 @@ class ModelCalls:
         recorder = self._recorder
         if is_dynamo_compiling() or recorder.thread != get_ident():
             return
-        if recorder.held is not None or (id(module) not in self._modules and not self._adopt(module)):
+        known = self._modules.get(id(module))
+        if recorder.held is not None or not ((known and known() is module) or self._adopt(module)):
             recorder.beats += 1
             return
         current = recorder.current
@@ -91,7 +101,8 @@ class ModelCalls:
         try:
             if not gradient_bytes(tensors_of(module)):
                 return False
-            self._modules |= {id(inner): inner for _, inner in named_modules(module)}
+            self._modules |= _weakly(module)
+            self._called_first = self._called_first or weakref.ref(module)
             self._found(module)
         except Exception as error:
             self._recorder.fail(error)
@@ -135,6 +146,11 @@ class ModelCalls:
 
     def _remove(self) -> None:
         self.look_away()
-        self._modules = {}
+        self._modules, self._called_first = {}, None
         if self._compiler_callbacks and self._compiling in self._compiler_callbacks:
             self._compiler_callbacks.remove(self._compiling)
+
+
+def _weakly(model: torch.nn.Module) -> "dict[int, weakref.ref[Any]]":
+    """A run may outlast its model, whose memory the program then needs."""
+    return {id(module): weakref.ref(module) for _, module in named_modules(model)}

@@ -1,14 +1,10 @@
-"""What is read of a CUDA device outside the clock: its identity, its memory's speed and its allocator."""
+"""What is read of a CUDA device outside the clock: its identity and its memory's speed."""
 
 import ctypes
-import time
 import uuid
 from typing import Any
 
 import torch
-
-# Reading the allocator's statistics builds a large dictionary, so it is done only this often.
-ALLOCATOR_PAUSE_S = 2.0
 
 
 def uuid_of(index: int) -> str:
@@ -31,21 +27,3 @@ def copy_bytes_per_s(properties: Any) -> float:
     """
     khz, bits = (getattr(properties, name, 0) for name in ("memory_clock_rate", "memory_bus_width"))
     return 1000 * khz * bits / 8
-
-
-class AllocatorRetries:
-    """Counts how often the allocator has emptied its cache to find room.
-
-    torch holds the GIL while it waits for the allocator's lock. From a background thread that would freeze
-    the process for as long as the training thread is stuck in the allocator, so the training thread asks,
-    between two steps.
-    """
-
-    def __init__(self, cuda: Any, index: int | None) -> None:
-        self.count: int | None = None
-        self._cuda, self._index, self._due = cuda, index, 0.0
-
-    def look(self) -> None:
-        if (now := time.monotonic()) >= self._due:
-            self._due = now + ALLOCATOR_PAUSE_S
-            self.count = self._cuda.memory_stats_as_nested_dict(self._index).get("num_alloc_retries", 0)

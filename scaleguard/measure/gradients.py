@@ -23,7 +23,7 @@ from .collectives import Collectives
 from .gpu import copy_bytes_per_s
 from .groups import Group, Groups
 from .model import gradient_bytes
-from .passive import bytes_in, root_nodes, tensors_of
+from .passive import bytes_in, root_nodes, tensors_of, unobserved
 from .patches import Function, Patches, Wrap
 from .recorder import Recorder
 from .sharding import ShardedWaits
@@ -44,6 +44,7 @@ class _Wrapper:
     group: Group
     gradient_bytes: int
     regroups: bool  # DDP reorders its buckets once, and never while it looks for unused parameters.
+    last_parameter: "weakref.ref[Any] | None" = None
 
 
 class Gradients:
@@ -57,6 +58,7 @@ class Gradients:
         self._wrappers: dict[int, _Wrapper] = {}
         self._last: _Wrapper | None = None
         self._armed: dict[int, _Wrapper] = {}  # called since the last backward, outside no_sync
+        self._before: list[tuple[_Wrapper, tuple[int, int] | None]] = []  # as backward began
         clock = recorder.device
         self._sharding = ShardedWaits(recorder, clock, groups, collectives) if clock else None
         self._copy_bytes_per_s = (
@@ -102,6 +104,8 @@ class Gradients:
             self._collectives.fresh_gradients = group is None
             self._collectives.launched_bytes = 0
             self._call = None
+            if len(self._wrappers) > 1:
+                self._before = [(one, _gradient_state(one)) for one in self._wrappers.values()]
             if group is not None and not compiled_autograd():
                 if group.take_unseen():
                     self._recorder.flags |= Flag.UNOBSERVED
@@ -125,7 +129,10 @@ class Gradients:
         unseen = sum(wrapper.group.take_unseen() for wrapper in (*armed.values(), self._last))
         if unseen or hooked > 0 or (armed and group.counter is None):
             call.blocked, call.sequence = True, group.after_call()
-            call.bytes = max(hooked, 0) or sum(w.gradient_bytes for w in armed.values() or [self._last])
+            # A module that was called may get no gradients, as a GAN's generator behind `detach()`.
+            reached = [one for one, state in self._before if _gradient_state(one) != state]
+            reduced = reached or armed.values() or [self._last]
+            call.bytes = max(hooked, 0) or sum(one.gradient_bytes for one in reduced)
             self._note_copies(call, self._last)
             self._recorder.flags |= Flag.REDUCED
             self._reductions += 1
@@ -199,9 +206,12 @@ class Gradients:
     def _note(self, module: Any) -> None:
         wrapper = self._wrappers.get(id(module))
         if wrapper is None or wrapper.module() is not module:
-            size = gradient_bytes(tensors_of(module))
+            size = gradient_bytes(parameters := tensors_of(module))
             regroups = module.static_graph or not module.find_unused_parameters
             wrapper = _Wrapper(weakref.ref(module), self._groups.of(module.process_group), size, regroups)
+            with unobserved():
+                trained = [one for one in parameters if one.requires_grad] or parameters
+            wrapper.last_parameter = weakref.ref(trained[-1]) if trained else None
             self._wrappers[id(module)] = wrapper
         self._last = wrapper
         if module.require_backward_grad_sync and torch.is_grad_enabled():
@@ -241,6 +251,14 @@ class Gradients:
             return broadcast
 
         return make
+
+
+def _gradient_state(wrapper: _Wrapper) -> tuple[int, int] | None:
+    """This changes whenever a backward pass reaches the module."""
+    parameter = wrapper.last_parameter() if wrapper.last_parameter else None
+    with unobserved():
+        gradient = None if parameter is None else parameter.grad
+        return None if gradient is None else (id(gradient), gradient._version)
 
 
 def _buffer_bytes(module: Any) -> int:

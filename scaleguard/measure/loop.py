@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from ..records.phases import BEFORE_FORWARD, DATA, FORWARD, OTHER
+from ..records.phases import BEFORE_FORWARD, DATA, FORWARD, OTHER, VALIDATION
 from ..records.steps import Flag
 from .passive import defining_class
-from .patches import Function, Wrap
+from .patches import Function, Wrap, hide_from_compiler
 from .recorder import Recorder
-from .tape import Entry
+from .tape import UNMARKED_VALIDATION, Entry
 
 if TYPE_CHECKING:
     from .meter import Meter
 
-__all__ = ["Function", "Loop", "Setting", "Wrap"]
+__all__ = ["Function", "Loop", "Setting", "Wrap", "hide_from_compiler"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,12 +34,18 @@ class Setting:
     device: torch.device | None = None
     world_size: int | None = None  # as the trainer was configured
     step_budget: int | None = None
+    batch_size: int | None = None  # of one rank, where the trainer was told it
+    manual_optimization: bool = False  # The trainer then refuses to accumulate gradients.
+    limits_batches: bool = False  # The user has asked for only a part of each epoch.
     # This gives the trainer's own count of steps done, at which trackers log. By default, batches are
     # counted.
     trainer_step: Callable[[], int] | None = None
     # Where the trainer has no events around forward, the core finds it from the model's call to backward.
     # This text then tells the user what to do if no model is seen.
     no_forward_events: str | None = None
+    # Where nothing says when training is over, this ends the run so that another trainer can have its own.
+    # Time after the last step is then neither part of it nor a hang.
+    give_way: Callable[[], None] | None = None
 
 
 class Loop:
@@ -52,6 +58,8 @@ class Loop:
         self._meter, self._recorder, self._patches = meter, meter.recorder, meter.patches
         self._slots_by_method: dict[tuple[int, str], dict[int, tuple[Any, int]]] = {}
         self.on_stop(self._slots_by_method.clear)
+        # After so many steps, this function runs in place of the next one. `scaleguard scale` ends jobs so.
+        self.last_step: tuple[int, Callable[[], None]] = (-1, lambda: None)
 
     def is_measured(self) -> bool:
         """Whether this is the training thread, outside any nested trainer. A call is a sign of progress."""
@@ -64,8 +72,9 @@ class Loop:
     def is_nested(self) -> bool:
         return self._recorder.held is not None
 
-    def epoch_begins(self) -> None:
-        self._recorder.epoch_begins()
+    def epoch_begins(self, here: bool = True) -> None:
+        """Without `here`, the epoch began with a fetch that is over already."""
+        self._recorder.epoch_begins(here)
 
     def epoch_ends(self) -> None:
         """The epoch has no more batches."""
@@ -87,7 +96,26 @@ class Loop:
 
     def step_begins(self, batch: Any) -> None:
         """The trainer must not have counted this step as done yet."""
+        if self._recorder.steps == self.last_step[0]:
+            self.last_step[1]()
         self._meter.step_begins(batch)
+
+    def is_in_evaluation_mode(self) -> bool | None:
+        """Whether the program has called `eval()` on the model that its steps call, once that is known."""
+        calls = self._meter.model_calls
+        return calls.is_in_evaluation_mode() if calls else None
+
+    def was_validating(self) -> None:
+        """What looked like the next step's beginning was validation, which goes on."""
+        self._recorder.no_step_began(VALIDATION)
+
+    def has_called_model(self) -> bool:
+        """Whether a forward pass has run that no backward pass has ended."""
+        return self._recorder.current in (FORWARD, VALIDATION, UNMARKED_VALIDATION)
+
+    def trainer_counts(self, samples: object) -> None:
+        """The step has told its trainer how many samples it trains on."""
+        self._meter.samples.trainer_counts(samples)
 
     def step_ends(self) -> None:
         """The step function has returned, and callbacks may follow."""

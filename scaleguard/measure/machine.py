@@ -3,6 +3,7 @@
 import os
 import platform
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..records import wording
@@ -62,22 +63,27 @@ def rdma_ports(root: Path = ROOT) -> list[Path]:
     ]
 
 
+def cgroups(controller: str, root: Path = ROOT) -> Iterator[Path]:
+    """The folders that may hold a limit of `controller` on this process, in either version of cgroups."""
+    for line in read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        for mount in {controllers, controller if controllers else ""}:
+            # In a container the path may be the host's, while the mount's top is the container's own cgroup.
+            for level in (Path(path), *Path(path).parents):
+                yield root / "sys/fs/cgroup" / mount / level.relative_to("/")
+
+
 def cpu_quota(root: Path = ROOT) -> tuple[float, Path] | None:
     """The tightest cgroup quota above this process, in cores, and that cgroup's folder."""
     quotas = []
-    for line in read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        for mount in {controllers, "cpu" if controllers else ""}:
-            # In a container the path may be the host's, while the mount's top is the container's own cgroup.
-            for level in (Path(path), *Path(path).parents):
-                folder = root / "sys/fs/cgroup" / mount / level.relative_to("/")
-                values = read(folder / "cpu.max").split() or [
-                    read(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-                ]
-                if len(values) == 2 and all(value.isdecimal() and int(value) for value in values):
-                    quotas.append((int(values[0]) / int(values[1]), folder))
+    for folder in cgroups("cpu", root):
+        values = read(folder / "cpu.max").split() or [
+            read(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        ]
+        if len(values) == 2 and all(value.isdecimal() and int(value) for value in values):
+            quotas.append((int(values[0]) / int(values[1]), folder))
     return min(quotas, default=None)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from ..records.facts import Device, Loader, Model, RankFacts
 from ..records.steps import Flag
 from ..signals import reraise_if_from_signal
 from . import columns, environment
+from .allocator import Allocator
 from .batches import measure_batch
 from .buckets import BucketTimes
 from .collectives import Collectives
@@ -21,38 +23,38 @@ from .collector_pauses import CollectorPauses
 from .device_clock import device_clock
 from .fingerprints import Fingerprinter
 from .forward import ModelCalls
-from .gpu import AllocatorRetries
 from .gradients import Gradients
 from .groups import Groups
 from .horovod import Horovod
 from .job import Job
 from .loader import Prefetching, describe_loader
+from .loader_watch import LoaderWatch
 from .loop import Setting
 from .model import UNTIMED, default_buckets, describe_device, describe_model, main_device
 from .patches import Patches, hide_from_compiler
 from .recorder import Recorder
+from .sample_count import BatchSize, SampleCounter
 from .training import Training
+from .unreduced import UnreducedParameters
 
 T = TypeVar("T")
 Warn = Callable[[str, Exception | None], None]
-BatchSize = int | Callable[[Any], int] | None
 
 
 class Meter:
     def __init__(
         self, job: Job, setting: Setting, batch_size: BatchSize, warn: Warn, wake: Callable[[], None]
     ) -> None:
-        self._job, self._batch_size, self._warn = job, batch_size, warn
-        self._models, self._optimizers = list(setting.models), list(setting.optimizers)
+        self._job, self._warn = job, warn
+        self.samples = SampleCounter(setting, batch_size, warn)
+        self._model_refs, self._optimizers = list(map(weakref.ref, setting.models)), list(setting.optimizers)
         self._device = setting.device or main_device(setting.models)
         self._no_forward_events, self._trainer_step = setting.no_forward_events, setting.trainer_step
         self.patches = Patches(self._missing)
         self.native_thread, self.threads = threading.get_native_id(), torch.get_num_threads()
-        self.recorder = Recorder(
-            lambda error: warn("stopped measuring", error), wake, device_clock(self._device)
-        )
+        self.recorder = Recorder(self._recorder_failed, wake, device_clock(self._device))
         clock = self.recorder.device
-        self.allocator = AllocatorRetries(clock.cuda, clock.index) if clock else None
+        self.allocator = Allocator(clock.cuda, clock.index) if clock else None
         self.columns: list[columns.StepColumn] = [k() for k in subclasses_in(columns, columns.StepColumn)]
         self._bucket_times = BucketTimes(device_clock(self._device)) if job.world_size == 1 else None
         self.pauses = CollectorPauses()
@@ -82,10 +84,17 @@ class Meter:
         )
         workers = self.facts.loader.workers
         self.prefetching = Prefetching(setting.iterator) if workers else None
+        self.loaders = self._attempt(
+            "watch the loaders", lambda: LoaderWatch(self.recorder, setting, job.world_size, warn), None
+        )
         self._describe_model()
         self._attempt(
             "read the data set", lambda: self.fingerprints.add_loader(setting.loader, workers), None
         )
+
+    @property
+    def _models(self) -> list[torch.nn.Module]:
+        return [model for ref in self._model_refs if (model := ref()) is not None]
 
     def start(self) -> None:
         recorder, patches = self.recorder, self.patches
@@ -106,7 +115,11 @@ class Meter:
             recorder, self._collectives, self.gradients, self.model_calls, self._watch_optimizer
         )
         self.training.bucket_times = self._bucket_times
+        if self.gradients and hasattr(torch.Tensor, "_use_count"):
+            self.training.unreduced = UnreducedParameters(self.gradients.wrappers, lambda: self._models)
         self.training.install(patches)
+        if self.loaders:
+            self.loaders.install(patches)
         for optimizer in self._optimizers:
             self.training.time_optimizer(patches, optimizer)
             self._watch_optimizer(optimizer)
@@ -121,7 +134,8 @@ class Meter:
             finally:
                 self.recorder.stop(keep_open_step=not failed)
         finally:
-            self._models, self._optimizers, self._batch_size, self._trainer_step = [], [], None, None
+            self._model_refs, self._optimizers, self._trainer_step = [], [], None
+            self.samples.close()
             if self.prefetching:
                 self.prefetching.close()
             if self._bucket_times:
@@ -155,8 +169,9 @@ class Meter:
                 self.fingerprint(batch)
             if self.prefetching:
                 self.prefetching.look()
-            samples, elements = measure_batch(batch)
-            recorder.batch_begins(samples if self._batch_size is None else self._given_size(batch), elements)
+            recorder.batch_begins(*self.samples.count(batch))
+            if self.samples.facts is not self.facts.batching:
+                self.facts = replace(self.facts, batching=self.samples.facts)
             for column in self.columns:
                 column.step_begins(batch)
             if self.model_calls:
@@ -183,18 +198,8 @@ class Meter:
         if recorder.steps == 1:
             self._describe_model()
 
-    def _given_size(self, batch: Any) -> int:
-        try:
-            return (
-                max(int(self._batch_size(batch)), 0) if callable(self._batch_size) else self._batch_size or 0
-            )
-        except Exception as error:
-            self._warn("stopped calling the batch_size function", error)
-            self._batch_size = None
-            return measure_batch(batch)[0]
-
     def _add_model(self, model: torch.nn.Module) -> None:
-        self._models.append(model)
+        self._model_refs.append(weakref.ref(model))
         self._describe_model()
 
     def _describe_model(self) -> None:
@@ -226,6 +231,10 @@ class Meter:
     def _watch_optimizer(self, optimizer: Any) -> None:
         if horovod := self._horovod:
             self._attempt("time the optimizer's synchronize", lambda: horovod.watch(optimizer), None)
+
+    def _recorder_failed(self, error: Exception) -> None:
+        self.facts = replace(self.facts, stopped_at_step=self.recorder.steps)
+        self._warn("stopped measuring", error)
 
     def _missing(self, name: str, phases: tuple[str, ...]) -> None:
         why = f"{name} is missing from the installed version, or cannot be wrapped"

@@ -33,8 +33,6 @@ class Packets:
     def next(self, now: float, last: bool = False) -> Packet:
         first_step = self._rows.steps
         steps, calls, labels = self._rows.take()
-        prints, before = self._meter.fingerprints.result, self._fingerprints
-        self._fingerprints = prints
         return Packet(
             first_step=first_step,
             columns=self.columns,
@@ -44,9 +42,15 @@ class Packets:
             facts=self._new_facts(),
             readings=self._readings(now, last),
             counters=self._new_counters(),
-            fingerprints=prints if prints is not before and prints.batches else None,
+            fingerprints=self._new_fingerprints(),
             status=self._progress.status(now),
         )
+
+    def _new_fingerprints(self) -> Fingerprints | None:
+        meter, before = self._meter, self._fingerprints
+        validation = tuple(one.checksums for one in meter.loaders.validation) if meter.loaders else ()
+        self._fingerprints = prints = replace(meter.fingerprints.result, validation=validation)
+        return prints if prints != before and (prints.batches or validation) else None
 
     def _new_facts(self) -> RankFacts | None:
         meter, facts = self._meter, self._meter.facts
@@ -68,7 +72,7 @@ class Packets:
         elif meter.recorder.steps > self._warmup_steps and not last:
             allocator = meter.allocator
             rank = Sampled(
-                meter.native_thread, meter.facts.device, lambda: allocator.count if allocator else None
+                meter.native_thread, meter.facts.device, lambda: allocator.latest if allocator else None
             )
             self._sampling = Sampling(self._samplers, rank, now, self._warn)
         return self._sampling.latest(now, meter.recorder.steps - (not last)) if self._sampling else None
@@ -86,11 +90,14 @@ class Packets:
             workers_ahead=ahead and round(ahead, 2),
             worker_cores=before.worker_cores if cores is None else cores,
             verbs_loaded=verbs,
+            **(self._sampling.counters() if self._sampling else {}),
         )
         sizes, ready = meter.training.bucket_times.buckets if meter.training.bucket_times else ((), ())
         # A backward that reached only part of the model, as under reentrant checkpointing, tells too little.
         if sizes and sum(sizes) == sum(meter.default_buckets):
             counters = replace(counters, bucket_bytes=sizes, bucket_ready=ready)
+        if times := meter.training.bucket_times:
+            counters = replace(counters, backward_passes=times.passes[0], backward_bytes=times.passes[1])
         if ddp := meter.gradients:
             counters = replace(
                 counters,
@@ -98,5 +105,10 @@ class Packets:
                 bucket_bytes=ddp.bucket_bytes,
                 overlap_ms=ddp.overlap_ms,
             )
+        if unreduced := meter.training.unreduced:
+            counters = replace(counters, unfrozen=unreduced.unfrozen, unwrapped=unreduced.unwrapped)
+        if loaders := meter.loaders:
+            validation = tuple(one.result() for one in loaders.validation)
+            counters = replace(counters, passes=loaders.passes(), validation=validation)
         self._counters = counters
         return None if counters == before else counters

@@ -1,22 +1,29 @@
 """Watches the training thread from outside: where it is, and for how long it has not moved."""
 
-import sys
-import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from ..records.packet import Status
-from ..records.phases import PHASES
-from ..records.wording import printable
+from ..records.phases import BEFORE_FORWARD, FORWARD, OTHER, PHASES, VALIDATION
+from ..records.steps import Flag
+from .frames import frames_of, is_compiling, own_place, shown
 from .recorder import Recorder
-from .tape import Call, phase_of
+from .tape import UNMARKED_VALIDATION, Call, phase_of
+from .work import Work
+from .yields import is_loading, loop_counts
 
 # A stall is unusual once it is this many times longer than any normal one in the same place.
 STRETCH = 2.0
 # The first step starts workers, tunes kernels and opens connections.
 FIRST_STEP_STRETCH = 2.0
 COMPILING_STRETCH = 10.0
-COMPILER = ("torch._inductor", "torch._dynamo.convert_frame", "torch._functorch.aot_autograd", "triton")
-MAX_FRAMES = 24
+# A program that uses its model after training shows no end of that, so it stays in these.
+_AFTER_A_STEP = (OTHER, FORWARD, VALIDATION, UNMARKED_VALIDATION)
+_TRAINED = Flag.BACKWARD | Flag.UPDATED
+
+
+def was_stopped(unwatched_s: float, timeout_s: float) -> bool:
+    """If the watching thread could not run either, the whole process was stopped, and only now goes on."""
+    return unwatched_s > max(timeout_s, 5.0)
 
 
 class Progress:
@@ -28,26 +35,27 @@ class Progress:
         self._seen = recorder.progress
         self._moved = self._looked = now
         self._place = (0, False)
+        self._yielded: tuple[int, ...] | None = None
+        self._work: Work | None = None
         self._normal_s: dict[tuple[int, bool], float] = {}
         self._unusual_s: dict[tuple[int, bool], float] = {}
 
     def status(self, now: float) -> Status:
         recorder = self._recorder
         progress, entry = recorder.progress, recorder.current
-        # If this thread could not run either, the whole process was stopped, and only now goes on.
-        stopped = now - self._looked > max(self._timeout_s, 5.0)
-        if progress != self._seen or stopped or recorder.thread is None:
+        stopped = was_stopped(now - self._looked, self._timeout_s)
+        if progress != self._seen or stopped or recorder.thread is None or self._loader_yields(now):
             self._learn(self._looked - self._moved)
-            self._seen, self._moved = progress, now
+            self._seen, self._moved, self._yielded, self._work = progress, now, None, None
         self._looked, self._place = now, (phase_of(entry), isinstance(entry, Call))
         idle_s, limit_s = now - self._moved, self._limit_s()
-        stack: tuple[str, ...] = ()
+        frames = []
         step, unreached, busy = recorder.steps + recorder.between_batches, None, False
         if idle_s >= limit_s:
             # On a GPU, autograd's own thread runs backward, and compiles it.
             in_backward = recorder.backward_thread if recorder.backward_depth else None
-            stack, compiling = _stack_of(dict.fromkeys(filter(None, [in_backward, self._thread])))
-            if compiling:
+            frames = frames_of(in_backward, self._thread)
+            if is_compiling(frames):
                 limit_s = max(limit_s, self._timeout_s * COMPILING_STRETCH)
             # A host runs on past a collective, so the rank stands wherever its device does.
             elif recorder.device and (unreached := recorder.device.first_unreached()):
@@ -55,6 +63,11 @@ class Progress:
             elif recorder.device:
                 busy = recorder.device.is_busy()
         call = entry if isinstance(entry, Call) and (entry.blocked or not unreached) else None
+        # A loop may also be left after a fetch. A loader that stands still is stuck, wherever it is.
+        after_a_step = entry == BEFORE_FORWARD or (entry in _AFTER_A_STEP and recorder.flags & _TRAINED)
+        may_be_done = bool(recorder.open_ended and after_a_step and not is_loading(frames))
+        if may_be_done and self._work is None and idle_s >= self._timeout_s / 4:
+            self._work = Work()
         return Status(
             step=step,
             epoch=max(recorder.epochs - 1, 0) + recorder.out_of_batches,
@@ -64,10 +77,21 @@ class Progress:
             enqueued=(call.sequence if call else None) if recorder.device else self._started(),
             runs_ahead=recorder.device is not None,
             device_stuck=(unreached is not None or busy) and call is None,
+            may_be_done=may_be_done,
+            is_working=bool(may_be_done and frames and self._work and any(self._work.since())),
             idle_s=idle_s,
             limit_s=limit_s,
-            stack=stack,
+            stack=shown(frames),
+            place=own_place(frames),
         )
+
+    def _loader_yields(self, now: float) -> bool:
+        """Whether a loader that takes long has come to another sample, or to another batch that is
+        skipped."""
+        if now - self._moved < self._timeout_s / 4:
+            return False
+        before, self._yielded = self._yielded, loop_counts(frames_of(self._thread))
+        return before is not None and before != self._yielded
 
     def _limit_s(self) -> float:
         first = FIRST_STEP_STRETCH if self._recorder.steps <= 1 else 1
@@ -79,22 +103,3 @@ class Progress:
         if idle_s >= max(self._timeout_s, STRETCH * self._normal_s.get(place, 0)):
             idle_s, self._unusual_s[place] = min(idle_s, self._unusual_s.get(place, 0)), idle_s
         self._normal_s[place] = max(self._normal_s.get(place, 0), idle_s)
-
-
-def _stack_of(threads: Iterable[int]) -> tuple[tuple[str, ...], bool]:
-    """The frames of `threads`, the innermost thread given first, and whether any of them is compiling.
-
-    Our own frames are left out. No variable or source line is read.
-    """
-    tops = filter(None, map(sys._current_frames().get, threads))
-    frames = [
-        (str(frame.f_globals.get("__name__")), frame.f_code, line)
-        for top in tops
-        for frame, line in traceback.walk_stack(top)
-    ]
-    lines = [
-        printable(f"{code.co_filename}:{line} in {code.co_name}")
-        for module, code, line in frames
-        if not module.startswith("scaleguard.")
-    ]
-    return tuple(reversed(lines[:MAX_FRAMES])), any(module.startswith(COMPILER) for module, _, _ in frames)

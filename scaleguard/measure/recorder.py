@@ -16,13 +16,13 @@ from ..records.steps import Flag, Purpose
 from ..records.wording import printable
 from ..signals import reraise_if_from_signal
 from .device_clock import DeviceClock
-from .tape import PHASE_BITS, PHASE_MASK, Call, Entry, TapePart, phase_of
+from .tape import PHASE_BITS, PHASE_MASK, Call, Entry, TapePart, end_of_training, phase_of
 
 # A tape this long is handed over before its step ends, as in a long validation full of collectives.
 MAX_TAPE = 8192
 # Very short steps wake the background thread early, to keep what waits for it small.
 WAKE_AT_PARTS = 512
-# Only a background thread that has died, or a device that never catches up, lets this many pile up.
+# This many pile up if the background thread is held up for as many steps, or a device never catches up.
 MAX_PARTS = 16_384
 # Names are the user's, and could be new on every step.
 MAX_NAMES = 256
@@ -48,6 +48,7 @@ class Recorder:
         self.backward_depth = 0
         self.backward_thread: int | None = None  # the one that runs backward, once it has been seen
         self.held: int | None = None  # the slot that a nested trainer's time goes to, while one runs
+        self.open_ended = False  # Nothing says when training is over.
         self.names = [""]
         self.parts: deque[TapePart] = deque()  # for the background thread
         self._failed, self._wake, self._now = failed, wake, now
@@ -66,6 +67,14 @@ class Recorder:
     def between_batches(self) -> bool:
         """Whether the next step has begun, but its batch has not come."""
         return (self._cut is not None or not self.steps) and not self.out_of_batches
+
+    def entry_at(self, ago_s: float) -> Entry:
+        """The entry that was open a moment ago. Another thread may ask."""
+        tape, moment = self._tape, self._now() - ago_s
+        at = len(tape) - 2
+        while at > 0 and tape[at] > moment:
+            at -= 2
+        return tape[at + 1]  # type: ignore[no-any-return]
 
     def enter(self, entry: Entry, inner: bool = False) -> Entry:
         """Begin `entry`, and return the one that it ends.
@@ -117,12 +126,12 @@ class Recorder:
     def in_callback(self) -> bool:
         return type(self.current) is int and self.current & PHASE_MASK == CALLBACKS
 
-    def epoch_begins(self) -> None:
-        """The next step begins here, even if a fetch that found no batch came before."""
+    def epoch_begins(self, here: bool = True) -> None:
+        """With `here` the next step begins now, even if a fetch that found no batch came before."""
         self.epochs += 1
         self.out_of_batches = False
         self._next_flags = Flag.EPOCH_START
-        self._cut = None
+        self._cut = None if here else self._cut
         self.fetch_begins()
 
     def fetch_begins(self, phase: int | None = None) -> None:
@@ -132,6 +141,14 @@ class Recorder:
                 self._cut = self._here(phase)
             except Exception as error:
                 self.fail(error)
+
+    def no_step_began(self, slot: int) -> None:
+        """Take back the latest `fetch_begins`, book the time since then to `slot`, and go on with that."""
+        self.enter(slot)
+        cut, self._cut = self._cut, None
+        for at in range(len(self._tape) if cut is None else cut + 1, len(self._tape), 2):
+            if type(self._tape[at]) is int:
+                self._tape[at] = slot
 
     def batch_begins(self, samples: int, input_size: int) -> None:
         if self.thread is None:
@@ -155,7 +172,10 @@ class Recorder:
             if thread is not None and self.steps:
                 last = self._here(on_device=True)
                 # A step whose batch was done when the next fetch failed is whole, up to that fetch.
-                if (end := last if keep_open_step else self._cut) is not None:
+                end = last if keep_open_step else self._cut
+                if keep_open_step and self.open_ended:
+                    end = end_of_training(self._tape, self._cut) or None
+                if end is not None:
                     self._hand_over(end, self.values)
                 if self.device:
                     self.device.catch_up(patience_s)

@@ -5,16 +5,19 @@ callback's name.
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from msgspec import Struct
 
-from ..records.phases import BEFORE_FORWARD, OTHER, PHASES, VALIDATION
+from ..records.phases import BACKWARD, BEFORE_FORWARD, CHECKPOINT, OPTIMIZER, OTHER, PHASES, VALIDATION
 from ..records.steps import Purpose, Shape
 
 PHASE_BITS = 4
 PHASE_MASK = 2**PHASE_BITS - 1
 # Validation that only the model's mode shows ends as soon as training is seen to go on.
 UNMARKED_VALIDATION = len(PHASES) + 1
+# A wait for a core or a garbage collection may last this long, however short the steps are.
+PASSING_PAUSE_S = 0.25
 _SHOWN_AS = {BEFORE_FORWARD: OTHER, UNMARKED_VALIDATION: VALIDATION}
 
 
@@ -59,3 +62,20 @@ class TapePart(Struct, gc=False):
 def phase_of(entry: Entry) -> int:
     phase = entry & PHASE_MASK if isinstance(entry, int) else entry.phase
     return _SHOWN_AS.get(phase, phase)
+
+
+def end_of_training(tape: list[Any], next_fetch: int | None) -> int:
+    """The place on a run's last tape where the program has turned to other things.
+
+    Validation and checkpoints still belong to the step, and so do the pauses between them that are shorter
+    than the step itself or than `PASSING_PAUSE_S`.
+    """
+    trained = [at + 2 for at in range(0, len(tape) - 2, 2) if tape[at + 1] in (BACKWARD, OPTIMIZER)]
+    end = max(trained, default=0) if next_fetch is None else next_fetch
+    longest_pause_s = max(tape[end] - tape[0], PASSING_PAUSE_S)
+    for at in range(end, len(tape) - 2, 2):
+        if type(tape[at + 1]) is int and phase_of(tape[at + 1]) in (VALIDATION, CHECKPOINT):
+            end = at + 2
+        elif tape[at + 2] - tape[end] > longest_pause_s:
+            break
+    return end

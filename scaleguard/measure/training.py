@@ -18,6 +18,7 @@ from .passive import is_a, root_nodes
 from .patches import Function, Patches, timed_as
 from .recorder import Recorder
 from .tape import UNMARKED_VALIDATION, Entry
+from .unreduced import UnreducedParameters
 
 
 class Training:
@@ -31,6 +32,7 @@ class Training:
     ) -> None:
         self.anomaly_detection = False
         self.bucket_times: BucketTimes | None = None
+        self.unreduced: UnreducedParameters | None = None
         self._recorder, self._collectives, self._gradients = recorder, collectives, gradients
         self._model_calls, self._new_optimizer = model_calls, new_optimizer
         self._optimizer_type: type | None = None
@@ -82,6 +84,8 @@ class Training:
                     self.anomaly_detection = True
                 if recorder.device and recorder.backward_thread is None and not compiled_autograd():
                     noting = [node.register_prehook(self._note_thread) for node in root_nodes(tensors)]
+                if self.unreduced and self.unreduced.suspects:
+                    self.unreduced.backward_begins(tensors, recorder.steps)
                 if gradients:
                     handle = gradients.backward_begins(tensors, outermost)
                 elif recorder.steps <= LAST_STEP and self.bucket_times and outermost and not nested:
@@ -136,6 +140,11 @@ class Training:
             recorder.device.launched = True
         if self._collectives:
             self._collectives.fresh_gradients = False
+        if self.unreduced and recorder.held is None:
+            try:
+                self.unreduced.optimizer_stepped(optimizer, recorder.steps, recorder.epochs)
+            except Exception as error:
+                recorder.fail(error)
         previous = self._before_optimizer.pop(id(optimizer), None)
         if previous is not None:
             recorder.enter(previous)

@@ -1,7 +1,7 @@
 """A comparison as the terminal shows it: verdict, throughput, where the loss goes, and what differs."""
 
 from ..records import wording
-from ..scaling.compare import Comparison
+from ..scaling.comparison import Comparison
 from .console import Console, TextTable
 
 SCALING = {
@@ -11,62 +11,84 @@ SCALING = {
     "same size": "The runs have the same number of ranks.",
     "unknown": "Weak or strong scaling cannot be told without the batch sizes.",
 }
+SAME_SETTINGS = "The runs' recorded settings are the same."
 # Parts of the loss that round to nothing in every run only take up room.
 VISIBLE_LOSS = 0.005
 
 
 def print_comparison(console: Console, comparison: Comparison) -> None:
     runs = comparison.runs
-    numbers = [f"run {number}" for number in range(1, len(runs) + 1)]
     console.say(f"ScaleGuard: {comparison.verdict}", "bold")
-    console.say(SCALING[comparison.scaling])
+    if len(runs) > 1:
+        console.say(SCALING[comparison.scaling])
     for warning in comparison.warnings:
         console.say(f"Warning: {warning}", "warning")
-
-    table = TextTable(
-        f"Against run {comparison.reference + 1}",
-        ["run", "name"],
-        ["ranks", "hosts", "batch", "step ms", "samples/s", "speed-up", "efficiency"],
-    )
-    for number, run in enumerate(runs, 1):
-        table.add_row(
-            str(number),
-            run.name,
-            f"{run.world_size:,}",
-            f"{run.hosts:,}",
-            f"{run.batch_size:g}" if run.batch_size else "-",
-            f"{run.step_ms:,.1f}",
-            f"{run.samples_per_s:,.1f}" if run.samples_per_s else "-",
-            f"{run.speedup:.2f}",
-            wording.percent(run.efficiency),
-        )
-    console.table(table)
-
-    if parts := [part for part in runs[0].loss if any(abs(run.loss[part]) >= VISIBLE_LOSS for run in runs)]:
-        others = [index for index in range(len(runs)) if index != comparison.reference]
-        title = "Time lost" if comparison.scaling == "same size" else "Efficiency lost"
-        table = TextTable(title, ["to"], [numbers[index] for index in others])
-        for part in sorted(parts, key=lambda part: -max(runs[index].loss[part] for index in others)):
-            table.add_row(part, *(wording.percent(runs[index].loss[part]) for index in others))
+    for table in comparison_tables(comparison).values():
         console.table(table)
-
-    if comparison.differences:
-        table = TextTable("What differs", ["setting", *numbers])
-        for row in comparison.differences:
-            table.add_row(row.setting, *row.values)
-        console.table(table)
-    else:
-        console.say("\nThe runs' recorded settings are the same.")
-
     lines: list[tuple[str, str]] = [
-        (f"{number.capitalize()}: [{finding.severity}] {finding.headline}", finding.severity)
-        for number, run in zip(numbers, runs, strict=True)
+        (f"{run.name}: [{finding.severity}] {finding.headline}", finding.severity)
+        for run in runs
         for finding in run.findings
         if finding.severity != "info" and finding.explained_by is None
     ]
-    lines += ((note, "") for note in comparison.notes)
+    lines += ((note, "") for note in comparison_notes(comparison))
     lines += ((f"Failed: {failure}", "critical") for failure in comparison.failures)
     if lines:
         console.say()
     for text, style in lines:
         console.say(text, style)
+
+
+def comparison_notes(comparison: Comparison) -> list[str]:
+    notes = [SAME_SETTINGS] * (not comparison.differences and len(comparison.runs) > 1)
+    if sources := dict.fromkeys(run.samples_source for run in comparison.runs if run.samples_source):
+        notes.append(f"Samples are counted from {', or '.join(sources)}.")
+    return notes + comparison.notes
+
+
+def comparison_tables(comparison: Comparison) -> dict[str, TextTable]:
+    """The tables that have something to say, by key. The page shows the same ones."""
+    causes = TextTable("Cause of the largest loss", ["run", "cause"])
+    for run in comparison.runs:
+        if run.cause:
+            causes.add_row(run.name, run.cause)
+    differences = TextTable("What differs", ["setting", *(run.name for run in comparison.runs)])
+    for row in comparison.differences:
+        differences.add_row(row.setting, *row.values)
+    tables = {
+        "runs": _runs(comparison),
+        "causes": causes,
+        "loss": _loss(comparison),
+        "differences": differences,
+    }
+    return {key: table for key, table in tables.items() if table.rows}
+
+
+def _runs(comparison: Comparison) -> TextTable:
+    runs = comparison.runs
+    columns: dict[str, list[str | None]] = {
+        "scaling": [run.scaling if comparison.scaling == "mixed" else None for run in runs],
+        "ranks": [f"{run.world_size:,}" for run in runs],
+        "hosts": [f"{run.hosts:,}" for run in runs],
+        "batch": [f"{run.batch_size:g}" if run.batch_size else "-" for run in runs],
+        "step ms": [f"{run.step_ms:,.1f}" for run in runs],
+        "samples/s": [f"{run.samples_per_s:,.1f}" if run.samples_per_s else "unknown" for run in runs],
+        "tokens/s": [f"{run.tokens_per_s:,.0f}" if run.tokens_per_s else None for run in runs],
+        "speed-up": [f"{run.speedup:.2f}" for run in runs],
+        "efficiency": [wording.percent(run.efficiency) for run in runs],
+    }
+    shown = {title: cells for title, cells in columns.items() if any(cells)}
+    table = TextTable(f"Against {runs[comparison.reference].name}", ["run"], list(shown))
+    for at, run in enumerate(runs):
+        table.add_row(run.name, *(cells[at] or "-" for cells in shown.values()))
+    return table
+
+
+def _loss(comparison: Comparison) -> TextTable:
+    others = [run for at, run in enumerate(comparison.runs) if at != comparison.reference]
+    title = "Time lost" if comparison.scaling == "same size" else "Efficiency lost"
+    table = TextTable(title, ["to"], [run.name for run in others])
+    parts = [p for p in comparison.runs[0].loss if any(abs(run.loss[p]) >= VISIBLE_LOSS for run in others)]
+    for part in sorted(parts, key=lambda part: -max(run.loss[part] for run in others)):
+        table.add_row(part, *(wording.percent(run.loss[part]) for run in others))
+    return table

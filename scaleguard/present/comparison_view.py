@@ -1,35 +1,38 @@
 """A comparison of runs as something to look at."""
 
-from ..diagnose.stored import diagnose_folder
-from ..errors import ScaleGuardError
 from ..records import wording
-from ..scaling.compare import ComparedRun, Comparison
-from ..scaling.forecast import forecast_run
-from ..storage.reader import RunFolder
-from .comparison_table import SCALING, VISIBLE_LOSS
+from ..scaling.comparison import Comparison
+from ..scaling.prediction import Forecast
+from ..scaling.study import Study, forecast_beyond
+from .comparison_table import SCALING, comparison_notes, comparison_tables
 from .figures import style
 from .figures.phases import stacked_phases
 from .figures.scaling import Call, forecast_points, scaling_figure
 from .figures.style import Figure
+from .study_table import forecast_tables
 from .tables import Table
-from .view import View, card, samples_per_s
+from .view import View, card
 
 
 def comparison_view(comparison: Comparison) -> View:
     runs = comparison.runs
-    numbers = [f"run {number}" for number in range(1, len(runs) + 1)]
     others = [run for index, run in enumerate(runs) if index != comparison.reference]
-    largest = max(reversed(others), key=lambda run: run.world_size)
-    figures = [_phases(comparison)]
-    if len({run.world_size for run in runs}) > 1:
-        figures.insert(0, _scaling(comparison))
-    differences = Table(
-        key="differences",
-        title="What differs",
-        header=["setting", *numbers],
-        rows=[[row.setting, *row.values] for row in comparison.differences],
+    largest = max(reversed(others or runs), key=lambda run: run.world_size)
+    figures, tables, notes = (
+        [_phases(comparison)],
+        comparison_tables(comparison),
+        comparison_notes(comparison),
     )
-    same = [] if differences.rows else ["The runs' recorded settings are the same."]
+    if isinstance(comparison, Study):
+        forecast = comparison.forecast
+        tables |= forecast_tables(comparison)
+        notes += (
+            [f"Forecast: {text}" for text in (forecast.verdict, *forecast.assumptions)] if forecast else []
+        )
+    else:
+        forecast = forecast_beyond(comparison) if comparison.scaling == "weak" else None
+    if len({run.world_size for run in runs}) > 1:
+        figures.insert(0, _scaling(comparison, forecast if comparison.scaling == "weak" else None))
     return View(
         name=f"{wording.count(len(runs), 'run')} compared",
         verdict=comparison.verdict,
@@ -38,11 +41,11 @@ def comparison_view(comparison: Comparison) -> View:
             (f"{runs[comparison.reference].world_size:,} → {largest.world_size:,}", "ranks"),
             (f"{largest.speedup:.2f}", "speed-up"),
             (wording.percent(largest.efficiency), "measured efficiency"),
-        ],
+        ][: 3 * bool(others)],
         caveats=[*(f"Failed: {failure}" for failure in comparison.failures), *comparison.warnings],
         cards=[
-            card(finding, f"{number}: ")
-            for number, run in zip(numbers, runs, strict=True)
+            card(finding, f"{run.name}: ")
+            for run in runs
             for finding in run.findings
             if finding.explained_by is None
             if finding.severity != "info"
@@ -50,13 +53,20 @@ def comparison_view(comparison: Comparison) -> View:
         findings_first=False,
         figures=figures,
         tables=[
-            table for table in (_runs(comparison), _loss(comparison, numbers), differences) if table.rows
+            Table(
+                key=key,
+                title=table.title,
+                header=[*table.names, *table.figures],
+                rows=table.rows,
+                numbers_from=len(table.names) if table.figures else None,
+            )
+            for key, table in tables.items()
         ],
-        notes=same + comparison.notes,
+        notes=notes,
     )
 
 
-def _scaling(comparison: Comparison) -> Figure:
+def _scaling(comparison: Comparison, forecast: Forecast | None) -> Figure:
     by_samples = all(run.samples_per_s for run in comparison.runs)
     points = [
         Call(
@@ -69,76 +79,22 @@ def _scaling(comparison: Comparison) -> Figure:
     ]
     caption = f"{SCALING[comparison.scaling]} Percentages are measured efficiency."
     unit = "distinct samples/s" if by_samples else "speed-up"
-    forecast = (
-        _beyond(max(comparison.runs, key=lambda run: run.world_size)) if comparison.scaling == "weak" else []
-    )
+    last = max(points, key=lambda point: point.ranks)
+    beyond = []
     if forecast:
-        caption += " The forecast is from the largest run."
-    return scaling_figure(unit, caption, points[comparison.reference], points, forecast)
-
-
-def _beyond(largest: ComparedRun) -> list[Call]:
-    """The forecast from a run's size on. A comparison keeps too little for that, so this reads the run."""
-    if not largest.samples_per_s or largest.samples_per_s != largest.processed_samples_per_s:
-        return []
-    try:
-        run, _ = diagnose_folder(RunFolder(largest.run_dir))
-    except ScaleGuardError:  # a comparison may outlive its runs
-        return []
-    forecast = forecast_run(run, [run.world_size * factor for factor in (1, 2, 4)])
-    return [point._replace(label="") for point in forecast_points(run, forecast)] if forecast else []
+        caption += " The forecast learns from these runs."
+        largest_ms = comparison.runs[points.index(last)].step_ms
+        ahead = forecast_points(forecast, last.value * largest_ms / last.ranks)
+        beyond = [point._replace(label="") for point in (last, *ahead)]
+    return scaling_figure(unit, caption, points[comparison.reference], points, beyond)
 
 
 def _phases(comparison: Comparison) -> Figure:
     runs = comparison.runs
-    labels = [
-        style.literal(f"run {number}: {style.shortened(run.name)} ({wording.count(run.world_size, 'rank')})")
-        for number, run in enumerate(runs, 1)
-    ]
+    labels = [style.literal(f"{number}. {style.shortened(run.name)}") for number, run in enumerate(runs, 1)]
     return Figure(
         key="phases",
         title="Where each run's time goes",
         caption="Means over the ranks. comm is moving bytes; wait is standing idle for a later rank.",
         **stacked_phases(labels, [run.phases_ms for run in runs], [None] * len(runs)),
-    )
-
-
-def _runs(comparison: Comparison) -> Table:
-    return Table(
-        key="runs",
-        title=f"Against run {comparison.reference + 1}",
-        header=["run", "name", "ranks", "hosts", "batch", "step ms", "samples/s", "speed-up", "efficiency"],
-        rows=[
-            [
-                str(number),
-                run.name,
-                f"{run.world_size:,}",
-                f"{run.hosts:,}",
-                f"{run.batch_size:g}" if run.batch_size else "-",
-                f"{run.step_ms:,.1f}",
-                samples_per_s(run.samples_per_s) if run.samples_per_s else "-",
-                f"{run.speedup:.2f}",
-                wording.percent(run.efficiency),
-            ]
-            for number, run in enumerate(comparison.runs, 1)
-        ],
-        numbers_from=2,
-    )
-
-
-def _loss(comparison: Comparison, numbers: list[str]) -> Table:
-    others = {numbers[at]: run for at, run in enumerate(comparison.runs) if at != comparison.reference}
-    largest = {
-        part: max((run.loss[part] for run in others.values()), key=abs) for part in comparison.runs[0].loss
-    }
-    return Table(
-        key="loss",
-        title="Efficiency lost",
-        header=["to", *others],
-        rows=[
-            [part, *(wording.percent(run.loss[part]) for run in others.values())]
-            for part in sorted(largest, key=lambda part: -largest[part])
-            if abs(largest[part]) >= VISIBLE_LOSS
-        ],
-        numbers_from=1,
     )

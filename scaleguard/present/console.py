@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 import click
-from tabulate import tabulate
 
 from ..records.wording import printable
 
@@ -57,6 +56,8 @@ class TextTable:
         rows = [
             [shown(cell, at, column) for column, cell in enumerate(row)] for at, row in enumerate(self.rows)
         ]
+        from tabulate import tabulate  # It takes 1.5 MB, which a run does not need before its end.
+
         # The headings go in as a row, because tabulate would pad each by two more columns.
         lines = tabulate(
             [headings, *rows],

@@ -2,14 +2,20 @@
 
 from ..records import wording
 from ..scaling.prediction import Forecast
+from ..scaling.remedies import Remedies
 from .console import Console, TextTable
 
 SCHEME_TITLES = {"all-reduce": "ring all-reduce", "parameter-server": "parameter servers", "byteps": "BytePS"}
+VISIBLE_MS = 0.05
 
 
 def print_forecast(console: Console, forecast: Forecast) -> None:
     console.say(f"ScaleGuard: {forecast.verdict}", "bold")
-    for table in (_sizes(forecast), _schemes(forecast), _remedies(forecast)):
+    for table in (
+        sizes_table(forecast, "Ring all-reduce (DDP, Horovod)"),
+        _schemes(forecast),
+        _remedies(forecast),
+    ):
         if table.rows:
             console.table(table)
     console.say("\nAssumptions:")
@@ -17,17 +23,19 @@ def print_forecast(console: Console, forecast: Forecast) -> None:
         console.say(f"- {assumption}")
 
 
-def _sizes(forecast: Forecast) -> TextTable:
+def sizes_table(forecast: Forecast, title: str) -> TextTable:
+    crowded = any(size.crowding_ms >= VISIBLE_MS for size in forecast.forecasts)
     columns = [
         "ranks",
         "hosts x ranks",
         "step ms (range)",
         "comm",
         "wait",
+        *["shared cores"] * crowded,
         "samples/s (range)",
         "efficiency (range)",
     ]
-    table = TextTable("Ring all-reduce (DDP, Horovod)", [], columns)
+    table = TextTable(title, [], columns)
     for size in forecast.forecasts:
         low, high = map(wording.percent, size.range.efficiency)
         table.add_row(
@@ -36,6 +44,7 @@ def _sizes(forecast: Forecast) -> TextTable:
             _with_range(size.step_ms, size.range.step_ms),
             _number(size.comm_ms),
             _number(size.wait_ms),
+            *[_number(size.crowding_ms)] * crowded,
             _with_range(size.samples_per_s, size.range.samples_per_s),
             f"{wording.percent(size.efficiency)} ({low.rstrip('%')}-{high})",
         )
@@ -56,21 +65,35 @@ def _schemes(forecast: Forecast) -> TextTable:
 
 
 def _remedies(forecast: Forecast) -> TextTable:
-    target, no_use = forecast.target_efficiency, "out of reach"
-    title = f"To reach {100 * target:g}% efficiency, any one of"
-    table = TextTable(title, [], ["ranks", "batch per rank", "accumulation", "bandwidth", "16-bit gradients"])
-    for size in forecast.forecasts:
-        if remedies := size.to_reach_target:
-            batch = f"{remedies.batch_factor:g} times" if remedies.batch_factor else no_use
-            halved = remedies.efficiency_with_16_bit
-            table.add_row(
-                f"{size.ranks:,}",
-                f"{remedies.batch_size:,}" if remedies.batch_size else batch,
-                f"{remedies.accumulation:,} steps" if remedies.accumulation else no_use,
-                wording.rate(remedies.bandwidth_bits_per_s) if remedies.bandwidth_bits_per_s else no_use,
-                f"{'enough' if halved >= target else 'not enough'} ({wording.percent(halved)})",
-            )
+    """A remedy that this job cannot use, or uses already, gets no column."""
+    target = forecast.target_efficiency
+    rows = {
+        size.ranks: _remedy_cells(size.to_reach_target, target)
+        for size in forecast.forecasts
+        if size.to_reach_target
+    }
+    columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))
+    table = TextTable(f"To reach {100 * target:g}% efficiency, any one of", [], ["ranks", *columns])
+    for ranks, cells in rows.items():
+        table.add_row(f"{ranks:,}", *(cells.get(column, "-") for column in columns))
     return table
+
+
+def _remedy_cells(remedies: Remedies, target: float) -> dict[str, str]:
+    def outcome(efficiency: float) -> str:
+        return f"{'enough' if efficiency >= target else 'not enough'} ({wording.percent(efficiency)})"
+
+    no_use, rate, cells = "out of reach", remedies.bandwidth_bits_per_s, {}
+    if remedies.efficiency_without_slow_ranks is not None:
+        cells["fixing the slow ranks"] = outcome(remedies.efficiency_without_slow_ranks)
+    batch = f"{remedies.batch_factor:g} times" if remedies.batch_factor else no_use
+    cells["batch per rank"] = f"{remedies.batch_size:,}" if remedies.batch_size else batch
+    if remedies.can_accumulate:
+        cells["accumulation"] = f"{remedies.accumulation:,} steps" if remedies.accumulation else no_use
+    cells["bandwidth"] = wording.rate(rate) if rate else no_use
+    if remedies.efficiency_with_16_bit is not None:
+        cells["16-bit gradients"] = outcome(remedies.efficiency_with_16_bit)
+    return cells
 
 
 def _with_range(value: float | None, ends: tuple[float, float] | None) -> str:

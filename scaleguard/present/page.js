@@ -1,14 +1,67 @@
 // Draws the figures of a view, for the HTML page and for the TensorBoard tab.
 
 const CONFIG = {
-  responsive: true,
   displaylogo: false,
   // plotly's own bar may offer to upload the chart, so the buttons are listed rather than removed.
   modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]],
 };
 
+// A plot that is narrower than this is laid out for a phone.
+const NARROW_PX = 560;
+const NARROW_LABEL_LENGTH = 15;
+const NARROW_LINE_PX = 14;
+const MAX_NARROW_POINT_LABELS = 10;
+const LEGEND_ROW_PX = 20;
+
+const isNarrow = (element) => element.clientWidth < NARROW_PX;
+
 export function setTheme(dark) {
   document.documentElement.classList.toggle("dark", dark);
+}
+
+// Breaks a label into short lines, between words where it can. Tags take no room, and an entity is one letter.
+function wrapped(label) {
+  const lines = [[]];
+  const length = (line) => line.filter((piece) => piece[0] !== "<").length;
+  for (const piece of label.match(/<[^>]*>|&[^;]+;|./gsu) ?? []) {
+    const line = lines.at(-1);
+    line.push(piece);
+    if (length(line) <= NARROW_LABEL_LENGTH) continue;
+    const gap = line.includes(" ") ? line.lastIndexOf(" ") : line.slice(0, -1).findLastIndex((one) => "._-…".includes(one));
+    lines.push(line.splice(gap + 1 || -1));
+  }
+  return lines.map((line) => line.join("").trim());
+}
+
+function layOutNarrow(data, layout) {
+  layout.font.size = 11;
+  layout.dragmode = false; // A finger on a plot must scroll the page.
+  if (layout.yaxis?.ticktext) {
+    const labels = layout.yaxis.ticktext.map(wrapped);
+    layout.yaxis.ticktext = labels.map((lines) => lines.join("<br>"));
+    const rowPx = NARROW_LINE_PX * Math.max(...labels.map((lines) => lines.length)) + 6;
+    layout.height = Math.max(layout.height, 100 + rowPx * labels.length);
+  }
+  if (layout.xaxis?.ticktext) {
+    // Of the link matrix. Its cells have no room for their figures, which still show on a tap.
+    layout.xaxis.tickangle = 90;
+    layout.annotations = [];
+    layout.height += 100;
+  }
+  for (const name of ["xaxis", "xaxis2"]) if (layout[name]?.nticks) layout[name].nticks = Math.min(layout[name].nticks, 4);
+  for (const { colorbar } of data.filter((trace) => trace.colorbar)) {
+    Object.assign(colorbar, { orientation: "h", y: 1, title: { ...colorbar.title, side: "top" } });
+    layout.height += 70;
+  }
+  for (const { x, text } of data.filter((trace) => trace.type === "scatter" && trace.text && layout.xaxis?.type !== "log")) {
+    const room = (Math.max(...x) - Math.min(...x)) / MAX_NARROW_POINT_LABELS;
+    text.forEach((_, at) => text[at + 1] && x[at + 1] - x[at] < room && (text[at] = ""));
+  }
+  const entries = data.filter((trace) => trace.name && trace.showlegend !== false).length;
+  if (layout.showlegend !== false && entries > 1) {
+    Object.assign(layout.legend, { xref: "container", x: 0, yref: "container", y: 1, yanchor: "top" });
+    layout.height += LEGEND_ROW_PX * Math.floor(entries / 2);
+  }
 }
 
 export async function drawPlots() {
@@ -16,15 +69,31 @@ export async function drawPlots() {
   const colour = (name) => page.getPropertyValue(name).trim();
   for (const plot of document.querySelectorAll("div.plot")) {
     const { data, layout } = JSON.parse(plot.dataset.plot);
-    plot.style.height = `${layout.height}px`;
     layout.font = { color: page.color, family: page.fontFamily, size: 12 };
+    const narrow = isNarrow(plot);
+    if (narrow) layOutNarrow(data, layout);
+    plot.style.height = `${layout.height}px`;
+    layout.width = plot.clientWidth || undefined;
     for (const bar of data.filter((trace) => trace.textfont)) bar.textfont.color ??= page.color;
+    for (const line of data.filter((trace) => trace.type === "scatter" && trace.textfont)) {
+      line.textfont.shadow = Array(4).fill(`0 0 3px ${colour("--page")}`).join(); // to read over the line
+    }
     layout.hoverlabel = { bgcolor: colour("--page"), font: { color: page.color } };
     layout.modebar = { bgcolor: "rgba(0,0,0,0)", color: colour("--muted"), activecolor: page.color };
     layout.uirevision = true; // keeps the reader's zoom while a live run redraws
-    await Plotly.react(plot, data, layout, CONFIG);
+    await Plotly.react(plot, data, layout, { ...CONFIG, displayModeBar: narrow ? false : "hover" });
   }
   document.body.dataset.drawn = "yes";
+}
+
+// Draws the plots again whenever `element` gets another width, as when a phone is turned.
+export function followWidth(element) {
+  let drawnPx = element.clientWidth;
+  new ResizeObserver(() => {
+    if (!element.clientWidth || element.clientWidth === drawnPx) return;
+    drawnPx = element.clientWidth;
+    requestAnimationFrame(drawPlots);
+  }).observe(element);
 }
 
 export function showPage() {
@@ -35,4 +104,5 @@ export function showPage() {
   };
   dark.addEventListener("change", show);
   show();
+  followWidth(document.querySelector("main"));
 }

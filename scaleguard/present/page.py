@@ -2,8 +2,8 @@
 
 import html
 import importlib.util
+import math
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -11,7 +11,7 @@ import msgspec
 
 from ..errors import ScaleGuardError
 from ..records import wording
-from .figures.style import Figure
+from .figures.style import PHASE_COLOURS, Figure
 from .tables import Table
 from .view import Card, View
 
@@ -20,6 +20,8 @@ SCRIPT, STYLES = (Path(__file__).with_name(name) for name in ("page.js", "page.c
 POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 # More findings than this above the first figure would push it off the screen.
 CARDS_ABOVE_FIGURES = 2
+# The style sheet's classes for tables, each with its largest number of columns.
+TABLE_WIDTHS = {"narrow": 2, "wide": 6, "widest": math.inf}
 
 
 def write_page(view: View, file: IO[bytes]) -> None:
@@ -30,12 +32,15 @@ def write_page(view: View, file: IO[bytes]) -> None:
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         f'<link rel="icon" href="data:,">\n<title>ScaleGuard: {_text(view.name)}</title>\n'
         f"<style>\n{STYLES.read_text('utf-8')}</style>\n</head>\n<body>\n"
-        f'<main>\n<p class="name">ScaleGuard · {_text(view.name)}</p>\n{body(view)}\n</main>\n<script>'
+        f'<main>\n<p class="name">ScaleGuard · {_text(view.name)}</p>\n{body(view)}\n</main>\n'
     )
     file.write(head.encode())
-    with plotly_script().open("rb") as plotly:
-        shutil.copyfileobj(plotly, file)
-    file.write(b'</script>\n<script type="module">\n' + SCRIPT.read_bytes())
+    if view.figures:
+        file.write(b"<script>")
+        with plotly_script().open("rb") as plotly:
+            shutil.copyfileobj(plotly, file)
+        file.write(b"</script>\n")
+    file.write(b'<script type="module">\n' + SCRIPT.read_bytes())
     file.write(b"showPage();\n</script>\n</body>\n</html>\n")
 
 
@@ -51,19 +56,21 @@ def plotly_script() -> Path:
 def body(view: View) -> str:
     """Gives HTML in which everything but the figures shows without scripts, as in a mail preview."""
     headlines = "".join(f"<li><b>{_text(value)}</b> {_text(what)}</li>" for value, what in view.headlines)
-    cards = [_card(card, index) for index, card in enumerate(view.cards)]
+    cards = [_card(card, index, view) for index, card in enumerate(view.cards)]
+    top = [cards.pop(0)] if view.hung and cards else []
     figures = [_figure(figure) for figure in view.figures]
     if view.findings_first:
         middle = [*cards[:CARDS_ABOVE_FIGURES], *figures[:1], *cards[CARDS_ABOVE_FIGURES:], *figures[1:]]
     else:
         middle = figures + cards
     parts = [
-        f'<h1 class="{_text(view.tone)}">{_text(view.verdict)}</h1>',
+        f'<h1 class="{_text(view.tone)}">{_prose(view.verdict, view)}</h1>',
+        *top,
         f'<ul class="headlines">{headlines}</ul>',
-        *(f'<p class="caveat warning">{_text(caveat)}</p>' for caveat in view.caveats),
+        *(f'<p class="caveat warning">{_prose(caveat, view)}</p>' for caveat in view.caveats),
         *middle,
         *map(_table, view.tables),
-        *(f'<p class="note">{_text(note)}</p>' for note in view.notes),
+        *(f'<p class="note">{_prose(note, view)}</p>' for note in view.notes),
     ]
     return "\n".join(parts)
 
@@ -72,7 +79,18 @@ def _text(text: str) -> str:
     return html.escape(wording.printable(text))
 
 
-def _card(card: Card, index: int) -> str:
+def _prose(text: str, view: View) -> str:
+    return view.prose(text, _text, lambda code: f"<code>{_text(code)}</code>")
+
+
+def _card(card: Card, index: int, view: View) -> str:
+    code = "".join(
+        f"<li><code>{_text(folder + slash)}<b>{_text(line)}</b></code> {_text(what)}</li>"
+        for place, what in card.code
+        for folder, slash, line in [place.rpartition("/")]
+    )
+    code = code and f'<ul class="code">{code}</ul>'
+    message = f"<p>{_prose(card.message, view)} {_text(card.when)}</p>"
     evidence = "".join(f"<span><i>{_text(name)}</i> {_text(value)}</span> " for name, value in card.evidence)
     stacks = "".join(
         f'<details id="stack-{index}-{at}"><summary>Stack of {_text(whose)}, innermost last</summary>'
@@ -81,8 +99,9 @@ def _card(card: Card, index: int) -> str:
     )
     return (
         f'<article class="{_text(card.severity)}"><h2><span class="severity">{_text(card.severity)}</span> '
-        f"{_text(card.headline)}</h2><p>{_text(card.message)}</p>"
-        + (f"<p><b>Fix:</b> {_text(card.fix)}</p>" if card.fix else "")
+        f"{_text(card.headline)}</h2>"
+        + (code + message if view.hung and not index else message + code)
+        + (f"<p><b>Fix:</b> {_prose(card.fix, view)}</p>" if card.fix else "")
         + (f'<p class="evidence">{evidence}</p>' if evidence else "")
         + f"{stacks}</article>"
     )
@@ -92,23 +111,35 @@ def _figure(figure: Figure) -> str:
     plot = html.escape(msgspec.json.encode({"data": figure.data, "layout": figure.layout}).decode())
     return (
         f'<section><h2>{_text(figure.title)}</h2><p class="caption">{_text(figure.caption)}</p>'
+        '<noscript><p class="caption">Open this file in a browser to see the figure.</p></noscript>'
         f'<div class="plot" id="{_text(figure.key)}" role="figure" aria-label="{_text(figure.title)}" '
         f'data-plot="{plot}"></div></section>'
     )
 
 
 def _table(table: Table) -> str:
-    def cells(tag: str, row: list[str]) -> Iterator[str]:
-        for column, cell in enumerate(row):
-            number = table.numbers_from is not None and column >= table.numbers_from
-            yield f"<{tag}{' class=number' * number}>{_text(cell)}</{tag}>"
-
+    """On a narrow screen the rows of a wide table become blocks, so each cell carries its column's name."""
+    first_number = len(table.header) if table.numbers_from is None else table.numbers_from
+    kinds = [" class=number" * (column >= first_number) for column in range(len(table.header))]
+    header = "".join(
+        f"<th{kind}>{_swatch(name)}{_text(name)}</th>" for name, kind in zip(table.header, kinds, strict=True)
+    )
     rows = "".join(
-        f"<tr{' class=culprit' * (index in table.marked)}>{''.join(cells('td', row))}</tr>"
+        f"<tr{' class=culprit' * (index in table.marked)}>"
+        + "".join(
+            f'<td{kind} data-column="{_text(name)}">{_text(cell)}</td>'
+            for cell, name, kind in zip(row, table.header, kinds, strict=False)
+        )
+        + "</tr>"
         for index, row in enumerate(table.rows)
     )
+    width = next(name for name, most in TABLE_WIDTHS.items() if len(table.header) <= most)
     return (
-        f'<section><h2>{_text(table.title)}</h2><div class="table"><table id="table-{_text(table.key)}">'
-        f"<thead><tr>{''.join(cells('th', table.header))}</tr></thead>"
-        f"<tbody>{rows}</tbody></table></div></section>"
+        f'<section><h2>{_text(table.title)}</h2><div class="table">'
+        f'<table id="table-{_text(table.key)}" class="{width}">'
+        f"<thead><tr>{header}</tr></thead><tbody>{rows}</tbody></table></div></section>"
     )
+
+
+def _swatch(name: str) -> str:
+    return f'<i class="swatch" style="background:{PHASE_COLOURS[name]}"></i>' if name in PHASE_COLOURS else ""

@@ -7,6 +7,7 @@ from ..analyse.totals import Totals
 from ..records.phases import COMM, PHASES, WAIT
 from ..records.report import Report
 from ..records.steps import Array, Purpose
+from .figures.memory import KINDS as MEMORY_KINDS
 from .groups import blamed
 
 # Up to this many ranks each get their own series. Past it a chart shows the spread, and the culprits.
@@ -27,11 +28,21 @@ def scalars_since(earlier: Totals | None, run: Run, report: Report) -> dict[str,
     if report.samples_per_s is not None and seen.all():
         rates = 1000 * (now.samples - before.samples) / np.maximum(sums.sum(axis=1), 1e-9)
         scalars["throughput/samples_per_s"] = float(rates.sum()) / run.ranks_per_replica
-    if report.efficiency is not None:
-        scalars["efficiency/estimated"] = 1 - float(sums[:, [COMM, WAIT]].sum() / max(sums.sum(), 1e-9))
+    if run.tokens_per_s is not None and seen.all():
+        rates = (
+            1000
+            * (now.columns["tokens"] - before.columns.get("tokens", 0))
+            / np.maximum(sums.sum(axis=1), 1e-9)
+        )
+        scalars["throughput/tokens_per_s"] = float(rates.sum()) / run.ranks_per_replica
+    if report.efficiency is not None and seen.all():
+        scalars["efficiency/estimated"] = float(run.efficiency_of(means, float(steps.max())))
     if bandwidth := _bandwidth(run, before):
         scalars["bandwidth/bits_per_s"] = bandwidth
         scalars["gradients/bytes"] = float(run.gradient_bytes or 0)
+    for name in MEMORY_KINDS:
+        if len(run.series) and (latest := np.nan_to_num(run.series[name][-1]).max()) > 0:
+            scalars[f"memory/{name}"] = float(latest)
     culprits = list(blamed(report))
     for index, phase in enumerate(PHASES):
         # A phase that has never occurred would only add an empty chart.

@@ -1,4 +1,4 @@
-"""The tables of a run: phases by rank, hosts and devices, and settings."""
+"""The tables of a run: phases by rank, functions, hosts and devices, and settings."""
 
 from collections.abc import Sequence
 
@@ -9,9 +9,10 @@ from ..records import wording
 from ..records.phases import PHASES
 from ..records.report import Report
 from ..scaling.differences import HOSTS, settings
+from .figures.functions import largest_functions
 from .groups import RankGroup, blamed
 
-MAX_HOST_ROWS = 24
+MAX_HOST_ROWS = MAX_FUNCTION_ROWS = 24
 
 
 class Table(Struct, frozen=True, kw_only=True):
@@ -36,6 +37,23 @@ def ranks_table(groups: Sequence[RankGroup]) -> Table:
         ],
         numbers_from=2,
         marked=[row for row, group in enumerate(groups) if group.culprit],
+    )
+
+
+def functions_table(report: Report) -> Table:
+    shown = largest_functions(report, MAX_FUNCTION_ROWS)
+    sides = [wording.ranks(report.function_ranks) if report.function_ranks else "all ranks"]
+    sides += ["peers"] * any(one.peers_ms is not None for one in shown)
+    return Table(
+        key="lines",
+        title="Milliseconds a step, by function",
+        header=["function", "phase", "line", *sides],
+        rows=[
+            [one.function, one.phase, f"{one.file}:{one.line}"]
+            + ["-" if ms is None else f"{ms:,.1f}" for ms in (one.ms, one.peers_ms)[: len(sides)]]
+            for one in shown
+        ],
+        numbers_from=3,
     )
 
 
@@ -100,7 +118,7 @@ def _host_row(run: Run, hosts: list[str]) -> list[str]:
 
 def settings_table(run: Run) -> Table:
     known = {"started": run.meta.started, "clock": run.facts().clock}
-    if run.totals.samples.any():
-        known["batch size a rank"] = f"{run.totals.samples.sum() / run.totals.steps.sum():,.6g}"
+    if run.work.batch_size:
+        known["batch size a rank"] = f"{run.work.batch_size:,.6g}"
     rows = [[name, value] for name, value in (known | settings(run.meta)).items() if value and name != HOSTS]
     return Table(key="settings", title="Settings", header=["setting", "value"], rows=rows)

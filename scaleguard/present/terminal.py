@@ -34,6 +34,12 @@ def print_report(console: Console, report: Report, extra_lines: Sequence[str] = 
     print_findings(console, report.problems)
     if report.step_ms is not None:
         console.table(_phase_table(console, report))
+    if parts := [
+        f"{part} {wording.milliseconds(1000 * s)}" for part, s in report.wall_time_s.items() if s >= 0.05
+    ]:
+        console.say(f"Wall time: {', '.join(parts)}.")
+    if report.samples_source:
+        console.say(f"Samples are counted from {report.samples_source}.")
     for line in [*unmeasured_lines(report), *report.notes, *extra_lines]:
         console.say(line)
     if report.run_dir:
@@ -54,6 +60,8 @@ def figures_line(report: Report) -> str:
         parts.append(f"{report.samples_per_s:,.{0 if report.samples_per_s >= 100 else 1}f} samples/s")
         if (distinct := report.distinct_samples_per_s) is not None and distinct < report.samples_per_s:
             parts[-1] += f" ({wording.percent(1 - distinct / report.samples_per_s)} of them repeats)"
+    if report.tokens_per_s is not None:
+        parts.append(f"{report.tokens_per_s:,.0f} tokens/s")
     if report.efficiency is not None and report.world_size > 1:
         parts.append(f"estimated efficiency {wording.percent(report.efficiency)}")
     if report.device_busy is not None:
@@ -77,6 +85,7 @@ def finding_text(finding: Finding, changes: Sequence[Finding] = ()) -> str:
 class _Stack(msgspec.Struct):
     ranks: list[int]
     frames: list[str]
+    worker: bool = False
 
 
 def _stack_lines(finding: Finding) -> Iterator[str]:
@@ -88,7 +97,8 @@ def _stack_lines(finding: Finding) -> Iterator[str]:
         return
     for stack in stacks:
         if stack.frames:
-            yield f"Stack of {wording.ranks(stack.ranks)}, innermost last:"
+            whose = "a loader worker of " * stack.worker + wording.ranks(stack.ranks)
+            yield f"Stack of {whose}, innermost last:"
             yield from (f"  {frame}" for frame in stack.frames)
 
 

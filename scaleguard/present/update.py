@@ -6,13 +6,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
+import msgspec
+
 from ..analyse.run import Run
+from ..diagnose.catalogue import built_in_rules
 from ..records.report import Finding, Report
 from ..storage.segments import segment_paths
 from ..storage.writer import META_FILE, REPORT_FILE, SERIES_FILE
 from .page import write_page
 from .scalars import scalars_since
-from .view import View, run_view
+from .view import Card, View, card, run_view, run_words
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +39,22 @@ class Update:
         """The verdict, findings, plotly figures and tables that the HTML page shows."""
         return run_view(self.run, self.report)
 
+    @cached_property
+    def words(self) -> View:
+        """`view` without its figures and tables, which is much cheaper to make."""
+        return run_words(self.run, self.report)
+
+    @property
+    def rule_names(self) -> list[str]:
+        """The names of all built-in rules, whether or not they have found anything."""
+        return list(built_in_rules())
+
+    def card(self, finding: Finding) -> Card:
+        """A finding as the views word it, with the changes that it explains."""
+        return card(
+            finding, changes=next((own for cause, own in self.report.problems if cause == finding), [])
+        )
+
     def scalars_since(self, earlier: "Update | None") -> dict[str, float]:
         """Like `scalars`, for a sink that logs less often: the means since `earlier`, or since warm-up."""
         if not (self.run.warmed_up or self.final):
@@ -44,9 +63,13 @@ class Update:
             earlier.run.totals if earlier and earlier.run.warmed_up else None, self.run, self.report
         )
 
-    def write_page(self, file: IO[bytes]) -> None:
-        """Write the report as one HTML page that opens offline."""
-        write_page(self.view, file)
+    def write_page(self, file: IO[bytes], figures: bool = True) -> None:
+        """Write the report as one HTML page that opens offline. The `figures` are nearly all of its 5 MB."""
+        view = self.view
+        if not figures:
+            note = "This copy has no figures. `scaleguard report --html` draws them from the run's records."
+            view = msgspec.structs.replace(view, figures=[], notes=[*view.notes, note])
+        write_page(view, file)
 
     def record_files(self) -> list[Path]:
         """The files that `scaleguard report` reads. During the run, one may be gone before it is opened."""

@@ -17,6 +17,7 @@ class _Names:
     rank: str
     size: str
     local_size: str = ""
+    prefix: str = ""  # of the launcher's own names for MASTER_ADDR and MASTER_PORT
 
 
 # The innermost launcher comes first: torchrun and mpirun are themselves started under SLURM.
@@ -27,6 +28,7 @@ _LAUNCHERS = (
     _Names("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),  # MPICH and Intel MPI
     _Names("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     _Names("SLURM_PROCID", "SLURM_NTASKS"),
+    _Names("PET_NODE_RANK", "PET_NNODES", prefix="PET_"),  # a TrainJob without torchrun: one rank a pod
 )
 
 
@@ -57,6 +59,9 @@ def read_launch(environ: Mapping[str, str]) -> Launch:
         )
     if world_size == 1:
         return Launch()
+    for name in ("MASTER_ADDR", "MASTER_PORT"):
+        if names.prefix + name in given:
+            given.setdefault(name, given[names.prefix + name])
     return Launch(
         rank=rank,
         world_size=world_size,

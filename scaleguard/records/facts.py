@@ -1,10 +1,9 @@
 """What is known about a rank besides its timings. Every field has a default, so a failed probe loses one."""
 
-from msgspec import Struct, field
+from msgspec import field
 
-
-class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
-    """Has no cycles. Tracked, those that rank 0 gets from each rank would bring on full collections."""
+from .base import Record
+from .batching import UNDESCRIBED, Batching
 
 
 class Interface(Record, frozen=True):
@@ -58,8 +57,17 @@ class Loader(Record, frozen=True):
     sampler: str = ""  # its class name
     # "distributed", "whole" (every index once), "stream" (no sampler) or "custom"
     sampling: str = "custom"
-    shard: tuple[int, int] | None = None  # a distributed sampler's rank and replicas
+    # This rank's part and the number of parts, over all the samplers and wrappers that split the data.
+    shard: tuple[int, int] | None = None
+    splitters: tuple[str, ...] = ()  # the class names of those, the outermost first
+    shards_elsewhere: bool = False  # Replicas beyond the process group may have the other parts.
+    sampler_length: int | None = None  # of the data set that a DistributedSampler was made for
+    shuffle_seed: int | None = None  # of a DistributedSampler that shuffles
     dataset_length: int | None = None
+    dataset_start: int | None = None  # where the data set begins in a larger one that it was cut from
+    dataset_splits: bool = False  # Its own code takes a part by rank.
+    # Whether a stream is read whole before a part of it is kept: "yes", "maybe", or empty for no.
+    discards: str = ""
     workers: int | None = None
     persistent_workers: bool = False
 
@@ -82,7 +90,9 @@ class RankFacts(Record, frozen=True):
     device: Device = field(default_factory=Device)
     model: Model = field(default_factory=Model)
     loader: Loader = field(default_factory=Loader)
+    batching: Batching = UNDESCRIBED
     unmeasured: dict[str, str] = field(default_factory=dict)  # phase -> why
+    stopped_at_step: int | None = None  # where a fault of ScaleGuard's own ended the measuring
 
 
 class GpuCounters(Record, frozen=True):
@@ -93,6 +103,69 @@ class GpuCounters(Record, frozen=True):
     allocator_retries: int = 0
 
 
+class Connection(Record, frozen=True):
+    """What a rank has sent to one other host over TCP."""
+
+    peer: int = 0  # a checksum of its address
+    bytes: int = 0  # that it has acknowledged
+    busy_s: float = 0.0  # There were bytes to send, or sent ones that were not yet acknowledged.
+    blocked_s: float = 0.0  # the part of that in which the peer's buffer was full
+    sampled_bits_per_s: int = 0  # by the kernel's own samples, which leave pauses out but may catch a burst
+
+
+class Traffic(Record, frozen=True):
+    """A rank's busiest connections over some stretch of time."""
+
+    seconds: float = 0.0
+    connections: tuple[Connection, ...] = ()
+
+
+class RdmaPorts(Record, frozen=True):
+    """The RDMA ports of a rank's host that carry traffic."""
+
+    bits_per_s: float | None = None  # the lowest rate that any has negotiated
+    errors: int = 0
+    wait_ticks: int = 0  # They had data to send, and no credit from the switch.
+
+
+class MemoryLimit(Record, frozen=True):
+    """The limit that a rank's memory would reach first."""
+
+    kind: str = "host"  # or "cgroup"
+    bytes: int = 0
+    cgroup: str = ""  # equal for a machine's processes under one limit
+
+
+class Unreduced(Record, frozen=True):
+    """Parameters that an optimizer updates from gradients which DDP does not reduce."""
+
+    names: tuple[str, ...] = ()  # the first few
+    count: int = 0
+    bytes: int = 0
+    since_step: int = 0  # the one in which the first was seen
+
+
+class Passes(Record, frozen=True):
+    """What the passes over the training loader have shown."""
+
+    same_order: int = 0  # how many passes of a shuffling loader there were, if all began alike
+    batches_per_step: int = 1  # that the loop takes from a loader of all the samples
+    # The rest is known only of a sampler of the user's own, and only of passes that reached their end.
+    completed: int = 0
+    drawn: int = 0  # indices, in the first of them
+    batch_size: int = 0
+    probes: int = 0  # how many indices are watched, the same on every rank
+    seen_first: bytes = b""  # a bit for each of those that the first pass drew
+    seen: bytes = b""  # the same for all passes
+
+
+class ValidationLoader(Record, frozen=True):
+    sampler: str = ""  # its class name; empty for a stream
+    batches: int = 0  # in a pass
+    seconds: float = 0.0  # over all passes
+    whole: bool = False  # The loop works on every batch that the loader has.
+
+
 class Counters(Record, frozen=True):
     """What a rank has counted since warm-up ended."""
 
@@ -101,6 +174,7 @@ class Counters(Record, frozen=True):
     run_queue_s: float = 0.0  # the training thread was ready to run and had no core
     throttled_s: float = 0.0
     cores_busy_s: float = 0.0  # all the time that any process ran on the training thread's cores
+    cores_stolen_s: float = 0.0  # the time for which a hypervisor took those cores away
     worker_cpu_s: float = 0.0
     worker_cores: str = ""
     worker_samples: int = 0
@@ -108,7 +182,12 @@ class Counters(Record, frozen=True):
     workers_ahead: float | None = None  # the share of all fetches that left the next batches ready
     sent_bytes: dict[str, int] = field(default_factory=dict)  # by interface
     rdma_sent_bytes: int | None = None
+    rdma: RdmaPorts | None = None
     verbs_loaded: bool | None = None
+    addresses: tuple[int, ...] = ()  # checksums of those from which it talks to other hosts
+    traffic: Traffic | None = None
+    recent_traffic: Traffic | None = None  # of the last few seconds
+    memory_limit: MemoryLimit | None = None
     gpu: GpuCounters | None = None
     compilations: int = 0
     anomaly_detection: bool = False
@@ -116,6 +195,15 @@ class Counters(Record, frozen=True):
     bucket_bytes: tuple[int, ...] = ()  # DDP's buckets, in the order they are reduced
     bucket_ready: tuple[float, ...] = ()  # in one process: the share of backward before each is complete
     overlap_ms: float | None = None  # from the first bucket's launch to the end of backward
+    # In one process, these are means over the first steps that ran backward. Both are 0 where each such step
+    # ran it once, through the same parameters.
+    backward_passes: float = 0.0
+    backward_bytes: float = 0.0  # the gradients that a step's passes computed, summed over the passes
+    # These count from the first step.
+    unfrozen: Unreduced | None = None  # within DDP's module
+    unwrapped: Unreduced | None = None  # outside it
+    passes: Passes | None = None
+    validation: tuple[ValidationLoader, ...] = ()
 
 
 class Duplicates(Record, frozen=True):
@@ -125,3 +213,5 @@ class Duplicates(Record, frozen=True):
     evidence: str = ""  # "batches", "samples" or "dataset"
     repeated_by_workers: tuple[int, ...] = ()  # ranks whose loader workers each yield the whole stream
     distinct_batches: bool = False  # no two ranks were seen with the same batch
+    distinct_datasets: bool = False  # every rank's data set differs from every other's
+    validation: tuple[int, ...] = ()  # the validation loaders that give all data-parallel ranks the same

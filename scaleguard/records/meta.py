@@ -1,12 +1,15 @@
 """A run's metadata: `run.json`, typed. With the step records it is all that a diagnosis needs."""
 
+from collections.abc import Mapping
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
 from .facts import Counters, Duplicates, RankFacts
+from .launch import Ending, Launch
 from .packet import Stall
 from .report import FORMAT, Finding, Work
+from .stacks import Profile
 from .steps import CORE_COLUMNS, Column
 
 MAX_WORLD_SIZE, MAX_COLUMNS = 65_536, 256
@@ -37,7 +40,9 @@ class Baseline(Struct, frozen=True, kw_only=True):
 class RunMeta(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     world_size: Annotated[int, Meta(ge=1, le=MAX_WORLD_SIZE)]
+    name: str = ""  # as the user gave it
     started: str = ""  # ISO 8601, UTC
+    heard_at: float = 0.0  # when rank 0 last published, in seconds since 1970; 0 where that is not known
     script: str = ""  # the file name of the program that trained
     # A killed run stays "running".
     state: Annotated[str, Meta(pattern="^(running|finished|failed)$")] = "running"
@@ -52,6 +57,11 @@ class RunMeta(Struct, frozen=True, kw_only=True):
     labels: dict[int, str] = field(default_factory=dict)  # names of callbacks and of collectives' sources
     baseline: Baseline | None = None
     lost_steps: dict[int, int] = field(default_factory=dict)  # by rank: those that never reached rank 0
+    profiles: Mapping[int, Profile] = field(default_factory=dict)  # stored only for the ranks that are read
+    # These are rank 0's, and in a large job otherwise only those of the ranks that took longest or shortest.
+    launches: dict[int, Launch] = field(default_factory=dict)
+    elapsed_s: float = 0.0  # on rank 0, since the run began
+    endings: tuple[Ending, ...] = ()
     stalls: tuple[Stall, ...] = ()
     # These findings cannot be recomputed: those of the user's own rules, and short faults that have ended.
     recorded: tuple[Finding, ...] = ()

@@ -6,8 +6,13 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta, field
 
-from .facts import Counters, RankFacts, Record
+from .base import Record
+from .facts import Counters, RankFacts
+from .launch import Launch
+from .stacks import Frame
 from .steps import CORE_COLUMNS, Column, row_type
+
+RENDEZVOUS, AGENTS_RENDEZVOUS = "the rendezvous", "torchrun's rendezvous of the machines"
 
 
 class Status(Record, frozen=True):
@@ -16,16 +21,23 @@ class Status(Record, frozen=True):
     step: int = 0  # counted from 1
     epoch: int = 0  # how many epochs the rank has run out of batches in
     phase: str = "other"
+    stage: str = ""  # This names a place outside training, such as "the rendezvous" or "setup".
     collective: str | None = None
     group: int = 0
     enqueued: int | None = None  # equal on ranks that wait in the same collective
     runs_ahead: bool = False  # its host does not block in collectives, as on a GPU
     device_stuck: bool = False  # its GPU has work left, and is in no timed collective
+    may_be_done: bool = False  # It is past a step, and nothing says whether another will come.
+    is_working: bool = False  # Meanwhile it computes or moves files.
     idle_s: float = 0.0
     limit_s: float = 0.0  # idling for longer than this is unusual for the rank
     stack: tuple[str, ...] = ()  # sent only past the limit; innermost frame last
+    place: Frame | None = None  # the user's innermost frame
+    worker_stack: tuple[str, ...] = ()  # of a loader worker that stands still
+    worker_place: Frame | None = None
     finished: bool = False
-    failed: bool = False  # it finished with an exception
+    failed: bool = False  # It was ended by an exception or a signal.
+    ending: str = ""  # as in `Ending.how`
 
 
 class Fingerprints(Record, frozen=True):
@@ -34,6 +46,8 @@ class Fingerprints(Record, frozen=True):
     batches: tuple[int, ...] = ()
     samples: tuple[int, ...] = ()
     dataset: int | None = None
+    # For each validation loader: one checksum of its first batches, and one of its data set.
+    validation: tuple[tuple[int | None, int | None], ...] = ()
 
 
 class Packet(Record, frozen=True):
@@ -47,6 +61,8 @@ class Packet(Record, frozen=True):
     counters: Counters | None = None
     readings: dict[str, float] | None = None  # the latest of every sampler, by name
     fingerprints: Fingerprints | None = None
+    profile: bytes | None = None  # a `Profile`, which rank 0 decodes only if it needs this rank's
+    launch: Launch | None = None
     status: Status = field(default_factory=Status)
 
     @property
@@ -65,6 +81,16 @@ class StalledRanks(Record, frozen=True):
     status: Status
 
 
+class Rendezvous(Record, frozen=True):
+    """What a rank that waits for its process group to form was told about that."""
+
+    rank: int
+    world_size: int
+    address: str = ""  # where the ranks meet, if that is a host and a port
+    answers: bool = False  # whether a store listens there
+    variables: dict[str, str] = field(default_factory=dict)  # the launcher's
+
+
 class Stall(Record, frozen=True):
     """Where the ranks were when the job had stood still for longer than is usual for it."""
 
@@ -74,6 +100,7 @@ class Stall(Record, frozen=True):
     absent: tuple[int, ...] = ()  # those that never answered
     alone: str = ""  # why only one rank could be seen, where that is so
     blames_rank_0: bool = False  # whether that reason makes rank 0 the culprit
+    rendezvous: Rendezvous | None = None
     resumed_after_s: float | None = None
 
 

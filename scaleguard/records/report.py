@@ -16,6 +16,28 @@ Bound = Literal["at least", "at most"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 
 
+class Code(Struct, frozen=True, kw_only=True):
+    """A function that a finding's time goes into."""
+
+    function: str
+    file: str
+    line: int  # the one that was seen most often
+    share: float  # of the time that the finding is about
+    own: bool = True  # It is the user's code, and no library's.
+    activity: Literal["computing", "blocked"] | None = None  # None where it could not be told
+
+
+class FunctionTime(Struct, frozen=True, kw_only=True):
+    """What one function takes of a phase, in a mean step."""
+
+    phase: str
+    function: str
+    file: str
+    line: int
+    ms: float  # on `Report.function_ranks`
+    peers_ms: float | None = None  # on the other ranks, where `function_ranks` are culprits
+
+
 class Finding(Struct, frozen=True, kw_only=True):
     """One cause of lost time, or one mistake in the setup."""
 
@@ -32,6 +54,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     message: str
     evidence: dict[str, Any] = field(default_factory=dict)
     fix: str
+    code: list[Code] = field(default_factory=list)  # the functions at fault, the user's own first
     explained_by: int | None = None  # for a change whose cause is known: that cause's index in the findings
 
     @property
@@ -72,6 +95,7 @@ class Report(Struct, frozen=True, kw_only=True):
     """The diagnosis of a run. `steps` counts all steps; the other figures leave out warm-up."""
 
     format: int = FORMAT
+    name: str = ""  # as the user gave it
     verdict: str = ""
     healthy: bool | None = None  # None where too little was measured to say
     world_size: int
@@ -80,7 +104,11 @@ class Report(Struct, frozen=True, kw_only=True):
     step_ms: float | None
     samples_per_s: float | None
     distinct_samples_per_s: float | None = None  # without samples that another rank or worker repeats
-    efficiency: float | None = None  # an estimate: the share of the step that is neither comm nor wait
+    samples_source: str | None = None  # where the count of samples comes from
+    tokens_per_s: float | None = None
+    # This estimates what `compare` would measure: the step with every rank at its peers' pace and no comm or
+    # wait, over the real step.
+    efficiency: float | None = None
     device_busy: float | None = None  # the share of time in which the GPUs compute, waiting in NCCL left out
     work: Work = field(default_factory=Work)
     gradient_bytes: int | None = None  # per reduction
@@ -88,6 +116,11 @@ class Report(Struct, frozen=True, kw_only=True):
     bandwidth_is_upper_bound: bool = False
     ranks: list[RankReport]
     findings: list[Finding]
+    functions: list[FunctionTime] = field(default_factory=list)  # by phase, and then the largest first
+    function_ranks: list[int] = field(default_factory=list)  # the culprits, or empty for all ranks
+    # These are the parts of rank 0's wall time since its process started: imports, setup, rendezvous,
+    # compiling, steps, validation, checkpoints, and end or unmeasured. A part that is not known is left out.
+    wall_time_s: dict[str, float] = field(default_factory=dict)
     unmeasured: dict[str, str] = field(default_factory=dict)  # phase or figure -> why it is null
     notes: list[str] = field(default_factory=list)
     run_dir: str | None = None

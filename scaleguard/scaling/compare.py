@@ -3,66 +3,34 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from msgspec import Struct, field
+import msgspec
 
 from ..analyse.run import Run
-from ..diagnose.baseline import SAME_WORK, SCALES_WELL, sample_size_ratio
+from ..diagnose.baseline import SAME_WORK, sample_size_ratio
 from ..diagnose.rule import timed
 from ..diagnose.stored import diagnose_folder
 from ..errors import ScaleGuardError
 from ..paths import local_path
 from ..records import wording
+from ..records.batching import Batching
 from ..records.phases import PHASES
-from ..records.report import RESULT_FORMAT, Finding, Report, Work
+from ..records.report import Report, Work
 from ..records.steps import Flag
 from ..storage.reader import RunFolder, runs_in
-from .differences import MODEL, TRAINED, Difference, differences, settings
+from .comparison import REPEATED, ComparedRun, Comparison
+from .comparison_verdict import cause, verdict
+from .differences import DATA_SET, MODEL, TRAINED, differences, settings
+from .run_names import RANKS, RunName, name_runs
 
-# The key in `loss` for time spent on samples that another rank or loader worker also trains on.
-REPEATED = "repeated samples"
-# Two runs of one job differ by this much without any cause.
-NOISE = 0.05
+__all__ = ["ComparedRun", "Comparison", "compare_folders", "compare_runs"]
+
 # A folder of runs stands for at most this many of its newest.
 MAX_FROM_FOLDER = 12
+UNKNOWN_SAMPLES = "The number of samples is not known in every run, so speed-ups go by"
 
 RunSource = str | os.PathLike[str] | RunFolder
-
-
-class ComparedRun(Struct, frozen=True, kw_only=True):
-    """One run against the reference."""
-
-    name: str  # short, and unlike the other runs' names
-    run_dir: str
-    world_size: int
-    hosts: int
-    steps: int
-    step_ms: float
-    batch_size: float | None  # per rank and step
-    global_batch_size: float | None  # over all ranks, per optimizer step
-    samples_per_s: float | None  # without repeated samples; None where the batch size is unknown
-    processed_samples_per_s: float | None  # with them
-    speedup: float
-    efficiency: float  # the speed-up over the ratio of the world sizes
-    scaling: str  # "reference", "same size", "weak", "strong", "mixed" or "unknown"
-    phases_ms: dict[str, float | None]  # means over the ranks
-    # By phase, and for repeated samples: the share of this run's time that the reference does not spend on
-    # the same samples. The shares add up to 1 - efficiency, and a gain is negative.
-    loss: dict[str, float]
-    findings: list[Finding]
-
-
-class Comparison(Struct, frozen=True, kw_only=True):
-    format: int = RESULT_FORMAT
-    verdict: str
-    scaling: str  # as in ComparedRun, for the runs as a whole
-    reference: int  # index in `runs` of the smallest run; of several, the first
-    runs: list[ComparedRun]  # in the order given
-    differences: list[Difference]
-    warnings: list[str]  # why the figures may mislead
-    notes: list[str]
-    failures: list[str] = field(default_factory=list)  # the limits that were asked for and missed
 
 
 @dataclass(frozen=True)
@@ -74,12 +42,18 @@ class _Measured:
     hosts: int
     replicas: float
     work: Work
-    steps_per_s: float  # over all replicas
+    batching: Batching
+    epoch_steps: float | None
     samples_per_s: float  # 0 where unknown
     distinct_share: float
     shares: list[float]  # of the time, by phase
     settings: dict[str, str]
     doubts: list[str]
+    # These are what one replica does in a step and all do in a second, in the unit that all runs are known
+    # in.
+    # The first is 0 where steps are all that can be counted.
+    batch: float = 0.0
+    rate: float = 0.0
 
 
 def compare_runs(
@@ -96,31 +70,86 @@ def compare_runs(
             raise ScaleGuardError(f"{option} must be a share such as 0.8, not {limit!r}")
     notes: list[str] = []
     measured = _load([runs] if isinstance(runs, str | os.PathLike) else list(runs), notes)
-    names = _names([run.folder for run in measured])
+    return _compared(measured, notes, min_efficiency, max_slowdown)
+
+
+def compare_folders(folders: Sequence[RunFolder], min_efficiency: float | None = None) -> Comparison:
+    """Like `compare_runs`, but one run is enough."""
+    notes: list[str] = []
+    return _compared([_measure(folder, notes) for folder in folders], notes, min_efficiency, None)
+
+
+def _compared(
+    measured: list[_Measured], notes: list[str], min_efficiency: float | None, max_slowdown: float | None
+) -> Comparison:
+    basis, measured, caveats = _in_one_unit(measured)
+    names = name_runs(
+        [run.report.name for run in measured],
+        [run.settings | {RANKS: str(run.report.world_size)} for run in measured],
+        [run.folder for run in measured],
+    )
     at = min(range(len(measured)), key=lambda index: measured[index].report.world_size)
-    by_samples = all(run.samples_per_s for run in measured)
+    compared = [_against(run, measured[at], name.short) for run, name in zip(measured, names, strict=True)]
     compared = [
-        _against(run, measured[at], name, by_samples) for run, name in zip(measured, names, strict=True)
+        msgspec.structs.replace(run, cause=found[1]) if (found := cause(run, compared[at])) else run
+        for run in compared
     ]
     kinds = {run.scaling for run in compared} - {"reference", "same size"}
-    scaling = "same size" if not kinds else kinds.pop() if len(kinds) == 1 else "mixed"
-    warnings = [f"{name} {doubt}." for run, name in zip(measured, names, strict=True) for doubt in run.doubts]
+    warnings = [
+        f"{name.subject(True)} {doubt}."
+        for run, name in zip(measured, names, strict=True)
+        for doubt in run.doubts
+    ]
     other_jobs = [_other_job(run, measured[at]) for run in measured]
-    warnings += _other_work(measured, names, at, other_jobs)
-    if not by_samples:
-        warnings.append(
-            "The batch size is not known in every run, so speed-ups assume the same batch per rank."
-        )
+    differing = differences([run.settings for run in measured])
     return Comparison(
-        verdict=_verdict(compared, at, [not how for how in other_jobs]),
-        scaling=scaling,
+        verdict=verdict(compared, names, at, [not how for how in other_jobs], differing),
+        scaling="same size" if not kinds else kinds.pop() if len(kinds) == 1 else "mixed",
+        basis=basis,
         reference=at,
         runs=compared,
-        differences=differences([run.settings for run in measured]),
-        warnings=warnings,
+        differences=differing,
+        warnings=[*warnings, *_other_work(measured, names, at, other_jobs), *caveats],
         notes=notes,
-        failures=list(_failures(compared, at, min_efficiency, max_slowdown)),
+        failures=list(_failures(compared, names, at, min_efficiency, max_slowdown)),
     )
+
+
+def _in_one_unit(runs: list[_Measured]) -> tuple[str, list[_Measured], list[str]]:
+    """The best unit of work that all runs are known in, the runs in that unit, and what to say about it."""
+
+    def counted(batches: Iterable[float]) -> list[_Measured]:
+        return [
+            replace(run, batch=batch, rate=1000 * (batch or 1) * run.replicas / (run.report.step_ms or 1))
+            for run, batch in zip(runs, batches, strict=True)
+        ]
+
+    if all(run.samples_per_s for run in runs):
+        return (
+            "samples",
+            [replace(run, batch=run.work.batch_size, rate=run.samples_per_s) for run in runs],
+            [],
+        )
+    if all(run.batching.logged_size for run in runs):
+        why = f"{UNKNOWN_SAMPLES} steps, each weighted by the batch size that it logs."
+        return "steps", counted(run.batching.logged_size for run in runs), [why]
+    # An epoch may be cut to a fixed number of steps, so batches of equal size are the better evidence.
+    equal_batches = all(run.work.input_size and not _input_ratio(run, runs[0]) for run in runs)
+    same_data = len({run.settings.get(DATA_SET) for run in runs}) == 1
+    if same_data and not equal_batches and all(run.epoch_steps and run.batching.whole_epochs for run in runs):
+        parts = (1 / ((run.epoch_steps or 1) * run.replicas * run.distinct_share) for run in runs)
+        return "epochs", counted(parts), [f"{UNKNOWN_SAMPLES} the time of an epoch."]
+    return (
+        "steps",
+        counted([0] * len(runs)),
+        [f"{UNKNOWN_SAMPLES} steps, and assume the same batch per rank."],
+    )
+
+
+def _input_ratio(run: _Measured, base: _Measured) -> float | None:
+    """How many times as large the batches of `run` are, or None where they are not known to differ."""
+    own, others = run.work.input_size, base.work.input_size
+    return own / others if own and others and not math.isclose(own, others, rel_tol=SAME_WORK) else None
 
 
 def _load(sources: Sequence[RunSource], notes: list[str]) -> list[_Measured]:
@@ -154,13 +183,18 @@ def _measure(source: RunSource, notes: list[str]) -> _Measured:
         "batch size": f"{work.batch_size:g}" if work.batch_size else "unknown",
         "accumulation": str(work.accumulation),
     }
+    if not work.batch_size:
+        batching = run.facts().batching
+        claims = {"loader batch size": batching.loader_size, "logged batch size": batching.logged_size}
+        batches |= {name: str(size) for name, size in claims.items() if size}
     return _Measured(
         folder=str(folder.path),
         report=report,
         hosts=len(run.hosts),
         replicas=replicas,
         work=work,
-        steps_per_s=1000 * replicas / run.step_ms,
+        batching=run.facts().batching,
+        epoch_steps=run.epoch_steps,
         samples_per_s=float(run.rank_samples_per_s[run.recorded].mean()) * replicas,
         distinct_share=run.distinct_share,
         shares=[run.share(phase) for phase in range(len(PHASES))],
@@ -191,16 +225,21 @@ def _doubts(run: Run, report: Report) -> Iterator[str]:
 
 
 def _other_work(
-    measured: list[_Measured], names: list[str], at: int, other_jobs: list[list[str]]
+    measured: list[_Measured], names: list[RunName], at: int, other_jobs: list[list[str]]
 ) -> Iterator[str]:
     base = measured[at]
     for run, name, other_job in zip(measured, names, other_jobs, strict=True):
-        opening = f"{name} did different work from {names[at]}"
+        opening = f"{name.subject(True)} did different work from {names[at].subject()}"
         yield from (f"{opening}: {how}." for how in other_job)
         if _scaling(run, base) == "mixed":
             yield f"{opening}: neither its batch per rank nor its global batch is the same."
         elif _scaling(run, base) == "same size" and not _same_batch(run, base):
-            yield f"{opening}: its batch size is {run.work.batch_size:g}, not {base.work.batch_size:g}."
+            sizes = run.work.batch_size, base.work.batch_size
+            yield f"{opening}: its batch size is " + (
+                "{:g}, not {:g}.".format(*sizes)
+                if all(sizes)
+                else f"{run.batch / base.batch:.2g} times as large."
+            )
 
 
 def _other_job(run: _Measured, base: _Measured) -> list[str]:
@@ -212,15 +251,17 @@ def _other_job(run: _Measured, base: _Measured) -> list[str]:
         found.append(f"it trains {size} of its parameters, not {base.settings.get(TRAINED)}")
     if ratio := sample_size_ratio(run.work, base.work):
         found.append(f"its samples are {ratio:.2g} times as large")
+    elif not run.batch and (ratio := _input_ratio(run, base)):
+        found.append(f"its batches are {ratio:.2g} times as large")
     return found
 
 
 def _global_batch(run: _Measured) -> float:
-    return run.work.batch_size * run.work.accumulation * run.replicas
+    return run.batch * run.work.accumulation * run.replicas
 
 
 def _same_batch(run: _Measured, base: _Measured) -> bool:
-    sizes = run.work.batch_size, base.work.batch_size
+    sizes = run.batch, base.batch
     return not all(sizes) or math.isclose(*sizes, rel_tol=SAME_WORK)
 
 
@@ -229,7 +270,7 @@ def _scaling(run: _Measured, base: _Measured) -> str:
         return "reference"
     if run.report.world_size == base.report.world_size:
         return "same size"
-    if not run.work.batch_size or not base.work.batch_size:
+    if not run.batch or not base.batch:
         return "unknown"
     growth = _global_batch(run) / _global_batch(base)
     # The nearer of the two wins, since both are near where the world sizes hardly differ.
@@ -238,10 +279,10 @@ def _scaling(run: _Measured, base: _Measured) -> str:
     return kind if misses[kind] <= SAME_WORK else "weak" if _same_batch(run, base) else "mixed"
 
 
-def _against(run: _Measured, base: _Measured, name: str, by_samples: bool) -> ComparedRun:
+def _against(run: _Measured, base: _Measured, name: str) -> ComparedRun:
     def spent(one: _Measured) -> dict[str, float]:
         """Rank-seconds for one distinct sample, by what they go into."""
-        each = one.report.world_size / (one.samples_per_s if by_samples else one.steps_per_s)
+        each = one.report.world_size / one.rate
         by_phase = {phase: each * share for phase, share in zip(PHASES, one.shares, strict=True)}
         return by_phase | {REPEATED: each * (1 / one.distinct_share - 1)}
 
@@ -256,9 +297,11 @@ def _against(run: _Measured, base: _Measured, name: str, by_samples: bool) -> Co
         steps=report.steps,
         step_ms=step_ms,
         batch_size=run.work.batch_size or None,
-        global_batch_size=round(_global_batch(run), 2) or None,
+        global_batch_size=round(run.work.batch_size * run.work.accumulation * run.replicas, 2) or None,
         samples_per_s=float(f"{run.samples_per_s * run.distinct_share:.6g}") or None,
         processed_samples_per_s=float(f"{run.samples_per_s:.6g}") or None,
+        samples_source=report.samples_source,
+        tokens_per_s=report.tokens_per_s and float(f"{report.tokens_per_s * run.distinct_share:.6g}"),
         speedup=round(efficiency * report.world_size / base.report.world_size, 6),
         efficiency=round(efficiency, 6),
         scaling=_scaling(run, base),
@@ -271,54 +314,18 @@ def _against(run: _Measured, base: _Measured, name: str, by_samples: bool) -> Co
     )
 
 
-def _names(folders: list[str]) -> list[str]:
-    """The fewest trailing parts of the paths that tell the runs apart."""
-    paths = [os.path.abspath(folder).split(os.sep) for folder in folders]
-    distinct = len({tuple(path) for path in paths})
-    depth = 1
-    while len({tuple(path[-depth:]) for path in paths}) < distinct:
-        depth += 1
-    return ["/".join(path[-depth:]) for path in paths]
-
-
-def _verdict(runs: list[ComparedRun], at: int, same_job: list[bool]) -> str:
-    base = runs[at]
-    alike = [run for run, same in zip(runs, same_job, strict=True) if same and run is not base]
-    others = alike or runs[:at] + runs[at + 1 :]
-    run = max(others, key=lambda run: (run.world_size, abs(math.log(run.speedup or 1e-6))))
-    if run.world_size == base.world_size:
-        if abs(run.speedup - 1) < NOISE:
-            return f"The runs are equally fast, within {wording.percent(NOISE)}."
-        if run.speedup > 1:
-            return f"{run.name} is {run.speedup:.2f} times as fast as {base.name}{_mostly(run, -1)}."
-        share = wording.percent(run.speedup)
-        return f"{run.name} is slower: it has {share} of the speed of {base.name}{_mostly(run, 1)}."
-    opening = "Scales well" if run.efficiency >= SCALES_WELL else "Scales poorly"
-    if not alike:
-        opening = "Not like for like"
-    elif run.speedup < 1 + NOISE and run.efficiency < SCALES_WELL:
-        opening = "More ranks are slower" if run.speedup < 1 - NOISE else "More ranks are no faster"
-    cause = _mostly(run, 1) if run.efficiency < 1 - NOISE else ""
-    text = (
-        f"{opening}: {run.world_size:,} ranks give {run.speedup:.2f} times the throughput of "
-        f"{base.world_size:,}, an efficiency of {wording.percent(run.efficiency)}{cause}."
-    )
-    fastest = max(others, key=lambda run: run.speedup)
-    if fastest.speedup > max(run.speedup, 1) * (1 + NOISE):
-        text += f" The fastest run is {fastest.name}, with {wording.count(fastest.world_size, 'rank')}."
-    return text
-
-
-def _mostly(run: ComparedRun, sign: int) -> str:
-    part = max(run.loss, key=lambda part: sign * run.loss[part])
-    return f"; the largest {'loss' if sign > 0 else 'gain'} is in {part}"
-
-
 def _failures(
-    runs: list[ComparedRun], at: int, min_efficiency: float | None, max_slowdown: float | None
+    runs: list[ComparedRun],
+    names: list[RunName],
+    at: int,
+    min_efficiency: float | None,
+    max_slowdown: float | None,
 ) -> Iterator[str]:
-    for run in runs[:at] + runs[at + 1 :]:
+    for run, name in zip(runs, names, strict=True):
+        if run is runs[at]:
+            continue
+        who = name.subject(True)
         if min_efficiency is not None and run.efficiency < min_efficiency:
-            yield f"{run.name} has an efficiency of {run.efficiency:.1%}, below {min_efficiency:.1%}."
+            yield f"{who} has an efficiency of {run.efficiency:.1%}, below {min_efficiency:.1%}."
         if max_slowdown is not None and (slowdown := 1 / (run.speedup or 1e-6) - 1) > max_slowdown:
-            yield f"{run.name} is {slowdown:.1%} slower than {runs[at].name}, above {max_slowdown:.1%}."
+            yield f"{who} is {slowdown:.1%} slower than {names[at].subject()}, above {max_slowdown:.1%}."

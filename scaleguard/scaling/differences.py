@@ -9,7 +9,7 @@ from ..records.facts import RankFacts
 from ..records.meta import RunMeta
 
 UNSET = "unset"
-HOSTS, MODEL, TRAINED = "hosts", "model", "trainable parameters"
+HOSTS, MODEL, TRAINED, DATA_SET = "hosts", "model", "trainable parameters", "data set length"
 
 
 class Difference(Struct, frozen=True):
@@ -70,7 +70,7 @@ def _describe(facts: RankFacts) -> Iterator[tuple[str, str]]:
         "find_unused_parameters": "on" if model.find_unused_parameters else "off",
         "distributed debug level": facts.debug_level,
         "sampler": loader.sampler,
-        "data set length": loader.dataset_length,
+        DATA_SET: loader.dataset_length,
         "loader workers": loader.workers,
         "persistent workers": "on" if loader.persistent_workers else "off",
     }

@@ -6,17 +6,19 @@ from dataclasses import replace
 from itertools import accumulate
 
 from ..analyse.run import Run
-from ..diagnose.stored import diagnose_folder
 from ..errors import ScaleGuardError
 from ..records import wording
 from ..records.links import ProbeResult
 from ..records.meta import MAX_WORLD_SIZE
+from ..records.phases import COMM
 from ..storage.reader import RunFolder
 from . import networks, quantities
+from .job_runs import JobRuns, learned, read_job
 from .networks import Links
 from .prediction import DEFAULT_TARGET, Forecast, make_forecast, place
+from .remedies import SLOW_RANKS_SHARE
 from .spread import MIN_ROUNDS, normal_spread
-from .step_model import Wire
+from .step_model import Wire, predict
 from .workload import Workload, plain_workload, run_workload
 
 __all__ = ["Forecast", "forecast_run", "forecast_scaling", "summary_line"]
@@ -25,12 +27,10 @@ __all__ = ["Forecast", "forecast_run", "forecast_scaling", "summary_line"]
 SMALLEST, LARGEST = 1e-6, 1e12
 # Without `ranks`, the run's size doubles this many times.
 DOUBLINGS = 4
-# From this share of the step on, slower ranks explain why the remedies ask for so much.
-LASTING_WAIT = 0.03
 
 
 def forecast_scaling(
-    run: str | os.PathLike[str] | RunFolder | Run | None = None,
+    run: str | os.PathLike[str] | RunFolder | Run | JobRuns | None = None,
     ranks: int | str | Iterable[int | str] | None = None,
     *,
     bandwidth: str | None = None,
@@ -38,6 +38,7 @@ def forecast_scaling(
     latency: str | None = None,
     probe: str | os.PathLike[str] | ProbeResult | None = None,
     ranks_per_host: int | str | None = None,
+    cores_per_host: float | None = None,
     local_bandwidth: str | None = None,
     servers: int | None = None,
     step_ms: float | None = None,
@@ -48,7 +49,8 @@ def forecast_scaling(
     spread: str | float | None = None,
     target_efficiency: str | float = DEFAULT_TARGET,
 ) -> Forecast:
-    """Forecast from a run or from plain numbers, as `scaleguard forecast` does, with the same options.
+    """Forecast from a run, a folder of runs or plain numbers, as `scaleguard forecast` does, with the same
+    options.
 
     >>> forecast = forecast_scaling(
     ...     ranks=[2], samples_per_s=54, batch_size=32, gradient_size="102MB", bandwidth="9.3Gbit"
@@ -59,7 +61,11 @@ def forecast_scaling(
     Rates, sizes and latencies are text with a unit. Raises ScaleGuardError for input that it cannot use.
     """
     _check_numbers(
-        step_ms=step_ms, samples_per_s=samples_per_s, batch_size=batch_size, accumulation=accumulation
+        step_ms=step_ms,
+        samples_per_s=samples_per_s,
+        batch_size=batch_size,
+        accumulation=accumulation,
+        cores_per_host=cores_per_host,
     )
     if servers is not None and not 0 <= servers <= MAX_WORLD_SIZE:
         raise ScaleGuardError(f"--servers must be from 0 to {MAX_WORLD_SIZE:,}, not {servers}")
@@ -68,18 +74,22 @@ def forecast_scaling(
     gradient_bytes = None if gradient_size is None else quantities.read_size(gradient_size)
     sizes = None if ranks is None else quantities.read_sizes(ranks)
 
-    notices: list[str] = []
+    job = None
     if run is None:
         work = _from_numbers(step_ms, samples_per_s, gradient_bytes, batch_size)
         links = Links(networks.GPU_WITHIN)
     elif step_ms is not None or samples_per_s is not None:
         raise ScaleGuardError("the step time comes from the run: give a run, or --step-ms or --samples-per-s")
     else:
-        if not isinstance(run, Run):
-            folder = run if isinstance(run, RunFolder) else RunFolder(run)
-            run, notices = diagnose_folder(folder)[0], folder.notices
-        work = run_workload(run, gradient_bytes)
-        links = networks.links_of_run(run, work)
+        job = run if isinstance(run, JobRuns) else JobRuns(run) if isinstance(run, Run) else read_job(run)
+        work = run_workload(job.main, gradient_bytes)
+        links = networks.links_of_run(job.main, work)
+        work = learned(work, links, job)
+    run = job.main if job else None
+    if cores_per_host is not None:
+        if not work.cores:
+            raise ScaleGuardError("--cores-per-host needs a run that recorded its use of the cores")
+        work = replace(work, cores=replace(work.cores, cores=cores_per_host))
     if spread is not None:
         deviation_ms = quantities.read_share(spread, "the spread") * work.own_ms
         work = replace(work, spread=normal_spread(deviation_ms), chance_scale=work.accumulation**-0.5)
@@ -101,37 +111,50 @@ def forecast_scaling(
     layouts = [place(size, links) for size in sizes]
     hosts, widest = max(map(len, layouts)), max(map(max, layouts))
     assumptions = [
-        *notices,
-        *_work_assumptions(work, run, spread is not None),
+        *(job.notices if job else ()),
+        *_work_assumptions(work, job, spread is not None),
+        *_core_assumptions(work, widest),
         *networks.describe(links, hosts, widest),
         *[_server_assumption(servers)] * (hosts > 1),
     ]
     return make_forecast(work, links, sizes, servers=servers, target=target, assumptions=assumptions)
 
 
-def forecast_run(run: Run, ranks: Iterable[int]) -> Forecast | None:
+def forecast_run(run: Run | JobRuns, ranks: Iterable[int], with_remedies: bool = True) -> Forecast | None:
     """The forecast on the links that `run` measured, or None where it measured none."""
-    if not run.warmed_up or not networks.measured_network(run):
+    if not _can_forecast(run if isinstance(run, Run) else run.main):
         return None
     try:
-        return forecast_scaling(run, [size for size in ranks if size <= MAX_WORLD_SIZE])
+        # Remedies are sought only for sizes that miss the target, and that takes half of the time.
+        return forecast_scaling(
+            run,
+            [size for size in ranks if size <= MAX_WORLD_SIZE],
+            target_efficiency=DEFAULT_TARGET if with_remedies else 0.01,
+        )
     except ScaleGuardError:
         return None
 
 
 def summary_line(run: Run) -> str | None:
     """One line for the end of a run, about twice its size."""
-    if not (forecast := forecast_run(run, [2 * run.world_size])) or not run.step_ms:
+    if not _can_forecast(run) or not run.step_ms or not run.gradient_bytes or run.ranks_per_replica > 1:
         return None
     if run.meta.duplicates.groups:
         return "Forecast: until the data is sharded, more ranks only repeat the same samples."
-    double, facts = forecast.forecasts[0], run.facts()
-    given = ", if each has cores of its own" if facts.device.kind == "cpu" else ""
+    work, ranks = run_workload(run), 2 * run.world_size
+    links = networks.links_of_run(run, work)
+    hosts = place((ranks,), links) if links.between else (ranks,)
+    step = predict(work, links.network(), hosts)
+    is_crowded = step.crowding_ms >= work.scatter * step.ms
+    why = f", as they would share {work.cores.text}" if work.cores and is_crowded else ""
     return (
-        f"Forecast: {double.ranks:,} ranks on {wording.count(double.hosts, 'host')} would give "
-        f"{2 * run.step_ms / double.step_ms:.2f} times this run's throughput{given}. `scaleguard forecast` "
-        "has more."
+        f"Forecast: {ranks:,} ranks on {wording.count(len(hosts), 'host')} would give "
+        f"{2 * run.step_ms / step.ms:.2f} times this run's throughput{why}. `scaleguard forecast` has more."
     )
+
+
+def _can_forecast(run: Run) -> bool:
+    return run.warmed_up and networks.measured_network(run)
 
 
 def _check_numbers(**numbers: float | None) -> None:
@@ -221,11 +244,19 @@ def _complete(links: Links, run: Run | None, sizes: Sequence[tuple[int, ...]], h
     )
 
 
-def _work_assumptions(work: Workload, run: Run | None, spread_given: bool) -> Iterator[str]:
+def _work_assumptions(work: Workload, job: JobRuns | None, spread_given: bool) -> Iterator[str]:
+    run = job.main if job else None
+    sizes = sorted({one.world_size for one in (job.main, *job.others)}) if job else []
+    if job and job.others:
+        yield (
+            f"The forecast learns from {len(job.others) + 1:,} runs of the job, on "
+            f"{wording.listed(map(str, sizes))} {'rank' if sizes == [1] else 'ranks'}, and gives the median "
+            "step of each of those sizes."
+        )
     batch = f"a batch of {work.batch_size:,.4g}" if work.batch_size else "its batch"
     yield (
         f"Every rank keeps {batch} of its own samples and needs {wording.milliseconds(work.own_ms)} for it, "
-        "with a device, cores and data supply of its own (weak scaling)."
+        "with a device and a data supply of its own (weak scaling)."
     )
     often = "every step" if round(work.accumulation) == 1 else f"every {work.accumulation:,.0f} steps"
     backward = wording.milliseconds(work.backward_ms) if run else "two thirds of the step"
@@ -235,6 +266,8 @@ def _work_assumptions(work: Workload, run: Run | None, spread_given: bool) -> It
         f"{wording.count(len(work.buckets), 'bucket')}. "
         f"Backward takes {backward} and completes them {timing}."
     )
+    if work.passes > 1:
+        yield f"A step has {work.passes:.2g} backward passes, and each reduces its share of those bytes."
     if spread_given:
         yield "Step times vary by the given spread, normally and independently on each rank."
     elif run is None or len(run.rounds) < MIN_ROUNDS:
@@ -243,15 +276,17 @@ def _work_assumptions(work: Workload, run: Run | None, spread_given: bool) -> It
         yield "Step times vary as in the run, and independently on the added ranks."
     if run is None:
         return
-    if run.world_size > len(run.hosts):
+    if run.world_size > len(run.hosts) and 1 not in sizes:
         yield (
-            "One rank alone is taken to compute as those of the run did. Ranks that share a host slow each "
-            "other, so speed-ups over one may be too high: `scaleguard compare` measures them."
+            "One rank alone is taken to compute as those of the run did while they had a core. Ranks that "
+            "share a host also share its memory, so speed-ups over one may be too high: `scaleguard scale` "
+            "measures them."
         )
-    if (steady_ms := work.spread.steady_wait_ms(run.world_size)) >= LASTING_WAIT * work.own_ms:
+    computing_ms = (run.step_ms or 0) * (1 - run.share(COMM))
+    if (steady_ms := work.slow_ranks_ms(run.world_size)) >= SLOW_RANKS_SHARE * computing_ms:
         yield (
             f"Some ranks of the run are always slower. The wait for them, {wording.milliseconds(steady_ms)} "
-            "a step, keeps its share whatever the batch, the accumulation or the link."
+            "a step, keeps its share whatever the batch, the accumulation or the link: fix them first."
         )
     if not run.warmed_up:
         yield "The run ended within its warm-up, so its step time is probably too long."
@@ -261,6 +296,18 @@ def _work_assumptions(work: Workload, run: Run | None, spread_given: bool) -> It
         yield "The run repeats samples. Until its data is sharded, more ranks gain nothing."
     if run.facts().model.parallelism.startswith("fsdp"):
         yield "FSDP's gathers and scatters count as one all-reduce of the same traffic."
+
+
+def _core_assumptions(work: Workload, widest: int) -> Iterator[str]:
+    if widest == 1:
+        return
+    if not (use := work.cores):
+        yield "Every rank has cores of its own."
+    elif cpu_ms := use.threads_ms + use.workers_ms:
+        yield (
+            f"The ranks of a host share {use.text} "
+            f"(--cores-per-host), and each needs {wording.milliseconds(cpu_ms)} of one for a step."
+        )
 
 
 def _server_assumption(servers: int | None) -> str:

@@ -79,7 +79,7 @@ def find_baseline(
             report = read_document(folder / REPORT_FILE, Report)
         except (OSError, ScaleGuardError):
             continue
-        if _is_telling(earlier, report):
+        if is_telling(earlier, report):
             (runs if same else smaller).append(_summary(folder, earlier, report, now))
     return Baseline(runs=tuple(runs), smaller=tuple(smaller)) if runs or smaller else None
 
@@ -105,12 +105,14 @@ def _job(meta: RunMeta) -> Hashable:
     return meta.world_size, facts.trainer, facts.device.kind, model
 
 
-def _is_smaller(earlier: RunMeta, meta: RunMeta) -> bool:
-    def program(meta: RunMeta) -> Hashable:
-        facts = meta.ranks[min(meta.ranks)]
-        model = facts.model.name, facts.model.parameters, facts.model.gradient_bytes
-        return meta.script, facts.trainer, facts.device.kind, facts.device.name, model
+def program(meta: RunMeta) -> Hashable:
+    """What must be equal for runs of any sizes to be of one program. `meta` must describe some rank."""
+    facts = meta.ranks[min(meta.ranks)]
+    model = facts.model.name, facts.model.parameters, facts.model.gradient_bytes
+    return meta.script, facts.trainer, facts.device.kind, facts.device.name, model
 
+
+def _is_smaller(earlier: RunMeta, meta: RunMeta) -> bool:
     return earlier.world_size < meta.world_size and program(earlier) == program(meta)
 
 
@@ -120,7 +122,7 @@ def _timed_steps(meta: RunMeta, report: Report) -> int:
     return 0 if only_warmup or not report.step_ms or not report.ranks else report.steps - report.warmup_steps
 
 
-def _is_telling(meta: RunMeta, report: Report) -> bool:
+def is_telling(meta: RunMeta, report: Report) -> bool:
     steps = _timed_steps(meta, report)
     if steps < MIN_STEPS or UNSOUND & {finding.rule for finding in report.findings}:
         return False

@@ -8,7 +8,7 @@ from msgspec import Struct
 from ..records import wording
 from .networks import Links
 from .remedies import SEARCHED_RANKS, Limit, Remedies, find_limit, find_remedies
-from .step_model import SCHEMES, Network, Step, extremes, fill_hosts, predict, reduction_cost
+from .step_model import SCHEMES, Network, extremes, fill_hosts, predict, reduction_cost
 from .workload import Workload
 
 FORECAST_FORMAT = 1
@@ -42,6 +42,7 @@ class Prediction(Struct, frozen=True, kw_only=True):
     efficiency: float
     comm_ms: float
     wait_ms: float
+    crowding_ms: float = 0.0  # what sharing a host's cores adds to the step
     range: Range
     schemes: dict[str, Scheme]
     to_reach_target: Remedies | None  # None where the target is reached
@@ -77,7 +78,7 @@ def make_forecast(
     capacities = max(sizes, key=sum) if all(len(size) > 1 for size in sizes) else links.capacities
     limit = find_limit(work, network, capacities, largest.ranks)
     return Forecast(
-        verdict=f"{_outlook(largest)}. {_limit_text(limit, largest.ranks, links)}",
+        verdict=f"{_outlook(largest)}. {_limit_text(limit, largest.ranks, links)}{_held_back(work, largest)}",
         forecasts=predictions,
         stops_paying=limit,
         target_efficiency=target,
@@ -104,6 +105,16 @@ def _outlook(prediction: Prediction) -> str:
     )
 
 
+def _held_back(work: Workload, largest: Prediction) -> str:
+    """Names a limit that no link, batch or accumulation would lift."""
+    lost_ms = largest.step_ms - work.own_ms
+    if largest.efficiency >= DEFAULT_TARGET:
+        return ""
+    if work.cores and largest.crowding_ms >= lost_ms / 2:
+        return f" The ranks of a host share its {work.cores.text}."
+    return " Most of the loss is waiting for slow ranks." * (work.slow_ranks_ms(largest.ranks) >= lost_ms / 2)
+
+
 def _limit_text(limit: Limit | None, largest: int, links: Links) -> str:
     if limit is None and links.between is None:
         return "Adding ranks pays for as many as one host can run; for more hosts, give --bandwidth."
@@ -121,35 +132,35 @@ def _limit_text(limit: Limit | None, largest: int, links: Links) -> str:
 def _prediction(work: Workload, network: Network, hosts: tuple[int, ...], target: float) -> Prediction:
     ranks = sum(hosts)
 
-    def samples_per_s(step: Step) -> float:
-        return _figure(1000 * ranks * (work.batch_size or 0) / step.ms)
+    def samples_per_s(step_ms: float) -> float:
+        return _figure(1000 * ranks * (work.batch_size or 0) / step_ms)
 
-    def efficiency(step: Step) -> float:
-        return _figure(min(work.own_ms / step.ms, 1.0))
+    def efficiency(step_ms: float) -> float:
+        return _figure(min(work.own_ms / step_ms, 1.0))
 
     def scheme(name: str) -> Scheme:
         step, (_, ms_per_byte) = predict(work, network, hosts, name), reduction_cost(network, hosts, name)
         return Scheme(
             transfer_ms=_figure(ms_per_byte * work.gradient_bytes),
             step_ms=_figure(step.ms),
-            samples_per_s=samples_per_s(step) or None,
-            efficiency=efficiency(step),
+            samples_per_s=samples_per_s(step.ms) or None,
+            efficiency=efficiency(step.ms),
         )
 
     step, (quick, slow) = predict(work, network, hosts), extremes(work, network, hosts)
-    quick = max(quick, Step(work.own_ms, 0, 0), key=lambda step: step.ms)
     return Prediction(
         ranks=ranks,
         hosts=len(hosts),
         layout=_layout(hosts),
         step_ms=_figure(step.ms),
-        samples_per_s=samples_per_s(step) or None,
+        samples_per_s=samples_per_s(step.ms) or None,
         speedup=_figure(ranks * step.efficiency),
-        efficiency=efficiency(step),
+        efficiency=efficiency(step.ms),
         comm_ms=_figure(step.comm_ms),
         wait_ms=_figure(step.wait_ms),
+        crowding_ms=_figure(step.crowding_ms),
         range=Range(
-            step_ms=(_figure(quick.ms), _figure(slow.ms)),
+            step_ms=(_figure(quick), _figure(slow)),
             samples_per_s=(samples_per_s(slow), samples_per_s(quick)) if work.batch_size else None,
             efficiency=(efficiency(slow), efficiency(quick)),
         ),

@@ -17,6 +17,9 @@ SEARCHED_RANKS = 1024
 # A remedy that needs more than this many times the present setting is none.
 MAX_FACTOR = 2**14
 HALVINGS = 40
+# From this share of the step on, slow ranks are what to fix. A batch or an accumulation that would make up
+# for them only by being over so many times the present one is then not offered.
+SLOW_RANKS_SHARE, MAX_FACTOR_WITH_SLOW_RANKS = 0.03, 8
 
 
 class Limit(Struct, frozen=True, kw_only=True):
@@ -25,7 +28,7 @@ class Limit(Struct, frozen=True, kw_only=True):
     ranks: int
     next_ranks: int
     speedup: float  # of that growth
-    pays_again_at: int | None  # the first size that is well ahead of `ranks`, if any
+    pays_again_at: int | None  # the first size that is well ahead of both, if any
 
 
 class Remedies(Struct, frozen=True, kw_only=True):
@@ -35,7 +38,9 @@ class Remedies(Struct, frozen=True, kw_only=True):
     batch_size: int | None  # per rank; None too where the batch size is unknown
     accumulation: int | None
     bandwidth_bits_per_s: float | None
-    efficiency_with_16_bit: float  # of gradients half the size
+    efficiency_with_16_bit: float | None  # of gradients half the size; None where they have 16 bits already
+    efficiency_without_slow_ranks: float | None = None  # None where no rank is always slower
+    can_accumulate: bool = True  # Under manual optimization the trainer refuses to.
 
 
 def find_limit(work: Workload, network: Network, capacities: Sequence[int], largest: int) -> Limit | None:
@@ -47,7 +52,8 @@ def find_limit(work: Workload, network: Network, capacities: Sequence[int], larg
     for ranks, more in pairwise(sizes):
         speedup = pace[more] / pace[ranks]
         if speedup - 1 < PAYING_SHARE * (more / ranks - 1):
-            again = (size for size in sizes if size > more and pace[size] >= (1 + PAYING_SHARE) * pace[ranks])
+            well_ahead = (1 + PAYING_SHARE) * max(pace[ranks], pace[more])
+            again = (size for size in sizes if size > more and pace[size] >= well_ahead)
             return Limit(
                 ranks=ranks, next_ranks=more, speedup=round(speedup, 4), pays_again_at=next(again, None)
             )
@@ -63,18 +69,26 @@ def find_remedies(work: Workload, network: Network, hosts: Sequence[int], target
             return replace(network, within=network.within.scaled(factor))
         return replace(network, between=network.between.scaled(factor))
 
-    batch = least_factor(lambda factor: reaches(work.with_batch(factor)))
-    steps = least_factor(lambda factor: reaches(work.with_accumulation(work.accumulation * factor)))
+    slow_ms, step = work.slow_ranks_ms(sum(hosts)), predict(work, network, hosts)
+    has_slow_ranks = slow_ms >= SLOW_RANKS_SHARE * (step.ms - step.comm_ms)
+    most = MAX_FACTOR_WITH_SLOW_RANKS if has_slow_ranks else MAX_FACTOR
+    batch = least_factor(lambda factor: reaches(work.with_batch(factor)), high=most)
+    steps = least_factor(
+        lambda factor: reaches(work.with_accumulation(work.accumulation * factor)), high=most
+    )
+    halved = predict(work.with_gradients(work.gradient_bytes / 2), network, hosts)
     link = least_factor(lambda factor: reaches(work, faster(factor)))
     wire = network.within if len(hosts) == 1 else network.between
     return Remedies(
         batch_factor=batch and _rounded_up(batch),
         batch_size=math.ceil(batch * work.batch_size) if batch and work.batch_size else None,
-        accumulation=math.ceil(steps * work.accumulation) if steps else None,
+        accumulation=math.ceil(steps * work.accumulation) if steps and work.can_accumulate else None,
         bandwidth_bits_per_s=link and _rounded_up(link * wire.bits_per_s),
-        efficiency_with_16_bit=round(
-            predict(work.with_gradients(work.gradient_bytes / 2), network, hosts).efficiency, 4
-        ),
+        efficiency_with_16_bit=None if work.is_16_bit else round(halved.efficiency, 4),
+        efficiency_without_slow_ranks=round(work.own_ms / max(step.ms - slow_ms, work.own_ms), 4)
+        if has_slow_ranks
+        else None,
+        can_accumulate=work.can_accumulate,
     )
 
 

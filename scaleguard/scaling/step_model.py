@@ -11,7 +11,10 @@ from .workload import Workload
 ALL_REDUCE, PARAMETER_SERVER, BYTEPS = SCHEMES = ("all-reduce", "parameter-server", "byteps")
 
 # The ends of a range. They are judgement, not a fit: how far links and machines differ from day to day.
-QUICK_LINK, SLOW_LINK, SLOW_LATENCY, SLOW_CHANCE, OWN_MARGIN = 1.1, 0.8, 2.0, 2.0, 0.03
+QUICK_LINK, SLOW_LINK, SLOW_LATENCY, SLOW_CHANCE = 1.1, 0.8, 2.0, 2.0
+# A host's cores may be two to a physical one, and they share its memory, so together they can give this
+# little.
+SLOW_CORES = 0.6
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,12 @@ class Step:
     own_ms: float
     comm_ms: float
     wait_ms: float
+    crowding_ms: float = 0.0  # from sharing a host's cores
+    correction_ms: float = 0.0
 
     @property
     def ms(self) -> float:
-        return self.own_ms + self.comm_ms + self.wait_ms
+        return self.own_ms + max(self.comm_ms + self.wait_ms + self.crowding_ms + self.correction_ms, 0.0)
 
     @property
     def efficiency(self) -> float:
@@ -79,7 +84,7 @@ def reduction_cost(network: Network, hosts: Sequence[int], scheme: str) -> tuple
 def reduction_ms(work: Workload, network: Network, hosts: Sequence[int], scheme: str = ALL_REDUCE) -> float:
     """How long a reduction goes on after backward. Buckets queue for the link as backward completes them."""
     latency_ms, ms_per_byte = reduction_cost(network, hosts, scheme)
-    left_ms = np.cumsum((latency_ms + ms_per_byte * work.buckets)[::-1])[::-1]
+    left_ms = np.cumsum((work.passes * latency_ms + ms_per_byte * work.buckets)[::-1])[::-1]
     return max(float((left_ms - (1 - work.ready) * work.backward_ms).max()), 0.0)
 
 
@@ -87,18 +92,26 @@ def predict(work: Workload, network: Network, hosts: Sequence[int], scheme: str 
     ranks = sum(hosts)
     if ranks == 1:
         return Step(work.own_ms, 0.0, 0.0)
-    wait_ms = work.steady_scale * work.spread.steady_wait_ms(ranks) + work.other_wait_ms
+    wait_ms = work.slow_ranks_ms(ranks) + work.other_wait_ms
     wait_ms += work.chance_scale * work.spread.chance_wait_ms(ranks)
     comm_ms = reduction_ms(work, network, hosts, scheme) / work.accumulation
-    return Step(work.own_ms, comm_ms + work.other_comm_ms * math.log2(ranks), max(wait_ms, 0.0))
+    return Step(
+        work.own_ms,
+        comm_ms + work.other_comm_ms * math.log2(ranks),
+        max(wait_ms, 0.0),
+        work.cores.added_ms(max(hosts), work.own_ms) if work.cores else 0.0,
+        work.correction_ms(ranks),
+    )
 
 
-def extremes(work: Workload, network: Network, hosts: Sequence[int]) -> tuple[Step, Step]:
-    """The step if all that is uncertain goes well, and if it all goes badly."""
+def extremes(work: Workload, network: Network, hosts: Sequence[int]) -> tuple[float, float]:
+    """The step in milliseconds if all that is uncertain goes well, and if it all goes badly."""
     if sum(hosts) == 1:
-        return (predict(work, network, hosts),) * 2
-    quick = replace(work, own_ms=work.own_ms * (1 - OWN_MARGIN), chance_scale=work.chance_scale / SLOW_CHANCE)
-    slow = replace(work, own_ms=work.own_ms * (1 + OWN_MARGIN), chance_scale=work.chance_scale * SLOW_CHANCE)
+        return work.own_ms * (1 - work.scatter), work.own_ms * (1 + work.scatter)
+    quick = replace(work, chance_scale=work.chance_scale / SLOW_CHANCE)
+    slow = replace(work, chance_scale=work.chance_scale * SLOW_CHANCE)
+    if work.cores and max(hosts) > work.ranks_per_host:
+        slow = replace(slow, cores=replace(work.cores, cores=work.cores.cores * SLOW_CORES))
     if not work.ready_measured:
         # At best all but the last bucket come at once. At worst nothing overlaps.
         quick = replace(quick, ready=np.r_[np.zeros(len(work.ready) - 1), 1.0])
@@ -110,8 +123,11 @@ def extremes(work: Workload, network: Network, hosts: Sequence[int]) -> tuple[St
         between=between.scaled(SLOW_LINK, SLOW_LATENCY),
         within=within.scaled(SLOW_LINK, SLOW_LATENCY),
     )
-    worst = (predict(slow, replace(poor, flat=flat), hosts) for flat in {True, network.flat})
-    return predict(quick, fast, hosts), max(worst, key=lambda step: step.ms)
+    worst_ms = max(predict(slow, replace(poor, flat=flat), hosts).ms for flat in {True, network.flat})
+    usual = predict(work, network, hosts)
+    # The links have margins of their own, so the scatter between runs applies to the rest of the step.
+    margin_ms = work.scatter * max(usual.ms - usual.comm_ms, usual.own_ms)
+    return predict(quick, fast, hosts).ms - margin_ms, max(worst_ms, usual.ms) + margin_ms
 
 
 def fill_hosts(ranks: int, capacities: Sequence[int]) -> tuple[int, ...]:

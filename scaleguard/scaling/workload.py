@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..analyse.host_cores import CoreUse
 from ..analyse.run import Run
 from ..errors import ScaleGuardError
-from ..records.phases import BACKWARD, COMM, OPTIMIZER, OWN, WAIT
+from ..records.phases import BACKWARD, CHECKPOINT, COMM, OPTIMIZER, OWN, VALIDATION, WAIT
 from ..records.steps import Array, Purpose
 from .spread import Spread, measured_spread, normal_spread
 
@@ -16,13 +17,15 @@ FIRST_BUCKET_BYTES, BUCKET_BYTES = 2**20, 25 * 2**20
 MAX_BUCKETS = 10_000
 # Backward takes about twice the arithmetic of forward.
 BACKWARD_SHARE = 2 / 3
+# Two runs of one job differ by this much without any cause.
+NOISE = 0.05
 
 
 @dataclass(frozen=True)
 class Workload:
     """Times are per step, and leave out comm and wait."""
 
-    own_ms: float
+    own_ms: float  # of one rank alone
     backward_ms: float
     optimizer_ms: float  # the part of `own_ms` that a larger batch does not lengthen
     batch_size: float | None
@@ -36,10 +39,34 @@ class Workload:
     # What a run of several ranks showed besides: waits such as for rank 0's logging, and other collectives.
     other_wait_ms: float = 0.0
     other_comm_ms: float = 0.0  # for each doubling of the ranks
+    lag_ms: float = 0.0  # what ranks that are always slower add to the mean rank's own time
+    passes: float = 1.0  # the backward passes that share `backward_ms` and `buckets`, each with a reduction
+    cores: CoreUse | None = None
+    ranks_per_host: int = 1  # the most with which the job has been measured
+    # By world size, this is what runs of the job took beyond the model.
+    corrections: tuple[tuple[int, float], ...] = ()
+    scatter: float = NOISE  # the share by which another run of the job may differ
+    can_accumulate: bool = True
+    is_16_bit: bool = False
 
     @property
     def gradient_bytes(self) -> float:
         return float(self.buckets.sum())
+
+    def slow_ranks_ms(self, ranks: int) -> float:
+        """What ranks that are always slower cost a job of this size."""
+        return self.steady_scale * (self.spread.steady_wait_ms(ranks) + self.lag_ms * (ranks > 1))
+
+    def correction_ms(self, ranks: int) -> float:
+        """Between the measured sizes it is interpolated. Beyond them it keeps growing if it has grown."""
+        doublings, ms = (
+            np.log2([1, *(size for size, _ in self.corrections)]),
+            [0, *(c[1] for c in self.corrections)],
+        )
+        # The step from one rank to two also brings DDP's own work, which does not grow further.
+        growth = (ms[-1] - ms[-2]) / (doublings[-1] - doublings[-2]) if len(ms) > 2 else 0
+        beyond_ms = max(growth, 0) * max(math.log2(ranks) - doublings[-1], 0)
+        return self.steady_scale * float(np.interp(math.log2(ranks), doublings, ms) + beyond_ms)
 
     def with_batch(self, factor: float) -> "Workload":
         """Compute grows in proportion to the batch, and chance differences with its square root."""
@@ -48,6 +75,7 @@ class Workload:
             own_ms=self.optimizer_ms + (self.own_ms - self.optimizer_ms) * factor,
             backward_ms=self.backward_ms * factor,
             batch_size=self.batch_size and self.batch_size * factor,
+            cores=self.cores and self.cores.scaled(factor),
             steady_scale=self.steady_scale * factor,
             chance_scale=self.chance_scale * math.sqrt(factor),
         )
@@ -92,7 +120,9 @@ def run_workload(run: Run, gradient_bytes: float | None = None) -> Workload:
         raise ScaleGuardError("the run did not record the size of its gradients: give --gradient-size")
     steps = float(run.totals.steps.sum())
     phases_ms = run.totals.phases_ms.sum(axis=0) / steps
-    own_ms = max(float(phases_ms[OWN].sum()), 1e-6)
+    own_ms = max(float(run.pace.alone_ms(run.phases_ms, run.totals.job_steps)), 1e-6)
+    cores, widest = run.core_use, max(map(len, run.hosts.values()), default=1)
+    queued_ms = cores.queued_ms if cores else 0.0
     backward_ms = float(phases_ms[BACKWARD])
     if "backward" in run.facts().unmeasured:
         backward_ms = BACKWARD_SHARE * own_ms
@@ -101,17 +131,26 @@ def run_workload(run: Run, gradient_bytes: float | None = None) -> Workload:
         own_ms=own_ms,
         backward_ms=backward_ms,
         optimizer_ms=float(phases_ms[OPTIMIZER]),
-        batch_size=float(run.totals.samples.sum()) / steps or None,
+        batch_size=None if run.count_disagreement else float(run.totals.samples.sum()) / steps or None,
         accumulation=1 / run.reductions_per_step if run.reductions_per_step else run.work.accumulation,
         buckets=buckets,
         ready=ready,
         ready_measured=ready_measured,
         spread=measured_spread(run.rounds),
+        lag_ms=max(float(phases_ms[OWN].sum()) - own_ms - queued_ms, 0.0),
+        passes=run.backward_passes,
+        cores=cores,
+        ranks_per_host=widest,
+        scatter=max(NOISE, 2 * _standard_error(run)),
+        can_accumulate=not run.facts().batching.manual_optimization,
+        is_16_bit=run.sends_16_bit,
     )
     if not (run.reductions_per_step and run.communication_measured):
         # These rounds are single steps, while ranks would meet only once for each reduction.
         return replace(work, chance_scale=1 / math.sqrt(work.accumulation))
     explained_ms = work.spread.steady_wait_ms(run.world_size) + work.spread.chance_wait_ms(run.world_size)
+    # Of the time that sharing the cores adds, the run has shown a part as own time and the rest as wait.
+    explained_ms += cores.added_ms(widest, own_ms) - queued_ms if cores else 0.0
     other_comm_ms = float(phases_ms[COMM]) - exposed_ms(run) / work.accumulation
     return replace(
         work,
@@ -126,6 +165,15 @@ def exposed_ms(run: Run) -> float:
         return 0.0
     gathering_ms = sum(source.comm_ms for source in run.sources(Purpose.PARAMETERS).values())
     return run.exposed_reduction_ms + gathering_ms / (run.reductions_per_step * run.totals.job_steps)
+
+
+def _standard_error(run: Run) -> float:
+    """That of the run's mean step, as a share of it."""
+    rounds = run.rounds
+    if len(rounds) < 2 or not rounds.step_ms:
+        return 0.0
+    training_ms = (rounds.wall_ms - rounds.of([VALIDATION, CHECKPOINT]).max(axis=1)) / rounds.steps
+    return min(float(training_ms.std()) / math.sqrt(len(rounds)) / rounds.step_ms, 0.25)
 
 
 def default_buckets(gradient_bytes: float) -> Array:

@@ -53,6 +53,20 @@ def compact_json(document: object) -> bytes:
         return text.encode(errors="replace")
 
 
+def json_by_rank(document: msgspec.Struct) -> bytes:
+    """Like `compact_json`, but other threads can take the GIL between one rank's item and the next."""
+
+    def encoded(value: object) -> msgspec.Raw:
+        return msgspec.Raw(compact_json(value))
+
+    def by_item(value: object) -> object:
+        if isinstance(value, dict) and all(isinstance(key, int) for key in value):
+            return {key: encoded(item) for key, item in value.items()}
+        return list(map(encoded, value)) if isinstance(value, list) else encoded(value)
+
+    return msgspec.json.encode({name: by_item(one) for name, one in msgspec.structs.asdict(document).items()})
+
+
 def require_plain_file(path: Path) -> int:
     """Returns the file's size. A pipe or a device is refused, since reading it could block for ever."""
     status = path.stat()

@@ -16,6 +16,12 @@ _FIELDS = struct.Struct("<2sIIHII")
 HEADER_BYTES = _FIELDS.size + 4
 # No block that ScaleGuard writes comes near this, packed or unpacked.
 MAX_FRAME_BYTES = 64 * 2**20
+# So many rows stay in the processor's cache while each of their bytes is gathered.
+CACHED_CELLS = 1024
+# A plane with at least this many different bytes among so many, evenly spaced, would hardly shrink.
+NOISY_BYTES, PROBED_BYTES = 100, 256
+# In a plane shorter than this, looking for noise would take longer than compressing it.
+MIN_PROBED_CELLS = 1024
 
 
 @dataclass(frozen=True)
@@ -29,13 +35,31 @@ class Header:
 
 def encode(block: Block) -> bytes:
     # The same byte of every row lies together, since those are alike; bytes that are always 0 are left out.
-    planes = _planes(block.rows)
-    used = planes.any(axis=1)
-    body = np.packbits(used).tobytes() + planes[used].tobytes() + _planes(block.syncs).tobytes()
-    packer = zlib.compressobj(1, wbits=-15, strategy=zlib.Z_RLE)
-    payload = packer.compress(body) + packer.flush()
+    cells = block.rows.reshape(-1).view(np.uint8).reshape(-1, block.rows.dtype.itemsize)
+    used = np.bitwise_or.reduce(cells.view(np.uint32), axis=0).view(np.uint8) != 0
+    planes = np.empty((np.count_nonzero(used), len(cells)), np.uint8)
+    for start in range(0, len(cells), CACHED_CELLS):
+        planes[:, start : start + CACHED_CELLS] = cells[start : start + CACHED_CELLS].T[used]
+    payload = _deflated(np.packbits(used).tobytes(), planes, _planes(block.syncs).tobytes())
     header = Header(len(payload), block.first_step, len(block.rows), block.stands_for, len(block.syncs))
     return frame(header, payload)
+
+
+def _deflated(before: bytes, planes: Array, after: bytes) -> bytes:
+    """One deflate stream of all three. Planes of noise are slow to compress, and go in as they are."""
+    packer = zlib.compressobj(1, wbits=-15, strategy=zlib.Z_RLE)
+    if planes.shape[1] < MIN_PROBED_CELLS:
+        return packer.compress(before + planes.tobytes() + after) + packer.flush()
+    probed = np.sort(planes[:, np.linspace(0, planes.shape[1] - 1, PROBED_BYTES, dtype=int)], kind="stable")
+    noisy = (probed[:, 1:] != probed[:, :-1]).sum(axis=1) >= NOISY_BYTES
+    copier, parts = zlib.compressobj(0, wbits=-15), [packer.compress(before)]
+    for plane, is_noisy in zip(planes, noisy.tolist(), strict=True):
+        if is_noisy:
+            # After a full flush, the output ends on a whole byte and nothing refers back to it.
+            parts += packer.flush(zlib.Z_FULL_FLUSH), copier.compress(plane), copier.flush(zlib.Z_FULL_FLUSH)
+        else:
+            parts.append(packer.compress(plane))
+    return b"".join([*parts, packer.compress(after), packer.flush()])
 
 
 def frame(header: Header, payload: bytes) -> bytes:

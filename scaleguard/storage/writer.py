@@ -10,7 +10,7 @@ from ..records.meta import RunMeta
 from ..records.report import Report
 from ..records.steps import Block
 from . import frames
-from .documents import compact_json, replace_file, replacing, to_json
+from .documents import json_by_rank, replace_file, replacing, to_json
 from .segments import SegmentWriter
 
 META_FILE, REPORT_FILE, SERIES_FILE = "run.json", "report.json", "series.npy"
@@ -53,5 +53,5 @@ class RunWriter:
         self._write(REPORT_FILE, report)
 
     def _write(self, name: str, document: RunMeta | Report) -> None:
-        encode = to_json if document.world_size <= MAX_INDENTED_RANKS else compact_json
+        encode = to_json if document.world_size <= MAX_INDENTED_RANKS else json_by_rank
         replace_file(self.folder / name, encode(document))

@@ -1,7 +1,9 @@
-"""What the two sinks cost rank 0 over ten minutes of a simulated run: `python -m tests.benchmarks.sinks`.
+"""What the sinks cost rank 0 over ten minutes of a simulated run.
 
-Updates come as fast as they can be made, with the clock moved on by 2 s for each. ClearML is offline, and
-reports from its own process, as it does by default.
+    python -m tests.benchmarks.sinks [TensorBoard|ClearML [RANKS]]
+
+Updates come as fast as they can be made, with the clock moved on by 2 s for each. ClearML talks to a mock
+server in another process, and uploads from its own process, as it does by default.
 """
 
 import gc
@@ -12,11 +14,12 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 
 import scaleguard.present.terminal  # noqa: F401 (a live run has it already)
-from tests.support.clearml_server import clearml_env, start_task
+from tests.support.clearml_server import clearml_env, clearml_server, start_task
 from tests.support.simulated import Job
 from tests.support.updates import updates
 
@@ -46,9 +49,13 @@ def cpu_s(process):
     return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in process.children())
 
 
-def measure(tracker, world_size, watch_stalls):
+def measure(tracker, world_size, watch_stalls, server):
     with tempfile.TemporaryDirectory() as scratch:
-        task = start_task(clearml_env(Path(scratch) / "home", quick=False)) if tracker == "ClearML" else None
+        task = (
+            start_task(clearml_env(Path(scratch) / "home", server, quick=False))
+            if tracker == "ClearML"
+            else None
+        )
         steps = RUN_S // UPDATE_S // (5 if watch_stalls else 1)
         job = Job(world_size, steps, ranks_per_host=8, comm_ms=5).add("backward", 40, ranks=[1])
         process, stalls, log = psutil.Process(), Stalls(), None
@@ -87,19 +94,23 @@ def measure(tracker, world_size, watch_stalls):
 
 def main():
     rows = []
-    for tracker in ("TensorBoard", "ClearML"):
-        for world_size in (2, 1024):
+    for tracker in sys.argv[1:2] or ("TensorBoard", "ClearML"):
+        for world_size in map(int, sys.argv[2:] or (2, 1024)):
             results = []
             for watch_stalls in (False, True):  # watching costs CPU itself
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    results.append(pool.submit(measure, tracker, world_size, watch_stalls).result())
+                with (
+                    clearml_server() as server,
+                    ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+                ):
+                    address = SimpleNamespace(url=server.url)
+                    results.append(pool.submit(measure, tracker, world_size, watch_stalls, address).result())
             start_s, own_s, others_s, grown, last_s, _ = results[0]
             rows.append(
                 f"| {tracker} | {world_size:,} | {1000 * start_s:.0f} ms "
                 f"| {(own_s + others_s) / RUN_S:.3%} | "
                 f"{1000 * results[1][-1]:.1f} ms | {grown / 1e6:.0f} MB | {1000 * last_s:.0f} ms |"
             )
-    print("| Sink | Ranks | Imports, once | Share of one core | Longest GIL hold | Memory | Last update |")
+    print("| Sink | Ranks | Start, once | Share of one core | Longest GIL hold | Memory | Last update |")
     print("|---|---|---|---|---|---|---|", *rows, sep="\n")
 
 

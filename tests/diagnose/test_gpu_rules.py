@@ -7,6 +7,7 @@ import pytest
 from scaleguard.analyse.series import SeriesBuilder
 from scaleguard.diagnose.report import make_report
 from scaleguard.records.facts import GpuCounters, Interface
+from scaleguard.records.phases import PHASES
 from tests.support.simulated import Job
 
 GIGABIT = Interface(name="eno1", physical=True, rated_bits_per_s=1e9)
@@ -114,6 +115,20 @@ def test_waiting_for_a_core_costs_a_gpu_job_only_what_its_queue_did_not_hide():
     run = job.counters(gpu=GpuCounters(samples=20, utilisation=0.99)).run()
     run.totals.columns |= dict.fromkeys(["starved_phases", "exposed_phases"], 0 * run.totals.phases_ms)
     assert make_report(run).healthy
+
+
+@pytest.mark.parametrize("phase", ["to_device", "forward", "optimizer", "other"])
+@pytest.mark.parametrize("seen_share", [1.0, 0.7])
+def test_idle_time_that_the_marks_saw_only_in_part_is_priced_in_full(phase, seen_share):
+    job = gpu_job(1, per_host=1, comm_ms=0).add(phase, 75)
+    idle_share = 75 / job.run().phases_ms.sum()
+    run = job.counters(gpu=GpuCounters(samples=20, utilisation=1 - idle_share)).run()
+    idle_ms = 0 * run.totals.phases_ms
+    idle_ms[:, PHASES.index(phase)] = 75 * run.totals.steps
+    run.totals.columns |= {"starved_phases": seen_share * idle_ms, "exposed_phases": idle_ms}
+    (finding,) = make_report(run).findings
+    assert (finding.rule, finding.phase) == ("host-bound", phase)
+    assert finding.cost == pytest.approx(idle_share, abs=0.01)
 
 
 def test_allocator_retries():

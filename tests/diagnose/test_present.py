@@ -57,6 +57,18 @@ def test_a_fault_from_the_start_and_one_that_has_ended():
     assert (ended.rule, ended.since_step, ended.until_step) == ("straggler", 101, 200)
 
 
+@pytest.mark.parametrize("ranks", [[0, 1], [1]])
+@pytest.mark.parametrize("stalls", [slice(-2, None), slice(20, 23)])
+def test_a_few_stalls_do_not_date_a_steady_fault(ranks, stalls):
+    finding = Job(2, 45).add("data", 40, ranks).add("data", 1500, ranks, stalls).report().findings[0]
+    assert (finding.phase, finding.since_step, finding.until_step) == ("data", 1, None)
+
+
+def test_a_steady_fault_that_grows_at_the_end_did_not_begin_there():
+    finding = Job(2, 300).add("data", 40).add("data", 1500, steps=slice(-4, None)).report().findings[0]
+    assert "It got worse at about step 297." in finding.message and "began" not in finding.message
+
+
 def test_a_fault_that_comes_and_goes_has_not_ended():
     [finding] = Job(steps=219).add("checkpoint", 900, [0], slice(19, None, 20)).report().findings
     assert (finding.since_step, finding.until_step) == (1, None)
@@ -177,3 +189,9 @@ def test_waiting_for_a_core_that_another_process_holds():
 
 def test_without_another_process_it_is_no_contention():
     assert "cpu-contention" not in [finding.rule for finding in contended(10.0).report().findings]
+
+
+@pytest.mark.parametrize(("stolen_s", "blamed"), [(1.0, True), (5.0, False)])
+def test_a_small_process_is_not_blamed_for_the_cores_that_a_hypervisor_takes(stolen_s, blamed):
+    findings = contended(13.0).counters(cores_stolen_s=stolen_s).report().findings
+    assert ("cpu-contention" in [finding.rule for finding in findings]) == blamed

@@ -41,6 +41,8 @@ def test_unobserved_communication_is_neither_healthy_nor_unsynced():
         {"SLURM_NNODES": "1", "SLURM_NTASKS_PER_NODE": "2"},
         {"OMPI_COMM_WORLD_SIZE": "8"},
         {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "auto"},
+        {"PET_NNODES": "2", "TORCHELASTIC_RUN_ID": "standalone", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"},
+        {"SLURM_STEP_NUM_TASKS": "2", "SLURM_NTASKS": "1"},
     ],
 )
 def test_process_that_trains_alone_against_its_launch(launcher):
@@ -63,10 +65,29 @@ def test_duplicate_node_ranks_and_renumbered_ranks():
         {"SLURM_NTASKS": "16", "TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "4", "GROUP_RANK": "0"},
         {"WORLD_SIZE": "1", "RANK": "0"},
         {"PET_NNODES": "1:4", "WORLD_SIZE": ""},
+        {
+            "SLURM_STEP_NUM_TASKS": "4",
+            "SLURM_NTASKS": "16",
+            "SLURM_NNODES": "2",
+            "SLURM_NTASKS_PER_NODE": "8",
+        },
+        {"SLURM_NTASKS": "4", "SLURM_NNODES": "1", "SLURM_NTASKS_PER_NODE": "8"},
+        {
+            "PET_NNODES": "1",
+            "PET_NPROC_PER_NODE": "16",
+            "TORCHELASTIC_RUN_ID": "none",
+            "LOCAL_WORLD_SIZE": "4",
+        },
     ],
 )
 def test_nested_and_interactive_launches_are_no_mismatch(launcher):
     assert found(Job(4, ranks_per_host=4).facts(launcher=launcher)) == []
+
+
+def test_nodes_of_unequal_size_are_no_mismatch():
+    launcher = {"PET_NNODES": "2", "TORCHELASTIC_RUN_ID": "none", "LOCAL_WORLD_SIZE": "2"}
+    job = Job(3, ranks_per_host=2).facts(launcher=launcher).facts([2], launcher={"LOCAL_WORLD_SIZE": "1"})
+    assert found(job) == []
 
 
 def test_unsharded_ranks():
@@ -93,6 +114,7 @@ def test_unused_parameter_search():
         return Job().facts(model={"find_unused_parameters": True}).counters(unused_parameters=False)
 
     assert found(searching()) == [("unused-parameter-search", "warning", [])]
+    assert found(searching().facts(trainer="transformers")) == [("unused-parameter-search", "info", [])]
     assert found(searching().counters([2], unused_parameters=True)) == []
     assert found(searching().counters(unused_parameters=None)) == []
 

@@ -315,3 +315,31 @@ def test_a_machine_that_drifts_is_a_warning_only_once_it_lasts(steps, healthy):
     job = Job(1, steps).computing()
     job.own_ms[steps // 2 :] *= 1.5
     assert job.report().healthy is healthy
+
+
+@pytest.mark.parametrize("creeps", [False, True])
+@pytest.mark.parametrize(
+    ("steps", "forward", "backward", "computing", "healthy"),
+    [
+        (100, 1.5, 1.45, True, None),
+        (1200, 1.5, 1.45, True, False),
+        (100, 1.5, 1.45, False, False),
+        (100, 1.05, 1.8, True, False),
+        (100, 2.6, 2.6, True, False),
+    ],
+)
+def test_a_neighbour_may_slow_the_arithmetic_alone(steps, forward, backward, computing, healthy, creeps):
+    job = Job(1, steps)
+    extent = np.linspace(0, 1, steps) if creeps else np.arange(steps) >= steps // 2
+    job.add("forward", 15 * (forward - 1) * extent[:, None])
+    job.add("backward", 30 * (backward - 1) * extent[:, None])
+    report = (job.computing() if computing else job).report()
+    assert report.healthy is healthy
+    assert [finding.rule for finding in report.findings] == ["slowdown"] * (healthy is False)
+
+
+def test_a_slight_drift_does_not_excuse_a_large_slowdown_elsewhere():
+    job = Job(1, 100).add("callbacks", 40, steps=slice(50, None))
+    job.own_ms[50:] *= 1.1
+    severities = {finding.rule: finding.severity for finding in job.computing().report().findings}
+    assert severities.get("slowdown") in ("warning", "critical")

@@ -1,5 +1,6 @@
 """A slower core slows everything, and may be quick again in a moment. A real straggler must be warned of."""
 
+import numpy as np
 import pytest
 
 from tests.support.simulated import Job
@@ -45,3 +46,38 @@ def test_cores_that_are_slower_in_turn(late_ms, computing, warned):
     for rank in range(2):
         job.add("backward", late_ms, ranks=[rank], steps=slice(rank, None, 2))
     assert found(job.computing() if computing else job) == [("uneven-load", "warning", [])] * warned
+
+
+def test_a_slow_machine_is_one_problem_priced_by_all_that_it_slows():
+    job = Job(2, phases_ms={"data": 20, "other": 4})
+    usual_ms = job.report().step_ms
+    job.own_ms[:, 1] *= 2
+    report = job.report()
+    [finding] = [one for one in report.findings if one.rule == "straggler"]
+    assert (finding.ranks, finding.phase) == ([1], "backward") and "data and other" in finding.message
+    assert finding.cost == pytest.approx(1 - usual_ms / report.step_ms, abs=0.02)
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_a_slow_loader_beside_a_slow_machine_is_a_problem_of_its_own(rank):
+    job = Job(4, phases_ms={"data": 5, "optimizer": 20})
+    job.own_ms[:, 1] *= 2
+    findings = job.add("data", 45, [rank]).report().findings
+    blamed = {(one.phase, *one.ranks) for one in findings if one.rule == "straggler"}
+    assert blamed == {("backward", 1), ("data", rank)}
+
+
+@pytest.mark.parametrize(("steps", "late_ms", "warned"), [(60, 15, False), (600, 15, True), (60, 90, True)])
+def test_a_model_that_is_slower_on_most_steps(steps, late_ms, warned):
+    job = Job(2, steps, ranks_per_host=2).computing()
+    report = job.add("backward", late_ms, [1], [step for step in range(steps) if step % 4]).report()
+    blamed = [one.ranks for one in report.findings if one.rule == "straggler" and one.severity != "info"]
+    assert blamed == [[1]] * warned and not report.healthy
+
+
+@pytest.mark.parametrize("leaking", [0, 1])
+def test_a_slow_rank_that_leaks_is_sent_to_the_leak_before_the_hardware(leaking):
+    job = Job(2, 200, ranks_per_host=2).computing().add("backward", 20, [1])
+    job.readings(memory_bytes=1e9 + np.outer(np.arange(200), np.eye(2)[leaking]) * 2e6)
+    [straggler] = [one for one in job.report().findings if one.rule == "straggler"]
+    assert straggler.ranks == [1] and ("memory-growth" in straggler.fix) == (leaking == 1)

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from scaleguard import read_report
-from tests.support.jobs import TRAINERS, Delay, Job, run_job
+from tests.support.jobs import BUSY, TRAINERS, Delay, Job, run_job
 from tests.support.leftovers import leftovers
 from tests.support.ranks import run_ranks
 from tests.support.trainers import build
@@ -50,7 +50,7 @@ def test_weights_random_state_and_collectives_are_the_same(trainer, tmp_path):
     for (without, with_), left, _ in results:
         assert with_ == without
         assert len(without[2]) >= 48 or not hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json")
-        assert left == []
+        assert left == ["scaleguard-lookout"]  # It watches for a hang for as long as the process group lives.
     assert results[0][2].steps == 24
 
 
@@ -145,7 +145,9 @@ def test_an_exception_comes_through_and_the_steps_before_it_are_kept(trainer, ac
 @both_trainers
 @pytest.mark.parametrize("rank", [0, 1])
 def test_on_one_rank_only_it_says_so_and_blames_nobody(trainer, rank, tmp_path):
-    job = Job(trainer, steps=12, guarded=(rank,), delays=(Delay("data", 30, ranks=(1 - rank,)),))
+    job = Job(
+        trainer, steps=12, guarded=(rank,), delays=(Delay("data", 30, ranks=(1 - rank,)),), options=BUSY
+    )
     result = run_job(job, tmp_path)
     [warning] = result.warnings(rank)
     assert "[missing-ranks]" in warning and f"from rank {1 - rank} " in warning

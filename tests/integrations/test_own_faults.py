@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from scaleguard import Finding, Rule, Sink, read_report
-from tests.support.jobs import TRAINERS, Delay, Job, run_job, started, train
+from tests.support.jobs import BUSY, TRAINERS, Delay, Job, run_job, started, train
 
 both_trainers = pytest.mark.parametrize("trainer", TRAINERS)
 
@@ -108,9 +108,8 @@ def with_a_store_that_dies(rank, job, output_dir):
     port = [servers[0].port if servers else None]
     dist.broadcast_object_list(port)
     delays = (Delay("data", start=10, action=servers.clear),)
-    return train(
-        rank, replace(job, delays=delays, options={"store": dist.TCPStore("127.0.0.1", port[0])}), output_dir
-    )
+    options = BUSY | {"store": dist.TCPStore("127.0.0.1", port[0])}
+    return train(rank, replace(job, delays=delays, options=options), output_dir)
 
 
 @both_trainers

@@ -16,7 +16,15 @@ def test_pauses_grow_with_the_run_up_to_a_limit():
         1220,
         1320,
     ]
-    assert backoff.due(1400, forced=True)
+    assert backoff.due(1400, urgent=True)
+
+
+def test_spending_is_held_to_the_allowance_and_urgent_writes_to_twice_that():
+    for urgent, writes in ((False, 11), (True, 21)):
+        backoff = Backoff(growth=0, longest_s=1, free_bytes=500, bytes_per_s=5)
+        for now in range(101):
+            backoff.spent_bytes += 100 * backoff.due(now, urgent)
+        assert backoff.spent_bytes == 100 * writes
 
 
 def test_a_point_covers_the_updates_that_were_skipped():

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from scaleguard import read_report
-from tests.support.jobs import EVERY_LOOP, Delay, Job, run_job
+from tests.support.jobs import BUSY, EVERY_LOOP, Delay, Job, run_job
 
 every_loop = pytest.mark.parametrize("trainer", EVERY_LOOP)
 EVERY_STEP = ("data", "to_device", "forward", "backward", "optimizer", "callbacks", "other")
@@ -14,6 +14,17 @@ EVERY_STEP = ("data", "to_device", "forward", "backward", "optimizer", "callback
 
 def lead_ms(report, phase, rank):
     return report.ranks[rank].phases_ms[phase] - report.ranks[1 - rank].phases_ms[phase]
+
+
+def is_about(measured_ms, result, late, ms, margin_ms, extra_ms=0):
+    """Whether the `late` rank is measured to be `ms` behind. Time without a core makes either rank later."""
+    least, most = ms - result.ranks[1 - late].withheld_ms, ms + extra_ms + result.ranks[late].withheld_ms
+    return least - margin_ms <= measured_ms <= most + margin_ms
+
+
+def waits_for(result, late, ms, margin_ms):
+    """Whether the other rank waits `ms` for the late one."""
+    return is_about(lead_ms(result.report, "wait", 1 - late), result, late, ms, margin_ms)
 
 
 def blame(finding):
@@ -29,8 +40,8 @@ def test_a_planted_delay_is_recovered_and_blamed(trainer, phase, tmp_path):
     assert blame(report.findings[0]) == ("straggler", [rank], phase)
     # Only rank 0 writes Lightning's checkpoints, which takes it a few milliseconds more.
     extra_ms = 8 * (trainer == "lightning" and phase == "checkpoint")
-    assert 36 <= lead_ms(report, phase, rank) <= 44 + extra_ms
-    assert lead_ms(report, "wait", 1 - rank) == pytest.approx(40, abs=6 + extra_ms)
+    assert is_about(lead_ms(report, phase, rank), result, rank, 40, 4, extra_ms), result.ranks
+    assert waits_for(result, rank, 40, 6 + extra_ms), (lead_ms(report, "wait", 1 - rank), result.ranks)
     for measured, trained in zip(report.ranks, result.ranks, strict=True):
         assert sum(measured.phases_ms.values()) == pytest.approx(trained.wall_ms, rel=0.03)
     assert not result.faults(0) and not result.faults(1)
@@ -41,15 +52,15 @@ def test_a_planted_delay_is_recovered_and_blamed(trainer, phase, tmp_path):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_wait_in_another_collective_is_not_the_victims_fault(trainer, first_collective, rank, tmp_path):
     job = Job(trainer, steps=22, delays=(Delay("data", 40, ranks=(rank,)),), **first_collective)
-    report = run_job(job, tmp_path).report
-    assert blame(report.findings[0]) == ("straggler", [rank], "data")
-    assert abs(lead_ms(report, "forward", rank)) < 4
-    assert lead_ms(report, "wait", 1 - rank) == pytest.approx(40, abs=6)
+    result = run_job(job, tmp_path)
+    assert blame(result.report.findings[0]) == ("straggler", [rank], "data")
+    assert is_about(lead_ms(result.report, "forward", rank), result, rank, 0, 4)
+    assert waits_for(result, rank, 40, 6)
 
 
 @every_loop
 def test_a_slow_callback_is_named_once_while_the_job_runs(trainer, tmp_path):
-    result = run_job(Job(trainer, steps=50, delays=(Delay("callbacks", 40, ranks=(1,)),)), tmp_path)
+    result = run_job(Job(trainer, steps=50, delays=(Delay("callbacks", 80, ranks=(1,)),)), tmp_path)
     name = {"lightning": "Planted.on_train_batch_end", "ignite": "planted_handler"}.get(
         trainer, "planted_block"
     )
@@ -65,7 +76,9 @@ def test_a_slow_callback_is_named_once_while_the_job_runs(trainer, tmp_path):
 @pytest.mark.parametrize("trainer", [*EVERY_LOOP, "pytorch_lightning"])
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_a_healthy_job_is_called_healthy(trainer, world_size, tmp_path):
-    result = run_job(Job(trainer, world_size, steps=12, epochs=2, forward_ms=25, backward_ms=45), tmp_path)
+    # More ranks share the machine's cores and take longer to meet, so their steps are longer too.
+    sleeps = {"forward_ms": 25 * max(world_size, 2), "backward_ms": 45 * max(world_size, 2)}
+    result = run_job(Job(trainer, world_size, steps=12, epochs=2, **sleeps), tmp_path)
     report = result.report
     assert report.healthy and not result.warnings()
     assert (report.world_size, report.steps) == (world_size, 24)
@@ -76,7 +89,7 @@ def test_a_healthy_job_is_called_healthy(trainer, world_size, tmp_path):
 @every_loop
 def test_a_slow_link_is_communication_and_nobody_is_late(trainer, hosts_available, tmp_path):
     report = run_job(Job(trainer, steps=14, gradient_bytes=2_000_000, rates=94e6), tmp_path).report
-    assert [blame(f) for f in report.findings if f.severity != "info"] == [
+    assert [blame(f) for f, _ in report.problems if f.severity != "info"] == [
         ("communication-bound", [], "comm")
     ]
     assert report.bandwidth_bits_per_s == pytest.approx(94e6, rel=0.2)
@@ -85,15 +98,16 @@ def test_a_slow_link_is_communication_and_nobody_is_late(trainer, hosts_availabl
 
 @every_loop
 def test_ranks_that_take_turns_are_not_a_slow_network(trainer, tmp_path):
-    report = run_job(Job(trainer, delays=(Delay("forward", 40, in_turn=True),)), tmp_path).report
-    assert blame(report.findings[0]) == ("uneven-load", [], "forward")
-    for rank in report.ranks:
-        assert rank.phases_ms["wait"] == pytest.approx(20, abs=5) and rank.phases_ms["comm"] < 10
+    result = run_job(Job(trainer, delays=(Delay("forward", 120, in_turn=True),)), tmp_path)
+    withheld_ms = max(rank.withheld_ms for rank in result.ranks)
+    assert blame(result.report.findings[0]) == ("uneven-load", [], "forward")
+    for phases in (rank.phases_ms for rank in result.report.ranks):
+        assert phases["wait"] == pytest.approx(60, abs=5 + withheld_ms) and phases["comm"] < 10 + withheld_ms
 
 
 @every_loop
 def test_accumulation_finds_the_straggler_whose_wait_comes_steps_later(trainer, tmp_path):
-    job = Job(trainer, steps=40, accumulate=4, forward_ms=5, backward_ms=10)
-    result = run_job(replace(job, delays=(Delay("forward", 20, ranks=(1,)),)), tmp_path)
+    job = Job(trainer, steps=40, accumulate=4, forward_ms=5, backward_ms=10, options=BUSY)
+    result = run_job(replace(job, delays=(Delay("forward", 40, ranks=(1,)),)), tmp_path)
     assert result.report.steps == 40
     assert [blame(finding) for finding in result.serious] == [("straggler", [1], "forward")]

@@ -255,10 +255,11 @@ def test_the_learning_rate_finder_inside_a_fit(tmp_path):
     from scaleguard.integrations.lightning import ScaleGuardCallback
 
     class Module(Net, pl.LightningModule):
-        lr = 0.001
+        lr, steps = 0.001, 0
 
         def training_step(self, batch):
-            time.sleep(0.002)
+            self.steps += 1
+            time.sleep(0.01)
             return self(batch).square().mean()
 
         def configure_optimizers(self):
@@ -283,7 +284,9 @@ def test_the_learning_rate_finder_inside_a_fit(tmp_path):
     trainer = pl.Trainer(
         accelerator="cpu", max_epochs=3, callbacks=callbacks, default_root_dir=tmp_path, **QUIET
     )
-    trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(40, 8), 4))
+    trainer.fit(module := Module(), torch.utils.data.DataLoader(torch.ones(40, 8), 4))
     phases = guard.report.ranks[0].phases_ms
     assert guard.report.steps == counts.steps >= 20 and leftovers() == []
-    assert phases["callbacks"] * (counts.steps - 5) >= 25 * 2
+    # The trainer's max_epochs ends the search before it has taken all the steps that it was asked for.
+    searched = module.steps - counts.steps
+    assert searched >= 10 and phases["callbacks"] * (counts.steps - 5) >= searched * 10

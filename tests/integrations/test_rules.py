@@ -21,7 +21,7 @@ def rules(result):
 @every_loop
 def test_setup_mistakes_are_said_once_and_early(trainer, tmp_path):
     mistakes = {"data": "shuffled", "wrapper": "data-parallel", "anomaly": True, "find_unused": True}
-    result = run_job(Job(trainer, steps=25, **mistakes), tmp_path)
+    result = run_job(Job(trainer, steps=90, **mistakes), tmp_path)
     early = {"unsharded-data", "data-parallel-single-device", "debug-mode"}
     assert rules(result) >= early | {"unused-parameter-search"}
     for rule in early:

@@ -2,21 +2,31 @@
 ms."""
 
 import gc
+import os
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from tests.support.gpu_jobs import GpuJob, run_on_gpus, started
+from tests.support.gpu_jobs import KERNELS_MS, GpuJob, run_on_gpus, started
 from tests.support.jobs import Delay, hang_in
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.6", reason="the simulation needs DDP's init_sync")
-TINY_KERNELS = {"forward": 4, "backward": 8, "optimizer": 1}
+LAUNCH_BOUND = {"kernels_ms": {"forward": 8, "backward": 16, "optimizer": 2}, "launch_ms": 6}
 
 
 def blamed(report):
-    return [(f.rule, f.ranks, f.phase) for f, _ in report.problems if f.severity != "info"]
+    """Other tests may share the cores, which `cpu-contention` would rightly say."""
+    serious = [finding for finding, _ in report.problems if finding.severity != "info"]
+    return [(f.rule, f.ranks, f.phase) for f in serious if f.rule != "cpu-contention"]
+
+
+def planted_cost(report):
+    """On a busy machine the host also waits for a core, and that part of the loss goes by its own name."""
+    return report.findings[0].cost + sum(f.cost for f in report.findings[1:] if f.rule == "cpu-contention")
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
@@ -35,12 +45,12 @@ def test_a_healthy_job_whose_stalls_the_queue_hides(world_size, tmp_path):
 
 @pytest.mark.parametrize(("world_size", "nvml"), [(1, True), (2, True), (1, False)])
 def test_a_launch_bound_job(world_size, nvml, tmp_path):
-    trained = run_on_gpus(GpuJob(world_size, kernels_ms=TINY_KERNELS, launch_ms=3, nvml=nvml), tmp_path)
-    report, busy = trained.report, 13 / trained.step_ms
+    trained = run_on_gpus(GpuJob(world_size, nvml=nvml, **LAUNCH_BOUND), tmp_path)
+    report, busy = trained.report, 26 / trained.step_ms
     assert [(rule, ranks) for rule, ranks, _ in blamed(report)] == [("host-bound", [])]
     if nvml:
         assert report.device_busy == pytest.approx(busy, abs=0.05)
-        assert report.findings[0].cost == pytest.approx(1 - busy, abs=0.1)
+        assert planted_cost(report) == pytest.approx(1 - busy, abs=0.1)
     else:
         assert report.device_busy is None and "NVML" in report.unmeasured["device_busy"]
         assert report.findings[0].cost_bound == "at most"
@@ -50,7 +60,7 @@ def test_a_launch_bound_job(world_size, nvml, tmp_path):
     ("job", "rule"),
     [
         (
-            GpuJob(2, steps=40, kernels_ms=TINY_KERNELS, launch_ms=3, host=(Delay("forward", 3, (1,)),)),
+            GpuJob(2, steps=40, host=(Delay("forward", 6, (1,)),), **LAUNCH_BOUND),
             "host-bound",
         ),
         (GpuJob(2, steps=35, host=(Delay("data", 100), Delay("data", 4, (1,)))), "input-bound"),
@@ -58,6 +68,40 @@ def test_a_launch_bound_job(world_size, nvml, tmp_path):
 )
 def test_the_slowest_of_hosts_that_are_all_too_slow_is_no_straggler(job, rule, tmp_path):
     assert [found[:2] for found in blamed(run_on_gpus(job, tmp_path).report)] == [(rule, [])]
+
+
+@dataclass
+class KeepsItsDistance:
+    """Makes each host's step last 160 ms, and keeps rank 1 `behind_ms` behind rank 0."""
+
+    folder: Path
+    behind_ms: float
+    steps: int = 0
+
+    def __call__(self):
+        first_arrivals = np.memmap(self.folder / "arrivals", "f8", "r")[:2]
+        while not first_arrivals.all():
+            time.sleep(0.001)
+        self.steps += 1
+        due = first_arrivals.max() + 0.16 * self.steps + self.behind_ms / 1000 * int(os.environ["RANK"])
+        time.sleep(max(due - time.perf_counter(), 0))
+
+
+@pytest.mark.parametrize(
+    ("phase", "rule", "behind_ms"), [("other", "host-bound", 30), ("callbacks", "slow-callback", 75)]
+)
+def test_a_host_that_runs_behind_an_equally_slow_one_is_no_straggler(phase, rule, behind_ms, tmp_path):
+    delay = Delay(phase, action=KeepsItsDistance(tmp_path, behind_ms))
+    report = run_on_gpus(GpuJob(2, host=(delay,)), tmp_path).report
+    assert blamed(report) == [(rule, [], phase)]
+    assert planted_cost(report) == pytest.approx(1 - 66 / 160, abs=0.07)
+
+
+@pytest.mark.parametrize("phase", ["other", "callbacks"])
+def test_a_slow_host_is_still_named_where_its_peer_waits_for_it_in_the_same_phase(phase, tmp_path):
+    delays = Delay(phase, 20), Delay(phase, 50, (1,))
+    job = GpuJob(2, host=delays, synchronises_first=(phase,))
+    assert blamed(run_on_gpus(job, tmp_path).report)[0] == ("straggler", [1], phase)
 
 
 @pytest.mark.parametrize("nvml", [True, False])
@@ -88,9 +132,11 @@ def test_a_host_stall_costs_only_what_the_queue_did_not_hide(phase, rule, tmp_pa
 
 
 def test_a_stall_is_not_booked_to_the_phase_in_which_the_queue_runs_dry(tmp_path):
-    trained = run_on_gpus(GpuJob(steps=24, host=(Delay("callbacks", 58), Delay("data", 25))), tmp_path)
+    # Even where a sleep runs over, the callback has to end within the queue's 192 ms and outlast the loader.
+    stalls = Delay("callbacks", 144), Delay("data", 105)
+    trained = run_on_gpus(GpuJob(steps=24, kernels_ms={"backward": 168}, host=stalls), tmp_path)
     assert blamed(trained.report) == [("slow-callback", [], "callbacks")]
-    assert trained.report.findings[0].cost == pytest.approx(1 - 64 / trained.step_ms, abs=0.05)
+    assert trained.report.findings[0].cost == pytest.approx(1 - 192 / trained.step_ms, abs=0.05)
 
 
 def collect_for_a_while():
@@ -112,14 +158,19 @@ def test_a_garbage_collection_counts_only_where_the_device_has_no_backlog(synchr
         ({"host": (Delay("data", 130, (1,)),)}, "data"),
         ({"host": (Delay("forward", 130, (1,)),)}, "forward"),
         ({"host": (Delay("data", 70, (1,)),), "synchronises": ("callbacks",)}, "data"),
-        ({"host": (Delay("callbacks", 60, (1,)), Delay("forward", 45))}, "callbacks"),
+        # A callback that ended just as the queue of 126 ms did would look like a synchronisation.
+        (
+            {"host": (Delay("callbacks", 100, (1,)), Delay("forward", 90)), "kernels_ms": {"backward": 100}},
+            "callbacks",
+        ),
     ],
 )
 def test_a_straggler_on_the_device_or_on_the_host(fields, phase, tmp_path):
-    trained = run_on_gpus(GpuJob(2, steps=22, **fields), tmp_path)
+    trained = run_on_gpus(job := GpuJob(2, steps=22, **fields), tmp_path)
+    healthy_ms = sum((KERNELS_MS | job.kernels_ms).values()) + job.transfer_ms
     finding = trained.report.findings[0]
     assert blamed(trained.report) == [("straggler", [1], phase)]
-    assert finding.cost == pytest.approx(1 - 66 / trained.step_ms, abs=0.07)
+    assert planted_cost(trained.report) == pytest.approx(1 - healthy_ms / trained.step_ms, abs=0.07)
     assert (finding.since_step, finding.until_step) == (1, None)
     assert ("not its GPU" in finding.fix) == (phase == "forward")
 

@@ -31,18 +31,41 @@ def pods(manifest, master="127.0.0.1"):
     everyone = []
     for index, (name, container) in enumerate(replicas):
         assert container["name"] == "pytorch"  # the operator knows its container by this
-        fields = {"metadata.name": name, "spec.nodeName": f"gpu-node-{index + 6}"}
-        own = {
-            each["name"]: each.get("value") or fields[each["valueFrom"]["fieldRef"]["fieldPath"]]
-            for each in container["env"]
-        }
-        if "SCALEGUARD_OUTPUT_DIR" in own:
-            own["SCALEGUARD_OUTPUT_DIR"] = f".{own['SCALEGUARD_OUTPUT_DIR']}"
+        own = manifest_variables(container, name, index)
         meeting = {"MASTER_ADDR": master, "MASTER_PORT": port}
         for_torchrun = meeting | {"NNODES": len(replicas), "NODE_RANK": index, "NPROC_PER_NODE": per_pod}
         own |= meeting | {f"PET_{name}": value for name, value in for_torchrun.items()}
         everyone.append(own | {"RANK": index, "WORLD_SIZE": len(replicas) * per_pod})
     return everyone, container["command"]
+
+
+def trainjob_pods(manifest):
+    """The same for a TrainJob, whose controller sets only what torchrun reads."""
+    job = yaml.safe_load((CLUSTER / manifest).read_text())
+    trainer = job["spec"]["trainer"]
+    common = {
+        "PET_NNODES": trainer["numNodes"],
+        "PET_NPROC_PER_NODE": trainer.get("numProcPerNode", "auto"),
+        "PET_MASTER_ADDR": "127.0.0.1",
+        "PET_MASTER_PORT": free_port(),
+    }
+    names = [f"{job['metadata']['name']}-node-0-{index}-x7k2p" for index in range(trainer["numNodes"])]
+    everyone = [
+        common | {"PET_NODE_RANK": index} | manifest_variables(trainer, name, index)
+        for index, name in enumerate(names)
+    ]
+    return everyone, trainer["command"]
+
+
+def manifest_variables(container, pod, index):
+    fields = {"metadata.name": pod, "spec.nodeName": f"gpu-node-{index + 6}"}
+    own = {
+        each["name"]: each.get("value") or fields[each["valueFrom"]["fieldRef"]["fieldPath"]]
+        for each in container["env"]
+    }
+    if "SCALEGUARD_OUTPUT_DIR" in own:
+        own["SCALEGUARD_OUTPUT_DIR"] = f".{own['SCALEGUARD_OUTPUT_DIR']}"
+    return own
 
 
 def tasks(script, folder):
@@ -82,6 +105,27 @@ def test_a_pytorchjob_of_torchrun_pods_names_the_pod_and_its_node(tmp_path):
     assert command[0] == "torchrun" and (ROOT / command[1]).is_file()
     on_machines(torchrun, variables, tmp_path, [(SLOW_JOB, 1)] * 2)
     assert_blames(only_report(tmp_path, writer="disk0/runs"), 1, "digits-worker-0 on gpu-node-7")
+
+
+def test_a_trainjob_names_the_pod_and_its_node(tmp_path):
+    variables, command = trainjob_pods("trainjob-train.yaml")
+    assert command[0] == "torchrun" and (ROOT / command[1]).is_file()
+    on_machines(torchrun, variables, tmp_path, [(SLOW_JOB, 1)] * 2)
+    assert_blames(only_report(tmp_path, writer="disk0/runs"), 1, "digits-node-0-1-x7k2p on gpu-node-7")
+
+
+def test_a_trainjob_that_forgot_torchrun_is_told_so(tmp_path):
+    variables, _ = trainjob_pods("trainjob-train.yaml")
+    on_machines(ignite_alone, variables[:1], tmp_path)
+    finding = only_report(tmp_path).findings[0]
+    assert finding.rule == "launch-mismatch" and "PET_NNODES=2" in finding.message
+    assert "torchrun" in finding.fix
+
+
+def test_the_trainjob_probe_needs_no_torchrun(tmp_path):
+    variables, command = trainjob_pods("trainjob-probe.yaml")
+    _, outputs = on_machines(scaleguard, variables, tmp_path, command)
+    assert "probe-node-0-0" in outputs[0] and "probe-node-0-1" in outputs[0]
 
 
 def lightning_task(rank, slow_rank, devices, hostnames=None):

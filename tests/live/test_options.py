@@ -50,7 +50,7 @@ def test_an_empty_variable_keeps_the_default_and_the_folder_is_fixed_at_once():
         ("batch_size", 2.5),
         ("batch_size", True),
         ("warmup_steps", -1),
-        ("sinks", "wandb"),
+        ("sinks", "visdom"),
         ("summary", "maybe"),
         ("thresholds", {"warning": 20}),
         ("thresholds", "warning=high"),

@@ -7,6 +7,7 @@ import pynvml
 import pytest
 
 from scaleguard.analyse.series import with_readings
+from scaleguard.measure.allocator import AllocatorReading
 from scaleguard.measure.environment import launcher_variables, tuning_variables
 from scaleguard.measure.machine import describe_machine, verbs_loaded
 from scaleguard.measure.samplers import Sampled
@@ -25,6 +26,10 @@ def sampling(kinds, rank):
 def counters_of(sampling):
     sampling.read(1.0, everything=True)
     return with_readings(Counters(), sampling.latest(1.0, 1))
+
+
+def allocator_reading(retries):
+    return AllocatorReading(retries, allocated_bytes=100 * retries, peak_bytes=950, reserved_bytes=1000)
 
 
 def write(root, files):
@@ -105,18 +110,20 @@ def test_nvml_readings(call):
         "nvmlInit": lambda: None,
         "nvmlDeviceGetHandleByUUID": {"GPU-1f": "handle"}.__getitem__,
         "nvmlDeviceGetMaxClockInfo": lambda *_: 2000,
+        "nvmlDeviceGetMemoryInfo": lambda _: pynvml.c_nvmlMemory_t(free=300),
         "nvmlDeviceGetClockInfo": lambda *_: 1000,
         "nvmlDeviceGetUtilizationRates": lambda _: pynvml.c_nvmlUtilization_t(gpu=98),
         "nvmlDeviceGetCurrentClocksEventReasons": missing,
         "nvmlDeviceGetCurrentClocksThrottleReasons": missing,
     } | {call: lambda _: next(reasons)}
     assert all(hasattr(pynvml, name) for name in replies)
-    nvml, retries = SimpleNamespace(**vars(pynvml) | replies), iter([5, 6, 9])
+    nvml, retries = SimpleNamespace(**vars(pynvml) | replies), map(allocator_reading, [5, 6, 9])
     reader = sampling(
         [lambda rank: Gpu(rank, nvml)], Sampled(0, Device(kind="cuda", uuid="1f"), retries.__next__)
     )
     counters_of(reader)
-    got = counters_of(reader).gpu
+    got, latest = counters_of(reader).gpu, reader.latest(1.0, 1)
+    assert (latest["gpu_memory_bytes"], latest["gpu_memory_left_bytes"]) == (900, 350)
     assert (round(got.utilisation, 6), got.clock_share, got.throttled, got.allocator_retries) == (
         0.98,
         0.5,
@@ -127,7 +134,10 @@ def test_nvml_readings(call):
 
 def test_without_a_driver_nvml_gives_nothing_and_raises_nothing():
     assert (
-        counters_of(sampling([Gpu], Sampled(0, Device(kind="cuda", uuid="none"), lambda: 0))).gpu.samples == 0
+        counters_of(
+            sampling([Gpu], Sampled(0, Device(kind="cuda", uuid="none"), AllocatorReading))
+        ).gpu.samples
+        == 0
     )
 
 

@@ -12,6 +12,7 @@ from scaleguard.present.view import run_view
 from scaleguard.records.phases import PHASES
 from tests.support.probes import probe_of
 from tests.support.simulated import Job
+from tests.support.updates import with_everything
 
 
 def view_of(job, probe=None, **options):
@@ -27,27 +28,29 @@ def marked_rows(figure):
     return [row for row, label in enumerate(figure.layout["yaxis"]["ticktext"]) if "▶" in label]
 
 
+def outlined(figure):
+    widths = {trace["name"]: trace["marker"]["line"]["width"] for trace in figure.data}
+    return [(phase, row) for phase, own in widths.items() for row, width in enumerate(own) if width]
+
+
 def test_bars_add_up_to_the_step_and_outline_the_culprits_phase():
     phases = figures_of(Job(4).add("backward", 40, ranks=[2]))["phases"]
     bars = {trace["name"]: trace["x"] for trace in phases.data}
     assert np.sum(list(bars.values()), axis=0) == pytest.approx([90] * 4, abs=1)
     assert marked_rows(phases) == [2]
-    (outline,) = phases.layout["shapes"]
-    assert (outline["x0"], outline["x1"]) == pytest.approx((15.4, 85.4), abs=0.5)
-    assert outline["y0"] < 2 < outline["y1"]
+    assert outlined(phases) == [("backward", 2)]
 
 
 def test_a_slow_network_marks_comm_and_no_rank():
     phases = figures_of(Job(2, comm_ms=340))["phases"]
     assert marked_rows(phases) == []
-    assert [shape["x1"] - shape["x0"] for shape in phases.layout["shapes"]] == pytest.approx(
-        [340, 340], abs=2
-    )
+    assert outlined(phases) == [("comm", 0), ("comm", 1)]
 
 
 def test_a_healthy_run_marks_nothing_and_stays_pale():
     figures = figures_of(Job(4))
     assert not any(f.layout.get("shapes") or f.layout.get("annotations") for f in figures.values())
+    assert not outlined(figures["phases"]) and "text" not in figures["progress"].data[0]
     (heat,) = figures["lateness"].data
     assert np.max(heat["z"]) < 0.15 * heat["zmax"]
 
@@ -65,7 +68,7 @@ def test_throughput_and_efficiency_follow_the_run():
     progress = figures_of(Job(2, 100).add("backward", 50, ranks=[1], steps=slice(50, None)))["progress"]
     throughput, efficiency = ([trace["y"][0], trace["y"][-1]] for trace in progress.data)
     assert throughput == pytest.approx([1280, 640], rel=0.03)
-    assert efficiency == pytest.approx([0.98, 0.74], abs=0.02)
+    assert efficiency == pytest.approx([0.98, 0.49], abs=0.02)
     assert [shape["x0"] for shape in progress.layout["shapes"]] == [51]
 
 
@@ -82,6 +85,53 @@ def test_a_finding_is_marked_where_it_began(fault, began):
     job = Job(4, 200, noise=0.05).add(ms=60, **fault)
     cause = next(finding for finding in job.report().findings if finding.rule != "slowdown")
     assert cause.since_step == (began or 1)
+
+
+@pytest.fixture(scope="module")
+def everything():
+    return {figure.key: figure for figure in with_everything().view.figures}
+
+
+def test_a_fault_that_ended_is_marked_at_both_ends(everything):
+    progress = everything["progress"]
+    assert [(shape["x0"], shape["x1"]) for shape in progress.layout["shapes"]] == [(51, 200), (120, 160)]
+    line = progress.data[0]
+    assert [step for step, size in zip(line["x"], line["marker"]["size"], strict=True) if size] == [
+        6,
+        51,
+        120,
+        160,
+    ]
+    assert "<b>input-bound</b><br>steps 120 to 160" in "".join(line["text"])
+
+
+def test_functions_show_the_culprit_beside_its_peers_in_the_phases_colours(everything):
+    culprits, peers = everything["functions"].data
+    assert everything["functions"].layout["yaxis"]["ticktext"][0] == "rebuild_mask (forward)"
+    assert (culprits["x"], peers["x"]) == ([30, 15, 30], [0, 15, 29])
+    bars = {trace["name"]: trace["marker"]["color"][0] for trace in everything["phases"].data}
+    assert culprits["marker"]["color"] == [bars["forward"], bars["forward"], bars["backward"]]
+
+
+def test_connections_mark_those_of_the_slow_host(everything):
+    connections = everything["connections"]
+    assert connections.data[0]["x"] == [94, 94, 870, 870]
+    assert marked_rows(connections) == [0, 1]
+
+
+def test_memory_follows_the_rank_that_grows(everything):
+    lines = {trace["name"]: trace["y"] for trace in everything["memory"].data}
+    assert (lines["process"][-1], lines["process, median rank"][-1]) == (4e9, 2e9)
+    assert "loader workers" not in lines
+    assert "process of rank 2, 2.1 GB to 4 GB" in everything["memory"].caption
+
+
+def test_the_time_budget_gives_each_parts_share(everything):
+    budget = everything["wall-time"]
+    assert (
+        dict(zip(budget.layout["yaxis"]["ticktext"], budget.data[0]["text"], strict=True))["setup"]
+        == "31 s, 52%"
+    )
 
 
 def test_a_thousand_ranks_keep_their_culprit_in_a_few_rows():

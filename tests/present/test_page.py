@@ -7,14 +7,15 @@ import pytest
 
 from scaleguard.diagnose.stored import diagnose_folder
 from scaleguard.present.comparison_view import comparison_view
-from scaleguard.present.page import write_page
+from scaleguard.present.figures.style import PHASE_COLOURS
+from scaleguard.present.page import body, write_page
 from scaleguard.present.view import run_view
-from scaleguard.records.report import Finding
 from scaleguard.scaling.compare import compare_runs
 from scaleguard.storage.reader import RunFolder
-from tests.support.browser import MARKUP, chromium, visit
+from tests.support.browser import MARKUP, WIDTHS, chromium, misfits, visit
 from tests.support.probes import probe_of
 from tests.support.simulated import Job
+from tests.support.updates import MODEL_FILE, hung, with_everything
 
 BREAKOUT = "</script></title>\"'><script>throw 1</script>"
 
@@ -53,7 +54,7 @@ def test_the_culprit_is_on_the_first_screen_and_names_show_as_typed(browser, tmp
         assert MARKUP in page.inner_text("#table-hosts .culprit")
         assert BREAKOUT in page.inner_text("#table-settings")
 
-        outline = page.locator("#phases .shapelayer path").first.bounding_box()
+        outline = page.locator("#phases .point path[style*='stroke-width: 4px']").bounding_box()
         page.mouse.move(outline["x"] + outline["width"] / 2, outline["y"] + outline["height"] / 2)
         assert f"({MARKUP})callbacks: 40.2 ms" in page.locator("#phases .hovertext").text_content()
         assert page.locator("main img, main script").count() == 0
@@ -74,40 +75,86 @@ def test_256_ranks_are_legible_in_light_and_dark(browser, tmp_path):
         assert page.evaluate(colours) == ["rgb(255, 255, 255)", "rgb(27, 31, 36)"]
         page.emulate_media(color_scheme="dark")
         page.wait_for_function(f"() => ({colours})().join() == 'rgb(28, 31, 35),rgb(231, 233, 236)'")
+        page.set_viewport_size(WIDTHS["phone"])
+        page.wait_for_function(
+            "() => [...document.querySelectorAll('div.plot')].every((p) => p.layout.width < 360)"
+        )
+        assert misfits(page) == []
         assert (seen.errors, seen.outside) == ([], [])
 
 
-def test_the_text_reads_without_scripts_and_holds_a_hangs_stacks(browser, tmp_path):
-    stacks = [{"ranks": [1], "frames": ["train.py:3 in <module>", "data.py:9 in __getitem__"]}]
-    hang = Finding(
-        rule="hang",
-        severity="critical",
-        ranks=[1],
-        message="Stuck.",
-        evidence={"stacks": stacks},
-        fix="Look.",
-    )
-    url = page_of(Job(2).set(state="running", recorded=(hang,)), tmp_path)
-    with visit(browser, url, java_script_enabled=False) as seen:
-        assert "hang on rank 1" in seen.page.inner_text("h1")
-        assert seen.page.text_content("pre") == "train.py:3 in <module>\ndata.py:9 in __getitem__"
-        assert seen.page.locator("#table-ranks tbody tr").count() == 2
-        assert "still going" in seen.page.inner_text("main")
+@pytest.mark.parametrize("width", WIDTHS)
+def test_every_figure_fits_and_a_phase_keeps_its_colour_in_both_themes(browser, tmp_path, width):
+    update = with_everything(tmp_path)
+    (tmp_path / "probe.json").write_bytes(msgspec.json.encode(probe_of(4, slow=3)))
+    with (tmp_path / "page.html").open("wb") as file:
+        update.write_page(file)
+    with visit(browser, (tmp_path / "page.html").as_uri(), viewport=WIDTHS[width]) as seen:
+        page = seen.page
+        for theme in ("light", "dark"):
+            page.emulate_media(color_scheme=theme)
+            page.wait_for_selector(f"html{'.dark' if theme == 'dark' else ''} body[data-drawn]")
+            assert page.locator("div.plot").count() == 9
+            assert misfits(page) == []
+            forward = "rgb({}, {}, {})".format(*bytes.fromhex(PHASE_COLOURS["forward"][1:]))
+            for figure in ("phases", "functions"):
+                assert page.locator(f"#{figure} .point path[style*='fill: {forward}']").count()
+        text = page.inner_text("main")
+        for shown in (
+            "wider model",
+            "123,457",
+            f"{MODEL_FILE}:31",
+            "ended at step 160",
+            "the loader's batch size",
+        ):
+            assert shown in text
+        assert "`" not in text and page.locator("article code", has_text="scaleguard probe").count()
+        assert (seen.errors, seen.outside) == ([], [])
+
+
+def test_step_axes_have_whole_numbers_and_a_names_backticks_stay(browser, tmp_path):
+    with visit(browser, page_of(Job(2, 8).set(warmup_steps=5).facts([1], host="a`b`c"), tmp_path)) as seen:
+        seen.page.wait_for_selector("body[data-drawn]")
+        for figure in ("#lateness .xtick", "#progress .x2tick"):
+            ticks = seen.page.locator(f"{figure} text").evaluate_all(
+                "all => all.map((one) => one.__data__.x)"
+            )
+            assert ticks and all(tick == round(tick) for tick in ticks)
+    job = Job(2).add("backward", 40, ranks=[1]).facts([1], host="a`b`c")
+    assert "Rank 1 (a`b`c)" in body(run_view(job.run(), job.report()))
+
+
+@pytest.mark.parametrize("steps", [60, 0])
+def test_a_mailed_hang_has_the_culprit_and_the_users_line_on_a_phones_first_screen(browser, tmp_path, steps):
+    url = page_of(hung(steps), tmp_path)
+    with visit(browser, url, java_script_enabled=False, viewport=WIDTHS["phone"]) as seen:
+        page = seen.page
+        assert "hang on rank 1" in page.inner_text("h1")
+        for text in (f"{MODEL_FILE}:9", "Rank 1 (node1) is stuck"):
+            box = page.locator("article li, article p", has_text=text).bounding_box()
+            assert box["y"] + box["height"] < page.locator(".headlines").bounding_box()["y"]
+            assert box["y"] + box["height"] < WIDTHS["phone"]["height"] / 2
+        assert page.text_content("pre").startswith("train.py:3 in <module>\n")
+        assert page.locator("#table-ranks tbody tr").count() == (2 if steps else 0)
+        assert "still going" in page.inner_text("main")
 
 
 def test_a_comparison_shows_measured_and_forecast_scaling(browser, tmp_path):
     runs = [Job(ranks, comm_ms=50).write(tmp_path, name) for ranks, name in ((4, MARKUP), (1, "one"))]
     with (tmp_path / "page.html").open("wb") as file:
         write_page(comparison_view(compare_runs(runs)), file)
-    with visit(browser, (tmp_path / "page.html").as_uri()) as seen:
+    with visit(browser, (tmp_path / "page.html").as_uri(), viewport=WIDTHS["phone"]) as seen:
         page = seen.page
         page.wait_for_selector("body[data-drawn]")
         traces = {trace["name"]: trace for trace in page.evaluate("document.querySelector('#scaling').data")}
         assert traces["measured"]["x"] == [1, 4]
         assert traces["measured"]["y"][1] == pytest.approx(traces["ideal"]["y"][1] / 2, rel=0.03)
         assert traces["forecast"]["x"] == [4, 8, 16]
-        assert MARKUP in page.locator("#phases .ytick text").first.text_content()
+        assert MARKUP.replace(" ", "") in page.locator("#phases .ytick text").first.text_content().replace(
+            " ", ""
+        )
         assert MARKUP in page.inner_text("#table-runs")
         assert page.locator("#table-loss tbody td").first.inner_text() == "comm"
-        assert "run 1: communication-bound" in page.inner_text("article")
+        assert f"{MARKUP}: communication-bound" in page.inner_text("article")
+        assert misfits(page) == []
         assert (seen.errors, seen.outside) == ([], [])

@@ -28,6 +28,11 @@ def launch(text):
         (f"{SLURM} RANK=5 WORLD_SIZE=6 MASTER_ADDR=a MASTER_PORT=7", (5, 6, "a", 7)),
         (f"{SLURM} PMI_RANK=1 PMI_SIZE=2", (1, 2, "gpu07", 15042)),
         ("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 MASTER_ADDR=a", (1, 4, "a", 29500)),
+        ("PET_NODE_RANK=1 PET_NNODES=3 PET_MASTER_ADDR=a PET_MASTER_PORT=7", (1, 3, "a", 7)),
+        (
+            "PET_NODE_RANK=1 PET_NNODES=3 PET_MASTER_ADDR=a RANK=4 WORLD_SIZE=6 MASTER_ADDR=b",
+            (4, 6, "b", 29500),
+        ),
         ("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=2", (1, 2, "127.0.0.1", 29500)),
     ],
 )

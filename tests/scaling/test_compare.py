@@ -20,7 +20,11 @@ def test_weak_scaling_against_the_smallest_in_the_order_given(compare):
     assert [run.efficiency for run in comparison.runs] == pytest.approx([0.5, 1, 1], rel=0.01)
     assert comparison.runs[1].samples_per_s == pytest.approx(32_000 / 49, rel=0.01)
     assert comparison.runs[0].loss["comm"] == pytest.approx(0.5, abs=0.01)
-    assert comparison.verdict.startswith("Scales poorly") and comparison.verdict.endswith("loss is in comm.")
+    assert comparison.verdict == (
+        "Scales poorly with the same batch per rank (weak scaling): 4 ranks are 1.99 times as fast as 1, an "
+        "efficiency of 50%. The largest loss is in comm: communication takes 49 ms a step "
+        "(communication-bound)."
+    )
 
 
 def test_strong_scaling_by_batch_or_by_accumulation(compare):
@@ -115,9 +119,9 @@ def test_folder_of_runs_gives_those_that_can_be_used(tmp_path):
 
 def test_parents_among_several_give_their_newest_under_distinct_names(tmp_path):
     for name, job in (("one", Job(1)), ("many", Job(2)), ("many", Job(4))):
-        job.write(tmp_path / name, f"2025-{min(job.world_size, 4) // 4}")
-    comparison = compare_runs([tmp_path / "one", tmp_path / "many", tmp_path / "many" / "2025-0"])
-    assert [run.name for run in comparison.runs] == ["one/2025-0", "many/2025-1", "many/2025-0"]
+        job.write(tmp_path / name, f"20250101-00000{min(job.world_size, 4) // 4}")
+    comparison = compare_runs([tmp_path / "one", tmp_path / "many", tmp_path / "many" / "20250101-000000"])
+    assert [run.name for run in comparison.runs] == ["1 rank", "4 ranks", "2 ranks"]
     assert "newest" in comparison.notes[0]
 
 
@@ -139,3 +143,76 @@ def test_the_verdict_rests_on_runs_of_the_same_job(compare):
     alone = compare(Job(1), frozen)
     assert alone.verdict.startswith("Not like for like") and "trains 400 kB" in alone.warnings[0]
     assert compare(Job(1), Job(2, comm_ms=25), frozen).verdict.startswith("Scales poorly")
+
+
+def test_runs_go_by_their_names_or_by_what_differs(compare, tmp_path):
+    def names(*jobs):
+        return [run.name for run in compare(*jobs).runs]
+
+    assert names(Job(2).set(name="eager"), Job(2).set(name="compiled")) == ["eager", "compiled"]
+    assert names(Job(1).set(name="net"), Job(2).set(name="net")) == ["net, 1 rank", "net, 2 ranks"]
+    assert names(Job(1), Job(2), Job(2, batch_size=16))[1:] == [
+        "2 ranks, batch size 32",
+        "2 ranks, batch size 16",
+    ]
+    assert names(Job(2), Job(2).facts(loader={"workers": 4})) == ["loader workers 0", "loader workers 4"]
+    assert names(Job(2), Job(2)) == ["run 1", "run 2"]
+    folders = Job(2).write(tmp_path / "before"), Job(2).write(tmp_path / "after")
+    assert [run.name for run in compare_runs(folders).runs] == ["before", "after"]
+    assert [run.name for run in compare_runs([Job(1).write(tmp_path, "good"), folders[0]]).runs] == [
+        "good",
+        "2 ranks",
+    ]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_verdict_names_the_faster_run_and_the_reason_in_any_order(compare, order):
+    jobs = Job(2).set(name="tuned").facts(loader={"workers": 4}), Job(2).set(name="first try").add("data", 50)
+    assert compare(*jobs[::order]).verdict == (
+        "tuned is 2.00 times as fast as first try. The slower run's largest loss is in data: loading data "
+        "takes 50 ms a step, against 0.3 ms (input-bound). They differ in loader workers."
+    )
+
+
+def test_weak_and_strong_scaling_get_a_sentence_each(compare):
+    strong = Job(4, batch_size=8, phases_ms={"forward": 3.75, "backward": 7.5}, comm_ms=10)
+    weak, _, rest = compare(Job(1), Job(4), strong).verdict.partition("Scales poorly")
+    assert "Scales well" in weak and "(weak scaling)" in weak and "3.90 times" in weak
+    assert "(strong scaling)" in rest and "1.9" in rest
+
+
+def test_a_straggler_is_named_and_not_the_wait_for_it(compare):
+    comparison = compare(Job(1), Job(4).add("backward", 49, ranks=[2]))
+    assert comparison.verdict.endswith("rank 2 is slow in backward (straggler).")
+    assert [run.cause for run in comparison.runs] == [None, "rank 2 is slow in backward (straggler)"]
+
+
+def windows(ranks, series, logged, **options):
+    """A job that loads series and trains on windows from them, as neuralforecast's do."""
+    job = Job(ranks, batch_size=series, comm_ms=0, **options)
+    return job.facts(batching={"disagreement": "they differ", "logged_size": logged})
+
+
+def test_a_larger_batch_that_the_step_does_not_train_on_is_no_speed_up(compare):
+    comparison = compare(windows(1, 32, 1024), windows(1, 64, 1024))
+    assert comparison.basis == "steps" and "equally fast" in comparison.verdict
+    assert [run.samples_per_s for run in comparison.runs] == [None, None]
+    halved = compare(windows(1, 32, 1024), windows(2, 32, 512))
+    assert (halved.scaling, halved.runs[1].speedup) == ("strong", pytest.approx(1, abs=0.01))
+
+
+def test_unknown_samples_are_compared_by_the_time_of_an_epoch(compare):
+    half = {"forward": 7.5, "backward": 15}
+    jobs = (
+        Job(1, batch_size=0, epoch_steps=20),
+        Job(2, batch_size=0, epoch_steps=20, phases_ms=half, comm_ms=0),
+    )
+    comparison = compare(*jobs)
+    epoch_ms = [20 * job.own_ms.sum(axis=2).max(axis=1).mean() for job in jobs]
+    assert (comparison.basis, comparison.scaling) == ("epochs", "strong")
+    assert comparison.runs[1].speedup == pytest.approx(epoch_ms[0] / epoch_ms[1], rel=0.01)
+    assert compare(*(job.facts(batching={"whole_epochs": False}) for job in jobs)).basis == "steps"
+
+
+def test_steps_of_different_sizes_are_not_like_for_like(compare):
+    assert compare(windows(1, 32, 0), windows(2, 16, 0)).verdict.startswith("Not like for like")

@@ -251,3 +251,74 @@ def test_any_numbers_give_finite_figures_within_their_ranges():
             assert 0 < size["efficiency"] <= 1
             for name, (low, high) in size["range"].items():
                 assert low <= size[name] <= high
+
+
+def computing(ranks, cores="0-1", **changes):
+    """A job on one host that spends its 49 ms on a core, and queues for that as a fair scheduler has it."""
+    slower = max(ranks / (int(cores[2:]) + 1), 1)
+    job = Job(ranks, ranks_per_host=ranks, comm_ms=1).facts(machine={"cores": cores, **changes})
+    job.own_ms *= slower
+    return job.column("cpu_ms", 49).counters(cpu_s=10 / slower, run_queue_s=10 - 10 / slower)
+
+
+@pytest.mark.parametrize("measured", [1, 2, 4])
+def test_ranks_on_one_host_share_its_cores(measured):
+    forecast = forecast_scaling(computing(measured).run(), [1, 2, 4, 8], ranks_per_host=8)
+    for size in forecast.forecasts:
+        assert size.samples_per_s == pytest.approx(computing(size.ranks).run().samples_per_s, rel=0.1)
+    assert forecast.stops_paying.ranks == 2 and "share its 2 cores" in forecast.verdict
+
+
+def test_other_cores_can_be_given_and_a_quota_counts():
+    run = computing(2).run()
+    assert at(8, run, cores_per_host=8).efficiency > 0.9
+    assert at(8, run, bandwidth="1Tbit", ranks_per_host=2).crowding_ms == 0
+    assert at(8, computing(2, "0-63", quota_cores=4.0).run()).efficiency == pytest.approx(0.5, abs=0.03)
+    assert "1.0" in summary_line(run) and "share 2 cores" in summary_line(run)
+
+
+def test_ranks_that_hardly_use_a_core_do_not_crowd_it():
+    job = Job(2, ranks_per_host=2).facts(machine={"cores": "0-1"}).column("cpu_ms", 1).counters(cpu_s=0.2)
+    assert at(8, job.run()).efficiency > 0.85
+
+
+def test_a_folder_gives_all_runs_of_its_newest_job(tmp_path):
+    def job(ranks, more_ms=0):
+        """Each doubling makes forward 8 ms slower, which no single run shows."""
+        return Job(ranks, ranks_per_host=ranks, comm_ms=0.01).add("forward", 8 * math.log2(ranks) + more_ms)
+
+    strangers = Job(8, gradient_bytes=400), Job(4, ranks_per_host=4, batch_size=8), Job(4, steps=3)
+    for one in (job(1), job(4, -6), *strangers, job(4), job(4, 9), job(2)):
+        one.write(tmp_path)
+    (Job(2).write(tmp_path, "2024") / "run.json").write_text("{")
+    result = json.loads(command(tmp_path, "--ranks", "1,2,4,16", "--json"))
+    for size in result["forecasts"]:
+        assert size["step_ms"] == pytest.approx(job(size["ranks"]).run().step_ms, rel=0.02)
+    low, high = result["forecasts"][2]["range"]["step_ms"]
+    assert low <= job(4, -6).run().step_ms < job(4, 8.9).run().step_ms <= high
+    assert "4 runs of the 9" in result["assumptions"][0] and "from 5 runs" in result["assumptions"][1]
+
+
+def test_the_efficiency_of_a_runs_own_size_is_the_reports():
+    run = Job(4, comm_ms=10).add("backward", 50, ranks=[1]).run()
+    assert at(4, run).efficiency == pytest.approx(run.efficiency, abs=0.005)
+
+
+def test_a_slow_rank_is_to_be_fixed_and_not_outlasted_by_accumulation(tmp_path):
+    job = Job(2, comm_ms=10).add("backward", 5.2, ranks=[1])
+    remedies = at(2, job.run()).to_reach_target
+    assert (remedies.accumulation, remedies.batch_size) == (None, None)
+    assert remedies.efficiency_without_slow_ranks == pytest.approx(
+        Job(2, comm_ms=10).run().efficiency, abs=0.01
+    )
+    assert "fixing the slow ranks" in command(job.write(tmp_path))
+
+
+def test_remedies_that_the_job_cannot_use_or_uses_already_are_left_out(tmp_path):
+    job = Job(2, comm_ms=30).facts(
+        batching={"manual_optimization": True}, model={"gradient_bytes": 8_000_000}
+    )
+    remedies = at(4, job.run()).to_reach_target
+    assert remedies.batch_size and (remedies.accumulation, remedies.efficiency_with_16_bit) == (None, None)
+    table = command(job.write(tmp_path)).partition("To reach")[2].partition("Assumptions")[0]
+    assert "batch per rank" in table and "accumulation" not in table and "16-bit" not in table

@@ -110,6 +110,13 @@ def test_noise_stalls_and_more_validation_are_no_warning(tmp_path):
     assert change(Job(2).add("validation", 900, [0], slice(9, None, 10)), tmp_path) is None
 
 
+def test_a_slight_drift_does_not_excuse_a_slower_link(tmp_path):
+    Job(2).write(tmp_path)
+    job = Job(2, comm_ms=60).computing()
+    job.own_ms *= 1.1
+    assert change(job, tmp_path).severity != "info"
+
+
 def test_job_whose_runs_always_vary_is_allowed_to(tmp_path):
     for extra_ms in (0, 15, 30, 45, 60):
         Job(2).add("backward", extra_ms).write(tmp_path)

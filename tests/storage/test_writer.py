@@ -1,9 +1,11 @@
+import json
 import shutil
 
 import pytest
 
 from scaleguard import read_report
 from scaleguard.storage import frames
+from scaleguard.storage.documents import compact_json, json_by_rank
 from scaleguard.storage.segments import segment_paths
 from scaleguard.storage.writer import RunWriter, new_folder
 from tests.support.simulated import Job
@@ -11,6 +13,16 @@ from tests.support.simulated import Job
 
 def stored_bytes(folder):
     return sum(path.stat().st_size for path in segment_paths(folder))
+
+
+def test_a_large_jobs_noisy_steps_and_its_report_are_read_back_whole(tmp_path):
+    job = Job(256, 40, noise=0.5).add("backward", 40, [7])
+    for block in job.blocks():
+        raw = frames.encode(block)
+        read = frames.decode(frames.read_header(raw), raw[frames.HEADER_BYTES :], 256, block.rows.dtype)
+        assert read.rows.tobytes() == block.rows.tobytes() and read.syncs.tobytes() == block.syncs.tobytes()
+    for document in (job.meta, job.report()):
+        assert json.loads(json_by_rank(document)) == json.loads(compact_json(document))
 
 
 def test_nothing_is_overwritten(tmp_path):

@@ -10,6 +10,7 @@ from playwright.sync_api import Browser, Page, sync_playwright
 
 # A host name that would run a script, fetch an image or be typeset, wherever it is not kept as text.
 MARKUP = "<img src=x><b>$a$&lt;*_b_*"
+WIDTHS = {"desktop": {"width": 1140, "height": 800}, "phone": {"width": 360, "height": 700}}
 
 
 @dataclass
@@ -55,3 +56,36 @@ def visit(browser: Browser, url: str, frame: str = "", **options) -> Iterator[Vi
         yield seen
     finally:
         page.close()
+
+
+def misfits(frame) -> list[str]:
+    """What makes a page scroll sideways, and the texts of its plots that are cut off or overprint."""
+    return frame.locator("html").evaluate(_MISFITS)
+
+
+_MISFITS = """(root) => {
+    const found = [];
+    for (const box of [root, ...root.querySelectorAll(".table, article, nav")]) {
+        if (box.scrollWidth > box.clientWidth + 1) found.push(`scrolls: ${box.textContent.slice(0, 60)}`);
+    }
+    for (const plot of root.querySelectorAll("div.plot")) {
+        const frame = plot.getBoundingClientRect();
+        const area = plot.querySelector(".nsewdrag").getBoundingClientRect();
+        if (area.width < 0.4 * frame.width) found.push(`${plot.id} is squeezed to ${area.width} px`);
+        const labels = ".ytick, .legend, .textpoint, .bartext";
+        const texts = [...plot.querySelectorAll("text")]
+            .map((text) => [text.textContent, text.getBoundingClientRect(), text.closest(labels)])
+            .filter(([text, box]) => text.trim() && box.width);
+        for (const [index, [text, box, label]] of texts.entries()) {
+            const sideways = Math.max(frame.left - box.left, box.right - frame.right);
+            const upright = Math.max(frame.top - box.top, box.bottom - frame.bottom);
+            if (Math.max(sideways, upright) > 1) found.push(`${plot.id} cuts off ${text}`);
+            for (const [other, next, also] of label ? texts.slice(0, index) : []) {
+                const wide = Math.min(box.right, next.right) - Math.max(box.left, next.left);
+                const high = Math.min(box.bottom, next.bottom) - Math.max(box.top, next.top);
+                if (also && wide > 2 && high > 2) found.push(`${plot.id} prints ${text} over ${other}`);
+            }
+        }
+    }
+    return found;
+}"""

@@ -1,9 +1,16 @@
-"""Enough of a ClearML server, on loopback, for the real SDK to run a task and to fetch its artifacts."""
+"""Enough of a ClearML server, on loopback, for the real SDK to run a task and to fetch its artifacts.
+
+As on a real one (2.3), an edit replaces the whole list of tags, a replaced artifact's file stays, a single
+value shows only at its own iteration, a plot replaces one of the same names and iteration, and requests have
+a limit.
+"""
 
 import contextlib
 import email
 import json
 import os
+import subprocess
+import sys
 import threading
 import time
 import uuid
@@ -15,9 +22,12 @@ from urllib.parse import unquote
 import jwt
 
 ROOT = Path(__file__).parents[2]
+SINGLE_ITERATION = -(2**31)
+MAX_REQUEST_BYTES = 15 * 2**20
+MIN_NAME_LENGTH = 3
 
 
-def start_task(env: dict[str, str] | None = None):
+def start_task(env: dict[str, str] | None = None, name: str = "job", **options):
     """Only in a process of its own: ClearML patches globally. `env` is from `clearml_env`."""
     if env:
         for name in [name for name in os.environ if name.startswith(("CLEARML_", "TRAINS_"))]:
@@ -28,7 +38,7 @@ def start_task(env: dict[str, str] | None = None):
 
     # Finding the repository is what makes ClearML look for updates over the network.
     quiet = {"auto_resource_monitoring": False, "auto_connect_frameworks": {"detect_repository": False}}
-    return Task.init("tests", "job", reuse_last_task_id=False, **quiet)
+    return Task.init("tests", name, **{"reuse_last_task_id": False} | quiet | options)
 
 
 def clearml_env(home: Path, server: "Server | None" = None, quick: bool = True) -> dict[str, str]:
@@ -45,6 +55,12 @@ def clearml_env(home: Path, server: "Server | None" = None, quick: bool = True) 
     hosts = {f"CLEARML_{kind}_HOST": server.url for kind in ("API", "WEB")}
     keys = {"CLEARML_API_ACCESS_KEY": "test", "CLEARML_API_SECRET_KEY": "test"}
     return env | hosts | keys | {"CLEARML_FILES_HOST": f"{server.url}/files"}
+
+
+def python(folder: Path, env: dict[str, str], *arguments: str) -> subprocess.CompletedProcess:
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True, timeout=120
+    )
 
 
 def offline_session(home: Path) -> Path:
@@ -66,17 +82,36 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.tasks: dict[str, dict] = {}
         self.events: list[dict] = []
-        self.files: dict[str, bytes] = {}
+        self.files: dict[str, bytes] = {}  # by path
+        self.received_bytes = 0
         self.answering = threading.Event()  # clear it, and requests hang
         self.answering.set()
 
     def handle_error(self, request, client_address) -> None:
         """Clients that were killed while they waited are no news."""
 
+    def single_values(self, task_id: str) -> dict[str, float]:
+        own = (
+            event
+            for event in self.events
+            if event["task"] == task_id and event["type"] == "training_stats_scalar"
+        )
+        return {event["variant"]: event["value"] for event in own if event["iter"] == SINGLE_ITERATION}
+
+    def artifact(self, task_id: str, key: str) -> bytes:
+        (uri,) = (one["uri"] for one in self.tasks[task_id]["execution"]["artifacts"] if one["key"] == key)
+        return self.files[_file_key(uri.removeprefix(self.url))]
+
     def answer(self, action: str, body: bytes) -> dict | None:
         if action == "events.add_batch":
-            self.events += [json.loads(line) for line in body.splitlines() if line.strip()]
-            return {"added": 1, "errors": 0}
+            batch = [json.loads(line) for line in body.splitlines() if line.strip()]
+            if len(body) > MAX_REQUEST_BYTES or not all(event.get("task") in self.tasks for event in batch):
+                return None
+            self.events += batch
+            for event in batch:
+                task = self.tasks[event["task"]]
+                task["last_iteration"] = max(task.get("last_iteration", 0), event.get("iter", 0))
+            return {"added": len(batch), "errors": 0}
         asked = json.loads(body or "{}")
         task = self.tasks.get(asked.get("task"))
         match action:
@@ -87,11 +122,19 @@ class Server(ThreadingHTTPServer):
                 return {"projects": [{"id": "0" * 32, "name": "tests"}]}
             case "projects.get_by_id":
                 return {"project": {"id": "0" * 32, "name": "tests"}}
+            case "tasks.create" if len(asked["name"]) < MIN_NAME_LENGTH:
+                return None
             case "tasks.create":
                 new = uuid.uuid4().hex
                 blank = {"status": "created", "tags": [], "execution": {"artifacts": []}, "output": {}}
                 self.tasks[new] = blank | asked | {"id": new}
                 return {"id": new}
+            case "events.get_task_plots":
+                titles = [one["metric"] for one in asked["metrics"]]
+                own = [event for event in self.events if event["task"] == asked["task"]]
+                return {
+                    "plots": [event for event in own if event["type"] == "plot" and event["metric"] in titles]
+                }
             case "tasks.get_by_id":
                 return task and {"task": task}
             case "tasks.get_all":
@@ -106,12 +149,17 @@ class Server(ThreadingHTTPServer):
         return {"updated": 1}
 
 
+def _file_key(path: str) -> str:
+    return unquote(path).lstrip("/").removeprefix("files/").lstrip("/")
+
+
 class _Handler(BaseHTTPRequestHandler):
     server: Server
 
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
         self.server.answering.wait()
+        self.server.received_bytes += len(body)
         if not self.path.startswith("/files"):
             data = self.server.answer(self.path.rpartition("/")[2].partition("?")[0], body)
             code = 400 if data is None else 200
@@ -131,12 +179,10 @@ class _Handler(BaseHTTPRequestHandler):
                 f"Content-Type: {self.headers['Content-Type']}\n\n".encode() + body
             )
             for part in form.get_payload():
-                self.server.files[part.get_filename().rpartition("/artifacts/")[2]] = part.get_payload(
-                    decode=True
-                )
+                self.server.files[_file_key(part.get_filename())] = part.get_payload(decode=True)
             self._send(200, b"[]")
         else:
-            content = self.server.files.get(unquote(self.path).rpartition("/artifacts/")[2])
+            content = self.server.files.get(_file_key(self.path))
             self._send(404 if content is None else 200, content or b"")
 
     do_GET = do_HEAD = do_POST

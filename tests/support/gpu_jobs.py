@@ -39,6 +39,7 @@ class GpuJob:
     host: tuple[Delay, ...] = ()
     device: tuple[Delay, ...] = ()
     synchronises: tuple[str, ...] = ()  # at the end of these phases
+    synchronises_first: tuple[str, ...] = ()  # at the start of these
     queue_limit: int = 40
     transfer_ms: float = 2.0
     gradient_bytes: int = 4
@@ -90,6 +91,8 @@ class GpuTraining(torch.nn.Module):
             [one for one in delays if one.phase == phase and one.hits(self.rank, self.step, job.world_size)]
             for delays in (job.host, job.device)
         )
+        if phase in job.synchronises_first:
+            self.gpu.synchronize()
         for delay in host:
             time.sleep(delay.ms / 1000)
             if delay.action:

@@ -18,6 +18,8 @@ from tests.support.ranks import Ranks, Said
 TRAINERS = ("lightning", "ignite")
 EVERY_LOOP = (*TRAINERS, "plain")
 WARMUP_STEPS = 5
+# The options of a job beside which other tests share the cores, as these rules would rightly say.
+BUSY = {"ignore": ["cpu-contention", "cpu-oversubscribed"]}
 
 
 @dataclass(frozen=True)

@@ -73,14 +73,7 @@ class Ranks:
         return path.read_text(errors="replace") if path.exists() else ""
 
     def said(self, rank):
-        records = []
-        with (
-            contextlib.suppress(FileNotFoundError, EOFError),
-            (self._folder / f"{rank}.log").open("rb") as file,
-        ):
-            while True:
-                records.append(pickle.load(file))
-        return records
+        return [pickle.loads(path.read_bytes()) for path in sorted(self._folder.glob(f"{rank}.log.*.said"))]
 
     def wait_for(self, condition, timeout_s=30):
         """Poll until `condition()` gives something, and return that."""
@@ -119,14 +112,17 @@ def free_port():
 
 
 class _Keeper(logging.Handler):
+    """Each record gets a file of its own, since some tests limit the size of every file."""
+
     def __init__(self, path):
         super().__init__(logging.INFO)
         self._path = path
 
     def emit(self, record):
         print(record.getMessage(), file=sys.stderr)
-        with self._path.open("ab") as file:
-            file.write(pickle.dumps(Said(time.time(), record.levelno, record.getMessage())))
+        path = Path(f"{self._path}.{time.monotonic_ns():020}")
+        path.write_bytes(pickle.dumps(Said(time.time(), record.levelno, record.getMessage())))
+        path.rename(f"{path}.said")
 
 
 def _main(folder, rank, variables, host, group, function, args):
@@ -139,7 +135,6 @@ def _main(folder, rank, variables, host, group, function, args):
     os.dup2(output, 1)
     os.dup2(output, 2)
     multiprocessing.set_start_method("fork", force=True)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.update({name: str(value) for name, value in variables.items()})
     warnings.simplefilter("ignore")
     logging.getLogger("scaleguard").addHandler(_Keeper(folder / f"{rank}.log"))

@@ -19,6 +19,7 @@ import numpy as np
 from scaleguard.analyse.analysis import Analysis
 from scaleguard.analyse.join import Join
 from scaleguard.analyse.run import Run
+from scaleguard.analyse.series import SeriesBuilder
 from scaleguard.diagnose.report import make_report
 from scaleguard.records.facts import Counters, Loader, Machine, Model, RankFacts
 from scaleguard.records.meta import RunMeta
@@ -107,6 +108,7 @@ class Job:
         self.flags[:: epoch_steps or steps or 1] |= Flag.EPOCH_START
         self.first_trainer_step = 0
         self._columns: dict[str, object] = {}
+        self._readings: dict[str, np.ndarray] = {}
         self._spans: dict[str, np.ndarray] = {}
         self._collectives: list[_Collective] = []
         self._meta: dict[str, object] = {
@@ -178,6 +180,11 @@ class Job:
         self._columns[name] = values
         return self
 
+    def readings(self, **values) -> "Job":
+        """Have a sampler read these numbers, each of which fits [steps, ranks], after every step."""
+        self._readings |= {name: self._spread(one, ALL, ALL) for name, one in values.items()}
+        return self
+
     def computing(self) -> "Job":
         """Have the ranks spend all their own time on a core."""
         return self.column("cpu_ms", lambda: self.own_ms.sum(axis=2))
@@ -245,7 +252,16 @@ class Job:
         analysis = Analysis(self.world_size, meta.warmup_steps)
         for block in self.blocks():
             analysis.add(block)
-        return analysis.run(meta)
+        series, step_s = (
+            SeriesBuilder(self.world_size),
+            self.own_ms.sum(axis=2).mean() / 1000 if self.steps else 0,
+        )
+        for step in range(meta.warmup_steps, self.steps) if self._readings else ():
+            for rank in range(self.world_size):
+                own = {name: values[step, rank] for name, values in self._readings.items()}
+                series.latest[rank] = own | {"step": step, "seconds": (step - meta.warmup_steps) * step_s}
+            series.keep(step * step_s)
+        return analysis.run(meta, series.series())
 
     def report(self, **options) -> Report:
         """A rule that raises fails the test, unless `failed` says otherwise."""

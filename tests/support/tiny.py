@@ -1,6 +1,7 @@
 """The smallest training in one process, written once for Lightning, Ignite and a plain loop."""
 
 import contextlib
+import time
 import warnings
 
 import torch
@@ -86,6 +87,12 @@ def fit(
             module
         )
     return net, guard
+
+
+def slow_until(arrived):
+    """Call this in each step, so that a job outlasts the pause between two of ScaleGuard's live updates."""
+    if not arrived():
+        time.sleep(0.4)
 
 
 class Batches:

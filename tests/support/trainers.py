@@ -85,6 +85,7 @@ class OwnStepTraining(Training):
         quiet = model is not self.network and job.no_sync and not updates
         with model.no_sync() if quiet else contextlib.nullcontext():
             loss = mse_loss((model.module if job.wrapper == "bypassed" else model)(batch[0]), batch[1])
+            plan.pause("loss")
             sync_metric(job)
             loss.backward()
         if updates:
@@ -176,6 +177,7 @@ class LightningTraining(Training):
             def training_step(self, batch, index):
                 training.step_begins()
                 loss = mse_loss(self.network(batch[0]), batch[1])
+                plan.pause("loss")
                 if job.synced_bytes == 4:
                     self.log("loss", loss, sync_dist=True)
                 else:

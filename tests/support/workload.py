@@ -76,6 +76,8 @@ class Network(nn.Module):
             for _ in range(matmuls):
                 work = work @ self.square
             y = y + 0 * work.mean()
+        if y.requires_grad and any(delay.phase == "hook" for delay in job.delays):
+            y.register_hook(lambda _: self.plan.pause("hook"))
         return _SlowBackward.apply(y, self.plan)
 
 
@@ -162,7 +164,7 @@ def make_loader(plan):
     elif job.data == "shuffled":
         options = {"shuffle": True, "generator": torch.Generator().manual_seed(rank)}
     elif sharded and job.world_size > 1:
-        options = {"sampler": DistributedSampler(dataset, job.world_size, rank)}
+        options = {"sampler": DistributedSampler(dataset, job.world_size, rank, shuffle=False)}
     return DataLoader(
         dataset,
         job.batch,

@@ -9,13 +9,17 @@ from ...records import wording
 from ...records.phases import COMM
 from ...records.steps import Purpose
 from ..evidence import busy_gpu_note, steady_share
-from ..rule import Cause, Rule, Stage, costs, timed
+from ..rule import Cause, Rule, Stage, costs, for_trainer, timed
+from ..settings import accumulation, can_accumulate
 
 # The share of comm that the advice aims for.
 TARGET_SHARE = 0.10
 # A reduction this small and this quick is paying for round trips, not for bytes.
 LATENCY_BYTES, LATENCY_MS = 256 * 1024, 10.0
 ALWAYS_LATENCY_BYTES = 16 * 1024
+# A batch over this many times the present one is unlikely to fit, and so much more work for each update would
+# be another training recipe.
+MAX_BATCH_FACTOR, MAX_WORK_FACTOR = 16, 128
 
 
 class CommunicationBound(Rule):
@@ -54,24 +58,23 @@ class CommunicationBound(Rule):
             "limit": "latency" if latency else "bandwidth",
             "gradient_bytes": moved,
             "bandwidth_bits_per_s": run.bandwidth_bits_per_s,
-            "accumulation": math.ceil(factor / (run.reductions_per_step or 1)),
+            "accumulation": None,
         }
-        more = f"Do {factor} times as much work per reduction"
-        if cost > TARGET_SHARE:
-            fix = f"{more} to bring this under {wording.percent(TARGET_SHARE)}: "
+        ways = _more_work(run, factor, evidence)
+        more = f"Do {factor:,} times as much work per reduction"
+        if not ways:
+            fix = (
+                f"It would take {factor:,} times as much work per reduction to bring this under "
+                f"{wording.percent(TARGET_SHARE)}, which is out of reach: use fewer hosts or a faster link."
+            )
+        elif cost > TARGET_SHARE:
+            fix = f"{more} to bring this under {wording.percent(TARGET_SHARE)}: {ways}."
         else:
-            fix = f"Little is lost. {more} to halve this: "
-        if batch := round(run.work.batch_size):
-            evidence["batch_size"] = batch * factor
-            fix += f"a batch size of {batch * factor:,} per rank, or "
-        fix += f"gradient accumulation over {evidence['accumulation']} steps."
+            fix = f"Little is lost. {more} to halve this: {ways}."
         if latency:
             fix += " A model this small may well train faster in one process."
         else:
-            fix += (
-                " 16-bit gradients (DDP's fp16_compress_hook) halve the bytes; `scaleguard probe` tests the "
-                "links."
-            )
+            fix += f"{_fewer_bytes(run)} `scaleguard probe` tests the links."
         yield Cause(
             phase="comm",
             cost=cost,
@@ -82,6 +85,41 @@ class CommunicationBound(Rule):
             evidence=evidence,
             fix=fix,
         )
+
+
+def _more_work(run: Run, factor: int, evidence: dict[str, Any]) -> str:
+    """The ways that this job has to do `factor` times the work per reduction, which go into `evidence`
+    too."""
+    ways, loader = [], run.facts().loader
+    samples = (loader.dataset_length or 0) // (max(loader.shard[1], 1) if loader.shard else 1)
+    batch = round(run.work.batch_size) * factor
+    steps = factor * max(run.work.accumulation, round(1 / (run.reductions_per_step or 1)))
+    # Neither can reach past the end of an epoch.
+    if factor <= MAX_BATCH_FACTOR and factor <= (run.epoch_steps or factor) and batch <= (samples or batch):
+        ways.append(f"a batch size of {batch:,} per rank" if batch else f"a batch {factor} times as large")
+        evidence |= {"batch_size": batch} if batch else {}
+    if can_accumulate(run) and factor <= MAX_WORK_FACTOR and steps <= (run.epoch_steps or steps):
+        ways.append(f"gradient accumulation over {steps:,} steps ({accumulation(run, steps)})")
+        evidence["accumulation"] = steps
+    return ", or ".join(ways)
+
+
+def _fewer_bytes(run: Run) -> str:
+    if run.sends_16_bit:
+        return ""
+    hook, parallelism = "model.register_comm_hook(None, fp16_compress_hook)", run.facts().model.parallelism
+    how = for_trainer(
+        run,
+        hook,
+        lightning="Trainer(strategy=DDPStrategy(ddp_comm_hook=fp16_compress_hook))",
+        transformers=f"trainer.model_wrapped{hook.removeprefix('model')}, once training has begun",
+        accelerate="DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)",
+    )
+    if parallelism.startswith("fsdp"):
+        how = "reduce_dtype in FSDP's mixed precision policy"
+    elif parallelism == "horovod":
+        how = "compression=hvd.Compression.fp16"
+    return f" 16-bit gradients halve the bytes: {how}."
 
 
 def _why(run: Run, moved: int, calls: float, latency: bool) -> str:

@@ -29,7 +29,8 @@ class CpuContention(Rule):
     fix = "Stop or move the other processes (`top` names them), or give the job cores of its own."
     false_alarms = (
         "The other process may be part of your setup, such as a tracker's uploader or a data server. A "
-        "virtual machine's neighbours cannot be seen this way."
+        "virtual machine's neighbours are not reported, and the rule is silent while they take more of the "
+        "cores than other processes do."
     )
 
     def check(self, run: Run) -> Iterator[Cause]:
@@ -49,7 +50,9 @@ class CpuContention(Rule):
         for rank in set(waiting) - crowded:
             counters = run.counters(rank)
             share = max(counters.run_queue_s, counters.worker_queue_s / (run.facts(rank).loader.workers or 1))
-            waited[rank] = share / counters.seconds * (others[rank] >= EXPLAINED * share / counters.seconds)
+            # Threads also queue for a core that a hypervisor has taken, and no process is to blame for that.
+            least_s = max(EXPLAINED * share, counters.cores_stolen_s)
+            waited[rank] = share / counters.seconds * (others[rank] >= least_s / counters.seconds)
         if not waited.any():
             return
         ranks, rounds = main_ranks(waited), run.rounds

@@ -7,6 +7,7 @@ from ...records import wording
 from ...records.report import Bound
 from ..cores import Pool, is_queueing, pools, queueing
 from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, culprits, timed, who
+from ..settings import loader_option
 
 
 class CpuOversubscribed(Rule):
@@ -58,23 +59,30 @@ class CpuOversubscribed(Rule):
                 "run_queue_share": queue_cost,
                 "throttled_share": throttled,
             },
-            fix=_fix(pool),
+            fix=_fix(run, pool),
             removed=queue.removed,
         )
 
 
-def _fix(pool: Pool) -> str:
+def _fix(run: Run, pool: Pool) -> str:
     if not pool.threads:
         return (
             "Let the loader workers use more cores: reset their affinity in worker_init_fn "
             "(os.sched_setaffinity)."
         )
-    steps = []
-    if pool.threads > len(pool.ranks):
-        threads = max(1, int((pool.cores - pool.workers) // len(pool.ranks)))
-        steps.append(f"set OMP_NUM_THREADS={threads} (torch.set_num_threads overrides it)")
-    if pool.workers >= 0.5:
-        steps.append("lower num_workers")
+    steps, facts, ranks = [], run.facts(pool.ranks[0]), len(pool.ranks)
+    threads = max(1, int((pool.cores - pool.workers) // ranks))
+    if threads * ranks < pool.threads:
+        # Where the variable is set and has had no effect, the script has set the threads itself.
+        overridden = facts.environment.get("OMP_NUM_THREADS", "") not in ("", str(facts.machine.threads))
+        steps.append(
+            f"call torch.set_num_threads({threads}), since OMP_NUM_THREADS is being overridden"
+            if overridden
+            else f"set OMP_NUM_THREADS={threads} (torch.set_num_threads overrides it)"
+        )
+    workers = max(int(pool.cores // ranks) - threads, 0)
+    if pool.workers >= 0.5 and workers < (facts.loader.workers or 0):
+        steps.append(f"lower the workers to {loader_option(run, 'num_workers', workers)}")
     if len(pool.ranks) > pool.cores:
         steps.append("run fewer ranks on this host")
     steps.append("give the job more cores (--cpus-per-task, the container's CPU limit, or its affinity)")

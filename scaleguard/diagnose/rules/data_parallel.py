@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ...analyse.run import Run
 from ..rule import Cause, Rule
+from ..settings import launch
 
 
 class DataParallel(Rule):
@@ -32,8 +33,6 @@ class DataParallel(Rule):
                         f"{use.devices} GPUs from one process, and copies it to each on every step.{unasked}",
                         evidence={"module": use.path, "devices": use.devices},
                         fix="For one GPU, set CUDA_VISIBLE_DEVICES=0. For all of them, use "
-                        "DistributedDataParallel (DDP) with one process each: torchrun "
-                        f"--nproc_per_node={use.devices}, with idist.Parallel(backend='nccl') in Ignite or "
-                        "strategy='ddp' in Lightning.",
+                        f"DistributedDataParallel (DDP) with one process each: {launch(run, use.devices)}.",
                     )
                     return

@@ -10,6 +10,7 @@ from ...records.phases import COMM
 from ...records.steps import Purpose
 from ..evidence import steady_share
 from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, hiccups, timed
+from ..settings import ddp_option
 
 # By a word in the source's name.
 FIXES = {
@@ -18,9 +19,7 @@ FIXES = {
     "SyncBatchNorm": (
         "Use plain BatchNorm if the batch per rank allows, or sync within a host (process_group=)."
     ),
-    "buffer": (
-        "Pass broadcast_buffers=False to DistributedDataParallel if the buffers need not match on every step."
-    ),
+    "buffer": "Use {no_buffers} if the buffers need not match on every step.",
 }
 GENERAL_FIX = "Call it less often, or pack its tensors into one collective."
 # Sources below this share of the extra time are left to the evidence.
@@ -78,6 +77,6 @@ class ExtraCollectives(Rule):
                     for label, source in sources[: wording.MAX_LISTED]
                 ]
             },
-            fix=" ".join(dict.fromkeys(fixes)),
+            fix=" ".join(dict.fromkeys(fixes)).format(no_buffers=ddp_option(run, "broadcast_buffers")),
             removed=rounds.in_phases(removed, [COMM]),
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...analyse.run import Run
-from ..rule import Cause, Rule
+from ..rule import Cause, Rule, for_trainer
 
 
 class FixedStepBudget(Rule):
@@ -23,10 +23,19 @@ class FixedStepBudget(Rule):
     def check(self, run: Run) -> Iterator[Cause]:
         budget, replicas = run.facts().step_budget, round(run.world_size / run.ranks_per_replica)
         if budget and replicas > 1 and not run.meta.duplicates.groups:
+            steps = -(-budget // replicas)
+            setting = for_trainer(
+                run,
+                f"{steps:,} steps",
+                lightning=f"Trainer(max_steps={steps})",
+                ignite=f"run(max_iters={steps})",
+                transformers=f"TrainingArguments(max_steps={steps})",
+            )
             yield Cause(
                 at_least="info",
                 message=f"The job stops after a fixed {budget:,} steps, so {replicas} ranks give it "
                 f"{replicas} times the samples rather than less time. Judge scaling by samples per second.",
                 evidence={"steps": budget, "replicas": replicas},
-                fix=f"To finish sooner instead, divide the steps or the batch size per rank by {replicas}.",
+                fix=f"To finish sooner instead, divide the batch size per rank by {replicas}, or the steps: "
+                f"{setting}.",
             )

@@ -5,14 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from ...analyse.device_use import device_use, hidden_host_ms
+from ...analyse.device_use import device_use, hidden_host_ms, main_host_phase
 from ...analyse.run import Run
 from ...records import wording
 from ...records.phases import CALLBACKS, COMPUTE, DATA, OPTIMIZER, OTHER, PHASES, TO_DEVICE
 from ...records.report import Bound
 from ...records.steps import Array
-from ..evidence import main_ranks, slowest_span
-from ..rule import FLOOR_MS, HICCUPS_IN_ONE_PLACE, Cause, Rule, Stage, costs, culprits, timed, where
+from ..evidence import main_ranks, run_less_often, slowest_span
+from ..rule import (
+    FLOOR_MS,
+    HICCUPS_IN_ONE_PLACE,
+    Cause,
+    Rule,
+    Stage,
+    costs,
+    culprits,
+    for_trainer,
+    timed,
+    where,
+)
 
 # A host that waits for its device this share of a step gives up a backlog that would have hidden its work.
 SYNCHRONISING = 0.1
@@ -21,15 +32,23 @@ NO_SYNCHRONISING = (
     "torch.cuda.set_sync_debug_mode('warn') shows each place."
 )
 LAUNCHES = (
-    "Give each kernel more to do (a larger batch), launch fewer (torch.compile, CUDA graphs), and remove "
+    "Give each kernel more to do ({batch}), launch fewer ({compiled}, CUDA graphs), and remove "
     ".item() and .cpu() from the step."
 )
 FIXES = {
-    DATA: "Prepare batches ahead in loader workers (num_workers), and collate them into few tensors.",
-    TO_DEVICE: "Move few, pinned tensors (pin_memory=True, non_blocking=True), made in the loader.",
-    OPTIMIZER: "Use a fused optimizer (fused=True), and do not synchronise in its step.",
-    CALLBACKS: "Run it less often, or move its work off the training thread.",
+    DATA: "Prepare batches ahead in loader workers ({workers}), and collate them into few tensors.",
+    TO_DEVICE: "Move few, pinned tensors ({pinned}), made in the loader.",
+    OPTIMIZER: "Use a fused optimizer ({fused}), and do not synchronise in its step.",
+    CALLBACKS: run_less_often("it"),
     OTHER: "Shorten the Python between the model's calls, and remove .item() and .cpu() from it.",
+}
+# By the names above: how each setting is spelled in plain torch, and in Hugging Face's TrainingArguments.
+SETTINGS = {
+    "workers": ("num_workers", "dataloader_num_workers"),
+    "pinned": ("pin_memory=True, non_blocking=True", "dataloader_pin_memory=True"),
+    "fused": ("fused=True", "optim='adamw_torch_fused'"),
+    "batch": ("a larger batch", "per_device_train_batch_size"),
+    "compiled": ("torch.compile", "torch_compile=True"),
 }
 
 
@@ -83,7 +102,9 @@ class HostBound(Rule):
                 "device_busy": busy,
                 **evidence,
             },
-            fix=fix,
+            fix=fix.format(
+                **{name: for_trainer(run, a, transformers=b) for name, (a, b) in SETTINGS.items()}
+            ),
             removed=removed,
         )
 
@@ -92,7 +113,7 @@ def _reason(run: Run, ranks: list[int], idle: Array) -> tuple[int, str, str, dic
     """The phase to blame, the rest of the sentence, the fix and the evidence."""
     phase, synced = int(idle.argmax()), run.column("synced_phases")
     hidden = hidden_host_ms(run)[ranks].mean(axis=0)
-    stall = max((DATA, TO_DEVICE, CALLBACKS, OTHER), key=hidden.__getitem__)
+    stall = main_host_phase(hidden)
     if hidden[stall] >= idle.sum():
         spent = wording.milliseconds(hidden[stall])
         span = slowest_span(run, ranks) if stall == CALLBACKS else None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ...analyse.run import Run
 from ...records import wording
 from ..rule import Cause, Rule, culprits
+from ..settings import launch
 
 # Signs that a scheduler or the user set these GPUs aside for this job, rather than their just being there.
 GRANTS = ("CUDA_VISIBLE_DEVICES", "SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "KUBERNETES")
@@ -23,11 +24,12 @@ class IdleDevices(Rule):
     unseen_on_hardware = "All of it."
 
     def check(self, run: Run) -> Iterator[Cause]:
-        if len(run.meta.ranks) < run.world_size:
+        known = run.meta.ranks
+        if len(known) < run.world_size or not any(facts.device.visible_gpus for facts in known.values()):
             return
         idle: dict[str, tuple[int, int]] = {}
         for host, ranks in run.hosts.items():
-            members = [run.facts(rank) for rank in ranks]
+            members = [known[rank] for rank in ranks]
             visible = max(facts.device.visible_gpus for facts in members)
             # Ranks that share a GPU are `shared-device`, so each rank on a GPU counts as using one.
             used = sum(facts.model.gpus for facts in members)
@@ -46,6 +48,7 @@ class IdleDevices(Rule):
             f"{f'uses {used}' if used else 'trains on the CPU'}.{more}",
             evidence={"hosts": {name: {"used": u, "visible": v} for name, (u, v) in idle.items()}},
             fix=f"Start {wording.count(visible, 'process', 'processes')} per host, each with the model on "
-            f"its own GPU (torchrun --nproc_per_node={visible}, or devices={visible}), or ask for fewer "
-            "GPUs.",
+            f"its own GPU ({launch(run, visible)}), or ask for fewer GPUs."
+            if len(run.hosts[host]) < visible
+            else "Put each rank's model on a GPU of its own, or ask for fewer GPUs.",
         )

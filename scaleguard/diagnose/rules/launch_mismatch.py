@@ -1,6 +1,7 @@
 """The launcher and the process group disagree about the job."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 
 from ...analyse.run import Run
 from ...records import wording
@@ -11,14 +12,14 @@ from ..rule import Cause, Rule
 SIZES = (
     ("WORLD_SIZE",),
     ("PET_NNODES", "PET_NPROC_PER_NODE"),
+    ("PET_NNODES", "LOCAL_WORLD_SIZE"),
     ("PET_NNODES",),
     ("OMPI_COMM_WORLD_SIZE",),
     ("PMI_SIZE",),
     ("HOROVOD_SIZE",),
-    ("SLURM_STEP_NUM_TASKS",),
-    ("SLURM_NTASKS",),
-    ("SLURM_NNODES", "SLURM_NTASKS_PER_NODE"),
 )
+# The first of these that is set counts. A step inherits the others from its allocation, and may use less.
+SLURM_SIZES = (("SLURM_STEP_NUM_TASKS",), ("SLURM_NTASKS",), ("SLURM_NNODES", "SLURM_NTASKS_PER_NODE"))
 # In order of authority: the innermost launcher's view is the one that formed the group.
 NODE_RANKS = ("GROUP_RANK", "NODE_RANK", "PET_NODE_RANK", "SLURM_NODEID")
 
@@ -27,7 +28,7 @@ class LaunchMismatch(Rule):
     name = "launch-mismatch"
     immediate = True
     detects = (
-        "torchrun, SLURM, MPI, a Kubeflow PyTorchJob or the trainer asked for more processes than the "
+        "torchrun, SLURM, MPI, Kubeflow or the trainer asked for more processes than the "
         "process group holds; two hosts have the same node rank; or a process's `RANK` is not its rank."
     )
     matters = "The processes do not form one job: each trains alone on everything, or machines stand idle."
@@ -41,22 +42,33 @@ class LaunchMismatch(Rule):
                 return
 
 
-def _asked(launcher: Mapping[str, str]) -> Iterator[tuple[int, str]]:
+def _asked(launcher: Mapping[str, str]) -> list[tuple[int, str]]:
+    """The numbers of processes that the launchers ask for, each with the variables that say so."""
+    if "TORCHELASTIC_RUN_ID" in launcher:
+        # torchrun's own argument overrides this variable, and SLURM's task count often stands for cores.
+        return _products(launcher, [names for names in SIZES if "PET_NPROC_PER_NODE" not in names])
     if launcher.get("SLURM_JOB_NAME") in ("bash", "interactive"):  # an allocation to work in, not a launch
-        launcher = {name: value for name, value in launcher.items() if not name.startswith("SLURM_")}
-    for names in SIZES:
-        values = [launcher.get(name, "") for name in names]
-        if all(value.isdecimal() for value in values):
-            text = " and ".join(f"{name}={value}" for name, value in zip(names, values, strict=True))
-            yield int(values[0]) * (int(values[1]) if len(values) > 1 else 1), text
+        return _products(launcher, SIZES)
+    return _products(launcher, SIZES) + _products(launcher, SLURM_SIZES)[:1]
+
+
+def _products(launcher: Mapping[str, str], sizes: Iterable[tuple[str, ...]]) -> list[tuple[int, str]]:
+    return [
+        (
+            math.prod(int(launcher[name]) for name in names),
+            " and ".join(f"{name}={launcher[name]}" for name in names),
+        )
+        for names in sizes
+        if all(launcher.get(name, "").isdecimal() for name in names)
+    ]
 
 
 def _too_small(run: Run) -> Cause | None:
     facts = run.facts()
-    views = list(_asked(facts.launcher))
-    # Under torchrun, SLURM's task count often stands for cores or is left from the allocation.
-    if "TORCHELASTIC_RUN_ID" in facts.launcher:
-        views = [view for view in views if not view[1].startswith("SLURM")]
+    launcher = dict(facts.launcher)
+    if len({other.launcher.get("LOCAL_WORLD_SIZE") for other in run.meta.ranks.values()}) > 1:
+        launcher.pop("LOCAL_WORLD_SIZE", None)  # The nodes differ in size, so rank 0's says nothing of them.
+    views = _asked(launcher)
     views.append((facts.trainer_world_size or 0, "the trainer's devices and num_nodes"))
     asked, source = max(views, key=lambda view: view[0])
     if asked <= run.world_size:
@@ -72,8 +84,12 @@ def _too_small(run: Run) -> Cause | None:
         ),
         evidence={"asked": asked, "world_size": run.world_size, "source": source},
         fix="Create the process group (init_process_group, idist.Parallel with a backend, or "
-        "strategy='ddp'), and make devices times num_nodes equal the launcher's count. Under SLURM, start "
-        "the script with srun.",
+        "strategy='ddp'), and make devices times num_nodes equal the launcher's count. "
+        + (
+            "Only torchrun reads the PET_ variables, so start the script with it, and without --standalone."
+            if source.startswith("PET_")
+            else "Under SLURM, start the script with srun."
+        ),
     )
 
 

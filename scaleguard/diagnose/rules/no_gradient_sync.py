@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ...analyse.run import Run
 from ...records import wording
 from ...records.steps import Flag, Purpose
-from ..rule import Cause, Rule
+from ..rule import Cause, Rule, for_trainer
 
 # A step that moves this share of the model's size may be averaging weights or compressed gradients.
 WEIGHT_SIZED = 0.1
@@ -45,12 +45,22 @@ class NoGradientSync(Rule):
             fix = "Call the wrapper itself, not its .module, and leave no_sync() before the optimizer steps."
         elif model.parallelism == "horovod":
             why = "The optimizer is not wrapped."
-            fix = "Wrap the optimizer: idist.auto_optim(optimizer), or hvd.DistributedOptimizer."
+            fix = for_trainer(
+                run,
+                "Wrap the optimizer in hvd.DistributedOptimizer.",
+                ignite="Wrap the optimizer: idist.auto_optim(optimizer).",
+            )
         else:
             why = "The model is not wrapped for distributed training."
-            fix = (
-                "Wrap the model in DistributedDataParallel (Ignite: idist.auto_model; Lightning: "
-                "strategy='ddp')."
+            fix = "Wrap the model in DistributedDataParallel" + for_trainer(
+                run,
+                ".",
+                lightning=": Trainer(strategy='ddp').",
+                ignite=": idist.auto_model(model).",
+                transformers=": the Trainer does so if it is started by torchrun, and on CPUs has "
+                "use_cpu=True.",
+                accelerate=": model = accelerator.prepare(model).",
+                fabric=": model = fabric.setup(model), with Fabric(strategy='ddp').",
             )
         yield Cause(
             at_least="critical",

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from ...analyse.run import Run
 from ...records import wording
+from ...records.facts import RankFacts
 from ...records.phases import COMM
 from ...records.report import Severity
-from ..rule import Cause, Rule, Stage, costs, culprits, timed, where
+from ..rule import Cause, Rule, Stage, costs, culprits, for_trainer, timed, where
 
 # Less traffic than this is logging and heartbeats, not gradients.
 MIN_TRAFFIC_BYTES = 10 * 2**20
@@ -45,7 +46,7 @@ class SlowTransport(Rule):
         if run.world_size == 1:
             return
         found: dict[str, tuple[_Detour, list[int]]] = {}
-        for rank in sorted(run.meta.ranks):
+        for rank in sorted(rank for rank, facts in run.meta.ranks.items() if _has_a_choice(facts)):
             for detour in _detours(run, rank):
                 found.setdefault(detour.kind, (detour, []))[1].append(rank)
         if not found:
@@ -71,20 +72,32 @@ class SlowTransport(Rule):
         )
 
 
+def _has_a_choice(facts: RankFacts) -> bool:
+    machine = facts.machine
+    return facts.device.kind == "cuda" or len(machine.interfaces) > 1 or bool(machine.rdma_devices)
+
+
 def _detours(run: Run, rank: int) -> Iterator[_Detour]:
     facts, counters = run.facts(rank), run.counters(rank)
     machine, on_gpu = facts.machine, facts.device.kind == "cuda"
     nccl = on_gpu and "nccl" in (facts.backend or "")
     if on_gpu and facts.backend == "gloo":
-        yield _Detour("gloo", "gloo carries GPU gradients through host memory", "Use the nccl backend.")
-    if len(machine.interfaces) < 2 and not machine.rdma_devices:
-        return
-    physical = {interface.name: interface for interface in machine.interfaces if interface.physical}
+        fix = for_trainer(
+            run,
+            "Use the nccl backend.",
+            lightning="Use the nccl backend: DDPStrategy(process_group_backend='nccl').",
+            fabric="Use the nccl backend: DDPStrategy(process_group_backend='nccl').",
+            ignite="Use the nccl backend: idist.Parallel(backend='nccl').",
+            transformers="Use the nccl backend: ddp_backend='nccl' in TrainingArguments.",
+            accelerate="Use the nccl backend: InitProcessGroupKwargs(backend='nccl').",
+        )
+        yield _Detour("gloo", "gloo carries GPU gradients through host memory", fix)
     sent = {name: bytes_ for name, bytes_ in counters.sent_bytes.items() if name != "lo"}
     if len(run.hosts) == 1 or not sent or max(sent.values()) < MIN_TRAFFIC_BYTES:
         return
     if (counters.rdma_sent_bytes or 0) >= max(sent.values()) / 10:
         return
+    physical = {interface.name: interface for interface in machine.interfaces if interface.physical}
     busiest = max(sent, key=lambda name: (name in physical and sent[name] >= MIN_TRAFFIC_BYTES, sent[name]))
     if (
         nccl
@@ -105,11 +118,14 @@ def _detours(run: Run, rank: int) -> Iterator[_Detour]:
     elif busiest in physical and (rated := physical[busiest].rated_bits_per_s):
         best = max(physical.values(), key=lambda interface: interface.rated_bits_per_s or 0)
         if (best_rated := best.rated_bits_per_s or 0) >= FASTER * rated:
+            variable = f"{'NCCL' if nccl else 'GLOO'}_SOCKET_IFNAME"
+            named = facts.environment.get(variable, "").lstrip("=") == best.name
             yield _Detour(
                 "interface",
                 f"Traffic leaves by {busiest} ({wording.rate(rated)}) although {best.name} is rated "
                 f"{wording.rate(best_rated)}",
-                f"Set {'NCCL' if nccl else 'GLOO'}_SOCKET_IFNAME={best.name}, and check that the route to "
-                "the other hosts uses it.",
+                f"{variable} names {best.name} already, so add a route to the other hosts over it."
+                if named
+                else f"Set {variable}={best.name}, and check that the route to the other hosts uses it.",
                 1 - rated / best_rated,
             )

@@ -14,7 +14,14 @@ from ...analyse.timeline import Timeline
 from ...records import wording
 from ...records.phases import CALLBACKS, CHECKPOINT, COMM, OWN, PHASES, VALIDATION, WAIT
 from ...records.steps import Array
-from ..evidence import fills_a_window, is_computing, main_ranks, slower_cores
+from ..evidence import (
+    fills_a_window,
+    is_computing,
+    main_ranks,
+    pace_explains,
+    slower_arithmetic,
+    slower_cores,
+)
 from ..rule import FLOOR_MS, Cause, Rule, Stage, culprits, where
 from ..trends import MIN_INTERVALS, MIN_RATIO, Climb, climb, jumps, line
 
@@ -51,8 +58,9 @@ class Slowdown(Rule):
         "storage. For a creep, find what grows on every step: a list, a graph, or hooks."
     )
     false_alarms = (
-        "Planned changes, such as unfreezing layers. A CPU job in which everything slows alike, as on a "
-        "shared machine, gets a warning only once that has lasted 15 s."
+        "Planned changes, such as unfreezing layers. A CPU job in which everything slows alike, or forward "
+        "and backward slow alike to at most twice their time, as on a shared machine, gets a warning only "
+        "once that has lasted 15 s."
     )
 
     def check(self, run: Run) -> Iterator[Cause]:
@@ -155,7 +163,8 @@ def _cause(run: Run, growth: _Growth, first: int, lost_ms: float, slow_steps: fl
         evidence["callback"], place = name, f"{place}, mostly {name},"
     cost, slow_ms = lost_ms / ((run.step_ms or 1) * run.totals.job_steps), growth.after_ms * slow_steps
     before, after = growth.before[ranks].mean(axis=0), growth.after[ranks].mean(axis=0)
-    drift = is_computing(run, ranks) and slower_cores(before, after) and not fills_a_window(slow_ms)
+    even = (slower_cores(before, after) or slower_arithmetic(before, after)) and pace_explains(before, after)
+    drift = even and is_computing(run, ranks) and not fills_a_window(slow_ms)
     lasting = slow_ms >= MIN_CHANGE_MS and not drift
     return Cause(
         ranks=culprits(run, ranks),
@@ -164,7 +173,7 @@ def _cause(run: Run, growth: _Growth, first: int, lost_ms: float, slow_steps: fl
         sustained=cost if lasting else 0,
         # Late in a long run the share of the whole is still small, but every further step pays in full.
         at_least="warning" if lasting else None,
-        doubt="the machine's cores have slowed, and it is not known whether that will last"
+        doubt="the machine's cores seem to have slowed, and it is not known whether that will last"
         if drift
         else None,
         since_step=first,

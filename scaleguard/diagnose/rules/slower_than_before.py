@@ -10,7 +10,7 @@ from ...records import wording
 from ...records.meta import EarlierRun
 from ...records.phases import CHECKPOINT, COMM, OWN, PHASES, VALIDATION, WAIT
 from ..baseline import other_work
-from ..evidence import fills_a_window, is_computing, main_ranks, slower_cores
+from ..evidence import fills_a_window, is_computing, main_ranks, pace_explains, slower_cores
 from ..rule import FLOOR_MS, Cause, Rule, Stage, culprits, hiccups, timed, where
 
 # So many of the newest runs set the usual pace. A lasting change becomes the usual after half of them.
@@ -62,7 +62,9 @@ class SlowerThanBefore(Rule):
         if not fills_a_window(run.totals.job_steps * step_ms):
             steady_ms *= 1 - float(run.run_queue_share.max())
             before = np.array([usual.phases_ms.get(phase, 0) for phase in PHASES])
-            if is_computing(run, range(run.world_size)) and slower_cores(before, run.phases_ms.mean(axis=0)):
+            now = run.phases_ms.mean(axis=0)
+            even = slower_cores(before, now) and pace_explains(before, now)
+            if even and is_computing(run, range(run.world_size)):
                 steady_ms = 0
         cost = (now_ms - before_ms) / step_ms
         phase, ranks = _where_it_went(run, usual, now_ms - before_ms)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...analyse.device_use import hidden_host_ms, waits_for_host
+from ...analyse.device_use import hidden_host_ms, main_host_phase, waits_for_host
+from ...analyse.growth import steady_growth
 from ...analyse.rounds import Rounds
 from ...analyse.run import Run
 from ...records import wording
@@ -24,8 +25,9 @@ from ...records.phases import (
     WAIT,
 )
 from ...records.steps import Array
-from ..evidence import busy_gpu_note, fills_a_window, is_computing, slower_cores, slowest_span
+from ..evidence import busy_gpu_note, fills_a_window, is_computing, run_less_often, slower_cores, slowest_span
 from ..rule import FLOOR_MS, HICCUPS_IN_ONE_PLACE, Cause, Rule, Stage, costs, timed, who
+from .memory_growth import MIN_BYTES, SERIES
 
 # A family is phases that one fault slows together, as a slow device does COMPUTE. It makes one finding.
 FAMILIES = [[DATA], [TO_DEVICE], [CALLBACKS], [VALIDATION], [CHECKPOINT], [OTHER]]
@@ -39,6 +41,8 @@ UNFAILINGLY, ALWAYS, MOSTLY = 0.95, 0.9, 0.7
 MIN_Z = 3.0
 # A rank that is late only now and then must be so this often, and this many times more than any other.
 MIN_EPISODES, MIN_DOMINANCE = 5, 4.0
+# A phase's excess may differ by this share from what the slowing of compute would give it.
+SAME_FACTOR = 0.6
 # Inputs this much larger than the peers' are worth pointing out.
 LARGER_INPUT = 1.15
 # From this share on, the time that earlier rules took makes the message differ visibly from the table.
@@ -48,7 +52,7 @@ FIXES = {
     DATA: "Check that rank's storage, its loader workers and the shard it reads.",
     TO_DEVICE: "Check what that rank does to a batch before the model sees it, and its link to the device "
     "(pin_memory=True, PCIe width, NUMA node).",
-    CALLBACKS: "Run it less often, or move its work off the training thread.",
+    CALLBACKS: run_less_often("it"),
     VALIDATION: "Share validation among all ranks, or validate less often.",
     CHECKPOINT: "Save less often, to faster storage, or asynchronously.",
     OTHER: "Look for code that only that rank runs, outside the model and the callbacks.",
@@ -73,16 +77,17 @@ class Straggler(Rule):
     stage = Stage.STRAGGLER
     detects = (
         "The same rank, or ranks, spend longer in a phase than their peers, and the peers are seen waiting "
-        "for them. For `callbacks` it names the callback or handler. Of stragglers that hide behind each "
-        "other, each costs what fixing it adds once the worse ones are fixed, or they share the gain where "
-        "they are about equally late; `cost_alone` in the evidence is the gain of fixing only the one."
+        "for them. For `callbacks` it names the callback or handler. It names a function that only those "
+        "ranks run, and otherwise says that the same code is slower there. Of stragglers that hide behind "
+        "each other, each costs what fixing it adds once the worse ones are fixed, or they share the gain "
+        "where they are about equally late; `cost_alone` in the evidence is the gain of fixing only the one."
     )
     matters = "Ranks meet at every gradient reduction, so the whole job runs at the pace of the slowest."
-    fix = "Depends on the phase: check or exclude the machine, its storage, or the callback that it names."
+    fix = "Start at the function or callback that it names. Otherwise check the machine or its storage."
     false_alarms = (
         "Ranks that are meant to do different work, such as unequal pipeline stages. The cores of a shared "
-        "machine differ for seconds at a time. So a CPU rank that is slower in everything, on the same host "
-        "as its peers, is named only once that has lasted 15 s."
+        "machine differ for seconds at a time. So a CPU rank on the same host as its peers is named only "
+        "after 15 s if it is slower in everything, or less than twice as slow on only some steps."
     )
 
     def check(self, run: Run) -> Iterator[Cause]:
@@ -112,7 +117,25 @@ def _families(run: Run, means: Array) -> list[list[int]]:
         then = whole.phases[earlier][..., COMPUTE].sum(axis=0) / whole.steps[earlier].sum()
         now, before = over[worst], (then - _quartile(then))[worst]
         apart |= (before >= plain_ms / 2).any() and ((now >= plain_ms) & (before < now / 3)).any()
-    return ([[phase] for phase in COMPUTE] if apart else [COMPUTE]) + FAMILIES
+    if apart:
+        return [[phase] for phase in COMPUTE] + FAMILIES
+    along = _slowed_along(run, means)
+    return [COMPUTE + along] + [family for family in FAMILIES if family[0] not in along]
+
+
+def _slowed_along(run: Run, means: Array) -> list[int]:
+    """The phases that are slower by about the same factor as compute on every rank, as on slow cores."""
+    usual = _quartile(means)
+    excess = means - usual
+    compute_ms = excess[:, COMPUTE].sum(axis=1)
+    worst = int(compute_ms.argmax())
+    is_plain = compute_ms[worst] >= PLAIN_EXCESS * run.rounds.step_ms
+    if run.facts().device.kind != "cpu" or not is_plain or not slower_cores(usual, means[worst]):
+        return []
+    expected = np.outer(compute_ms, usual / usual[COMPUTE].sum())
+    fits = np.abs(excess - expected).max(axis=0) < SAME_FACTOR * expected[worst]
+    along = [phase for [phase] in FAMILIES if fits[phase] and excess[worst, phase] >= FLOOR_MS]
+    return along if excess[worst, along].sum() <= compute_ms[worst] else []
 
 
 def _quartile(values: Array) -> Array:
@@ -140,8 +163,9 @@ def _suspects(rounds: Rounds, means: Array, family: list[int]) -> Iterator[_Susp
     if family[0] not in ASIDE:  # occasional callbacks, validation and checkpoints are `slow-callback`
         guilty |= _episodic(rounds, values, notable, guilty)
     removed = above * (extra_ms / np.maximum(rounds.per_step(above), 1e-9))
-    worst = np.array(family)[(means[:, family] - means[peers][:, family].mean(axis=0)).argmax(axis=1)]
-    for phase in family:
+    main = [phase for phase in family if phase in COMPUTE] or family
+    worst = np.array(main)[(means[:, main] - means[peers][:, main].mean(axis=0)).argmax(axis=1)]
+    for phase in main:
         if (chosen := guilty & (worst == phase)).any():
             ranks = np.flatnonzero(chosen).tolist()
             yield _Suspects(ranks, peers, phase, family, removed * chosen, float(late_share[chosen].mean()))
@@ -187,10 +211,22 @@ def _uneven_cores(run: Run, means: Array, suspects: _Suspects) -> bool:
     rounds = run.rounds
     if suspects.phase not in COMPUTE or not run.on_one_cpu_host or not is_computing(run, suspects.ranks):
         return False
-    lasting = fills_a_window(float(rounds.wall_ms @ rounds.weight)) and suspects.late_share >= ALWAYS
-    return not lasting and slower_cores(
-        means[suspects.peers].mean(axis=0), means[suspects.ranks].mean(axis=0)
-    )
+    usual, slow = means[suspects.peers].mean(axis=0), means[suspects.ranks].mean(axis=0)
+    is_old, is_steady = fills_a_window(float(rounds.wall_ms @ rounds.weight)), suspects.late_share >= ALWAYS
+    if not is_old and not is_steady:
+        # A neighbour that comes and goes may slow the model's arithmetic alone, by at most half of a core.
+        usual_ms = usual[COMPUTE].sum()
+        if slow[COMPUTE].sum() - usual_ms <= suspects.late_share * usual_ms:
+            return True
+    return not (is_old and is_steady) and slower_cores(usual, slow)
+
+
+def _leaks(run: Run, suspects: _Suspects) -> bool:
+    """Whether the suspects compute on a CPU, and they alone hold ever more of its memory."""
+    if suspects.phase not in COMPUTE or not is_computing(run, suspects.ranks):
+        return False
+    growth = steady_growth(run.series, SERIES["process"], MIN_BYTES)
+    return bool(growth and np.flatnonzero(growth.per_step).tolist() == suspects.ranks)
 
 
 def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone: float) -> Cause:
@@ -200,7 +236,7 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
         # The device's queue may run dry in a later phase than the one in which the host lost the time.
         lost = hidden_host_ms(run)
         lost = lost[ranks].mean(axis=0) - lost[suspects.peers].mean(axis=0)
-        earlier = max((DATA, TO_DEVICE, CALLBACKS, OTHER), key=lost.__getitem__)
+        earlier = main_host_phase(lost)
         if phase in COMPUTE and lost[earlier] >= rounds.per_step(suspects.removed)[ranks].mean() * 0.8:
             phase = earlier
     shown = means if phase == suspects.phase or host is None else host
@@ -220,7 +256,7 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
     if phase == CALLBACKS and (span := slowest_span(run, ranks, suspects.peers.tolist())):
         evidence["callback"] = span[0]
         place += f", mostly in {span[0]}"
-        fix = f"Run {span[0]} less often, or move its work off the training thread."
+        fix = run_less_often(span[0])
     their, them = ("its", "it") if len(ranks) == 1 else ("their", "them")
     message = (
         f"{who(run, ranks)} {wording.agree(ranks, 'spends')} {wording.milliseconds(own_ms)} a step in "
@@ -230,6 +266,8 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
     )
     if (elsewhere_ms := float(run.phases_ms[ranks, phase].mean()) - own_ms) > OTHER_FINDINGS * own_ms:
         message += f" Other findings account for {wording.milliseconds(elsewhere_ms)} more in that phase."
+    if along := [PHASES[one] for one in suspects.family[len(COMPUTE) :]]:
+        message += f" The cost includes {wording.listed(along)}, where the slowing is alike."
     if cost_alone < 0.8 * cost:
         message += f" Another rank is late too, so fixing only this wins {wording.percent(cost_alone)}."
     inputs, uneven_cores = rounds.per_step(rounds.input_size), False
@@ -239,6 +277,10 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
         fix = "Give every rank the same amount of input: balance the shards by size, not by count."
     else:
         uneven_cores = _uneven_cores(run, means, suspects)
+        if _leaks(run, suspects):
+            evidence["memory_grows"] = True
+            message += f" {their.capitalize()} memory also keeps growing, and fresh pages take time."
+            fix = "Stop that growth first (see memory-growth), and only then check the machine."
     if suspects.phase in COMPUTE and len(suspects.family) == 1:
         evidence["one_phase"] = True
     doubt = None

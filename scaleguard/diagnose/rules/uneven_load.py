@@ -9,12 +9,16 @@ from ...analyse.run import Run
 from ...records import wording
 from ...records.phases import ASIDE, OWN, PHASES, WAIT
 from ..evidence import busy_gpu_note, is_computing
-from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, hiccups, timed
+from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, for_trainer, hiccups, timed
+from ..settings import accumulation, can_accumulate
 
 # From this correlation on, input size explains half of the variance in lateness.
 FOLLOWS_INPUT = 0.7
 # With this share of all lateness on one rank, the ranks are not taking turns.
 ONE_RANK = 0.9
+# Accumulation evens out only what the ranks take in turn: not the excess of one with this many times its
+# share.
+LOPSIDED = 1.5
 
 
 class UnevenLoad(Rule):
@@ -72,16 +76,14 @@ class UnevenLoad(Rule):
         sustained = rounds.price(over_mean if noisy else late, hiccups(rounds)) - FLOOR_MS / rounds.step_ms
         if follows_input:
             message += f" Lateness follows input size (correlation {correlation:.2f})."
-            fix = "Give the ranks equal work on each step: batch by length or token count, or pack sequences."
-            if run.facts().trainer == "lightning":
-                fix += " Lightning reshuffles unless the Trainer has use_distributed_sampler=False."
+            fix = f"Give the ranks equal work on each step: {_equal_batches(run)}"
         else:
-            fix = (
-                f"Give the ranks equal work in {phase}, on the same steps, or run it less often."
-                if PHASES.index(phase) in ASIDE
-                else f"Find what varies in {phase} from batch to batch"
-                + ("." if run.work.accumulation > 1 else ", or accumulate gradients so that it evens out.")
-            )
+            fix = f"Find what varies in {phase} from batch to batch."
+            in_turns = top_share < LOPSIDED * max(1 / run.world_size, 1 / 3)
+            if PHASES.index(phase) in ASIDE:
+                fix = f"Give the ranks equal work in {phase}, on the same steps, or run it less often."
+            elif in_turns and run.work.accumulation == 1 and can_accumulate(run):
+                fix += f" Or accumulate over 4 steps, so that it evens out ({accumulation(run, 4)})."
             sustained -= (queued := float(run.run_queue_share.mean())) * 2
             if queued * 4 >= cost:
                 message += f" Ranks spend {wording.percent(queued)} of their time waiting for a core."
@@ -100,6 +102,21 @@ class UnevenLoad(Rule):
             },
             fix=fix,
         )
+
+
+def _equal_batches(run: Run) -> str:
+    if "LengthGrouped" in run.facts().loader.sampler:
+        return "batch by token count, or pack sequences."
+    grouped = "group_by_length=True"
+    if not run.facts().versions.get("transformers", "").startswith("4."):
+        grouped = 'train_sampling_strategy="group_by_length"'
+    return "batch by length or token count, or pack sequences." + for_trainer(
+        run,
+        "",
+        lightning=" Lightning reshuffles unless the Trainer has use_distributed_sampler=False.",
+        transformers=f" TrainingArguments({grouped}) batches by length.",
+        fabric=" Fabric reshuffles unless setup_dataloaders has use_distributed_sampler=False.",
+    )
 
 
 def _input_correlation(rounds: Rounds) -> float:

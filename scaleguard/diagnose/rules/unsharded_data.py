@@ -4,17 +4,13 @@ from collections.abc import Iterator
 
 from ...analyse.run import Run
 from ...records import wording
-from ..rule import Cause, Rule, culprits
+from ..rule import Cause, Rule, culprits, for_trainer
 
 SEEN = {
     "batches": "their first batches are identical",
     "dataset": "each goes through the whole of the same data set",
     "samples": "their first batches hold the same samples in another order",
 }
-SAMPLER_FIX = (
-    "Give the DataLoader a DistributedSampler with the default rank and num_replicas (Lightning: "
-    "use_distributed_sampler=True; Ignite: idist.auto_dataloader)."
-)
 STREAM_FIX = (
     "A stream is not sharded for you: in __iter__, yield only the part that belongs to this rank "
     "(torch.distributed.get_rank()) and this worker (torch.utils.data.get_worker_info())."
@@ -70,5 +66,19 @@ class UnshardedData(Rule):
                 "sampler": loader.sampler,
                 "repeated_by_workers": duplicates.repeated_by_workers,
             },
-            fix=SAMPLER_FIX if loader.sampler else STREAM_FIX,
+            fix=_sampler_fix(run) if loader.sampler else STREAM_FIX,
         )
+
+
+def _sampler_fix(run: Run) -> str:
+    if run.facts().loader.shard:
+        return "Leave the DistributedSampler's rank and num_replicas at their defaults."
+    return for_trainer(
+        run,
+        "Give the DataLoader a DistributedSampler.",
+        lightning="Give the DataLoader a DistributedSampler, or set Trainer(use_distributed_sampler=True).",
+        ignite="Give the DataLoader a DistributedSampler, as idist.auto_dataloader does.",
+        transformers="Return self.accelerator.prepare(loader) from get_train_dataloader, which shards it.",
+        accelerate="Pass the loader through accelerator.prepare(), which shards it.",
+        fabric="Pass the loader through fabric.setup_dataloaders(), which adds a DistributedSampler.",
+    )

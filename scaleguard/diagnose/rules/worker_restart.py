@@ -9,6 +9,7 @@ from ...records import wording
 from ...records.phases import DATA
 from ..evidence import main_ranks
 from ..rule import FLOOR_MS, Cause, Rule, Stage, costs, culprits, timed, where
+from ..settings import loader_option
 
 # Where workers cannot keep up anyway, every few batches is as slow as the first. So the first must be
 # this many times slower than nearly all the others.
@@ -69,7 +70,7 @@ class WorkerRestart(Rule):
                 "workers": loader.workers,
                 "persistent_workers": loader.persistent_workers,
             },
-            fix="Set persistent_workers=True on the DataLoader."
+            fix=f"Set {loader_option(run, 'persistent_workers', True)}."
             if restarts
             else "Make epochs longer, or move the work that starts an epoch (opening files, shuffling) "
             "out of __iter__.",

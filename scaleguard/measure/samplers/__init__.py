@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ...records.facts import Device
+from ..allocator import AllocatorReading
 from ..machine import ROOT
 
 
@@ -16,18 +17,20 @@ class Sampled:
 
     thread: int  # the training thread's native id
     device: Device = field(default_factory=Device)
-    allocator_retries: Callable[[], int | None] = lambda: None  # as the training thread last saw them
+    allocator: Callable[[], AllocatorReading | None] = lambda: None  # as the training thread last saw it
     root: Path = ROOT  # Tests put another folder in the place of /.
 
 
 class Sampler(ABC):
     """Reads some numbers off the training thread, from the end of warm-up on. Each becomes a time series."""
 
-    interval_s: ClassVar[float] = 5.0  # A young run is read more often.
+    interval_s: ClassVar[float] = 5.0  # A young run is read more often, and a costly sampler less often.
     cumulative: ClassVar[bool] = True  # whether its numbers only grow, and so count from their first reading
+    levels: ClassVar[tuple[str, ...]] = ()  # the numbers of a cumulative sampler that do not
 
     def __init__(self, rank: Sampled) -> None:
         self.rank = rank
+        self.counters: dict[str, Any] = {}  # what `read` has found besides numbers, as fields of `Counters`
 
     @abstractmethod
     def read(self) -> dict[str, float]:

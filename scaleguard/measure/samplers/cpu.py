@@ -11,6 +11,8 @@ from . import Sampled, Sampler
 
 # Linux reports a core's time in these units, whatever its own clock's rate.
 TICKS_PER_S = 100
+# Each sum is made of these numbers of a core's line: user, nice and system, or steal.
+CORE_TIMES = {"cores_busy_s": slice(0, 3), "cores_stolen_s": slice(7, 8)}
 
 
 class Cpu(Sampler):
@@ -22,8 +24,8 @@ class Cpu(Sampler):
         self._schedstat = rank.root / f"proc/self/task/{rank.thread}/schedstat"
         self._cgroup = quota[1] / "cpu.stat" if (quota := cpu_quota(rank.root)) else None
         self._workers: dict[int, tuple[float, float]] = {}
-        self._sums = dict.fromkeys(("worker_cpu_s", "worker_queue_s", "worker_samples", "cores_busy_s"), 0.0)
-        self._ticks: dict[int, int] = {}  # by core
+        self._sums = dict.fromkeys(("worker_cpu_s", "worker_queue_s", "worker_samples", *CORE_TIMES), 0.0)
+        self._ticks: dict[tuple[str, str], int] = {}  # by core and sum
 
     def read(self) -> dict[str, float]:
         self._read_workers()
@@ -37,15 +39,15 @@ class Cpu(Sampler):
         }
 
     def _read_cores(self) -> None:
-        """Count the time that any process has run on the cores that the training thread may use."""
+        """Count what has become of the cores that the training thread may use."""
         own, ticks = cores_in(cores_of(self.rank.thread)), {}
-        for name, *fields in (
-            line.split(None, 4) for line in read(self.rank.root / "proc/stat").splitlines()
+        for core, *fields in (
+            line.split(None, 9) for line in read(self.rank.root / "proc/stat").splitlines()
         ):
-            if name[:3] == "cpu" and name[3:].isdecimal() and int(name[3:]) in own:
-                ticks[int(name[3:])] = sum(map(int, fields[:3]))  # These are user, nice and system.
-        grown = sum(now - self._ticks.get(core, now) for core, now in ticks.items())
-        self._sums["cores_busy_s"] += grown / TICKS_PER_S
+            if core[:3] == "cpu" and core[3:].isdecimal() and int(core[3:]) in own:
+                for name, part in CORE_TIMES.items():
+                    ticks[core, name] = now = sum(map(int, fields[part]))
+                    self._sums[name] += (now - self._ticks.get((core, name), now)) / TICKS_PER_S
         self._ticks = ticks
 
     def _read_workers(self) -> None:

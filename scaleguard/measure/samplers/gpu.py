@@ -1,10 +1,12 @@
-"""A GPU's load, clock and throttling. They come from NVML, which unlike CUDA is safe during graph capture."""
+"""A GPU's load, clock, throttling and memory. NVML, unlike CUDA, is safe to ask during graph capture."""
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from ..allocator import AllocatorReading
 from . import Sampled, Sampler
 
 # These are NVML's nvmlClocksEventReason bits. Idle and application clocks are no throttling.
@@ -21,6 +23,7 @@ class Gpu(Sampler):
     """Its numbers are sums over the samples, so that any two readings give the mean between them."""
 
     interval_s = 0.0
+    levels = ("gpu_memory_bytes", "gpu_memory_left_bytes")
 
     def __init__(self, rank: Sampled, nvml: Any = None, now: Callable[[], float] = time.monotonic) -> None:
         super().__init__(rank)
@@ -46,8 +49,21 @@ class Gpu(Sampler):
                 self._add_sample()
             except self._nvml.NVMLError:
                 self._handle = None
-        retries = self.rank.allocator_retries()
-        return {**self._sums, **({} if retries is None else {"gpu.allocator_retries": retries})}
+        readings: dict[str, float] = dict(self._sums)
+        if allocator := self.rank.allocator():
+            readings["gpu.allocator_retries"] = allocator.retries
+            if allocator.allocated_bytes is not None:
+                readings["gpu_memory_bytes"] = allocator.allocated_bytes
+                # A step runs out of memory at its peak.
+                readings["gpu_memory_left_bytes"] = max(self._room(allocator) - allocator.peak_bytes, 0)
+        return readings
+
+    def _room(self, allocator: AllocatorReading) -> int:
+        """How many bytes the allocator could hold, beside the contexts and the other processes."""
+        if self._handle is not None:
+            with contextlib.suppress(self._nvml.NVMLError):
+                return int(self._nvml.nvmlDeviceGetMemoryInfo(self._handle).free) + allocator.reserved_bytes
+        return allocator.device_bytes
 
     def _add_sample(self) -> None:
         nvml, handle = self._nvml, self._handle

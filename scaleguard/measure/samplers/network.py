@@ -1,7 +1,7 @@
-"""The bytes that leave the host by each network interface, and over RDMA."""
+"""The bytes that leave the host by each network interface."""
 
 from ...records.wording import printable
-from ..machine import rdma_ports, read
+from ..machine import read
 from . import Sampled, Sampler
 
 # A host with containers has hundreds of interfaces. Those that have sent the most are followed.
@@ -11,19 +11,12 @@ MAX_INTERFACES = 8
 class Network(Sampler):
     def __init__(self, rank: Sampled) -> None:
         super().__init__(rank)
-        self._ports = rdma_ports(rank.root)
         sent = self._sent()
         self._interfaces = sorted(sent, key=sent.__getitem__)[-MAX_INTERFACES:]
 
     def read(self) -> dict[str, float]:
         sent = self._sent()
-        readings = {f"sent_bytes.{printable(name)}": sent[name] for name in self._interfaces if name in sent}
-        words = [read(port / "counters/port_xmit_data") for port in self._ports]
-        if words and all(map(str.isdecimal, words)):
-            readings["rdma_sent_bytes"] = 4 * sum(
-                map(int, words)
-            )  # InfiniBand counts in words of four bytes.
-        return readings
+        return {f"sent_bytes.{printable(name)}": sent[name] for name in self._interfaces if name in sent}
 
     def _sent(self) -> dict[str, float]:
         lines = (line.partition(":") for line in read(self.rank.root / "proc/self/net/dev").splitlines()[2:])

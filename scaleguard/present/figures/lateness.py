@@ -46,7 +46,7 @@ def lateness_figure(run: Run, groups: Sequence[RankGroup]) -> Figure | None:
         data=[heat],
         layout=style.layout(
             style.rows_height(len(groups)),
-            xaxis=style.axis("step", showgrid=False, zeroline=False),
+            xaxis=style.step_axis(run.steps - timeline.first_step[0], showgrid=False),
             yaxis=style.label_axis([style.row_label(group) for group in groups]),
         ),
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from ...records import wording
 from ...records.report import Report
 from ..groups import RankGroup, blamed
 from . import style
@@ -9,12 +10,9 @@ from .style import Figure, Plotly
 
 # A narrower segment has no room for its name.
 MIN_LABELLED_SHARE = 0.07
-WAIT_PATTERN = {
-    "shape": "/",
-    "bgcolor": "rgba(154,160,166,0.16)",
-    "fgcolor": "rgba(154,160,166,0.5)",
-    "size": 7,
-}
+# The hatching takes the bar's own colour, so that it follows where ClearML colours bars by task.
+WAIT_PATTERN = {"shape": "/", "size": 7, "solidity": 0.2}
+OUTLINE_PX = 4
 TEXT_COLOURS = dict.fromkeys(("data", "backward", "optimizer", "checkpoint", "other"), "#FFFFFF")
 
 
@@ -27,27 +25,16 @@ def phases_figure(report: Report, groups: Sequence[RankGroup]) -> Figure | None:
     common = (
         None if culprits else next((f for f in report.findings if f.severity != "info" and f.phase), None)
     )
+    # A hang's time is in no step, so it has no part of a bar.
+    marks = [None if mark and mark.rule == "hang" else mark for mark in (one or common for one in findings)]
     figure = stacked_phases(
         [style.row_label(group) for group in groups],
         [group.phases_ms for group in groups],
-        [finding.phase if finding else common.phase if common else None for finding in findings],
+        [finding.phase if finding else None for finding in marks],
     )
-    notes = [(row, f"◀ {style.literal(finding.rule)}") for row, finding in enumerate(findings) if finding]
-    if common:
-        notes = [(len(groups) // 2, style.literal(common.rule) + "<br>(whole job)" * (report.world_size > 1))]
-    figure["layout"]["annotations"] = [
-        {
-            "text": f"<b>{text}</b>",
-            "x": sum(ms or 0 for ms in groups[row].phases_ms.values()),
-            "y": (len(groups) - 1) / 2 if common else row,
-            "xanchor": "left",
-            "xshift": 4,
-            "showarrow": False,
-            "font": {"color": style.ALARM},
-        }
-        for row, text in notes
-    ]
     caption = "Means per step."
+    if rules := dict.fromkeys(finding.rule for finding in marks if finding and finding.phase):
+        caption += f" The outline marks {wording.listed(rules)}."
     if report.world_size > 1:
         caption += " comm is moving bytes; wait is standing idle until a later rank arrives."
     if len(groups) < report.world_size:
@@ -65,7 +52,12 @@ def stacked_phases(
         values = [round(row.get(phase) or 0, 3) for row in rows]
         if not any(values):
             continue
-        marker: Plotly = {"color": style.PHASE_COLOURS[phase], "line": {"width": 0}}
+        # The outline is part of the trace, since ClearML repeats a layout's shapes on other tasks' plots.
+        # It also paints outlines over, unless the bars' colours are a list.
+        marker: Plotly = {
+            "color": [style.PHASE_COLOURS[phase]] * len(rows),
+            "line": {"color": style.ALARM, "width": [OUTLINE_PX * (mark == phase) for mark in marked]},
+        }
         data.append(
             {
                 "type": "bar",
@@ -92,22 +84,7 @@ def stacked_phases(
         bargap=0.2,
         xaxis=style.axis("milliseconds a step", rangemode="tozero"),
         yaxis=style.label_axis(labels),
-        shapes=[
-            _outline(at, row, phase)
-            for at, (row, phase) in enumerate(zip(rows, marked, strict=True))
-            if phase in style.STACK_ORDER
-        ],
+        # A name that does not fit its segment is left to the legend, and never shrunk.
+        uniformtext={"mode": "hide", "minsize": 11},
     )
     return {"data": data, "layout": layout}
-
-
-def _outline(at: int, row: Mapping[str, float | None], phase: str) -> Plotly:
-    start = sum(row.get(earlier) or 0 for earlier in style.STACK_ORDER[: style.STACK_ORDER.index(phase)])
-    return {
-        "type": "rect",
-        "x0": start,
-        "x1": start + (row.get(phase) or 0),
-        "y0": at - 0.44,
-        "y1": at + 0.44,
-        "line": {"color": style.ALARM, "width": 3},
-    }

@@ -24,38 +24,33 @@ class Call(NamedTuple):
 
 def forecast_figure(run: Run) -> Figure | None:
     """Shows this run beside the forecast for nearby sizes, if it has measured its network."""
-    forecast = forecast_run(run, sorted({max(run.world_size * 2**times // 8, 1) for times in range(7)}))
+    forecast = forecast_run(
+        run, sorted({max(run.world_size * 2**times // 8, 1) for times in range(7)}), with_remedies=False
+    )
     if forecast is None or not run.step_ms:
         return None
+    work = run.samples_per_s * run.step_ms / run.world_size if run.samples_per_s else 1000
     return scaling_figure(
         "samples/s" if run.samples_per_s else "batches/s",
-        "The forecast keeps this run's batch per rank and network, and gives each rank a device and cores of "
-        "its own. Percentages are efficiency.",
-        Call(1, _rate(run, 1, forecast.one_rank_step_ms)),
-        [Call(run.world_size, _rate(run, run.world_size, run.step_ms), name="this run")],
-        forecast_points(run, forecast),
+        "The forecast keeps this run's batch per rank and network, and gives each rank a device of its own. "
+        "The ranks of a host share its cores. Percentages are efficiency.",
+        Call(1, work / forecast.one_rank_step_ms),
+        [Call(run.world_size, work * run.world_size / run.step_ms, name="this run")],
+        forecast_points(forecast, work),
     )
 
 
-def forecast_points(run: Run, forecast: Forecast) -> list[Call]:
+def forecast_points(forecast: Forecast, work: float) -> list[Call]:
+    """`work` is the value of one rank at a step of one millisecond."""
     return [
         Call(
             one.ranks,
-            _rate(run, one.ranks, one.step_ms),
+            work * one.ranks / one.step_ms,
             wording.percent(one.efficiency),
-            span=(
-                _rate(run, one.ranks, max(one.range.step_ms)),
-                _rate(run, one.ranks, min(one.range.step_ms)),
-            ),
+            span=(work * one.ranks / max(one.range.step_ms), work * one.ranks / min(one.range.step_ms)),
         )
         for one in forecast.forecasts
     ]
-
-
-def _rate(run: Run, ranks: int, step_ms: float) -> float:
-    """Gives samples a second, or batches a second where the batch size is unknown."""
-    known = run.samples_per_s and run.step_ms and run.samples_per_s * run.step_ms / run.world_size
-    return (known or 1000) * ranks / step_ms
 
 
 def scaling_figure(

@@ -39,7 +39,8 @@ PHASE_COLOURS = {
 }
 # A rank's own work comes first, so that the culprit's bar is the one that reaches furthest before the wait.
 STACK_ORDER = tuple(PHASE_COLOURS)
-LINE, SECOND_LINE, MUTED, ALARM = "#2F8FD4", "#009E73", "#8A9096", "#E0541B"
+# These are no phase's colour.
+LINE, SECOND_LINE, THIRD_LINE, MUTED, ALARM = "#2F8FD4", "#A070D0", "#B08A4A", "#8A9096", "#E0541B"
 GRID = "rgba(128,128,128,0.22)"
 CLEAR = "rgba(0,0,0,0)"
 # From all but clear, so that one scale serves light pages and dark ones.
@@ -47,6 +48,7 @@ HEAT = [[0, "rgba(138,144,150,0.12)"], [0.15, "rgba(224,84,27,0.2)"], [1, "rgba(
 
 MAX_NAME_LENGTH = 28
 MAX_LEGIBLE_ROWS = 20
+MAX_STEP_TICKS = 8
 
 
 def literal(text: str) -> str:
@@ -75,6 +77,12 @@ def axis(title: str = "", **more: Any) -> Plotly:
         "automargin": True,
         **more,
     }
+
+
+def step_axis(span: float, **more: Any) -> Plotly:
+    """An axis over `span` steps. With no more ticks than steps, each tick is a whole number."""
+    ticks = min(max(int(span), 1), MAX_STEP_TICKS)
+    return axis("step", nticks=ticks, tickformat=",d", zeroline=False, **more)
 
 
 def layout(height: int, **more: Any) -> Plotly:
@@ -115,6 +123,28 @@ def label_axis(labels: Sequence[str], *, downwards: bool = True) -> Plotly:
         showgrid=False,
         zeroline=False,
     )
+
+
+def bars(
+    name: str, values: Sequence[float], colours: Sequence[str], texts: Sequence[str], longest: float = 0
+) -> Plotly:
+    """One horizontal bar for each place of a `label_axis`. `longest` is the figure's longest other bar."""
+    longest = max(longest, *values)
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "name": name,
+        "x": [round(value, 3) for value in values],
+        "y": list(range(len(values))),
+        "marker": {"color": list(colours)},
+        "text": [literal(text) for text in texts],
+        "textposition": ["inside" if value > longest / 2 else "outside" for value in values],
+        "textangle": 0,
+        "constraintext": "none",
+        "cliponaxis": False,
+        "showlegend": False,
+        "hovertemplate": "%{y}<br>%{text}<extra></extra>",
+    }
 
 
 def rows_height(rows: int) -> int:

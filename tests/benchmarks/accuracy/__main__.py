@@ -1,6 +1,7 @@
 """Runs every case, and its fixed job if it has one, then prints the confusion table and the cost errors."""
 
 import argparse
+import re
 import statistics
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from tests.support.hosts import why_no_hosts
 from tests.support.jobs import run_job
 
 MIN_RIGHT, MAX_MEDIAN_POINTS, MAX_WORST_POINTS = 0.98, 5, 10
+MIN_NAMED = 0.95
 
 
 @dataclass
@@ -21,11 +23,12 @@ class Outcome:
     said: str
     right: bool
     error_points: float | None
+    code_is_right: bool
 
 
-def run(job):
+def run(job, train):
     with tempfile.TemporaryDirectory() as folder:
-        return run_job(job, Path(folder))
+        return run_job(job, Path(folder), train)
 
 
 def step_ms(result):
@@ -34,23 +37,32 @@ def step_ms(result):
 
 
 def judge(case):
-    result = run(case.job)
+    result = run(case.job, case.train)
     first = result.serious[0] if result.serious else None
     # A warning that was said during the run counts, even if the final report takes it back.
-    said = first.rule if first else "a passing warning" if result.warnings() else "healthy"
+    warnings = [text for rank in range(case.job.world_size) for text in result.warnings(rank)]
+    said = first.rule if first else "a passing warning" if warnings else "healthy"
+    named = first.code[0].function if first and first.code else None
+    if case.rule == "hang" and warnings:  # It has ended, so it is judged by what was said meanwhile.
+        stuck = rf"\[hang\] .*? Rank {case.ranks[0]} \(.*?\) is stuck in its own code, in (\w+) "
+        said, first, named = (
+            ("hang", None, found[1]) if (found := re.search(stuck, warnings[0])) else (said, first, named)
+        )
     right, error, costs = said == case.rule, None, ""
     if right and first:
         right = case.ranks in (ANY, tuple(first.ranks)) and first.phase == case.phase
         right &= case.second in (None, *((f.rule, tuple(f.ranks)) for f in result.serious[1:]))
         if case.fixed and first.cost is not None:
-            gain = 1 - step_ms(run(case.fixed)) / (step_ms(result) * case.work)
+            gain = 1 - step_ms(run(case.fixed, case.train)) / (step_ms(result) * case.work)
             error, costs = 100 * (first.cost - gain), f"cost {first.cost:4.0%}, gain {gain:4.0%}"
     found = "; ".join(f"{f.rule} {f.ranks} {f.phase}" for f in result.serious) or said
+    if not (code_is_right := case.code in (ANY, named)):
+        found += f"; WRONG CODE: {named}"
     job = f"{case.job.trainer} x{case.job.world_size}"
     print(f"{'ok   ' if right else 'WRONG'} {case.name:42} {job:21} {costs:21} {found}", flush=True)
-    if not right:
+    if not (right and code_is_right):
         print(result.output[0])
-    return Outcome(case, said, right, error)
+    return Outcome(case, said, right, error, code_is_right)
 
 
 def summarise(outcomes):
@@ -68,8 +80,13 @@ def summarise(outcomes):
         f"Cost against measured gain, {len(errors)} jobs: "
         f"median {statistics.median(errors):.1f} points, worst {max(errors):.1f}"
     )
+    named = [outcome.code_is_right for outcome in outcomes if isinstance(outcome.case.code, str)]
+    blamed = [not outcome.code_is_right for outcome in outcomes if outcome.case.code is None]
+    print(f"Jobs with the guilty function named first: {sum(named)} of {len(named)}")
+    print(f"Slow machines for which code was blamed: {sum(blamed)} of {len(blamed)}")
+    coded = sum(named) >= MIN_NAMED * len(named) and not any(blamed)
     priced = statistics.median(errors) <= MAX_MEDIAN_POINTS and max(errors) <= MAX_WORST_POINTS
-    return sum(faulty) >= MIN_RIGHT * len(faulty) and not any(alarms) and priced
+    return sum(faulty) >= MIN_RIGHT * len(faulty) and not any(alarms) and priced and coded
 
 
 def main():

@@ -2,9 +2,10 @@
 
 import gc
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tests.support.jobs import Delay, Job
+from tests.support.jobs import Delay, Job, train
 
 TRAINERS = ("lightning", "pytorch_lightning", "ignite", "plain")
 PHASES = ("data", "to_device", "forward", "backward", "optimizer", "callbacks", "other")
@@ -20,6 +21,8 @@ class Case:
     phase: object = None
     fixed: Job | None = None  # the job with the first finding's fix applied
     second: tuple[str, tuple[int, ...]] | None = None  # a lesser fault's rule and ranks
+    train: Callable = train  # what each rank runs, as in `run_job`
+    code: str | None = ANY  # the function that the finding names first, or None where no code is at fault
     work: float = 1  # how many of the job's steps train on as much as one of the fixed job's
 
 
@@ -65,7 +68,7 @@ def stragglers(draw):
     job = draw.real()
     rank = draw.rank(job)
     slower = {"slow_matmuls": {rank[0]: job.matmuls * 2}}
-    yield changed("real compute, one rank slower", job, slower, "straggler", "backward", rank)
+    yield changed("real compute, one rank slower", job, slower, "straggler", "backward", rank, code=None)
     job = draw.real()
     yield delayed(
         "real compute, slow storage on one rank", job, Delay("data", 50, draw.rank(job)), "straggler"
@@ -188,6 +191,16 @@ def healthy(draw):
 
 
 def all_cases(seed):
+    from tests.benchmarks.accuracy import code, links, wasted, whole
+
     draw = Draw(seed)
     kinds = (stragglers, uneven, networks, loaders, asides, setups, pairs, healthy)
+    kinds += (
+        links.slow_links,
+        wasted.leaks,
+        wasted.wasted_work,
+        code.guilty_functions,
+        code.slow_machines,
+        whole.whole_jobs,
+    )
     return [case for kind in kinds for case in kind(draw)]

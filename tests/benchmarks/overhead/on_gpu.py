@@ -39,6 +39,7 @@ FREE_DEVICE = SimpleNamespace(
     Event=FreeEvent,
     CUDAGraph=torch.cuda.CUDAGraph,
     current_stream=lambda _: None,
+    get_device_properties=lambda _: SimpleNamespace(),
     is_current_stream_capturing=lambda: False,
     memory_stats_as_nested_dict=lambda _: {},
 )
@@ -77,6 +78,7 @@ class Training:
                 self.step()
             took_s = self.now() - began
         self.report = guard.report if guard else None
+        assert not guard or self.report.steps == STEPS, "ScaleGuard did not measure the whole run."
         return 1e6 * took_s / (STEPS - 20)
 
 

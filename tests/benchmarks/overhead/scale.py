@@ -12,6 +12,7 @@ import threading
 import time
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import torch.distributed as dist
 from msgspec.structs import replace
@@ -22,12 +23,41 @@ from scaleguard.live.channel import Channel
 from scaleguard.live.coordinator import Coordinator
 from scaleguard.live.faults import Faults
 from scaleguard.live.options import Options
+from scaleguard.measure.profiler import LARGE_JOB_SEND_S, MAX_PERIODS, MAX_STACKS_A_PERIOD
 from scaleguard.records.meta import RunMeta
 from scaleguard.records.packet import Status
+from scaleguard.records.stacks import Frame, Period, Profile, StackTime
 from tests.support.simulated import Job
 
 STEPS_PER_S, TICKS, SETTLING_TICKS = 10, 30, 5
-READINGS = ("cpu_s", "cores_busy_s", "compilations", "sent_bytes.eth0", "worker_cpu_s", "worker_samples")
+READINGS = (
+    "cpu_s",
+    "cores_busy_s",
+    "cores_stolen_s",
+    "compilations",
+    "sent_bytes.eth0",
+    "worker_cpu_s",
+    "worker_samples",
+    "memory_bytes",
+)
+# This is as large as a rank's profile gets.
+PROFILE = msgspec.msgpack.encode(
+    Profile(
+        frames=tuple(
+            Frame(function=f"layer_{n}", file="/home/user/project/model.py", line=n) for n in range(40)
+        ),
+        periods=tuple(
+            Period(
+                1 + 10 * period,
+                10,
+                tuple(
+                    StackTime(n % 5, (0, 1, 2 + n), 9.0, 5, 0, 0, 4, 0) for n in range(MAX_STACKS_A_PERIOD)
+                ),
+            )
+            for period in range(MAX_PERIODS)
+        ),
+    )
+)
 STEPS_PER_TICK = round(STEPS_PER_S * pace.MAX_TICK_S)
 
 
@@ -38,7 +68,13 @@ def other_ranks(pipe, port, world_size):
     for tick, exchange in enumerate(job.packets(STEPS_PER_TICK)):
         for rank, packet in reversed(exchange):
             readings = dict.fromkeys(READINGS, 1.0) | {"seconds": 2.0 * tick, "step": tick * STEPS_PER_TICK}
-            extras = {"readings": readings, "facts": None if tick else facts[rank]}
+            sends_readings = tick % max(pace.reading_pause_s(world_size) // pace.MAX_TICK_S, 1) == 0
+            sends_profile = (tick + rank) % (LARGE_JOB_SEND_S // pace.MAX_TICK_S) == 0
+            extras = {"profile": PROFILE if sends_profile else None}
+            extras |= {
+                "readings": readings if sends_readings else None,
+                "facts": None if tick else facts[rank],
+            }
             packet = replace(packet, status=Status(step=tick * STEPS_PER_TICK, limit_s=120), **extras)
             if rank:
                 senders[rank].add(packet)
@@ -47,13 +83,22 @@ def other_ranks(pipe, port, world_size):
         pipe.recv()
 
 
+def cpu_clocks():
+    return [time.pthread_getcpuclockid(t.ident) for t in threading.enumerate() if "stalls" not in t.name]
+
+
 def longest_stalls(running, stalls):
-    """With a tiny switch interval, this thread is late only while one call holds the GIL."""
+    """With a tiny switch interval, this thread is late while one call holds the GIL, or it has no core.
+
+    Each stall is the lateness, and the part of it in which another Python thread computed.
+    """
     while running.wait():
-        began = time.perf_counter()
+        clocks = cpu_clocks()
+        began, used = time.perf_counter(), sum(map(time.clock_gettime, clocks))
         time.sleep(0.0005)
         if running.is_set():
-            stalls.append(time.perf_counter() - began - 0.0005)
+            late = time.perf_counter() - began - 0.0005
+            stalls.append((late, min(late, sum(map(time.clock_gettime, clocks)) - used)))
 
 
 def measure(world_size, stalls=None):
@@ -76,9 +121,7 @@ def measure(world_size, stalls=None):
             [],
             faults,
         )
-        clocks = [
-            time.pthread_getcpuclockid(t.ident) for t in threading.enumerate() if "stalls" not in t.name
-        ]
+        clocks = cpu_clocks()
         for tick in range(TICKS):
             if tick == SETTLING_TICKS:
                 before = np.array([sum(map(time.clock_gettime, clocks)), time.process_time()])
@@ -90,6 +133,7 @@ def measure(world_size, stalls=None):
             running.clear()
             pipe.send(None)
         used = np.array([sum(map(time.clock_gettime, clocks)), time.process_time()]) - before
+        coordinator.tick(replace(own, steps=b"", calls=b""), 10 * TICKS * pace.MAX_TICK_S, 3600)
         report = coordinator.publisher.report
         assert report.findings[0].ranks == [5] and report.ranks[-1].steps > TICKS * STEPS_PER_TICK / 2
         coordinator.close(time.monotonic() + 30, failed=False)
@@ -106,5 +150,6 @@ def main():
     sys.setswitchinterval(1e-4)
     measure(1024, stalls)
     sys.setswitchinterval(interval)
-    longest = ", ".join(f"{1000 * stall:.1f}" for stall in sorted(stalls)[:-4:-1])
-    print(f" 1024 ranks: the longest waits for the GIL were {longest} ms, of {len(stalls)} looks")
+    for what, times in zip(("in all", "while a thread computed"), zip(*stalls, strict=True), strict=True):
+        longest = ", ".join(f"{1000 * stall:.1f}" for stall in sorted(times)[:-4:-1])
+        print(f" 1024 ranks: the longest of {len(times)} waits for the GIL, {what}: {longest} ms")

@@ -24,6 +24,8 @@ SETTLE_S, SECONDS_PER_JOB = 16, 10
 
 def command(trainer, tool, tensors, log):
     arguments = [trainer, tool, str(tensors), str(log)]
+    if (trainer, tool) == ("plain", "scaleguard"):
+        return [sys.executable, "-m", "scaleguard", "run", "--", sys.executable, str(JOB), *arguments]
     if tool != "traceml":
         return [sys.executable, str(JOB), *arguments]
     local = ["--aggregator-bind-host=127.0.0.1", "--aggregator-host=127.0.0.1", "--master-addr=127.0.0.1"]
@@ -66,20 +68,17 @@ def measure(trainer, tools):
         }
 
 
-def main():
-    peers = {"lightning": ["empty", "traceml"][: 1 + TRACEML.exists()], "ignite": ["profiler"]}
-    for trainer, others in peers.items():
-        tools = [
-            ("none", 10),
-            ("scaleguard", 10),
-            ("none", 2000),
-            ("scaleguard", 2000),
-            *((tool, 10) for tool in others),
-        ]
+def main(trainers=("lightning", "ignite", "plain", "transformers")):
+    traceml = ["traceml"] * TRACEML.exists()
+    peers = {"lightning": ["empty", *traceml], "ignite": ["profiler"]}
+    for trainer in trainers:
+        sizes = (10, 2000) if trainer in peers else (10,)
+        tools = [(tool, tensors) for tensors in sizes for tool in ("none", "scaleguard")]
+        tools += [(tool, 10) for tool in peers.get(trainer, traceml)]
         step_us = measure(trainer, tools)
         for tool, tensors in tools:
             own, plain = step_us[tool, tensors], step_us["none", tensors]
             figure = (
                 f"{np.median(own):.0f} us a step" if tool == "none" else f"adds {summary(own - plain, 'us')}"
             )
-            print(f"{trainer:10} {tool:11} {tensors:5} tensors  {figure}", flush=True)
+            print(f"{trainer:12} {tool:11} {tensors:5} tensors  {figure}", flush=True)

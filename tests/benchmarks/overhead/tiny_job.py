@@ -1,5 +1,6 @@
 """An endless job with the shortest steps that a trainer can take: tiny_job.py TRAINER TOOL TENSORS LOG"""
 
+import contextlib
 import logging
 import sys
 import warnings
@@ -76,6 +77,51 @@ def with_lightning(tool, model, optimizer, loader, log):
     trainer.fit(module, loader)
 
 
+def plain(tool, model, optimizer, loader, log):
+    """ScaleGuard is switched on from outside, and has to find the steps by itself."""
+    step = contextlib.nullcontext
+    if tool == "traceml":
+        import traceml_ai
+
+        traceml_ai.init(mode="auto")
+        step = traceml_ai.trace_step
+    for x, y in loader:
+        with step(model):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+        log.note()
+
+
+def with_transformers(tool, model, optimizer, loader, log):
+    import transformers
+
+    from scaleguard.integrations.transformers import ScaleGuardCallback
+
+    class Trainer(transformers.Trainer):
+        def compute_loss(self, model, inputs, *_, **__):
+            log.note()
+            return nn.functional.mse_loss(model(inputs["x"]), inputs["y"])
+
+    quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(
+        "trainer",
+        use_cpu=True,
+        per_device_train_batch_size=1,
+        max_grad_norm=0,
+        remove_unused_columns=False,
+        **quiet,
+    )
+    Trainer(
+        model,
+        arguments,
+        train_dataset=loader.dataset,
+        data_collator=lambda rows: dict(zip("xy", rows[0], strict=True)),
+        optimizers=(optimizer, None),
+        callbacks=[ScaleGuardCallback()] if tool == "scaleguard" else [],
+    ).train()
+
+
 if __name__ == "__main__":
     trainer, tool, tensors, log = sys.argv[1:]
     warnings.simplefilter("ignore")
@@ -84,6 +130,6 @@ if __name__ == "__main__":
     model = Network(int(tensors))
     optimizer = torch.optim.SGD(model.layers[0].parameters(), 0.0)
     loader = torch.utils.data.DataLoader(Batches(), None)
-    {"ignite": with_ignite, "lightning": with_lightning}[trainer](
-        tool, model, optimizer, loader, StepLog(log)
-    )
+    {"ignite": with_ignite, "lightning": with_lightning, "plain": plain, "transformers": with_transformers}[
+        trainer
+    ](tool, model, optimizer, loader, StepLog(log))

@@ -13,6 +13,7 @@ from tests.support.clearml_server import (
     clearml_server,
     offline_events,
     offline_session,
+    python,
     start_task,
 )
 from tests.support.jobs import TRAINERS, Delay, Job, run_job, started
@@ -72,3 +73,37 @@ def test_a_server_that_stops_answering_costs_one_warning(tmp_path):
     assert trained.report.steps == 60
     assert trained.returned_at - trained.ended_at < 5 + 2  # the promise, and room for a busy machine
     assert list(tmp_path.glob("runs/*/tensorboard/events.*"))
+
+
+SHORT_FITS = """
+import multiprocessing, time
+import scaleguard
+from tests.support.clearml_server import start_task
+
+def train():
+    with scaleguard.watch(sinks=["clearml"], summary=False) as guard:
+        for _ in guard.steps(range(30)):
+            with guard.phase("forward"):
+                time.sleep(0.01)
+
+if __name__ == "__main__":
+    task = start_task()
+    task.set_initial_iteration(500)  # The reporting process was forked before this, and never learns of it.
+    child = multiprocessing.get_context("fork").Process(target=train)
+    child.start()
+    child.join(60)
+    train()
+"""
+
+
+def test_short_runs_do_not_wait_for_the_sdks_cycle_and_all_arrives(tmp_path):
+    """By default the SDK reports from a process that looks for work every 5 s."""
+    (tmp_path / "job.py").write_text(SHORT_FITS)
+    with clearml_server() as server:
+        done = python(tmp_path, clearml_env(tmp_path / "home", server, quick=False), "job.py")
+        assert done.returncode == 0 and "Training is not affected" not in done.stderr, done.stderr
+        (task_id,) = server.tasks
+        assert server.single_values(task_id)["scaleguard/steps"] == 30
+        report = json.loads(server.artifact(task_id, "scaleguard-report"))
+        assert report["run_dir"].endswith(max(tmp_path.glob("scaleguard_logs/*")).name)
+        assert len(server.files) == 3

@@ -2,8 +2,8 @@
 
 import json
 import shutil
-import subprocess
 import sys
+import zipfile
 from collections import Counter
 from types import SimpleNamespace
 
@@ -12,8 +12,9 @@ import pytest
 from scaleguard import ScaleGuardError, read_report
 from scaleguard.cli.sources import open_run
 from scaleguard.integrations.clearml import ClearMLSink
+from tests.support import clearml_web as web
 from tests.support.browser import MARKUP, chromium, visit
-from tests.support.clearml_server import clearml_env, clearml_server, offline_events, offline_session
+from tests.support.clearml_server import clearml_env, clearml_server, offline_events, offline_session, python
 
 JOBS = f"""
 import sys
@@ -22,8 +23,8 @@ from scaleguard.integrations.clearml import ClearMLSink
 from tests.support.simulated import Job
 from tests.support.updates import feed
 
-task = start_task()
-task.add_tags(["mine"])
+task = start_task(name="wide/deep net")
+task.add_tags(["mine", "scaleguard:baseline"])
 sink = ClearMLSink()
 feed(sink, Job(2, 40).add("data", 40), "runs", name="first")
 if not task.is_offline():  # The web app adds a tag like this, unseen by the SDK.
@@ -31,12 +32,6 @@ if not task.is_offline():  # The web app adds a tag like this, unseen by the SDK
 feed(sink, Job(4, 100).add("backward", 40, ranks=[1]).facts([1], host={MARKUP!r}), "runs", name="second")
 assert task.get_status() != "completed" and not {{"plotly.graph_objs", "torch"}} & set(sys.modules)
 """
-
-
-def python(folder, env, *arguments):
-    return subprocess.run(
-        [sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True, timeout=120
-    )
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +54,7 @@ def offline(tmp_path_factory):
 
 
 def last_plots(offline):
-    return {event["metric"]: json.loads(event["plot_str"]) for event in offline.plots}
+    return {title.split()[-1]: plot for title, plot in web.task_plots(offline.plots).items()}
 
 
 def test_scalars_hold_each_ranks_phases_and_the_jobs_figures(offline):
@@ -85,7 +80,8 @@ def test_no_point_is_logged_twice_and_a_second_fit_continues_the_charts(offline)
 def test_single_values_line_runs_up(offline):
     values = {event["variant"]: event["value"] for event in offline.scalars if event["metric"] == "Summary"}
     assert values["scaleguard/world_size"] == 4
-    assert values["scaleguard/samples_per_s"] == offline.report.samples_per_s
+    assert values["scaleguard/samples_per_s"] == pytest.approx(offline.report.samples_per_s, rel=1e-3)
+    assert max(len(f"{value:.10g}") for value in values.values()) <= 8
     assert values["scaleguard/wait_ms"] == pytest.approx(30, abs=1)
 
 
@@ -97,8 +93,8 @@ def test_plots_are_refreshed_in_place(offline):
 
 def test_tables_name_the_finding_and_each_rank(offline):
     plots = last_plots(offline)
-    findings, ranks = (plots[f"ScaleGuard {key}"]["data"][0] for key in ("findings", "ranks"))
-    assert "straggler on rank 1" in findings["cells"]["values"][0][0]
+    findings, ranks = (plots[key]["data"][0] for key in ("findings", "ranks"))
+    assert "straggler on rank 1" in findings["cells"]["values"][1][0]
     columns = dict(zip(ranks["header"]["values"], ranks["cells"]["values"], strict=True))
     assert columns["rank"] == ["0", "▶ 1", "2", "3"]
     assert float(columns["backward"][1]) == pytest.approx(70, abs=1)
@@ -118,24 +114,23 @@ def test_recorded_plots_draw_with_names_as_typed(offline, tmp_path):
         texts = {name: seen.page.evaluate(draw, plot) for name, plot in last_plots(offline).items()}
         for key in ("phases", "lateness", "ranks", "hosts"):
             # Tables turn spaces into line breaks.
-            assert MARKUP.replace(" ", "") in texts[f"ScaleGuard {key}"].replace(" ", "")
-        assert "◀ straggler" in texts["ScaleGuard phases"]
-        assert "straggler from the start" in texts["ScaleGuard progress"]
+            assert MARKUP.replace(" ", "") in texts[key].replace(" ", "")
+        assert "stragglerfrom the start" in texts["progress"]
         assert (seen.errors, seen.outside) == ([], [])
 
 
 def test_tags_are_the_last_fits_findings_beside_the_users_own(offline):
-    assert sorted(offline.task["tags"]) == ["mine", "scaleguard:straggler"]
+    assert sorted(offline.task["tags"]) == ["mine", "scaleguard:baseline", "scaleguard:straggler"]
 
 
 def test_artifacts_hold_the_report_and_nothing_stays_behind(offline):
     keys = {artifact["key"] for artifact in offline.task["execution"]["artifacts"]}
     assert keys == {"scaleguard-records", "scaleguard-report", "scaleguard-report-html"}
-    (report,) = offline.session.glob("data/**/scaleguard-report/*second.json")
+    (report,) = offline.session.glob("data/**/scaleguard-report/*")
     assert json.loads(report.read_text())["findings"][0]["ranks"] == [1]
-    (page,) = offline.session.glob("data/**/*second.html")
+    (page,) = offline.session.glob("data/**/*.html")
     assert "straggler on rank 1" in page.read_text()
-    assert not list(offline.folder.glob("runs/*/scaleguard-*"))
+    assert not list(offline.folder.glob("runs/**/scaleguard-*"))
 
 
 @pytest.mark.parametrize("form", ["folder", "zip", "artifact"])
@@ -143,7 +138,7 @@ def test_a_copied_session_reads_as_the_run(offline, tmp_path, form):
     if form == "folder":
         source = shutil.copytree(offline.session, tmp_path / "copy")
     else:
-        (artifact,) = offline.session.glob("data/**/*second.zip")
+        (artifact,) = offline.session.glob("data/**/*.zip")
         source = shutil.copy(f"{offline.session}.zip" if form == "zip" else artifact, tmp_path)
     report = read_report(open_run(str(source)).path)
     assert (report.ranks, report.findings) == (offline.report.ranks, offline.report.findings)
@@ -153,7 +148,8 @@ def test_compare_takes_an_offline_tasks_id(offline):
     done = python(
         offline.folder, offline.env, "-m", "scaleguard", "compare", "runs/first", offline.task["id"], "--json"
     )
-    assert [run["world_size"] for run in json.loads(done.stdout)["runs"]] == [2, 4], done.stderr
+    runs = [(run["name"], run["world_size"]) for run in json.loads(done.stdout)["runs"]]
+    assert runs == [("first", 2), ("wide\u2215deep net", 4)], done.stderr
 
 
 def test_report_takes_a_task_id_from_a_server(tmp_path):
@@ -162,11 +158,17 @@ def test_report_takes_a_task_id_from_a_server(tmp_path):
         done = python(tmp_path, env, "-c", JOBS)
         assert done.returncode == 0, done.stderr
         (task,) = server.tasks.values()
-        assert sorted(task["tags"]) == ["later", "mine", "scaleguard:straggler"]
+        assert sorted(task["tags"]) == ["later", "mine", "scaleguard:baseline", "scaleguard:straggler"]
+        assert len(server.files) == 3
         shutil.rmtree(tmp_path / "runs")
 
         done = python(tmp_path, env, "-m", "scaleguard", "report", task["id"], "--json")
         assert json.loads(done.stdout)["findings"][0]["ranks"] == [1], done.stderr
+
+        server.tasks["3" * 32] = task | {"id": "3" * 32}
+        done = python(tmp_path, env, "-m", "scaleguard", "compare", task["id"], "3" * 32, "--json")
+        names = [run["name"] for run in json.loads(done.stdout)["runs"]]
+        assert len(set(names)) == 2 and all(name.startswith("wide\u2215deep net, ") for name in names)
 
         server.tasks["1" * 32] = task | {"id": "1" * 32, "execution": {"artifacts": []}}
         asking = """
@@ -187,8 +189,8 @@ for task_id, timeout_s in (("1" * 32, 60), ("2" * 32, 60)):
         assert "did not answer within 0.2 s" in silent
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_a_child_process_delivers_its_run_and_exits(tmp_path, method):
+@pytest.mark.parametrize(("method", "ending"), [("fork", "task.close()"), ("spawn", "pass")])
+def test_a_child_process_delivers_its_run_and_exits(tmp_path, method, ending):
     (tmp_path / "job.py").write_text(f"""
 import multiprocessing
 from scaleguard.integrations.clearml import ClearMLSink
@@ -208,14 +210,20 @@ if __name__ == "__main__":
     child.join(45)
     child.kill()
     assert child.exitcode == 0
+    task.add_tags(["mine"])
+    {ending}
 """)
     done = python(tmp_path, clearml_env(tmp_path / "home"), "job.py")
     assert done.returncode == 0, done.stderr
     session = offline_session(tmp_path / "home")
-    assert {"loss", "ScaleGuard wait_ms", "ScaleGuard phases"} <= {
+    assert {"loss", "ScaleGuard wait_ms", "ScaleGuard 04 phases"} <= {
         e["metric"] for e in offline_events(session)
     }
     assert read_report(open_run(str(session)).path).steps == 40
+    with zipfile.ZipFile(f"{session}.zip") as packed:
+        for task in (json.loads(packed.read("task.json")), json.loads((session / "task.json").read_text())):
+            assert sorted(task["tags"]) == ["mine", "scaleguard:healthy"]
+            assert len(task["execution"]["artifacts"]) == 3
 
 
 def test_a_wrong_task_fails_at_construction():

@@ -77,7 +77,10 @@ before = set(sys.modules)
 print([each.load()() for each in points], *sorted(set(sys.modules) - before))
 """  # noqa: E501
     output = command("-c", script, cwd=tmp_path)
-    assert output.strip() == "[[], []] scaleguard scaleguard.integrations scaleguard.integrations.autoload"
+    assert (
+        output.strip()
+        == "[[], []] scaleguard scaleguard.imported scaleguard.integrations scaleguard.integrations.autoload"
+    )
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)

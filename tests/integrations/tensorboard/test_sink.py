@@ -1,20 +1,28 @@
 """What TensorBoard's own reader finds of a simulated run."""
 
 import html
+import io
 import pickle
+import posixpath
 import re
+import subprocess
 import sys
+from dataclasses import replace
+from typing import ClassVar
 
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar import layout_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from scaleguard import ScaleGuardError
-from scaleguard.integrations.tensorboard import TensorBoardSink
+from scaleguard.integrations.tensorboard import TensorBoardSink, records
+from scaleguard.integrations.tensorboard.log import RunLog
 from tests.support.browser import MARKUP
 from tests.support.simulated import Job
-from tests.support.updates import feed, updates
+from tests.support.updates import MODEL_FILE, feed, updates, with_everything
 
 
 def straggler(world_size=2, steps=100):
@@ -62,7 +70,7 @@ def test_each_finding_is_logged_once_with_names_as_typed(tmp_path):
     assert host in html.unescape(re.sub("<[^>]*>", "", markdown_to_safe_html(markdown)))
     # Too small to be said during the run, but part of its report.
     assert [text[:6] for text in texts(events, "scaleguard.findings/input-bound")] == [b"**info"]
-    assert b"Critical: straggler" in texts(events, "scaleguard.verdict")[0]
+    assert b"Critical: straggler" in texts(events, "scaleguard.current_verdict")[-1]
 
 
 def test_the_layout_groups_ranks_into_one_chart_for_each_phase(tmp_path):
@@ -93,17 +101,78 @@ def test_each_fit_gets_a_run_of_its_own_even_without_a_run_folder(tmp_path):
     assert [read(run).Scalars("scaleguard.step/step_ms")[-1].step for run in runs] == [40, 40]
 
 
-def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
-    import fsspec
+def test_the_text_view_leads_with_the_current_verdict_and_shows_code_as_code(tmp_path):
+    first, *_, last = updates(Job(4, 220), None, every=110)
+    log = RunLog(str(tmp_path), first)
+    for now, update in enumerate([first, first, with_everything(), last]):
+        log.write(replace(update, final=update is last), now)
+    log.close()
+    events = read(tmp_path)
+    tags = [
+        tag
+        for tag in events.Tags()["tensors"]
+        if events.SummaryMetadata(tag).plugin_data.plugin_name == "text"
+    ]
+    healthy, sick, final = map(markdown_to_safe_html, texts(events, min(tags)))
+    assert healthy.startswith("<p><strong>Healthy") and "So far" in healthy and "At the end" in final
+    assert sick.startswith("<p><strong>Critical: straggler on rank 1")
+    assert f"<code>{MODEL_FILE}:31</code> in rebuild_mask" in sick
+    link = markdown_to_safe_html(texts(events, "scaleguard.findings/slow-link")[0])
+    assert "<code>scaleguard probe</code>" in link and "`" not in link
 
+
+class ObjectStore(MemoryFileSystem):
+    """Stands in for GCS, where appending replaces an object. It counts what it is sent, and can fail."""
+
+    protocol = "gs"
+    store: ClassVar[dict] = {}
+    pseudo_dirs: ClassVar[list] = [""]
+    sent: ClassVar[list] = []
+    down = False
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("gs://"))
+
+    def _open(self, path, mode="rb", **options):
+        if mode != "rb":
+            if ObjectStore.down:
+                raise ConnectionError("the store is down")
+            self.sent.append(path)
+        return super()._open(path, mode.replace("a", "w"), **options)
+
+
+@pytest.fixture
+def store(monkeypatch):
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "gs", ObjectStore)
+    monkeypatch.setattr(ObjectStore, "down", False)
+    yield ObjectStore
+    ObjectStore.store.clear()
+    ObjectStore.sent.clear()
+
+
+def test_an_object_store_keeps_every_event_through_an_outage_and_gets_each_once(store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    feed(TensorBoardSink("memory://scaleguard-test"), straggler(steps=40), None)
-    memory = fsspec.filesystem("memory")
+    every = list(updates(straggler(steps=200), None, every=10))
+    log = RunLog("gs://bucket/logs", every[0])
+    for index, update in enumerate(every):
+        store.down = 5 <= index < 12
+        log.write(update, 60.0 * index)
+    log.close()
     assert not list(tmp_path.iterdir())
-    for path in memory.find("scaleguard-test"):
-        memory.get(path, f"{tmp_path}/")
-        memory.rm(path)
-    assert read(tmp_path).Scalars("scaleguard.step/step_ms")[-1].step == 40
+    assert len(store.sent) == len(set(store.sent)) <= len(every) - 7
+    (folder,) = {posixpath.dirname(path) for path in store.sent}
+    events = EventAccumulator(f"gs:/{folder}").Reload()
+    assert [point.step for point in events.Scalars("scaleguard.step/step_ms")] == list(range(10, 201, 10))
+
+
+def test_a_store_that_never_takes_a_file_is_reported_early(store):
+    store.down = True
+    first = next(updates(straggler(), None))
+    log = RunLog("gs://bucket/logs", first)
+    with pytest.raises(ConnectionError):
+        for now in range(0, 60, 2):
+            log.write(first, now)
 
 
 def test_wrong_input_fails_at_construction(monkeypatch):
@@ -112,3 +181,18 @@ def test_wrong_input_fails_at_construction(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(ScaleGuardError, match="pip install tensorboard"):
         TensorBoardSink()
+
+
+def test_records_are_those_of_tensorboards_writer_as_it_is_usually_imported():
+    ours, theirs = io.BytesIO(), io.BytesIO()
+    for content in (b"", bytes(range(256))):
+        records.RecordWriter(ours).write(content)
+        RecordWriter(theirs).write(content)
+    assert ours.getvalue() == theirs.getvalue()
+
+
+def test_writing_to_a_local_folder_loads_no_more_of_tensorboard_than_it_needs():
+    program = "import sys, scaleguard.integrations.tensorboard.log; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60).split())
+    assert "tensorboard.compat.proto.event_pb2" in loaded
+    assert not {"tensorboard.summary", "tensorboard.compat.tensorflow_stub", "fsspec", "absl"} & loaded

@@ -16,13 +16,25 @@ import pytest
 
 from scaleguard import ScaleGuardError
 from scaleguard.integrations.tensorboard import TensorBoardSink
+from scaleguard.integrations.tensorboard.entries import Pulse
+from scaleguard.integrations.tensorboard.liveness import liveness
 from scaleguard.integrations.tensorboard.runs import RunList, read_view
 from scaleguard.present.page import body
-from tests.support.browser import MARKUP, chromium, visit
+from tests.support.browser import MARKUP, WIDTHS, chromium, misfits, visit
 from tests.support.simulated import Job
-from tests.support.updates import feed, updates
+from tests.support.updates import feed, updates, with_everything
 
 SAMPLE = Path(__file__).with_name("view-format-1.json")
+# Resolves once every plot has been drawn in this colour of text, for a screen of this width.
+DRAWN = """async (root, [colour, width]) => {
+    const drawn = ({ _fullLayout: full, clientWidth }) =>
+        full?.font.color === colour && full.width === clientWidth;
+    const fits = () => root.clientWidth <= width && root.clientWidth > width - 40;
+    for (let tries = 0; !fits() || ![...root.querySelectorAll("div.plot")].every(drawn); tries++) {
+        if (tries > 1000) throw new Error("the plots were not drawn again");
+        await new Promise((resume) => setTimeout(resume, 50));
+    }
+}"""
 
 
 def straggler():
@@ -67,7 +79,11 @@ def state(url, run="", runs=1):
 
 
 def test_the_tab_shows_the_culprit_and_follows_a_live_run(tmp_path):
-    Job(2, 40).write(tmp_path, "20250101-healthy")
+    Job(2, 40).write(tmp_path, "20250101-healthy & well")
+    Job(2, 40).set(state="running", heard_at=time.time() - 3 * 3600).write(tmp_path, "20250100-killed")
+    sink = TensorBoardSink(tmp_path / "logs")
+    sink.write(with_everything())
+    sink.close()
     live = updates(straggler(), tmp_path, "20250102-live")
     next(live)
     with (
@@ -83,15 +99,54 @@ def test_the_tab_shows_the_culprit_and_follows_a_live_run(tmp_path):
         assert MARKUP in tab.locator("article").first.inner_text()
         assert tab.locator("html.dark").count() == 1
         assert tab.locator(".headlines li").nth(1).inner_text().split() == ["20", "steps"]
+        assert tab.locator("#liveness").inner_text().startswith("Live. Last heard from")
 
         list(live)
         tab.locator(".headlines li", has_text="60 steps").wait_for()
 
-        assert tab.locator("option").all_text_contents() == ["20250102-live", "20250101-healthy"]
-        tab.locator("select").select_option("20250101-healthy")
-        tab.locator("h1.healthy").wait_for()
+        tab.locator("#liveness", has_text="Finished").wait_for()
+
+        tab.locator("select").select_option("20250100-killed")
+        tab.locator("#liveness.critical", has_text="last heard from 3.0 h ago").wait_for()
+        tab.locator("select").select_option("20250101-healthy & well")
+        tab.locator("#liveness", has_text="Finished").wait_for()
         tab.locator("#phases .ytick text", has_text="rank 1 (node1)").wait_for()
+        assert tab.locator("nav a").get_attribute("href") == seen.page.url
+        seen.page.reload()
+        tab.locator("h1.healthy").wait_for()
+        assert tab.locator("select").input_value() == "20250101-healthy & well"
+
+        seen.page.goto(f"{url}#scaleguard&scaleguardRun=logs/scaleguard-20250101T000000Z")
+        tab.locator("#wall-time .main-svg").first.wait_for()
+        for width, theme in (
+            ("desktop", "dark"),
+            ("phone", "dark"),
+            ("phone", "light"),
+            ("desktop", "light"),
+        ):
+            seen.page.set_viewport_size(WIDTHS[width])
+            seen.page.evaluate("dark => document.body.classList.toggle('dark-mode', dark)", theme == "dark")
+            text = "rgb(231, 233, 236)" if theme == "dark" else "rgb(27, 31, 36)"
+            tab.locator("html").evaluate(DRAWN, [text, WIDTHS[width]["width"]])
+            assert misfits(tab) == []
+            assert seen.page.evaluate("document.documentElement.scrollWidth") <= WIDTHS[width]["width"]
         assert (seen.errors, seen.outside) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("stored", "silent_s", "pause_s", "shown"),
+    [
+        ("running", 100, 0, "live"),
+        ("running", 130, 0, "silent"),
+        ("running", 400, 300, "live"),
+        ("running", -50, 0, "live"),
+        ("failed", 5, 0, "failed"),
+        ("finished", 1e6, 0, "finished"),
+    ],
+)
+def test_a_run_is_live_until_it_has_been_silent_for_too_long(stored, silent_s, pause_s, shown):
+    found = liveness(Pulse(state=stored, heard_at=86_400, pause_s=pause_s), 86_400 + silent_s)
+    assert found["state"] == shown and "1970-01-02 00:00:00 UTC" in found["text"]
 
 
 @pytest.mark.parametrize("loader", ["--load_fast=auto", "--load_fast=false"])
@@ -123,6 +178,7 @@ def test_runs_are_found_from_any_folder_and_listed_once(tmp_path, loader):
             assert found["run"] == name
             assert "straggler on rank 1" in found["html"]
             assert "<b>60</b> steps" in found["html"]
+            assert found["liveness"]["state"] == "finished"
         assert "run.json is damaged" in state(url, names[-1])["error"]
         assert state(url, str(tmp_path / "beside" / "2-beside"))["run"] == names[0]
 

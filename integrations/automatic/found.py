@@ -1,0 +1,309 @@
+"""Finds a plain loop's steps and its validation in what it does.
+
+A step is a batch from a DataLoader that a backward pass follows. The run begins at the first such backward
+pass, and ends with the process or its process group. A pass over a loader without gradients, with the model
+in evaluation mode, or without any backward pass, is validation.
+"""
+
+import atexit
+import multiprocessing.util
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from scaleguard.autostart.marker import remove_marker
+from scaleguard.live import session
+from scaleguard.live.endings import is_failing, note_exit
+from scaleguard.live.faults import Faults
+from scaleguard.live.options import switched
+from scaleguard.measure.loop import Loop, Setting, hide_from_compiler
+from scaleguard.measure.passive import attribute, class_names, module_name
+from scaleguard.records.phases import BEFORE_FORWARD, DATA, FORWARD, OTHER, VALIDATION
+
+from ..guard import Guard
+
+# A GAN or PPO updates several times on one batch. More updates than this mean that batches come unseen.
+MAX_UPDATES_A_BATCH = 256
+# A wrapper that reads ahead lets this many updates follow the end of its loader.
+MAX_UPDATES_WITHOUT_LOADER = 8
+NO_STEPS = (
+    "cannot tell this loop's steps, because its batches do not come straight from a DataLoader; "
+    "put the loop under `with scaleguard.watch(model) as guard:` and iterate over `guard.steps(batches)`"
+)
+NO_MODEL = 'put the loop under `scaleguard.watch`, and forward in `with guard.phase("forward"):`'
+LoaderRef = Callable[[], Any] | None
+
+
+@dataclass
+class _Fetched:
+    """A batch that may turn out to be a step's."""
+
+    batch: Any
+    iterator: Callable[[], Any]
+    loader: LoaderRef
+    thread: int
+
+
+class FoundLoop(Guard):
+    @classmethod
+    def unless_switched_off(cls) -> "FoundLoop | None":
+        return None if switched() is False else cls()
+
+    def _constructed(self) -> None:
+        self._faults = Faults()
+        self._fetched: _Fetched | None = None  # the latest batch, unless it has begun a step
+        self._fetching: int | None = None  # the thread that is inside a loader
+        self._data = 0  # the id of the data set that steps come from
+        self._iterator: Callable[[], Any] = lambda: None  # the one whose batches begin steps
+        self._has_trained = self._epoch_is_over = False
+        # Some programs train in evaluation mode, so the mode of each epoch's steps is noted.
+        self._trains_in_train_mode = self._asks_for_mode = False
+        self._epoch_has_begun = False  # and its first batch has not come yet
+        self._updates = 0  # since the latest batch
+        self._first_parameters: list[weakref.ref[Any]] = []  # one for each of the run's optimizers
+        self._left_engines: weakref.WeakSet[Any] = weakref.WeakSet()
+        register_optimizer_step_post_hook(self._updated)
+        hide_from_compiler("scaleguard.")
+
+    def exits(self, status: object) -> None:
+        if self._loop and self._loop.is_measured():
+            note_exit(status)
+
+    def leave_in_child(self) -> None:
+        self._session = self._loop = self._fetched = self._fetching = None
+
+    def optimizer_made(self, optimizer: Any) -> None:
+        """An optimizer for new weights after an epoch's end starts another training, as in a sweep."""
+        groups = attribute(optimizer, "param_groups") or ()
+        weights = {id(weight): weight for group in groups for weight in dict.get(group, "params", ())}
+        known = any(id(first()) in weights for first in self._first_parameters)
+        if self._loop and self._epoch_is_over and not known:
+            self.end()
+        if weights and not known and len(self._first_parameters) < MAX_UPDATES_A_BATCH:
+            self._first_parameters.append(weakref.ref(next(iter(weights.values()))))
+
+    def open(self, original: Callable[[Any], Any], loader: Any) -> Any:
+        """Make a loader's iterator, which starts its workers."""
+        loop = self._loop
+        if not loop or self._fetching or not loop.is_measured():
+            return original(loader)
+        if self._is_evaluating(loop):
+            loop.enter(VALIDATION)
+            return original(loader)
+        if self._has_trained and _data_of(lambda: loader) == self._data:
+            self._epoch_begins(loop)
+            return original(loader)
+        with loop.during(DATA):
+            return original(loader)
+
+    def fetch(self, original: Callable[[Any], Any], iterator: Any, loader: LoaderRef) -> Any:
+        """Take the next batch. A loader that is read inside another one is part of that."""
+        if self._loop is None and self._fetched and self._updates and not self._fetching:
+            self.trains()  # An optimizer has stepped on the last batch, without a call of `backward`.
+        loop = self._loop
+        if self._fetching or not (loop.is_measured() if loop else not session.is_running()):
+            return original(iterator)
+        self._fetching = get_ident()
+        try:
+            if loop is None:
+                return self._fetch_undecided(original, iterator, loader)
+            return self._fetch_measured(loop, original, iterator, loader)
+        finally:
+            self._fetching = None
+
+    def trains(self) -> None:
+        """A backward pass is about to run, or an optimizer has stepped."""
+        loop = self._loop
+        if loop is None:
+            may_begin = self._fetched is not None or "ignite.engine" in sys.modules
+            if may_begin and not (self._broken or session.is_running()):
+                # A compiled step may be the caller, and the compiler would go on into all that this calls.
+                torch.compiler.disable(self._begin_run)()
+        elif loop.is_measured() and not self._fetching:
+            if fetched := self._fetched:
+                self._begin_late(loop, fetched)
+            if loop.current == VALIDATION:  # The program has left a loader early, or it was none for that.
+                loop.enter(FORWARD)
+            self._has_trained = True
+            if self._updates > (MAX_UPDATES_WITHOUT_LOADER if self._epoch_is_over else MAX_UPDATES_A_BATCH):
+                self.end()
+                self._faults.warn(NO_STEPS)
+
+    def end(self) -> None:
+        """End the run. It has failed if an exception is on its way out, or has ended the program."""
+        self._finish(failed=is_failing())
+        note_exit(None)
+        self._fetched, self._first_parameters = None, []
+
+    def _fetch_undecided(self, original: Callable[[Any], Any], iterator: Any, loader: LoaderRef) -> Any:
+        self._fetched = None
+        batch = original(iterator)
+        if torch.is_grad_enabled():
+            self._fetched, self._updates = _Fetched(batch, weakref.ref(iterator), loader, get_ident()), 0
+        return batch
+
+    def _fetch_measured(
+        self, loop: Loop, original: Callable[[Any], Any], iterator: Any, loader: LoaderRef
+    ) -> Any:
+        is_current = iterator is self._iterator()
+        try:
+            if is_current and not self._epoch_is_over and self._has_trained:
+                return self._fetch_step(loop, original, iterator)
+            # The earlier batch of this iterator led to no backward pass.
+            untrained = self._fetched is not None and self._fetched.iterator() is iterator
+            if untrained and loop.has_called_model():
+                loop.was_validating()
+            elif self._is_evaluating(loop):
+                loop.enter(VALIDATION)
+            elif not self._has_trained:  # The step takes a second batch, or has skipped its first.
+                with loop.during(DATA):
+                    return original(iterator)
+            elif _data_of(loader) == self._data:
+                self._epoch_begins(loop)
+                self._iterator = weakref.ref(iterator)
+                return self._fetch_step(loop, original, iterator)
+            elif loop.current != VALIDATION:
+                loop.fetch_begins()
+            batch = self._fetch_undecided(original, iterator, loader)
+            if loop.current == DATA:
+                loop.enter(BEFORE_FORWARD)
+                loop.step_ends()
+            return batch
+        except StopIteration:
+            if is_current:
+                self._epoch_is_over = True
+                loop.epoch_ends()
+            loop.enter(OTHER)
+            raise
+
+    def _fetch_step(self, loop: Loop, original: Callable[[Any], Any], iterator: Any) -> Any:
+        self._fetched = None
+        loop.fetch_begins()
+        batch = original(iterator)
+        self._has_trained, self._epoch_has_begun, self._updates = False, False, 0
+        loop.step_begins(batch)
+        loop.enter(BEFORE_FORWARD)
+        return batch
+
+    def _epoch_begins(self, loop: Loop) -> None:
+        if not self._epoch_has_begun:
+            note_exit(None)  # The program has caught it.
+            self._epoch_is_over, self._epoch_has_begun, self._asks_for_mode = False, True, True
+            loop.enter(OTHER)
+            loop.epoch_begins()
+        loop.fetch_begins()
+
+    def _begin_late(self, loop: Loop, fetched: _Fetched) -> None:
+        """Begin a step whose forward pass is over already, since only now it is known to be one."""
+        self._fetched, self._epoch_has_begun = None, False
+        if self._epoch_is_over or self._iterator() is None:
+            self._epoch_is_over, self._iterator, self._data = (
+                False,
+                fetched.iterator,
+                _data_of(fetched.loader),
+            )
+            loop.epoch_begins(here=False)
+        self._asks_for_mode = True
+        loop.step_begins(fetched.batch)
+
+    def _is_evaluating(self, loop: Loop) -> bool:
+        return not torch.is_grad_enabled() or (
+            self._trains_in_train_mode and bool(loop.is_in_evaluation_mode())
+        )
+
+    def _updated(self, *_: object) -> None:
+        """torch is going through its hooks here, so no run may begin or end: that would change them."""
+        loop = self._loop
+        if is_dynamo_compiling() or not (loop.is_measured() if loop else not session.is_running()):
+            return
+        self._updates += 1
+        if loop:
+            if (
+                self._fetched or not self._has_trained
+            ):  # The gradients came another way, as by `autograd.grad`.
+                self.trains()
+            if self._asks_for_mode:
+                evaluates = loop.is_in_evaluation_mode()
+                self._trains_in_train_mode, self._asks_for_mode = evaluates is False, evaluates is None
+        elif self._updates == 1 and remove_marker():
+            atexit.register(self._say_if_never_begun)
+        elif self._updates > MAX_UPDATES_WITHOUT_LOADER and not session.has_run():
+            self._faults.warn(NO_STEPS)
+
+    def _say_if_never_begun(self) -> None:
+        if not session.has_run():
+            self._faults.warn(NO_STEPS)
+
+    def _begin_run(self) -> None:
+        fetched, self._fetched = self._fetched, None
+        if "ignite.engine" in sys.modules and (engine := _running_engine()):
+            if engine not in self._left_engines:
+                self._left_engines.add(engine)
+                self._attach_to(engine)
+            return
+        if fetched is None or fetched.thread != get_ident():
+            return
+        loader = fetched.loader() if fetched.loader else None
+
+        def describe() -> Setting:
+            return Setting(
+                trainer=_trainer_of(loader),
+                models=(),
+                loader=loader,
+                iterator=lambda: self._iterator(),
+                no_forward_events=NO_MODEL,
+                give_way=self.end,
+            )
+
+        self._start(describe, lambda _: None)
+        if loop := self._loop:
+            # These run before the session's own handlers, which would take the run for a failed one.
+            atexit.unregister(self.end)
+            atexit.register(self.end)
+            multiprocessing.util.Finalize(None, self.end, exitpriority=session.EXIT_PRIORITY + 1)
+            self._epoch_is_over, self._has_trained, self._updates = True, True, 0
+            self._begin_late(loop, fetched)
+
+    def _attach_to(self, engine: Any) -> None:
+        try:
+            from ..ignite.handler import attach_in_mid_step
+
+            attach_in_mid_step(engine)
+        except Exception as error:
+            self._faults.warn("could not attach to the engine", error)
+
+
+def _data_of(loader: LoaderRef) -> int:
+    found = loader() if loader else None
+    # Accelerate's loaders keep the real one inside.
+    inner = attribute(found, "base_dataloader")
+    return id(attribute(found if inner is None else inner, "dataset"))
+
+
+def _trainer_of(loader: Any) -> str:
+    if module_name(loader).startswith("accelerate."):
+        return "accelerate"
+    modules = ("lightning.fabric.fabric", "lightning_fabric.fabric")
+    return "fabric" if any(frame.f_globals.get("__name__") in modules for frame in _frames()) else "torch"
+
+
+def _running_engine() -> Any:
+    """The innermost Ignite engine that this code runs under."""
+    for frame in _frames():
+        if frame.f_globals.get("__name__") == "ignite.engine.engine":
+            owner = frame.f_locals.get("self")
+            if "Engine" in class_names(owner):
+                return owner
+    return None
+
+
+def _frames() -> list[Any]:
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]

@@ -1,0 +1,173 @@
+"""The wrappers that wait for training to begin. They stay for the life of the process.
+
+Launchers import torch too, so the measuring and the rules are not loaded until the process makes an
+optimizer.
+"""
+
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+
+from scaleguard.live.lookout import LOOKOUT
+from scaleguard.live.options import read_options, switched
+from scaleguard.measure.worker_stacks import WORKER_STACKS
+
+if TYPE_CHECKING:
+    from .found import FoundLoop
+
+Function = Callable[..., Any]
+# An iterator of torch's does not know its loader, so it is told under this name.
+LOADER = "_scaleguard_loader"
+
+_found: "FoundLoop | None" = None
+_tried = False
+
+
+@functools.cache
+def into_torch() -> None:
+    for name in ("__init__", "__setstate__"):  # A spawned rank may be handed its optimizer.
+        _wrap(torch.optim.Optimizer, name, _noting_optimizers)
+    _wrap(DataLoader, "_get_iterator", _naming_the_loader)
+    _wrap(_BaseDataLoaderIter, "__next__", _fetching)
+    _wrap(torch.Tensor, "backward", _training)
+    if dist.is_available():
+        _wrap(dist, "destroy_process_group", _ending_first)
+    if switched() is not False:
+        LOOKOUT.stays = WORKER_STACKS.stays = True
+        LOOKOUT.watch(read_options({}))
+        WORKER_STACKS.install()
+    os.register_at_fork(after_in_child=lambda: _found.leave_in_child() if _found else None)
+
+
+@functools.cache
+def into_accelerate() -> None:
+    """Accelerate's loaders read one batch ahead of the loop, so the batches that count are their own."""
+    for name in ("DataLoaderShard", "DataLoaderDispatcher"):
+        _wrap(getattr(sys.modules["accelerate.data_loader"], name), "__iter__", _yielding)
+
+
+@functools.cache
+def into_transformers() -> None:
+    _wrap(sys.modules["transformers.trainer"].Trainer, "train", _with_the_callback)
+
+
+def _wrap(owner: Any, name: str, make: Callable[[Function], Function]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, functools.update_wrapper(make(original), original))
+
+
+def _stay_off(error: Exception) -> None:
+    print(f"ScaleGuard stays off: {error}. Training is not affected.", file=sys.stderr)
+
+
+def expect_training() -> None:
+    global _found, _tried
+    if not _tried:
+        _tried = True
+        try:
+            from .found import FoundLoop
+
+            _found = FoundLoop.unless_switched_off()
+            _wrap(sys, "exit", _noting_the_status)
+        except Exception as error:
+            _stay_off(error)
+
+
+def _noting_optimizers(original: Function) -> Function:
+    def construct(optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        if not is_dynamo_compiling():
+            expect_training()
+            if _found:
+                _found.optimizer_made(optimizer)
+
+    return construct
+
+
+def _noting_the_status(original: Function) -> Function:
+    def leave(status: object = None, /) -> Any:
+        if _found:
+            _found.exits(status)
+        return original(status)
+
+    return leave
+
+
+def _naming_the_loader(original: Function) -> Function:
+    def get_iterator(loader: Any, /) -> Any:
+        iterator = _found.open(original, loader) if _found else original(loader)
+        if isinstance(iterator, _BaseDataLoaderIter):
+            vars(iterator)[LOADER] = weakref.ref(loader)
+        return iterator
+
+    return get_iterator
+
+
+def _fetching(original: Function) -> Function:
+    def fetch(iterator: Any, /) -> Any:
+        if is_dynamo_compiling() or _found is None:
+            return original(iterator)
+        return _found.fetch(original, iterator, vars(iterator).get(LOADER))
+
+    return fetch
+
+
+class _Batches:
+    """Stands in for the generator of a loader."""
+
+    def __init__(self, batches: Iterator[Any], loader: Any) -> None:
+        self._batches, self._loader = batches, weakref.ref(loader)
+
+    def __iter__(self) -> "_Batches":
+        return self
+
+    def __next__(self) -> Any:
+        if is_dynamo_compiling() or _found is None:
+            return next(self._batches)
+        return _found.fetch(next, self._batches, self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_batches"), name)
+
+
+def _yielding(original: Function) -> Function:
+    return lambda loader: _Batches(original(loader), loader)
+
+
+def _training(original: Function) -> Function:
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and _found:
+            _found.trains()
+        return original(*args, **kwargs)
+
+    return backward
+
+
+def _ending_first(original: Function) -> Function:
+    def destroy(group: Any = None) -> Any:
+        if _found and group in (None, dist.group.WORLD):
+            _found.end()
+        return original(group)
+
+    return destroy
+
+
+def _with_the_callback(original: Function) -> Function:
+    def train(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            from ..transformers.callback import add_unless_present
+
+            add_unless_present(trainer)
+        except Exception as error:
+            _stay_off(error)
+        return original(trainer, *args, **kwargs)
+
+    return train

@@ -1,0 +1,49 @@
+"""Estimates the step of one rank alone, and from it the efficiency that `compare` would measure."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..records.phases import OWN
+from ..records.steps import Array
+
+if TYPE_CHECKING:
+    from .run import Run
+
+# A rank keeps its peers' pace while it is within this share of a step of them, plus so many standard errors.
+SAME_PACE, STANDARD_ERRORS = 0.03, 3.0
+
+
+class Pace:
+    """What tells a rank that is slow from one that has had more work, or bad luck."""
+
+    def __init__(self, run: "Run") -> None:
+        rounds, self._recorded = run.rounds, run.recorded
+        self._input = np.maximum(run.totals.per_step(run.totals.input_size)[run.recorded], 1)
+        # By phase, this is how much the lateness of a quick rank varies from step to step.
+        self._deviation_ms = np.zeros(len(OWN))
+        if len(rounds) > 1 and run.world_size > 1:
+            own = rounds.phases[..., OWN]
+            late = (own - own.min(axis=1, keepdims=True)) / np.sqrt(rounds.steps)[:, None, None]
+            self._deviation_ms = np.sort(late.std(axis=0), axis=0)[(run.world_size - 1) // 4]
+        self._queued_share = use.queued_ms / (run.step_ms or 1) if (use := run.core_use) else 0.0
+
+    def alone_ms(self, phases_ms: Array, steps: Array | float) -> Array:
+        """The step at the peers' pace, without comm, wait, or queueing behind other ranks for a core.
+
+        `phases_ms` are means over `steps` steps, as [..., rank, phase].
+        """
+        phases_ms = phases_ms[..., self._recorded, :]
+        own, step_ms = phases_ms[..., OWN], phases_ms.sum(axis=-1).mean(axis=-1)
+        # The lower quartile is the peers' pace even when most ranks are the slow ones.
+        peer = np.argsort(own, axis=-2)[..., [(own.shape[-2] - 1) // 4], :]
+        # Work that comes with a larger input would have to be done by one rank alone too.
+        larger = np.maximum(self._input[:, None] / self._input[peer], 1)
+        due = np.take_along_axis(own, peer, axis=-2) * larger
+        chance = STANDARD_ERRORS * self._deviation_ms / np.sqrt(np.maximum(steps, 1))[..., None, None]
+        is_slow = own > due + SAME_PACE * step_ms[..., None, None] + chance
+        paced_ms = np.where(is_slow, due, own).sum(axis=-1).mean(axis=-1)
+        # A rank that was slow for want of a core has had that time taken off already.
+        spared_ms = own.sum(axis=-1).mean(axis=-1) - paced_ms
+        queued_ms = np.clip(self._queued_share * step_ms - spared_ms, 0, None)
+        return np.maximum(paced_ms - queued_ms, 0)  # type: ignore[no-any-return]

@@ -1,0 +1,37 @@
+"""Where rank 0's wall time has gone since its process started."""
+
+from ..records.phases import CHECKPOINT, VALIDATION
+from .run import Run
+
+START_UP = ("imports", "setup", "rendezvous", "compiling")
+
+
+def wall_time_s(run: Run) -> dict[str, float]:
+    """The parts add up to the whole. What the first steps take beyond later ones belongs to the start."""
+    if (launch := run.meta.launches.get(0)) is None:
+        return {}
+    seconds = (run.warmup.phases_ms[0] + run.totals.phases_ms[0] * run.warmed_up) / 1000
+    validation_s, checkpoints_s = float(seconds[VALIDATION]), float(seconds[CHECKPOINT])
+    extra_s = warmup_extra_s(run, 0)
+    compiling_s = min(launch.warmup_compiling_s, extra_s)
+    found = {
+        "imports": launch.imports_s,
+        "setup": launch.setup_s + extra_s - compiling_s,
+        "rendezvous": launch.rendezvous_s,
+        "compiling": launch.compiling_s + compiling_s,
+        "steps": float(seconds.sum()) - validation_s - checkpoints_s - extra_s,
+        "validation": validation_s,
+        "checkpoints": checkpoints_s,
+    }
+    if run.meta.state != "running":
+        rest = "end" if run.facts().stopped_at_step is None else "unmeasured"
+        found[rest] = max(run.meta.elapsed_s - float(seconds.sum()), 0.0)
+    return {part: round(value, 3) for part, value in found.items()}
+
+
+def warmup_extra_s(run: Run, rank: int) -> float:
+    """How much longer a rank's warm-up took than as many later steps do, validation and checkpoints aside."""
+    if not run.warmed_up:
+        return 0.0
+    extra_ms = run.warmup.phases_ms[rank] - run.warmup.steps[rank] * run.phases_ms[rank]
+    return max(float(extra_ms.sum() - extra_ms[[VALIDATION, CHECKPOINT]].sum()) / 1000, 0.0)

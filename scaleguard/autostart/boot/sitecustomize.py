@@ -1,0 +1,74 @@
+"""Runs as each Python process under `scaleguard run` starts, and waits for it to import torch or a trainer.
+
+That Python may be another one than ScaleGuard's, so this file relies on the standard library alone.
+"""
+
+import atexit
+import importlib
+import importlib.util
+import os
+import sys
+from types import ModuleType
+
+AWAITED = {"torch", "accelerate.data_loader", "transformers.trainer"}
+
+
+def _tell(name: str) -> None:
+    try:
+        importlib.import_module("scaleguard.integrations.automatic").imported(name)
+    except Exception as error:
+        AWAITED.clear()
+        print(
+            f"ScaleGuard stays off in {sys.executable}: {error}. Training is not affected.", file=sys.stderr
+        )
+
+
+class _AfterImport:
+    """Finds nothing itself. It only has `_tell` called once one of the awaited modules has been run."""
+
+    def find_spec(self, name: str, *_: object) -> "importlib.machinery.ModuleSpec | None":
+        if name not in AWAITED:
+            return None
+        AWAITED.remove(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            AWAITED.add(name)
+        if spec is None or spec.loader is None:
+            return spec
+        loader, run = spec.loader, spec.loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            run(module)
+            if getattr(module, "__name__", None) == name and name in AWAITED:
+                AWAITED.remove(name)
+                vars(loader).pop("exec_module", None)
+                _tell(name)
+
+        vars(loader)["exec_module"] = exec_module
+        return spec
+
+
+def _at_exit() -> None:
+    if os.environ.get("SCALEGUARD_FIRST_PROCESS") == str(os.getpid()) and importlib.util.find_spec(
+        "scaleguard"
+    ):
+        importlib.import_module("scaleguard.autostart.marker").say_if_nothing_trained()
+
+
+def _run_the_users_own() -> None:
+    """Python runs only the first `sitecustomize` on its path, and this one has taken that place."""
+    here = os.path.dirname(__file__)
+    sys.path[:] = [path for path in sys.path if path != here]
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        if importlib.util.find_spec("sitecustomize"):
+            importlib.import_module("sitecustomize")
+    finally:
+        sys.modules.setdefault("sitecustomize", ours)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _AfterImport())
+    atexit.register(_at_exit)
+    _run_the_users_own()

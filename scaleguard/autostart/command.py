@@ -1,0 +1,57 @@
+"""Turns this process into the user's command, so that signals and the exit status are the command's own."""
+
+import contextlib
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+import psutil
+
+from .environment import switched_on
+from .marker import FIRST_PROCESS, MARKER, PREFIX, say_if_nothing_trained
+
+# The processes of these launchers may run on other machines, which share only the working folder.
+CLUSTER_LAUNCHERS = ("srun", "salloc", "mpirun", "mpiexec", "deepspeed", "horovodrun")
+POLL_S = 0.05
+
+
+def become(command: Sequence[str], measured: bool) -> NoReturn:
+    """Raises OSError if the command cannot be started."""
+    if measured:
+        os.environ.update(switched_on(os.environ))
+        with contextlib.suppress(OSError):  # Without the marker, only the line about an idle command is lost.
+            _leave_marker(command)
+    # Python ignores these two, and a program inherits that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    os.execvp(command[0], list(command))
+
+
+def _leave_marker(command: Sequence[str]) -> None:
+    on_a_cluster = "SLURM_JOB_ID" in os.environ or os.path.basename(command[0]) in CLUSTER_LAUNCHERS
+    file, path = tempfile.mkstemp(prefix=PREFIX, dir=os.getcwd() if on_a_cluster else None)
+    os.close(file)
+    os.environ.update({MARKER: path, FIRST_PROCESS: str(os.getpid())})
+    watched = psutil.Process()
+    # The second fork keeps the watcher from being a child of the command, which might wait for it.
+    if child := os.fork():
+        os.waitpid(child, 0)
+        return
+    try:
+        if not os.fork():
+            _watch(watched, path)
+    finally:
+        os._exit(0)
+
+
+def _watch(command: psutil.Process, marker: str) -> None:
+    """Ends as soon as something trains. It speaks for a command that is no Python program, or was killed."""
+    os.setsid()
+    os.closerange(0, 2)
+    with contextlib.suppress(psutil.Error):
+        while os.path.exists(marker) and command.is_running() and command.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(POLL_S)
+    say_if_nothing_trained()

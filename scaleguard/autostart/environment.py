@@ -1,0 +1,25 @@
+"""The variables that switch ScaleGuard on in a command, and what its processes read back from them."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+# This folder holds nothing but a `sitecustomize`, which Python runs as it starts.
+BOOT = str(Path(__file__).with_name("boot"))
+STOP_AFTER = "SCALEGUARD_STOP_AFTER"
+
+
+def switched_on(environ: Mapping[str, str], stop_after_steps: int | None = None) -> dict[str, str]:
+    """`environ` for a command in which every process that trains is measured.
+
+    With `stop_after_steps`, each rank ends its run after that many steps past warm-up, and exits with 0.
+    """
+    others = [path for path in environ.get("PYTHONPATH", "").split(os.pathsep) if path != BOOT]
+    paths = [BOOT, *others] if any(others) else [BOOT]
+    stop = {} if stop_after_steps is None else {STOP_AFTER: str(stop_after_steps)}
+    return {**environ, "SCALEGUARD": "1", "PYTHONPATH": os.pathsep.join(paths), **stop}
+
+
+def steps_to_stop_after() -> int | None:
+    text = os.environ.get(STOP_AFTER, "")
+    return int(text) if text.isdecimal() else None

@@ -1,0 +1,28 @@
+"""Finds out whether a command has trained: an empty file stays until one of its processes does."""
+
+import os
+import sys
+
+# These hold the file's path, and the id of the command's first process.
+MARKER, FIRST_PROCESS = "SCALEGUARD_UNTRAINED", "SCALEGUARD_FIRST_PROCESS"
+PREFIX = ".scaleguard-untrained-"
+NOTHING_TRAINED = (
+    "scaleguard run: the command trained nothing that ScaleGuard could see, so nothing was measured."
+)
+
+
+def remove_marker() -> bool:
+    """Returns whether it was this call that removed the file."""
+    path = os.environ.get(MARKER, "")
+    if not os.path.basename(path).startswith(PREFIX):
+        return False
+    try:
+        os.unlink(path)
+    except OSError:
+        return False
+    return True
+
+
+def say_if_nothing_trained() -> None:
+    if remove_marker():
+        print(NOTHING_TRAINED, file=sys.stderr, flush=True)

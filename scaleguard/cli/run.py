@@ -1,0 +1,41 @@
+"""`scaleguard run`."""
+
+import sys
+
+import click
+
+from ..errors import ScaleGuardError
+from ..records.wording import printable
+
+# A shell gives these statuses for a command that it cannot run, or cannot find.
+CANNOT_RUN, NOT_FOUND = 126, 127
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+def run(command: tuple[str, ...]) -> None:
+    """Run COMMAND with ScaleGuard on in each process that trains.
+
+    \b
+        scaleguard run -- python train.py
+        scaleguard run -- torchrun --nproc_per_node=4 train.py
+
+    Options come from variables such as SCALEGUARD_OUTPUT_DIR. Signals, standard output and the exit status
+    are the command's own.
+    """
+    from ..autostart.command import become
+    from ..autostart.marker import remove_marker
+    from ..live.options import read_options, switched
+
+    if not command or not command[0]:
+        raise ScaleGuardError("run needs a command, as in: scaleguard run -- python train.py")
+    read_options({})  # A wrong variable is refused now, and not by each rank.
+    if switched() is False:
+        print("scaleguard run: SCALEGUARD=0 is set, so nothing is measured.", file=sys.stderr, flush=True)
+    try:
+        become(command, measured=switched() is not False)
+    except OSError as error:
+        remove_marker()
+        hint = f" Try: scaleguard run -- python {command[0]}" if command[0].endswith(".py") else ""
+        print(printable(f"scaleguard run: cannot run {command[0]}: {error.strerror}.{hint}"), file=sys.stderr)
+        sys.exit(NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN)

@@ -1,0 +1,45 @@
+"""The headline figures of a report."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from ..analyse.device_use import device_use
+from ..analyse.run import Run
+from ..records.report import Report
+
+NO_NVML = "the GPU caught up with its host, and NVML gave too few readings to tell how much it did meanwhile"
+NO_BATCH_SIZE = "neither the loader nor the batches show the batch size"
+PADDING_COUNTED = "Tokens a second include padding: the attention mask was on a GPU, or had another shape."
+
+
+def with_figures(report: Report, run: Run) -> Report:
+    """`report` with the run's figures, and with the reason for each one that is not known."""
+    unmeasured = dict(report.unmeasured)
+    if run.totals.steps.any() and not run.rank_samples_per_s.any():
+        unmeasured["samples_per_s"] = f"{run.count_disagreement or NO_BATCH_SIZE}; pass the batch_size option"
+    batching = run.facts().batching
+    use = device_use(run)
+    busy = float(use.busy[run.recorded].mean()) if use else None
+    if busy is not None and np.isnan(busy):
+        busy, unmeasured["device_busy"] = None, NO_NVML
+    samples_per_s, bandwidth = run.samples_per_s, run.bandwidth_bits_per_s
+    return replace(
+        report,
+        step_ms=_figure(run.step_ms),
+        samples_per_s=_figure(samples_per_s),
+        distinct_samples_per_s=_figure(samples_per_s and samples_per_s * run.distinct_share),
+        samples_source=(batching.source or None) if samples_per_s else None,
+        tokens_per_s=_figure(run.tokens_per_s),
+        efficiency=_figure(run.efficiency),
+        device_busy=_figure(busy),
+        work=run.work,
+        gradient_bytes=run.gradient_bytes,
+        bandwidth_bits_per_s=_figure(bandwidth),
+        bandwidth_is_upper_bound=bandwidth is not None and run.overlap_ms is None,
+        unmeasured=unmeasured,
+        notes=report.notes + [PADDING_COUNTED] * bool(run.tokens_per_s and batching.padding_counted),
+    )
+
+
+def _figure(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.6g}")

@@ -1,0 +1,55 @@
+"""The settings that several rules advise, as each trainer's user writes them."""
+
+from ..analyse.run import Run
+from .rule import for_trainer
+
+
+def can_accumulate(run: Run) -> bool:
+    """Lightning refuses to under manual optimization."""
+    return not run.facts().batching.manual_optimization
+
+
+def accumulation(run: Run, steps: int | str) -> str:
+    return for_trainer(
+        run,
+        "with model.no_sync() around all but the last",
+        lightning=f"Trainer(accumulate_grad_batches={steps})",
+        transformers=f"TrainingArguments(gradient_accumulation_steps={steps})",
+        accelerate=f"Accelerator(gradient_accumulation_steps={steps})",
+        fabric="with fabric.no_backward_sync(model) around all but the last",
+    )
+
+
+def launch(run: Run, processes: int) -> str:
+    """How to have one process for each of a host's GPUs, with DistributedDataParallel between them."""
+    torchrun = f"torchrun --nproc_per_node={processes}"
+    return for_trainer(
+        run,
+        f"{torchrun}, with the model in DistributedDataParallel",
+        lightning=f"Trainer(devices={processes}, strategy='ddp')",
+        ignite=f"{torchrun}, with idist.Parallel(backend='nccl')",
+        transformers=torchrun,
+        accelerate=f"accelerate launch --multi_gpu --num_processes={processes}",
+        fabric=f"Fabric(devices={processes}, strategy='ddp')",
+    )
+
+
+def ddp_option(run: Run, name: str) -> str:
+    """How to pass `name=False` to DistributedDataParallel."""
+    return for_trainer(
+        run,
+        f"DistributedDataParallel(model, {name}=False)",
+        lightning=f"Trainer(strategy=DDPStrategy({name}=False))",
+        ignite=f"idist.auto_model(model, {name}=False)",
+        transformers=f"TrainingArguments(ddp_{name}=False)",
+        accelerate=f"Accelerator(kwargs_handlers=[DistributedDataParallelKwargs({name}=False)])",
+        fabric=f"Fabric(strategy=DDPStrategy({name}=False))",
+    )
+
+
+def loader_option(run: Run, name: str, value: object) -> str:
+    return for_trainer(
+        run,
+        f"{name}={value} on the DataLoader",
+        transformers=f"dataloader_{name}={value} in TrainingArguments",
+    )

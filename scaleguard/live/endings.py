@@ -1,0 +1,58 @@
+"""Says how a run has ended, where that was not as planned."""
+
+import sys
+from collections.abc import Mapping
+
+from ..measure.passive import class_name
+from ..records.launch import LOST_PEER, SIGTERM, Ending
+from ..records.packet import Status
+from ..records.wording import printable
+
+# gloo's and NCCL's errors have no class of their own in every version of torch.
+_PEER_ERRORS = ("by peer", "remote process exited", "Broken pipe")
+MAX_ENDINGS = 8
+
+
+class _Exit:
+    """By the time that exit handlers run, Python has forgotten a `SystemExit`."""
+
+    how: str | None = None
+
+
+def note_exit(status: object) -> None:
+    """The program has called `sys.exit`, maybe while it was handling an exception."""
+    _Exit.how = (how_it_ends() or "SystemExit") if status else None
+
+
+def is_failing() -> bool:
+    return _Exit.how is not None or _current_error() is not None
+
+
+def _current_error() -> BaseException | None:
+    """The exception that is on its way out, or that has ended the program. An exit with 0 is none."""
+    error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    return None if isinstance(error, SystemExit) and not error.code else error
+
+
+def how_it_ends() -> str:
+    """Only an exception's class is recorded, since its text may hold anything."""
+    if (error := _current_error()) is None or (isinstance(error, SystemExit) and _Exit.how):
+        return _Exit.how or ""
+    text = error.args[0] if error.args and type(error.args[0]) is str else ""
+    is_lost = isinstance(error, RuntimeError) and any(words in text for words in _PEER_ERRORS)
+    return LOST_PEER if is_lost else printable(class_name(error))
+
+
+def endings_of(statuses: Mapping[int, Status]) -> tuple[Ending, ...]:
+    """The likeliest cause first: a launcher sends SIGTERM to the other ranks once one has raised."""
+    ranks: dict[str, list[int]] = {}
+    for rank, status in sorted(statuses.items()):
+        if status.failed:
+            ranks.setdefault(status.ending, []).append(rank)
+    endings = (
+        Ending(how=how, ranks=tuple(some), step=max(min(statuses[rank].step for rank in some), 1))
+        for how, some in ranks.items()
+    )
+    # Lightning raises SIGTERMException on the ranks that have only heard of the signal.
+    lateness = {SIGTERM: 1, "SIGTERMException": 2, LOST_PEER: 3}
+    return tuple(sorted(endings, key=lambda ending: (lateness.get(ending.how, 0), ending.step))[:MAX_ENDINGS])

@@ -1,0 +1,29 @@
+"""The tokens in each step's batch."""
+
+from typing import Any
+
+from ...signals import reraise_if_from_signal
+from ..tokens import tokens_of
+from . import StepColumn
+
+# A job whose first batches have no tokens is not searched for them again.
+FIRST_BATCHES = 2
+
+
+class TokenCount(StepColumn):
+    name = "tokens"
+
+    def __init__(self) -> None:
+        self._tokens, self._searches_left = 0, FIRST_BATCHES
+
+    def step_begins(self, batch: Any) -> None:
+        if self._searches_left:
+            try:
+                self._tokens = tokens_of(batch).number
+            except Exception as error:  # A batch that cannot be read has no tokens to count.
+                reraise_if_from_signal(error)
+                self._tokens = 0
+            self._searches_left = -1 if self._tokens or self._searches_left < 0 else self._searches_left - 1
+
+    def step_ends(self) -> float:
+        return self._tokens

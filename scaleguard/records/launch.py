@@ -1,0 +1,45 @@
+"""How a rank's time went before its steps, and how its run ended."""
+
+from .base import Record
+from .stacks import Frame
+
+SIGTERM = "SIGTERM"
+# A rank that ends so has only noticed that another one is gone.
+LOST_PEER = "a lost connection to another rank"
+
+
+class StackSeconds(Record, frozen=True):
+    frames: tuple[Frame, ...]  # as in a `StackTime`
+    seconds: float
+
+
+class Launch(Record, frozen=True):
+    """From the start of the process, or from the end of its previous run, to the start of this one."""
+
+    imports_s: float = 0.0
+    setup_s: float = 0.0
+    rendezvous_s: float = 0.0
+    compiling_s: float = 0.0
+    waiting_s: float = 0.0  # the part of `setup_s` that was spent in collectives
+    unsampled_s: float = 0.0  # the part of `setup_s` before ScaleGuard was there to look
+    blocked_imports_s: float = 0.0  # the part of `imports_s` without a wish for a core, as on slow storage
+    warmup_compiling_s: float = 0.0  # This lies in the first steps, and so after the start of the run.
+    stacks: tuple[StackSeconds, ...] = ()  # the longest ones in set-up and warm-up
+    cut_short: bool = False  # The run was to end after a few steps, so the start's share of it means nothing.
+
+    @property
+    def seconds(self) -> float:
+        return self.imports_s + self.setup_s + self.rendezvous_s + self.compiling_s
+
+    @property
+    def own_s(self) -> float:
+        """The time without the waiting for other ranks."""
+        return self.seconds - self.rendezvous_s - self.waiting_s
+
+
+class Ending(Record, frozen=True):
+    """Ranks that left training in the same unplanned way."""
+
+    how: str  # SIGTERM, LOST_PEER, or the class of an exception
+    ranks: tuple[int, ...]
+    step: int  # counted from 1

@@ -1,0 +1,6 @@
+"""Five reported scaling problems, rebuilt on CPUs with planted faults. docs/cases.md shows their output."""
+
+import os
+
+# torch would warn at each connection that the made-up hosts have no name server.
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")

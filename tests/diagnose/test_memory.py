@@ -1,0 +1,84 @@
+"""Leaks and their look-alikes, on simulated readings."""
+
+import numpy as np
+import pytest
+
+from scaleguard.records.facts import MemoryLimit
+from tests.support.simulated import Job
+
+STEPS = 400
+STEP = np.arange(STEPS)[:, None]
+ON_RANK_1 = np.array([0, 1])
+
+
+def growth(megabytes, name="memory_bytes", left=20e9, steps=STEPS, state="finished", **fields):
+    job = Job(2, steps, **{"epoch_steps": 100} | fields).set(state=state)
+    readings = {
+        name: 1e9 + 1e6 * megabytes[:steps],
+        "memory_left_bytes": left,
+        "gpu_memory_left_bytes": left / 10,
+    }
+    job.readings(**readings).counters(memory_limit=MemoryLimit("cgroup", 32 * 10**9, "7"))
+    return next((one for one in job.report().findings if one.rule == "memory-growth"), None)
+
+
+def swings(height):
+    return np.random.default_rng(0).uniform(0, height, (STEPS, 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "grows", "limit", "steps_left"),
+    [
+        ("memory_bytes", "process", "cgroup", 10_000),
+        ("worker_memory_bytes", "workers", "cgroup", 10_000),
+        ("gpu_memory_bytes", "gpu", "device", 1000),
+    ],
+)
+def test_a_leak_has_its_place_its_rate_and_its_time_left(name, grows, limit, steps_left):
+    finding = growth(2 * STEP * ON_RANK_1 + swings(60), name)
+    evidence = finding.evidence
+    assert (finding.severity, finding.ranks, evidence["grows"], evidence["limit"]) == (
+        "warning",
+        [1],
+        grows,
+        limit,
+    )
+    assert evidence["bytes_per_step"] == pytest.approx(2e6, rel=0.1)
+    assert evidence["seconds_left"] == pytest.approx(steps_left * 0.049, rel=0.1)
+
+
+def test_ranks_under_one_limit_use_it_up_together():
+    apart, together = (growth(2 * STEP, ranks_per_host=count).evidence["seconds_left"] for count in (1, 2))
+    assert together == pytest.approx(apart / 2)
+
+
+@pytest.mark.parametrize("megabytes", [2 * np.maximum(STEP - 280, 0), 100 * np.minimum(STEP, 30) + 2 * STEP])
+def test_a_leak_that_begins_late_or_follows_warm_up(megabytes):
+    assert growth(megabytes).evidence["bytes_per_step"] == pytest.approx(2e6, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "megabytes",
+    [
+        100 * np.minimum(STEP, 30),  # warm-up
+        2 * np.minimum(STEP, 100),  # a cache that fills in the first epoch
+        2 * np.minimum(STEP, 350),  # one that has only just filled
+        np.cumsum(8 / 2 ** (STEP // 100), axis=0),  # one that each epoch's shard adds less to
+        3 * (STEP % 100),  # outputs that are freed after each epoch
+        500.0 * (STEP > 390),
+        swings(800),
+        0.05 * STEP,
+    ],
+)
+def test_what_levels_off_or_is_given_back_is_no_leak(megabytes):
+    assert growth(megabytes) is None
+
+
+def test_a_running_job_is_warned_once_it_is_no_cache_or_time_is_short():
+    def severity(steps, **options):
+        return growth(2 * STEP, steps=steps, state="running", **options).severity
+
+    assert (severity(90), severity(90, left=400e6), severity(230)) == ("info", "warning", "warning")
+    # In one long epoch, a cache of the samples may still fit.
+    slow = {"phases_ms": {"backward": 1000}, "epoch_steps": None}
+    assert (severity(200, **slow), severity(400, **slow)) == ("info", "warning")

@@ -1,0 +1,93 @@
+"""A fix names only what this job can set, in its own trainer's words, and nothing that is in force."""
+
+import pytest
+
+from scaleguard.records.facts import DataParallelUse
+from tests.support.simulated import Job
+
+WORDS = {
+    "lightning": ("Trainer(", "Lightning"),
+    "transformers": ("TrainingArguments",),
+    "ignite": ("idist.", "Ignite"),
+    "accelerate": ("Accelerator(", "accelerator.", "accelerate launch", "ParallelKwargs"),
+    "fabric": ("Fabric", "fabric."),
+    "torch": (),
+}
+JOBS = {
+    "communication-bound": lambda: Job(2, comm_ms=30),
+    "redundant-sync": lambda: Job(2, accumulate=4, reduce_every=1),
+    "no-gradient-sync": lambda: Job(2, reduce_every=0).facts(model={"parallelism": "none"}),
+    "unused-parameter-search": lambda: (
+        Job(2).facts(model={"find_unused_parameters": True}).counters(unused_parameters=False)
+    ),
+    "extra-collectives": lambda: Job(2).collective("DDP's buffer broadcast", 20, "data"),
+    "data-parallel": lambda: Job(1).facts(model={"data_parallel": (DataParallelUse(devices=4),)}),
+    "idle-devices": lambda: Job(1).facts(device={"visible_gpus": 4}),
+    "worker-restart": lambda: (
+        Job(2, epoch_steps=10).add("data", 400, steps=slice(0, None, 10)).facts(loader={"workers": 2})
+    ),
+    "fixed-step-budget": lambda: Job(2).facts(step_budget=1000),
+    "debug-mode": lambda: Job(2).counters(anomaly_detection=True),
+    "uneven-load": lambda: in_turns(40, 40),
+}
+
+
+def in_turns(*ms):
+    job = Job(len(ms))
+    for rank, own_ms in enumerate(ms):
+        job.add("forward", own_ms, ranks=[rank], steps=slice(rank, None, len(ms)))
+    return job
+
+
+def fix(job, rule):
+    return next(finding.fix for finding in job.report().findings if finding.rule == rule)
+
+
+@pytest.mark.parametrize("rule", JOBS)
+def test_a_fix_names_no_other_trainers_setting(rule):
+    fixes = {trainer: fix(JOBS[rule]().facts(trainer=trainer), rule) for trainer in WORDS}
+    for trainer, text in fixes.items():
+        assert not [w for other, words in WORDS.items() for w in words if other != trainer and w in text]
+    assert len(set(fixes.values())) > 1
+
+
+@pytest.mark.parametrize(
+    ("trainer", "setting"),
+    [
+        ("lightning", "Trainer(accumulate_grad_batches=6)"),
+        ("transformers", "TrainingArguments(gradient_accumulation_steps=6)"),
+        ("torch", "model.no_sync()"),
+    ],
+)
+def test_accumulation_is_advised_as_the_trainer_has_it(trainer, setting):
+    assert setting in fix(Job(2, comm_ms=30).facts(trainer=trainer), "communication-bound")
+
+
+@pytest.mark.parametrize("rule", ["communication-bound", "uneven-load", "redundant-sync"])
+def test_no_accumulation_under_manual_optimization(rule):
+    assert "accumul" in fix(JOBS[rule](), rule)
+    assert "accumul" not in fix(JOBS[rule]().facts(batching={"manual_optimization": True}), rule)
+
+
+def test_no_accumulation_for_a_rank_that_is_mostly_the_late_one():
+    assert "accumul" not in fix(in_turns(20, 70), "uneven-load")
+
+
+def test_advised_work_fits_an_epoch_and_is_more_than_is_in_force():
+    assert "out of reach" in fix(Job(2, comm_ms=90, epoch_steps=10), "communication-bound")
+    assert "out of reach" in fix(Job(2, comm_ms=5000), "communication-bound")
+    assert "over 8 steps" in fix(Job(2, comm_ms=30, accumulate=4), "communication-bound")
+
+
+@pytest.mark.parametrize("model", [{"gradient_bytes": 8_000_000}, {"parameters": 2_000_000}])
+def test_gradients_that_travel_in_16_bits_are_not_to_be_halved(model):
+    assert "16-bit" in fix(Job(2, comm_ms=30), "communication-bound")
+    assert "16-bit" not in fix(Job(2, comm_ms=30).facts(model=model), "communication-bound")
+
+
+def test_threads_and_workers_are_advised_to_fit_the_cores():
+    job = Job(2, ranks_per_host=2).facts(machine={"cores": "0-3", "threads": 4}, loader={"workers": 8})
+    job.counters(cpu_s=10.0, run_queue_s=4.0, worker_cpu_s=10.0)
+    assert "OMP_NUM_THREADS=1 " in (text := fix(job, "cpu-oversubscribed")) and "num_workers=1 " in text
+    text = fix(job.facts(environment={"OMP_NUM_THREADS": "1"}), "cpu-oversubscribed")
+    assert "torch.set_num_threads(1)" in text and "OMP_NUM_THREADS=1" not in text
