@@ -22,6 +22,9 @@ from .tape import PHASE_BITS, PHASE_MASK, Call, Entry, TapePart, end_of_training
 MAX_TAPE = 8192
 # Very short steps wake the background thread early, to keep what waits for it small.
 WAKE_AT_PARTS = 512
+# That thread loses the GIL in each NumPy call, and such steps release it too briefly to give it back. While
+# this many wait, each step releases it for longer. If even more wait, the GIL is not what the thread lacks.
+YIELD_AT_PARTS, YIELD_S = range(1024, 4096), 0.00002
 # This many pile up if the background thread is held up for as many steps, or a device never catches up.
 MAX_PARTS = 16_384
 # Names are the user's, and could be new on every step.
@@ -220,3 +223,5 @@ class Recorder:
             if waiting >= MAX_PARTS:
                 raise RuntimeError(f"{MAX_PARTS} steps are waiting to be read")
             self._wake()
+        if waiting in YIELD_AT_PARTS:
+            time.sleep(YIELD_S)
