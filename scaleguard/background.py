@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 T = TypeVar("T")
 
@@ -28,6 +28,8 @@ _workers: list["Worker"] = []
 
 class Worker:
     """A daemon thread that runs jobs in order. A job's exception goes to its future and to `failed`."""
+
+    cpu_s: ClassVar[float] = 0.0  # that the finished jobs of all workers have taken
 
     def __init__(
         self, name: str, failed: Callable[[BaseException], None] | None = None, holds_locks: bool = True
@@ -110,7 +112,7 @@ class Worker:
         job, future = (self._repeated, None) if item is _WAKE else item
         result = failure = None
         with self._busy:
-            self._began = time.monotonic()
+            self._began, cpu_before_s = time.monotonic(), time.thread_time()
             try:
                 result = job and job()
             except BaseException as error:  # A user's sink may call sys.exit().
@@ -120,7 +122,8 @@ class Worker:
                 if self._failed:
                     with contextlib.suppress(Exception):  # A user's log handler may raise as well.
                         self._failed(error)
-            self._began = 0.0
+            self._began, spent_s = 0.0, time.thread_time() - cpu_before_s
+            Worker.cpu_s += spent_s
         if future is None:
             return result
         self._pending.discard(future)

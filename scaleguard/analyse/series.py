@@ -38,13 +38,14 @@ class Series:
         return self.readings[name] if name in self.names else np.full(self.readings.shape, np.nan)
 
     def since(self, step: int) -> dict[int, dict[str, float]]:
-        """By rank, how much each number has grown from about `step` on."""
+        """By rank, how much each number has grown from about `step` to the end of the last step."""
         if len(self) < 2:
             return {}
         steps = self["step"]
         # The first reading from `step` on is best, but there must be a later one.
-        before = np.minimum((~(steps >= step)).sum(axis=0), (~(steps >= steps[-1])).sum(axis=0) - 1)
-        first, last = self.readings[np.maximum(before, 0), np.arange(len(before))], self.readings[-1]
+        end, ranks = (steps >= steps[-1]).argmax(axis=0), np.arange(steps.shape[1])
+        before = np.minimum((~(steps >= step)).sum(axis=0), end - 1)
+        first, last = self.readings[np.maximum(before, 0), ranks], self.readings[end, ranks]
         grown = np.stack([last[name] - np.nan_to_num(first[name]) for name in self.names], axis=1).tolist()
         return {
             rank: {name: value for name, value in zip(self.names, row, strict=True) if not math.isnan(value)}
@@ -108,6 +109,7 @@ def with_readings(counters: Counters, readings: Mapping[str, float]) -> Counters
         counters,
         seconds=max(get("seconds", 0.0), 0.0),
         cpu_s=max(get("cpu_s", 0.0), 0.0),
+        background_cpu_s=max(get("background_cpu_s", 0.0), 0.0),
         run_queue_s=max(get("run_queue_s", 0.0), 0.0),
         throttled_s=max(get("throttled_s", 0.0), 0.0),
         cores_busy_s=max(get("cores_busy_s", 0.0), 0.0),

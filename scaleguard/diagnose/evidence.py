@@ -63,6 +63,17 @@ def is_computing(run: Run, ranks: Sequence[int]) -> bool:
     return bool(wanted_ms.sum() >= COMPUTING * run.phases_ms[chosen][:, OWN].sum())
 
 
+def background_share(run: Run, ranks: Sequence[int], peers: Sequence[int]) -> float:
+    """The most of the run that ScaleGuard's own threads can have taken from `ranks`, beyond their `peers`.
+
+    A rank that computes shares its core and the GIL with them, and rank 0 has most of their work.
+    """
+    if not is_computing(run, ranks):
+        return 0.0
+    own_s, peers_s = ([run.counters(rank).background_cpu_s for rank in some] for some in (ranks, peers))
+    return 1000 * max(min(own_s) - max(peers_s), 0.0) / float(run.rounds.wall_ms @ run.rounds.weight)
+
+
 def _ratio(usual: Array, slow: Array, phases: list[int]) -> float:
     """How many times as long `phases` take together in `slow` as in `usual`."""
     return float(slow[phases].sum() / max(usual[phases].sum(), 1e-9))

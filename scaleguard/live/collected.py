@@ -31,6 +31,8 @@ class CollectedRun:
         self.series = SeriesBuilder(meta.world_size)
         self._facts: dict[int, RankFacts] = {}
         self._counters: dict[int, Counters] = {}
+        # The counters end with each rank's last step, since a hang after it would dilute every share.
+        self._counted: dict[int, dict[str, float]] = {}
         self._labels: dict[int, str] = {}
         self._prints: dict[int, Fingerprints] = {}
         self._prints_changed = False
@@ -44,6 +46,8 @@ class CollectedRun:
             self._counters[rank] = packet.counters
         if packet.readings:
             self.series.latest[rank] = packet.readings
+            if rank not in self._counted or packet.readings["step"] > self._counted[rank]["step"]:
+                self._counted[rank] = packet.readings
         if packet.launch:
             self.amend(launches=_telling(self.meta.launches | {rank: packet.launch}))
         if packet.profile:
@@ -79,7 +83,7 @@ class CollectedRun:
             self._prints_changed = False
         counters = self._counters | {
             rank: with_readings(self._counters.get(rank, _NO_COUNTERS), readings)
-            for rank, readings in self.series.latest.items()
+            for rank, readings in self._counted.items()
         }
         self.changed = False
         return self.analysis.run(

@@ -75,7 +75,8 @@ class Packets:
                 meter.native_thread, meter.facts.device, lambda: allocator.latest if allocator else None
             )
             self._sampling = Sampling(self._samplers, rank, now, self._warn)
-        return self._sampling.latest(now, meter.recorder.steps - (not last)) if self._sampling else None
+        done = self._rows.steps if last else meter.recorder.steps - 1
+        return self._sampling.latest(now, done) if self._sampling else None
 
     def _new_counters(self) -> Counters | None:
         """What the meter knows beside the samplers' numbers, if that has changed."""

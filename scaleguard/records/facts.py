@@ -167,10 +167,11 @@ class ValidationLoader(Record, frozen=True):
 
 
 class Counters(Record, frozen=True):
-    """What a rank has counted since warm-up ended."""
+    """What a rank has counted since warm-up ended. Its times and sums end with the last whole step."""
 
     seconds: float = 0.0
     cpu_s: float = 0.0
+    background_cpu_s: float = 0.0  # the part of that which went to ScaleGuard's threads, with the sinks
     run_queue_s: float = 0.0  # the training thread was ready to run and had no core
     throttled_s: float = 0.0
     cores_busy_s: float = 0.0  # all the time that any process ran on the training thread's cores

@@ -81,3 +81,22 @@ def test_a_slow_rank_that_leaks_is_sent_to_the_leak_before_the_hardware(leaking)
     job.readings(memory_bytes=1e9 + np.outer(np.arange(200), np.eye(2)[leaking]) * 2e6)
     [straggler] = [one for one in job.report().findings if one.rule == "straggler"]
     assert straggler.ranks == [1] and ("memory-growth" in straggler.fix) == (leaking == 1)
+
+
+@pytest.mark.parametrize(
+    ("steps", "computing", "background_s", "warned"),
+    [
+        (12, True, (0.12, 0.01), False),
+        (12, True, (0.01, 0.01), True),
+        (12, True, (0.12, 0.12), True),
+        (12, False, (0.12, 0.01), True),
+        (120, True, (0.25, 0.03), True),
+    ],
+)
+def test_a_rank_is_not_blamed_for_the_time_that_our_threads_took(steps, computing, background_s, warned):
+    job = Job(2, steps, ranks_per_host=2).add("forward", 5, [0]).add("backward", 10, [0])
+    for rank, seconds in enumerate(background_s):
+        job.counters([rank], background_cpu_s=seconds)
+    report = (job.computing() if computing else job).report()
+    assert found(job) == [("straggler", "warning", [0])] * warned
+    assert not report.healthy and ("ScaleGuard's own threads" in report.verdict) != warned

@@ -6,9 +6,11 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
+from scaleguard.background import Worker
 from scaleguard.measure.samplers import Sampled
 from scaleguard.measure.samplers.cpu import Cpu
 from scaleguard.measure.samplers.links import Links
@@ -122,3 +124,18 @@ def test_the_own_cores_busy_and_stolen_times_are_counted_apart(tmp_path):
         stat.write_text(f"cpu  {ticks}\ncpu{own} {ticks}\ncpu9999 {ticks}\nintr 5 0\n")
         readings = sampler.read()
     assert (readings["cores_busy_s"], readings["cores_stolen_s"]) == (1.5, 0.4)
+
+
+def test_only_the_computing_of_our_own_threads_counts_as_background():
+    def compute(seconds):
+        until = time.thread_time() + seconds
+        while time.thread_time() < until:
+            pass
+
+    sampler, worker = Cpu(Sampled(threading.get_native_id())), Worker("test")
+    before = sampler.read()["background_cpu_s"]
+    worker.submit(lambda: compute(0.05))
+    worker.submit(lambda: time.sleep(0.3))
+    compute(0.3)
+    assert worker.close(time.monotonic() + 30)
+    assert 0.05 <= sampler.read()["background_cpu_s"] - before < 0.3

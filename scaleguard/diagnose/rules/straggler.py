@@ -25,7 +25,15 @@ from ...records.phases import (
     WAIT,
 )
 from ...records.steps import Array
-from ..evidence import busy_gpu_note, fills_a_window, is_computing, run_less_often, slower_cores, slowest_span
+from ..evidence import (
+    background_share,
+    busy_gpu_note,
+    fills_a_window,
+    is_computing,
+    run_less_often,
+    slower_cores,
+    slowest_span,
+)
 from ..rule import FLOOR_MS, HICCUPS_IN_ONE_PLACE, Cause, Rule, Stage, costs, timed, who
 from .memory_growth import MIN_BYTES, SERIES
 
@@ -47,6 +55,8 @@ SAME_FACTOR = 0.6
 LARGER_INPUT = 1.15
 # From this share on, the time that earlier rules took makes the message differ visibly from the table.
 OTHER_FINDINGS = 0.2
+# From this share of the cost on, ScaleGuard's own threads are given as the reason for doubt.
+OWN_DOING = 1 / 3
 
 FIXES = {
     DATA: "Check that rank's storage, its loader workers and the shard it reads.",
@@ -87,7 +97,8 @@ class Straggler(Rule):
     false_alarms = (
         "Ranks that are meant to do different work, such as unequal pipeline stages. The cores of a shared "
         "machine differ for seconds at a time. So a CPU rank on the same host as its peers is named only "
-        "after 15 s if it is slower in everything, or less than twice as slow on only some steps."
+        "after 15 s if it is slower in everything, or less than twice as slow on only some steps. The time "
+        "that ScaleGuard's own threads take from a CPU rank does not count towards a warning."
     )
 
     def check(self, run: Run) -> Iterator[Cause]:
@@ -283,9 +294,11 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
             fix = "Stop that growth first (see memory-growth), and only then check the machine."
     if suspects.phase in COMPUTE and len(suspects.family) == 1:
         evidence["one_phase"] = True
-    doubt = None
+    doubt, background = None, background_share(run, ranks, suspects.peers.tolist())
     if uneven_cores:
         doubt = "the machine's cores are not equally fast, and it is not known whether that will last"
+    elif background > OWN_DOING * cost:
+        doubt = f"ScaleGuard's own threads and sinks took part of that from {wording.ranks(ranks)}"
     elif suspects.late_share < ALWAYS:
         doubt = "ranks wait for each other now and then, for no known reason"
     # A rank that hides behind another gains nothing alone, and its lateness has passed for a habit already.
@@ -294,7 +307,7 @@ def _cause(run: Run, means: Array, suspects: _Suspects, cost: float, cost_alone:
         ranks=ranks,
         phase=PHASES[phase],
         cost=cost,
-        sustained=0 if uneven_cores else cost * steady - FLOOR_MS / rounds.step_ms,
+        sustained=0 if uneven_cores else cost * steady - background - FLOOR_MS / rounds.step_ms,
         doubt=doubt,
         message=message + busy_gpu_note(run),
         evidence=evidence,

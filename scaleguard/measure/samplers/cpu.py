@@ -4,6 +4,7 @@ import time
 
 import psutil
 
+from ...background import Worker
 from ...records.wording import cores_in
 from ..machine import cores_of, cpu_quota, read
 from ..workers import MAX_WORKERS, scheduled, worker_pids
@@ -33,6 +34,7 @@ class Cpu(Sampler):
         stats = dict(line.split()[:2] for line in read(self._cgroup).splitlines()) if self._cgroup else {}
         return self._sums | {
             "cpu_s": time.process_time(),
+            "background_cpu_s": Worker.cpu_s,
             "run_queue_s": scheduled(self._schedstat)[1],
             "throttled_s": int(stats.get("throttled_usec", 0)) / 1e6
             + int(stats.get("throttled_time", 0)) / 1e9,

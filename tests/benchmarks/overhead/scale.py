@@ -34,6 +34,7 @@ READINGS = (
     "cpu_s",
     "cores_busy_s",
     "cores_stolen_s",
+    "background_cpu_s",
     "compilations",
     "sent_bytes.eth0",
     "worker_cpu_s",
