@@ -141,7 +141,7 @@ def _slow_hosts(links: list[Link]) -> SlowLinks | None:
     slowest = min(speeds, key=speeds.__getitem__)
     suspects = {place for place, speed in speeds.items() if speed <= ALIKE * speeds[slowest]}
     # A neighbour's other link idles and can read as slow, but the kernel's samples show what it can do.
-    sampled = {place: max(link.sampled_bits_per_s for link in touching[place]) for place in suspects}
+    sampled = {place: _sampled_speed(touching[place], suspects) for place in suspects}
     if least := min(sampled.values()):
         suspects = {place for place in suspects if sampled[place] < SAMPLED_APART * least}
         slowest = min(suspects, key=speeds.__getitem__)
@@ -155,6 +155,12 @@ def _slow_hosts(links: list[Link]) -> SlowLinks | None:
         if not {link.source, link.target} <= suspects
     }
     return _compared(slow, others, max(link.at_best for link in touching[slowest]), sorted(blamed & suspects))
+
+
+def _sampled_speed(links: list[Link], suspects: set[Place]) -> float:
+    """A link between two suspects cannot tell them apart, and a burst sampled on it would hide what can."""
+    own = [link for link in links if not {link.source, link.target} <= suspects]
+    return max(link.sampled_bits_per_s for link in own or links)
 
 
 def _slow_pairs(links: list[Link]) -> SlowLinks | None:

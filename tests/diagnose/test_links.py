@@ -68,11 +68,13 @@ def test_links_that_idle_behind_the_slow_one_do_not_hide_it_or_its_price():
     assert first.evidence["bits_per_s"] == pytest.approx(90e6, rel=0.05)
 
 
-def test_a_neighbour_whose_idle_link_reads_as_slow_is_not_blamed():
+@pytest.mark.parametrize("between", [161, 1216], ids=["steady", "sampled in a burst"])
+@pytest.mark.parametrize(("beyond", "ranks"), [(958, [0]), (121, [0, 1])])
+def test_a_neighbour_whose_other_link_reads_as_slow_is_judged_by_its_samples(between, beyond, ranks):
     job = ring(90, 800, 800, 90)
-    for rank, (mbits, sampled) in enumerate([(88, 161), (92, 1339), (174, 2834), (91, 117)]):
+    for rank, (mbits, sampled) in enumerate([(88, between), (92, beyond), (174, 2834), (91, 117)]):
         job.counters([rank], traffic=traffic(job, (rank + 1) % 4, mbits, sampled=sampled))
-    assert slow_link(job).ranks == [0]
+    assert slow_link(job).ranks == ranks
 
 
 def test_a_large_job_lists_only_its_slowest_connections():
