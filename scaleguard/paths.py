@@ -1,11 +1,13 @@
-"""Turns a path as a user typed it into a local one."""
+"""Turns a path as a user typed it into a local one, and keeps our folders out of the user's repository."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
 
 from .errors import ScaleGuardError
 
+GIT_IGNORE = ".gitignore"
 # `Path("s3://bucket")` keeps only one slash. A single letter before the colon is a Windows drive.
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/+")
 
@@ -25,3 +27,9 @@ def local_path(path: str | os.PathLike[str]) -> Path:
             "path, and copy to or from the store yourself"
         )
     return Path(os.path.expanduser(re.sub(r"^file:(//)?(?=/|~)", "", os.fspath(path))))
+
+
+def hide_from_git(folder: Path) -> None:
+    """Have Git ignore a folder of ours and all in it, since a job may insist on a clean tree."""
+    with contextlib.suppress(OSError):  # A full disk has its warning when the records are written.
+        (folder / GIT_IGNORE).write_text("*\n")

@@ -21,7 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from scaleguard.autostart.marker import remove_marker
 from scaleguard.live import session
-from scaleguard.live.endings import is_failing, note_exit
+from scaleguard.live.endings import is_failing
 from scaleguard.live.faults import Faults
 from scaleguard.live.options import switched
 from scaleguard.measure.loop import Loop, Setting, hide_from_compiler
@@ -72,10 +72,6 @@ class FoundLoop(Guard):
         self._left_engines: weakref.WeakSet[Any] = weakref.WeakSet()
         register_optimizer_step_post_hook(self._updated)
         hide_from_compiler("scaleguard.")
-
-    def exits(self, status: object) -> None:
-        if self._loop and self._loop.is_measured():
-            note_exit(status)
 
     def leave_in_child(self) -> None:
         self._session = self._loop = self._fetched = self._fetching = None
@@ -140,7 +136,6 @@ class FoundLoop(Guard):
     def end(self) -> None:
         """End the run. It has failed if an exception is on its way out, or has ended the program."""
         self._finish(failed=is_failing())
-        note_exit(None)
         self._fetched, self._first_parameters = None, []
 
     def _fetch_undecided(self, original: Callable[[Any], Any], iterator: Any, loader: LoaderRef) -> Any:
@@ -195,7 +190,6 @@ class FoundLoop(Guard):
 
     def _epoch_begins(self, loop: Loop) -> None:
         if not self._epoch_has_begun:
-            note_exit(None)  # The program has caught it.
             self._epoch_is_over, self._epoch_has_begun, self._asks_for_mode = False, True, True
             loop.enter(OTHER)
             loop.epoch_begins()

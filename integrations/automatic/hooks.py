@@ -39,7 +39,9 @@ def into_torch() -> None:
     _wrap(_BaseDataLoaderIter, "__next__", _fetching)
     _wrap(torch.Tensor, "backward", _training)
     if dist.is_available():
-        _wrap(dist, "destroy_process_group", _ending_first)
+        # pickle finds a function by the module that defines it, so both names must give the wrapper.
+        _wrap(dist.distributed_c10d, "destroy_process_group", _ending_first)
+        dist.destroy_process_group = dist.distributed_c10d.destroy_process_group
     if switched() is not False:
         LOOKOUT.stays = WORKER_STACKS.stays = True
         LOOKOUT.watch(read_options({}))
@@ -76,7 +78,6 @@ def expect_training() -> None:
             from .found import FoundLoop
 
             _found = FoundLoop.unless_switched_off()
-            _wrap(sys, "exit", _noting_the_status)
         except Exception as error:
             _stay_off(error)
 
@@ -90,15 +91,6 @@ def _noting_optimizers(original: Function) -> Function:
                 _found.optimizer_made(optimizer)
 
     return construct
-
-
-def _noting_the_status(original: Function) -> Function:
-    def leave(status: object = None, /) -> Any:
-        if _found:
-            _found.exits(status)
-        return original(status)
-
-    return leave
 
 
 def _naming_the_loader(original: Function) -> Function:

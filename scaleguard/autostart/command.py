@@ -6,10 +6,12 @@ import signal
 import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
+from ..paths import hide_from_git
 from .environment import switched_on
 from .marker import FIRST_PROCESS, MARKER, PREFIX, say_if_nothing_trained
 
@@ -32,8 +34,8 @@ def become(command: Sequence[str], measured: bool) -> NoReturn:
 
 def _leave_marker(command: Sequence[str]) -> None:
     on_a_cluster = "SLURM_JOB_ID" in os.environ or os.path.basename(command[0]) in CLUSTER_LAUNCHERS
-    file, path = tempfile.mkstemp(prefix=PREFIX, dir=os.getcwd() if on_a_cluster else None)
-    os.close(file)
+    path = tempfile.mkdtemp(prefix=PREFIX, dir=os.getcwd() if on_a_cluster else None)
+    hide_from_git(Path(path))
     os.environ.update({MARKER: path, FIRST_PROCESS: str(os.getpid())})
     watched = psutil.Process()
     # The second fork keeps the watcher from being a child of the command, which might wait for it.

@@ -1,9 +1,12 @@
-"""Finds out whether a command has trained: an empty file stays until one of its processes does."""
+"""Finds out whether a command has trained: a folder stays until one of its processes does."""
 
 import os
 import sys
+from pathlib import Path
 
-# These hold the file's path, and the id of the command's first process.
+from ..paths import GIT_IGNORE
+
+# These hold the folder's path, and the id of the command's first process.
 MARKER, FIRST_PROCESS = "SCALEGUARD_UNTRAINED", "SCALEGUARD_FIRST_PROCESS"
 PREFIX = ".scaleguard-untrained-"
 NOTHING_TRAINED = (
@@ -12,12 +15,13 @@ NOTHING_TRAINED = (
 
 
 def remove_marker() -> bool:
-    """Returns whether it was this call that removed the file."""
+    """Returns whether it was this call that removed the folder."""
     path = os.environ.get(MARKER, "")
     if not os.path.basename(path).startswith(PREFIX):
         return False
     try:
-        os.unlink(path)
+        Path(path, GIT_IGNORE).unlink(missing_ok=True)
+        os.rmdir(path)
     except OSError:
         return False
     return True

@@ -12,6 +12,8 @@ from typing import Any, Protocol
 
 import torch.distributed as dist
 
+from ..paths import GIT_IGNORE, hide_from_git
+
 CONNECT_TIMEOUT = timedelta(seconds=30)
 REACH_TIMEOUT_S = 2.0
 # One of these tells Horovod or BytePS jobs that share an output_dir apart.
@@ -115,7 +117,9 @@ class FolderStore:
 
     def multi_set(self, keys: Sequence[str], values: Sequence[bytes]) -> None:
         for key, value in zip(keys, values, strict=True):
-            self._folder.mkdir(parents=True, exist_ok=True)
+            if not self._folder.is_dir():
+                self._folder.mkdir(parents=True, exist_ok=True)
+                hide_from_git(self._folder)
             draft = self._path(f"{key}.{os.getpid()}.tmp")
             draft.write_bytes(value)
             draft.replace(self._path(key))
@@ -123,6 +127,8 @@ class FolderStore:
     def delete_key(self, key: str) -> bool:
         self._path(key).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # the folder goes with its last key
+            if os.listdir(self._folder) == [GIT_IGNORE]:
+                (self._folder / GIT_IGNORE).unlink()
             self._folder.rmdir()
         return True
 

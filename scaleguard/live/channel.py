@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ..background import Worker, done_within
+from ..background.retry import Retry
 from ..exchange.stores import Store, check_reachable, connect
 from .faults import Faults
-from .retry import Retry
 
 # A store that is merely busy answers sooner than this.
 UNANSWERED_S = 30.0

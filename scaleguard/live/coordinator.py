@@ -4,12 +4,13 @@ import time
 from collections import deque
 from collections.abc import Collection, Sequence
 
+from ..background import retry
 from ..exchange.collector import Collector
 from ..exchange.stores import Store
 from ..records.launch import LOST_PEER
 from ..records.meta import RunMeta
 from ..records.packet import Packet
-from . import pace, retry
+from . import pace
 from .channel import Channel
 from .collected import CollectedRun
 from .endings import endings_of

@@ -13,19 +13,8 @@ _PEER_ERRORS = ("by peer", "remote process exited", "Broken pipe")
 MAX_ENDINGS = 8
 
 
-class _Exit:
-    """By the time that exit handlers run, Python has forgotten a `SystemExit`."""
-
-    how: str | None = None
-
-
-def note_exit(status: object) -> None:
-    """The program has called `sys.exit`, maybe while it was handling an exception."""
-    _Exit.how = (how_it_ends() or "SystemExit") if status else None
-
-
 def is_failing() -> bool:
-    return _Exit.how is not None or _current_error() is not None
+    return _current_error() is not None
 
 
 def _current_error() -> BaseException | None:
@@ -36,8 +25,12 @@ def _current_error() -> BaseException | None:
 
 def how_it_ends() -> str:
     """Only an exception's class is recorded, since its text may hold anything."""
-    if (error := _current_error()) is None or (isinstance(error, SystemExit) and _Exit.how):
-        return _Exit.how or ""
+    if (error := _current_error()) is None:
+        return ""
+    if isinstance(error, SystemExit) and isinstance(error.__context__, Exception):
+        error = error.__context__  # The program has caught this one, and exits because of it.
+    if class_name(error) == "SIGTERMException":  # Lightning raises it in place of the signal.
+        return SIGTERM
     text = error.args[0] if error.args and type(error.args[0]) is str else ""
     is_lost = isinstance(error, RuntimeError) and any(words in text for words in _PEER_ERRORS)
     return LOST_PEER if is_lost else printable(class_name(error))
@@ -53,6 +46,5 @@ def endings_of(statuses: Mapping[int, Status]) -> tuple[Ending, ...]:
         Ending(how=how, ranks=tuple(some), step=max(min(statuses[rank].step for rank in some), 1))
         for how, some in ranks.items()
     )
-    # Lightning raises SIGTERMException on the ranks that have only heard of the signal.
-    lateness = {SIGTERM: 1, "SIGTERMException": 2, LOST_PEER: 3}
+    lateness = {SIGTERM: 1, LOST_PEER: 2}
     return tuple(sorted(endings, key=lambda ending: (lateness.get(ending.how, 0), ending.step))[:MAX_ENDINGS])

@@ -9,6 +9,7 @@ from pathlib import Path
 from ..analyse.series import Series
 from ..analyse.totals import Totals
 from ..background import Worker, done_within, left_until, within
+from ..background.retry import Retry
 from ..present.scalars import scalars_since
 from ..present.update import Sink, Update
 from ..records import wording
@@ -17,7 +18,6 @@ from ..records.report import Finding, Report
 from ..records.steps import Block
 from ..storage.writer import RunWriter, new_folder
 from .faults import Faults
-from .retry import Retry
 
 # This many bytes of steps may wait for a disk that is slow or failing. Past that, the oldest are lost.
 MAX_WAITING_BYTES = 16 * 2**20

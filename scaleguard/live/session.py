@@ -2,6 +2,7 @@
 
 import atexit
 import math
+import multiprocessing.popen_fork
 import multiprocessing.util
 import os
 import sys
@@ -14,7 +15,8 @@ from msgspec.structs import replace
 
 from ..autostart.environment import steps_to_stop_after
 from ..autostart.marker import remove_marker
-from ..background import Worker, between_jobs, done_within
+from ..background import Worker
+from ..background.forks import after_the_jobs
 from ..exchange.stores import choose_store
 from ..measure.job import find_job
 from ..measure.loop import Loop, Setting
@@ -27,22 +29,19 @@ from ..measure.startup import Startup
 from ..measure.worker_stacks import WORKER_STACKS
 from ..present.terminal import print_report
 from ..present.update import Sink
-from ..records.launch import SIGTERM
 from ..records.meta import RunMeta
 from ..records.packet import Packet
 from ..records.report import Report
 from ..records.steps import CORE_COLUMNS
-from ..records.wording import printable
 from . import pace
 from .channel import Channel
 from .coordinator import Coordinator
 from .endings import how_it_ends
-from .faults import LOG, Faults
+from .faults import Faults
 from .lookout import LOOKOUT
 from .options import Options
 from .outlets import SinkOutlet
 from .reporter import Reporter
-from .sigterm import Sigterm
 
 # As the process ends, a sink that is still blocked gets this long to close.
 LAST_CLOSE_S = 0.5
@@ -76,7 +75,7 @@ class Session:
         self._sinks: list[SinkOutlet] = []
         self._finalizer: multiprocessing.util.Finalize[None] | None = None
         self._give_way: Callable[[], None] | None = None
-        self._sigterm, self._ending = Sigterm(self._terminated), ""
+        self._ending = ""
         self._startup: Startup | None = None
         self._broken = self._stopped = self._has_ended = False
         self._next_readings = 0.0
@@ -127,7 +126,7 @@ class Session:
         meter.patches.on_undo(LOOKOUT.run_ends)
         self._began = time.monotonic()
         self._startup = LOOKOUT.run_begins(lambda: recorder.steps <= options.warmup_steps)
-        meter.patches.wrap(os, "fork", lambda fork: between_jobs(self._sigterm.held_during(fork)))
+        meter.patches.wrap(multiprocessing.popen_fork.Popen, "_launch", after_the_jobs)
         self._packets = Packets(meter, options.warmup_steps, options.hang_timeout, self.faults.warn)
         data = id(attribute(setting.loader, "dataset"))
         self._profiler = profiler = Profiler(meter.recorder, options.warmup_steps, job.world_size, data)
@@ -142,8 +141,6 @@ class Session:
         self._born = time.monotonic()
         worker.submit(lambda: self._take_role(store))
         worker.repeat(self._tick)
-        meter.patches.on_undo(self._sigterm.remove)
-        self._sigterm.install()
 
     def stop(self, failed: bool) -> None:
         """Remove every wrapper, and have the run ended. After an interrupt, a second call does what is
@@ -254,27 +251,12 @@ class Session:
             self._startup, launch = None, startup.launch(cut_short=steps_to_stop_after() is not None)
         return replace(packet, status=status, launch=launch, profile=self._profiler.profile(now, last))
 
-    def _terminated(self, grace_s: float) -> None:
-        """SIGTERM is about to kill the process. The training thread may be anywhere, so it is left alone."""
-        deadline = time.monotonic() + grace_s
-
-        def end() -> None:
-            self._end(deadline - pace.END_WAIT_S, failed=True)
-            if self.report:
-                LOG.warning("ScaleGuard: %s", printable(self.report.verdict))
-
-        if self._worker and done_within(self._worker.submit(end), grace_s):
-            for sink in self._sinks:
-                sink.wait(deadline)
-
     def _end(self, began: float, failed: bool) -> None:
         try:
             if self._role and not (self._broken or self._has_ended):
-                self._has_ended, now = True, time.monotonic()
-                # A program may also take the signal as its cue to save, and then go on for hours.
-                signalled = now - (self._sigterm.came_at or -math.inf) < self._options.hang_timeout
-                last, ending = self._packet(now, last=True), SIGTERM if signalled else self._ending
-                status = replace(last.status, finished=True, failed=failed or signalled, ending=ending)
+                self._has_ended = True
+                last = self._packet(time.monotonic(), last=True)
+                status = replace(last.status, finished=True, failed=failed, ending=self._ending)
                 self._role.end(replace(last, status=status), began)
         finally:
             for sink in self._sinks:

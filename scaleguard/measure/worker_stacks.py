@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 from torch.utils.data._utils import worker as torch_worker
 
+from ..background.threads import start_thread
 from ..records.stacks import WORKERS, Frame
 from .frames import Stack, frames_of, library_frames, own_place, shown, stack_of
 from .stack_sampler import Seen, StackSampler
@@ -44,7 +45,7 @@ class _SampledWorkerLoop:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with contextlib.suppress(Exception):  # The worker then goes unsampled.
             watch = _Watch(self.sending, self.born, id(args[1]))
-            threading.Thread(target=watch.run, name="scaleguard-stacks", daemon=True).start()
+            start_thread("stacks", watch.run)
         return self.original(*args, **kwargs)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ..analyse.series import Series
+from ..paths import hide_from_git
 from ..records.meta import RunMeta
 from ..records.report import Report
 from ..records.steps import Block
@@ -29,6 +30,7 @@ def new_folder(output_dir: Path, name: str) -> Path:
             folder.mkdir()
         except FileExistsError:
             continue
+        hide_from_git(folder)
         return folder
     raise AssertionError("unreachable")
 

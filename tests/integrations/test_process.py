@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from scaleguard import Sink
+from scaleguard.background.threads import running
 from tests.support.jobs import Job, run_job
 from tests.support.leftovers import leftovers
 from tests.support.ranks import Ranks
@@ -102,7 +103,7 @@ def interrupted_at_each_line(rank, kind, output_dir):
     total = attempt(-1, preempt)[2]
     for at in range(1, total, max(total // (8 * TIMES), 1)):
         sent, came, _ = attempt(at, (preempt, preempt_once, signal.default_int_handler)[len(outcomes) % 3])
-        time.sleep(0.1 * any("scaleguard" in thread.name for thread in threading.enumerate()))
+        time.sleep(0.1 * bool(running))
         outcomes.append((sent, came == bool(sent), torch.autograd.backward.__code__.co_filename))
     return [one for one in outcomes if not one[1] or "torch" not in one[2]], len(outcomes), total
 

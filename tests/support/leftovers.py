@@ -4,7 +4,8 @@ import functools
 import gc
 import os
 import sys
-import threading
+
+from scaleguard.background.threads import running
 
 LIBRARIES = (
     "torch",
@@ -14,7 +15,7 @@ LIBRARIES = (
     "transformers",
     "accelerate",
     "tests.",
-    "os",
+    "multiprocessing",
 )
 
 
@@ -58,4 +59,4 @@ def leftovers():
     found += [
         "a callback of the collector" for callback in gc.callbacks if type(callback) is functools.partial
     ]
-    return found + [thread.name for thread in threading.enumerate() if "scaleguard" in thread.name]
+    return found + [thread.name for thread in running.copy().values()]

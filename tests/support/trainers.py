@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import os
-import threading
 import time
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import torch
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
 
+from scaleguard.background.threads import running
 from tests.support.jobs import WARMUP_STEPS, Trained
 from tests.support.workload import Network, Optimizer, Plan, make_loader, sync_metric
 
@@ -23,7 +23,7 @@ def build(job, rank, output_dir):
 def withheld_ms():
     """By the kernel's count: how long the job's threads have queued for a core, and what the hypervisor
     took."""
-    ours = {str(thread.native_id) for thread in threading.enumerate() if "scaleguard" in thread.name}
+    ours = {str(thread.native_id) for thread in running.copy().values()}
     total = int(Path("/proc/stat").read_text().split()[8]) * 1000 / os.sysconf("SC_CLK_TCK")
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):  # The thread has ended, or the kernel keeps no such count.

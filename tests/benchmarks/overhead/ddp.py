@@ -3,7 +3,6 @@
 import contextlib
 import json
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import numpy as np
 import psutil
 import torch
 
+from scaleguard.background.threads import running
 from tests.benchmarks.overhead.pairs import summary
 from tests.benchmarks.overhead.steps import SETTLE_S, family
 from tests.benchmarks.overhead.turns import MAX_STEPS, StepLog, steps_in, take_turns
@@ -36,7 +36,7 @@ def train(rank, folder, guarded, layers):
 
     @engine.on(Events.ITERATION_COMPLETED(every=200))
     def name_threads():
-        ours = [thread.native_id for thread in threading.enumerate() if "scaleguard" in thread.name]
+        ours = [thread.native_id for thread in running.copy().values()]
         (folder / f"threads-{guarded}-{rank}").write_text(json.dumps(ours))
 
     if guarded:

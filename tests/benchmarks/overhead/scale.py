@@ -17,6 +17,7 @@ import numpy as np
 import torch.distributed as dist
 from msgspec.structs import replace
 
+from scaleguard.background import threads
 from scaleguard.exchange.sender import Sender
 from scaleguard.live import pace
 from scaleguard.live.channel import Channel
@@ -85,7 +86,8 @@ def other_ranks(pipe, port, world_size):
 
 
 def cpu_clocks():
-    return [time.pthread_getcpuclockid(t.ident) for t in threading.enumerate() if "stalls" not in t.name]
+    every = [*threading.enumerate(), *threads.running.copy().values()]
+    return [time.pthread_getcpuclockid(t.ident) for t in every if "stalls" not in t.name]
 
 
 def longest_stalls(running, stalls):

@@ -1,4 +1,4 @@
-"""When to try a store or a disk again after it has failed."""
+"""When to try a store, a disk, a tracker or a device again after it has failed."""
 
 import time
 
