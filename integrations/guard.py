@@ -13,13 +13,15 @@ from scaleguard.live.lookout import LOOKOUT
 from scaleguard.live.options import read_options, switched, unread_variables
 from scaleguard.records.report import Report
 
-from .sinks import make_sinks, require_installed
+from .sinks import before_closing, make_sinks, require_installed
 
 if TYPE_CHECKING:
     from scaleguard.live.session import Session
     from scaleguard.measure.loop import Loop, Setting
 
     from .loggers import LoggerSink
+
+TRAINS_ON = "ended its run when the program closed its tracker, and does not measure the steps that follow"
 
 
 class Guard:
@@ -114,18 +116,27 @@ class Guard:
         watch: "Callable[[Loop], None]",
         log_dir: Callable[[], Path | None] = lambda: None,
         loggers: "Callable[[], Sequence[LoggerSink]]" = tuple,
+        tracker_closes: Callable[[], None] | None = None,
     ) -> None:
         """Begin a run on this rank, and set `_loop`, unless ScaleGuard is off or measures another trainer.
 
         `watch` connects the trainer's events to the loop. `log_dir` gives the folder of the trainer's logs.
         `loggers` gives the sinks for the trainer's own loggers, and is called after `describe`.
+        `tracker_closes` is called before the program closes a tracker that the run logs to.
         """
         if self._broken or switched() is False:
             return
         session = None
+        sinks: list[Any] = []
+
+        def make_the_sinks() -> list[Any]:
+            sinks.extend(self._sinks(log_dir, loggers))
+            return sinks
 
         def connect(loop: "Loop") -> None:
             watch(loop)
+            if tracker_closes:
+                before_closing(sinks, loop, tracker_closes)
             if (steps := steps_to_stop_after()) is not None:
                 loop.last_step = self._options.warmup_steps + steps, self._exit
             self._loop = loop
@@ -137,7 +148,7 @@ class Guard:
             if (new := Session(self._options, self._token)).claim():
                 session = self._session = new
                 self._report, self._ran_here = None, True
-                session.start(describe, connect, lambda: self._sinks(log_dir, loggers))
+                session.start(describe, connect, make_the_sinks)
         except BaseException as error:
             if session is not None:
                 self._finish(failed=True, summary=False)
@@ -181,11 +192,17 @@ class Guard:
 
     def _stored_report(self, after: str = "") -> Report | None:
         """That of the latest run of spawned ranks. Folder names sort by time."""
+        from scaleguard.diagnose.stored import read_report
         from scaleguard.storage.documents import read_document
+        from scaleguard.storage.presence import PRESENCE_FILE
         from scaleguard.storage.writer import REPORT_FILE
 
         try:
             paths = sorted(self._options.output_dir.glob(f"*{self._token}/{REPORT_FILE}"))
-            return read_document(paths[-1], Report) if paths and paths[-1].parent.name > after else None
+            if not paths or (folder := paths[-1].parent).name <= after:
+                return None
+            # A run that has not ended may have been killed, which its own report cannot say.
+            has_ended = not (folder / PRESENCE_FILE).exists()
+            return read_document(paths[-1], Report) if has_ended else read_report(folder)
         except (OSError, ScaleGuardError):
             return None

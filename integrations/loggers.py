@@ -10,6 +10,8 @@ from scaleguard import Sink, Update
 PREFIX = "scaleguard/"
 # These have sinks of their own. A logger for one of them has its name in the name of its class.
 TRACKERS = ("tensorboard", "clearml", "wandb", "mlflow")
+# Each call of these loggers sets or advances the one step that the user's own rows are filed under.
+KEEP_ONE_STEP = ("comet", "dvclive", "swanlab", "trackio", "wandb")
 
 
 def prefixed(scalars: Mapping[str, float]) -> dict[str, float]:
@@ -17,18 +19,21 @@ def prefixed(scalars: Mapping[str, float]) -> dict[str, float]:
 
 
 def tracker_of(class_names: list[str]) -> str | None:
-    return next((tracker for name in class_names for tracker in TRACKERS if tracker in name.lower()), None)
+    known = (*TRACKERS, *KEEP_ONE_STEP)
+    return next((tracker for name in class_names for tracker in known if tracker in name.lower()), None)
 
 
 class LoggerSink(Sink):
     """Adds the scalars to what the trainer logs anyway, so a slow logger is called no more often than before.
 
-    The sink calls the logger itself only at the end of the run, and while the trainer logs nothing at all.
+    The sink calls the logger itself only at the end of the run, and while the trainer logs nothing at all. It
+    never calls one whose step that would move.
     """
 
     def __init__(self, tracker: str | None, log: Callable[[dict[str, float], int], None], every: int) -> None:
         """`log` calls the logger. A trainer that logs at all does so once in `every` of its steps."""
         self.tracker = tracker
+        self.direct: Callable[[], Sink] | None = None  # makes a sink that goes past the logger, in its place
         self.turn = threading.RLock()  # No logger is made for two threads, so its caller holds this.
         self._log, self._every = log, every
         self._waiting: tuple[dict[str, float], Update] | None = None
@@ -54,10 +59,11 @@ class LoggerSink(Sink):
             if since is not self._logged and not update.final:
                 return
             quiet_for = step - max(update.run.first_trainer_step, self._last_step)
-            if update.final or (not self._trainer_logs and quiet_for > self._every):
+            is_needed = update.final or (not self._trainer_logs and quiet_for > self._every)
+            if is_needed and self.tracker not in KEEP_ONE_STEP:
+                self._log(scalars, max(step, self._last_step))
                 self._waiting, self._logged = None, replace(update)
                 self._last_step = max(step, self._last_step)
-                self._log(scalars, self._last_step)
             else:
                 self._waiting = scalars, replace(update)
 

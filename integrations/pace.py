@@ -1,5 +1,6 @@
 """When a tracker is written to: often while a run is young, and rarely once little changes."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -44,14 +45,16 @@ class ScalarFeed:
         self._backoff = backoff
         self._logged: Update | None = None
 
-    def take(self, update: Update, now: float) -> dict[str, float]:
+    @contextlib.contextmanager
+    def taking(self, update: Update, now: float) -> Iterator[dict[str, float]]:
+        """The scalars that are due, if any. If the block raises, the next ones cover their steps too."""
         # One point of warm-up would set the scale of every chart. Under accumulation, a point waits until the
         # trainer's step has moved on.
         moved = self._logged is None or update.trainer_step > self._logged.trainer_step
-        if not (update.final or (update.run.warmed_up and moved and self._backoff.due(now))):
-            return {}
-        scalars, self._logged = update.scalars_since(self._logged), replace(update)  # The copy holds no view.
-        return scalars
+        is_due = update.final or (update.run.warmed_up and moved and self._backoff.due(now))
+        yield update.scalars_since(self._logged) if is_due else {}
+        if is_due:
+            self._logged = replace(update)  # The copy holds no view.
 
 
 class FindingFeed:

@@ -11,7 +11,7 @@ from scaleguard.errors import ScaleGuardError
 from scaleguard.live.faults import Faults
 from scaleguard.records.phases import BEFORE_FORWARD, OTHER, OWN, PHASES
 
-from .guard import Guard
+from .guard import TRAINS_ON, Guard
 from .versions import require
 
 if TYPE_CHECKING:
@@ -53,12 +53,12 @@ class Watch(Guard):
 
     def _constructed(self) -> None:
         self._faults = Faults()
-        self._entered = self._tried = False
+        self._entered = self._tried = self._has_lost_its_tracker = False
         self._phases_open = 0
         self._iterator: weakref.ref[Any] | None = None
 
     def __enter__(self) -> "Watch":
-        self._entered, self._tried = True, False
+        self._entered, self._tried, self._has_lost_its_tracker = True, False, False
         self._look_out()
         return self
 
@@ -98,6 +98,12 @@ class Watch(Guard):
         finally:
             self._phases_open -= 1
 
+    def _tracker_closes(self) -> None:
+        from scaleguard.live.endings import is_failing
+
+        self._has_lost_its_tracker = True
+        self._finish(failed=is_failing())
+
     def _measured(self) -> "Loop | None":
         return self._loop if self._loop and self._loop.is_measured() else None
 
@@ -129,9 +135,11 @@ class Watch(Guard):
 
         if self._phases_open:
             return False
+        if self._has_lost_its_tracker:
+            self._faults.warn(TRAINS_ON)
         if self._entered and not self._tried:
             self._tried = True
-            self._start(describe, lambda _: None)
+            self._start(describe, lambda _: None, tracker_closes=self._tracker_closes)
         if loop := self._measured():
             loop.enter(OTHER)
             loop.epoch_begins()

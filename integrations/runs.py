@@ -2,6 +2,7 @@
 
 import importlib
 import time
+from typing import Any
 
 from scaleguard import ScaleGuardError, Sink, Update
 
@@ -18,21 +19,25 @@ class WandbSink(Sink):
     The scalars so join the next row that the program logs, and have the trainer's step as their own axis.
     """
 
-    def __init__(self) -> None:
-        self._run = importlib.import_module("wandb").run
+    def __init__(self, run: Any = None) -> None:
+        self._run = run or importlib.import_module("wandb").run
         self._scalars = ScalarFeed(Backoff(**SCALARS))
         self._has_axis = False
 
     def write(self, update: Update) -> None:
         if self._run is None:
             raise ScaleGuardError("there is no current run: call wandb.init() before training")
-        scalars = self._scalars.take(update, time.monotonic())
-        if not scalars or getattr(self._run, "_is_finished", False):
-            return
-        if not self._has_axis:
-            self._run.define_metric(f"{PREFIX}*", step_metric=WANDB_STEP)
-            self._has_axis = True
-        self._run.log(prefixed(scalars) | {WANDB_STEP: update.trainer_step}, commit=False)
+        with self._scalars.taking(update, time.monotonic()) as scalars:
+            if not scalars or getattr(self._run, "_is_finished", False):
+                return
+            if not self._has_axis:
+                self._run.define_metric(f"{PREFIX}*", step_metric=WANDB_STEP)
+                self._has_axis = True
+            self._run.log(prefixed(scalars) | {WANDB_STEP: update.trainer_step}, commit=False)
+
+    def _closed_by(self) -> tuple[Any, tuple[str, ...]]:
+        """The tracker, and its methods after which it takes nothing more."""
+        return self._run, ("finish", "_finish")  # The end of a `with` block calls only the second.
 
 
 class MlflowSink(Sink):
@@ -45,7 +50,9 @@ class MlflowSink(Sink):
     def write(self, update: Update) -> None:
         if self._run is None:
             raise ScaleGuardError("there is no current run: call mlflow.start_run() before training")
-        if scalars := prefixed(self._scalars.take(update, time.monotonic())):
+        with self._scalars.taking(update, time.monotonic()) as scalars:
             metric, now_ms = self._mlflow.entities.Metric, round(1000 * time.time())
-            metrics = [metric(name, value, now_ms, update.trainer_step) for name, value in scalars.items()]
-            self._mlflow.MlflowClient(self._address).log_batch(self._run.info.run_id, metrics)
+            metrics = [metric(*named, now_ms, update.trainer_step) for named in prefixed(scalars).items()]
+            if metrics:  # MLflow's queue for asynchronous logging may have been flushed for the last time.
+                client = self._mlflow.MlflowClient(self._address)
+                client.log_batch(self._run.info.run_id, metrics, synchronous=True)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from .clearml import ClearMLSink
 from .versions import installed
 
 if TYPE_CHECKING:
+    from scaleguard.measure.loop import Function, Loop
     from scaleguard.present.update import Sink
 
     from .loggers import LoggerSink
@@ -40,10 +41,28 @@ def make_sinks(
     sinks: list[Any] = []
     for sink in chosen:
         if sink == "loggers":  # One whose tracker has a sink of its own would log everything twice.
-            sinks += [logger for logger in loggers if logger.tracker not in chosen]
+            sinks += [one.direct() if one.direct else one for one in loggers if one.tracker not in chosen]
         else:
             sinks.append(_named(sink, log_dir) if isinstance(sink, str) else sink)
     return sinks
+
+
+def before_closing(sinks: Sequence[Any], loop: "Loop", action: Callable[[], None]) -> None:
+    """Run `action` before the training thread closes the tracker of one of `sinks`."""
+    for sink in sinks:
+        tracker, methods = sink._closed_by() if hasattr(sink, "_closed_by") else (None, ())
+
+        def make(original: "Function", tracker: object = tracker) -> "Function":
+            def close(closed: object, /, *args: Any, **kwargs: Any) -> Any:
+                if closed is tracker and loop.is_measured():
+                    action()
+                return original(closed, *args, **kwargs)
+
+            return close
+
+        for name in methods:
+            if hasattr(tracker, name):
+                loop.wrap(tracker, name, make)
 
 
 def _named(name: str, log_dir: Path | None) -> Any:
@@ -60,14 +79,10 @@ def _named(name: str, log_dir: Path | None) -> Any:
 
 def _those_in_use(trainers_own: set[str | None]) -> tuple[str, ...]:
     wandb, mlflow = sys.modules.get("wandb"), sys.modules.get("mlflow")
-    # With `sync_tensorboard`, W&B takes over what goes to TensorBoard.
-    has_wandb = getattr(wandb, "run", None) is not None and not getattr(wandb, "patched", {}).get(
-        "tensorboard"
-    )
     in_use = {
         "clearml": _has_clearml_task(),
         "tensorboard": installed("tensorboard"),
-        "wandb": has_wandb and "wandb" not in trainers_own,
+        "wandb": getattr(wandb, "run", None) is not None and "wandb" not in trainers_own,
         "mlflow": "mlflow" not in trainers_own and getattr(mlflow, "active_run", lambda: None)() is not None,
         "loggers": True,
     }

@@ -6,7 +6,6 @@ in evaluation mode, or without any backward pass, is validation.
 """
 
 import atexit
-import multiprocessing.util
 import sys
 import traceback
 import weakref
@@ -24,11 +23,15 @@ from scaleguard.live import session
 from scaleguard.live.endings import is_failing
 from scaleguard.live.faults import Faults
 from scaleguard.live.options import switched
+from scaleguard.measure.job import find_job
 from scaleguard.measure.loop import Loop, Setting, hide_from_compiler
+from scaleguard.measure.model import main_device
 from scaleguard.measure.passive import attribute, class_names, module_name
 from scaleguard.records.phases import BEFORE_FORWARD, DATA, FORWARD, OTHER, VALIDATION
+from scaleguard.records.report import Report
 
-from ..guard import Guard
+from ..guard import TRAINS_ON, Guard
+from .ends import end_with_the_process, end_with_the_task
 
 # A GAN or PPO updates several times on one batch. More updates than this mean that batches come unseen.
 MAX_UPDATES_A_BATCH = 256
@@ -64,6 +67,8 @@ class FoundLoop(Guard):
         self._data = 0  # the id of the data set that steps come from
         self._iterator: Callable[[], Any] = lambda: None  # the one whose batches begin steps
         self._has_trained = self._epoch_is_over = False
+        # After rank 0 has closed its tracker, the other ranks are in the old run until new weights come.
+        self._has_left_its_peers = False
         # Some programs train in evaluation mode, so the mode of each epoch's steps is noted.
         self._trains_in_train_mode = self._asks_for_mode = False
         self._epoch_has_begun = False  # and its first batch has not come yet
@@ -83,6 +88,7 @@ class FoundLoop(Guard):
         known = any(id(first()) in weights for first in self._first_parameters)
         if self._loop and self._epoch_is_over and not known:
             self.end()
+        self._has_left_its_peers &= known
         if weights and not known and len(self._first_parameters) < MAX_UPDATES_A_BATCH:
             self._first_parameters.append(weakref.ref(next(iter(weights.values()))))
 
@@ -133,10 +139,20 @@ class FoundLoop(Guard):
                 self.end()
                 self._faults.warn(NO_STEPS)
 
-    def end(self) -> None:
-        """End the run. It has failed if an exception is on its way out, or has ended the program."""
-        self._finish(failed=is_failing())
+    def end(self, failed: bool = False) -> Report | None:
+        """End the run, if there is one, and return its report.
+
+        It has also failed if an exception is on its way out, or has ended the program.
+        """
+        was_running = self._session is not None
+        self._finish(failed or is_failing())
         self._fetched, self._first_parameters = None, []
+        return self._report if was_running else None
+
+    def _tracker_closes(self) -> None:
+        known, self._has_left_its_peers = self._first_parameters, find_job().world_size > 1
+        self.end()
+        self._first_parameters = known
 
     def _fetch_undecided(self, original: Callable[[Any], Any], iterator: Any, loader: LoaderRef) -> Any:
         self._fetched = None
@@ -238,6 +254,9 @@ class FoundLoop(Guard):
 
     def _begin_run(self) -> None:
         fetched, self._fetched = self._fetched, None
+        if self._has_left_its_peers:
+            self._faults.warn(TRAINS_ON)
+            return
         if "ignite.engine" in sys.modules and (engine := _running_engine()):
             if engine not in self._left_engines:
                 self._left_engines.add(engine)
@@ -251,18 +270,19 @@ class FoundLoop(Guard):
             return Setting(
                 trainer=_trainer_of(loader),
                 models=(),
+                device=main_device(
+                    (), [weight for first in self._first_parameters if (weight := first()) is not None]
+                ),
                 loader=loader,
                 iterator=lambda: self._iterator(),
                 no_forward_events=NO_MODEL,
                 give_way=self.end,
             )
 
-        self._start(describe, lambda _: None)
+        self._start(describe, lambda _: None, tracker_closes=self._tracker_closes)
         if loop := self._loop:
-            # These run before the session's own handlers, which would take the run for a failed one.
-            atexit.unregister(self.end)
-            atexit.register(self.end)
-            multiprocessing.util.Finalize(None, self.end, exitpriority=session.EXIT_PRIORITY + 1)
+            end_with_the_process(loop, self.end)
+            end_with_the_task(loop, self.end)
             self._epoch_is_over, self._has_trained, self._updates = True, True, 0
             self._begin_late(loop, fetched)
 

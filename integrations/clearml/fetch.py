@@ -27,14 +27,17 @@ from .offline import SESSION_FILE
 TASK_ID = re.compile(r"(offline-)?[0-9a-f]{32}")
 # ClearML itself would go on trying for hours.
 SERVER_TIMEOUT_S = 20.0
+# A live run uploads its records every hour, and less often once they are large.
+LONGEST_UPLOAD_PAUSE_S = 86_400.0
+ENDED_BADLY = ("failed", "stopped")
 # Sixty times the default cap of a run folder.
 MAX_RECORDS_BYTES = 16 * 2**30
 MAX_NAME_BYTES, SHORT_ID_LENGTH = 200, 6
 _BAD_ZIP = (OSError, EOFError, RuntimeError, NotImplementedError, zipfile.BadZipFile, zlib.error)
 
 
-def from_task(task_id: str, timeout_s: float = SERVER_TIMEOUT_S) -> Path:
-    """Download the run of a task into a folder that lasts as long as this process."""
+def from_task(task_id: str, timeout_s: float = SERVER_TIMEOUT_S) -> tuple[Path, bool]:
+    """Download a task's run into a folder that lasts as long as this process, and say if it may go on."""
     if importlib.util.find_spec("clearml") is None:
         raise ScaleGuardError(
             f"{task_id} looks like a ClearML task id, which needs ClearML: pip install clearml"
@@ -46,7 +49,7 @@ def from_task(task_id: str, timeout_s: float = SERVER_TIMEOUT_S) -> Path:
 
             if not (session := Path(get_offline_dir(task_id))).is_dir():
                 raise ScaleGuardError(f"ClearML's offline session {task_id} is not in {session.parent}")
-            return from_session(session)
+            return from_session(session), True
         try:
             task = _task(task_id, timeout_s)
             if (artifact := task.artifacts.get(RECORDS)) is None:
@@ -60,7 +63,7 @@ def from_task(task_id: str, timeout_s: float = SERVER_TIMEOUT_S) -> Path:
         except Exception as error:
             cause = " ".join(str(error).split()) or type(error).__name__
             raise ScaleGuardError(f"cannot get ClearML task {task_id}: {cause}") from None
-    return from_archive(Path(archive), task.name, task_id)
+    return from_archive(Path(archive), task.name, task_id), task.data.status not in ENDED_BADLY
 
 
 def from_session(session: Path) -> Path:

@@ -60,13 +60,14 @@ class TaskLog:
         if not self._started:  # The first artifacts wait for a pause, since a short run soon replaces them.
             self._started = self._reports.due(now) and self._records.due(now)
         iteration = self._iteration(update)
-        scalars = [
-            events.scalar(f"{TITLE} {chart}", series, value, iteration)
-            for name, value in self._feed.take(update, now).items()
-            for chart, _, series in [name.partition("/")]
-        ]
+        with self._feed.taking(update, now) as taken:
+            scalars = [
+                events.scalar(f"{TITLE} {chart}", series, value, iteration)
+                for name, value in taken.items()
+                for chart, _, series in [name.partition("/")]
+            ]
+            self._scalars.spent_bytes += self._server.send(scalars)
         news = bool(update.new_findings)
-        self._scalars.spent_bytes += self._server.send(scalars)
         if update.final or ((news or update.run.warmed_up) and self._plots.due(now, news)):
             self._plots.spent_bytes += self._server.send(self._summary(update))
         if update.final or news:

@@ -2,6 +2,7 @@
 
 import atexit
 import importlib.util
+import sys
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +41,11 @@ class ClearMLSink(Sink):
 
             self._log = TaskLog(self.task or _current_task())
         self._log.write(update, time.monotonic())
+
+    def _closed_by(self) -> tuple[Any, tuple[str, ...]]:
+        """The tracker, and its methods after which it takes nothing more."""
+        kind = getattr(sys.modules.get("clearml"), "Task", None)
+        return self.task or (kind and kind.current_task()), ("close", "mark_completed")
 
     def close(self) -> None:
         log, self._log = self._log, None

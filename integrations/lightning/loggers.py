@@ -6,6 +6,7 @@ from scaleguard.measure.loop import Function, Loop, Wrap
 from scaleguard.measure.passive import class_name, class_names
 
 from ..loggers import LoggerSink, tracker_of
+from ..runs import WandbSink
 from .loops import trainer_step
 
 
@@ -18,7 +19,10 @@ def _sink(logger: Any, every: int) -> LoggerSink:
         logger.log_metrics(scalars, step)
         logger.save()
 
-    return LoggerSink(tracker_of(class_names(logger)), log, every)
+    sink = LoggerSink(tracker_of(class_names(logger)), log, every)
+    if "WandbLogger" in class_names(logger):  # Each of its calls ends one of W&B's rows.
+        sink.direct = lambda: WandbSink(logger.experiment)
+    return sink
 
 
 def watch_loggers(trainer: Any, loop: Loop, sinks: list[LoggerSink]) -> None:

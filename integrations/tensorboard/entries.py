@@ -15,7 +15,7 @@ Moment = Annotated[float, Meta(ge=0, le=1e11)]  # in seconds since 1970
 
 
 class Pulse(Struct, frozen=True, kw_only=True):
-    state: str  # as in the run's metadata
+    state: str  # as in the run's metadata, or what a reader has found: died, silent or unrecorded
     heard_at: Moment
     pause_s: float = 0.0  # The next one may be held back for this long.
 

@@ -7,7 +7,7 @@ import socket
 import time
 import uuid
 from collections.abc import Iterable, Mapping
-from typing import IO
+from pathlib import Path
 
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 from tensorboard.plugins.custom_scalar import layout_pb2
@@ -33,10 +33,16 @@ class EventFile:
             f"{folder}/events.out.tfevents.{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}"
             f".{uuid.uuid4().hex[:6]}"
         )
-        self._file: IO[bytes] | None = None if is_remote(folder) else open(self._path, "xb")  # noqa: SIM115
-        self._parts = self._failures = 0
+        self._is_local = not is_remote(folder)
+        if self._is_local:
+            Path(self._path).touch(exist_ok=False)
+        self._parts = self._failures = self._written_bytes = 0
         self._waiting = io.BytesIO()
         self._append(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+    @property
+    def is_deleted(self) -> bool:
+        return self._is_local and not os.path.exists(self._path)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         self._write(
@@ -64,12 +70,16 @@ class EventFile:
         self._write(step, [value])
 
     def flush(self, last: bool = False) -> None:
-        """What a store refuses waits for the next flush. It raises once there is no point in waiting."""
+        """What cannot be written waits for the next flush. A store's passing failure raises nothing."""
         if not (content := self._waiting.getvalue()):
             return
-        if self._file:
-            self._file.write(content)
-            self._file.flush()
+        if len(content) > MAX_WAITING_BYTES:
+            self._waiting = io.BytesIO()  # This is their last try.
+        if self._is_local:
+            with open(self._path, "r+b") as file:
+                file.seek(self._written_bytes)  # A full disk may have cut the last write short.
+                file.write(content)
+            self._written_bytes += len(content)
         else:
             from tensorboard.compat.tensorflow_stub.io import gfile
 
@@ -82,18 +92,13 @@ class EventFile:
                 self._failures += 1
                 hopeless = not self._parts and self._failures >= FIRST_TRIES
                 if last or hopeless or len(content) > MAX_WAITING_BYTES:
-                    self._waiting = io.BytesIO()
                     raise
                 return
             self._parts += 1
         self._waiting = io.BytesIO()
 
     def close(self) -> None:
-        try:
-            self.flush(last=True)
-        finally:
-            if self._file:
-                self._file.close()
+        self.flush(last=True)
 
     def _write(self, step: int, values: Iterable[object]) -> None:
         self._append(

@@ -2,13 +2,13 @@
 
 from datetime import datetime, timezone
 
+from msgspec.structs import replace
+
 from scaleguard.present.figures.wall_time import duration
+from scaleguard.present.view import View
+from scaleguard.storage.fate import SILENT_AFTER_S
 
 from .entries import Pulse
-
-# A run publishes at least every 30 s, even while it hangs. The rest allows for a slow disk and unequal
-# clocks.
-SILENT_AFTER_S = 120.0
 
 
 def liveness(pulse: Pulse, now: float) -> dict[str, str]:
@@ -20,7 +20,18 @@ def liveness(pulse: Pulse, now: float) -> dict[str, str]:
         return {"state": "finished", "tone": "", "text": f"Finished {heard}."}
     if pulse.state == "failed":
         return {"state": "failed", "tone": "critical", "text": f"Failed. Last heard from {heard}."}
+    if pulse.state == "died":
+        return {"state": "died", "tone": "critical", "text": f"Died. Last heard from {heard}."}
+    if pulse.state == "unrecorded":
+        return {"state": "unrecorded", "tone": "warning", "text": f"No records have come since {heard}."}
     if silent_s <= SILENT_AFTER_S + pulse.pause_s:
         return {"state": "live", "tone": "info", "text": f"Live. Last heard from {heard}."}
     text = f"Died or frozen: the run never ended, and was last heard from {heard}. This is how it stood then."
     return {"state": "silent", "tone": "critical", "text": text}
+
+
+def as_it_stands(view: View, life: dict[str, str]) -> View:
+    """A copy in an event file was made while the run lived, so it may call a dead run healthy."""
+    if view.tone != "healthy" or life["tone"] not in ("warning", "critical"):
+        return view
+    return replace(view, tone=life["tone"], verdict=f"{life['text']} No fault was found before that.")

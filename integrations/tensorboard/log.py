@@ -59,11 +59,16 @@ class RunLog:
         origin = Origin(name=name, started=started, folders=folders)
         self._events.blob(0, PLUGIN_NAME, ORIGIN_TAG, msgspec.json.encode(origin))
 
+    @property
+    def is_deleted(self) -> bool:
+        return self._events.is_deleted
+
     def write(self, update: Update, now: float) -> None:
         events, step = self._events, update.trainer_step
-        if scalars := self._scalars.take(update, now):
-            events.scalars(step, {PREFIX + name: value for name, value in scalars.items()})
-            self._lay_out({name.partition("/")[0] for name in scalars}, update.report.ranks[0].phases_ms)
+        with self._scalars.taking(update, now) as scalars:
+            if scalars:
+                events.scalars(step, {PREFIX + name: value for name, value in scalars.items()})
+                self._lay_out({name.partition("/")[0] for name in scalars}, update.report.ranks[0].phases_ms)
         for finding in self._findings.take(update):
             events.markdown(step, f"{PREFIX}findings/{finding.rule}", finding_text(finding, update))
         news = update.final or bool(update.new_findings)

@@ -14,7 +14,7 @@ from werkzeug import Request
 from scaleguard.errors import ScaleGuardError
 from scaleguard.present import page
 
-from .liveness import liveness
+from .liveness import as_it_stands, liveness
 from .runs import RunList
 from .tab import PLUGIN_NAME
 
@@ -55,10 +55,12 @@ class Tab(base_plugin.TBPlugin):  # type: ignore[misc]
         name = asked if (asked := request.args.get("run")) in runs else next(iter(runs), None)
         state: dict[str, object] = {"runs": list(runs), "run": name}
         if name is not None:
-            if pulse := self._runs.pulse(runs[name], asker):
-                state["liveness"] = liveness(pulse, time.time())
+            pulse = self._runs.pulse(runs[name], asker)
+            if life := liveness(pulse, time.time()) if pulse else None:
+                state["liveness"] = life
             try:
-                state["html"] = page.body(self._runs.view(runs[name], asker))
+                view = self._runs.view(runs[name], asker)
+                state["html"] = page.body(as_it_stands(view, life) if life else view)
             except ScaleGuardError as error:
                 state["error"] = str(error)
         return http_util.Respond(request, state, "application/json")

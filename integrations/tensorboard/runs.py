@@ -18,8 +18,10 @@ from tensorboard.data.provider import RunTagFilter
 from scaleguard.diagnose.stored import diagnose_folder
 from scaleguard.errors import ScaleGuardError
 from scaleguard.present.view import View, run_view
+from scaleguard.records.launch import DIED, SILENT, UNRECORDED
 from scaleguard.records.report import RESULT_FORMAT
 from scaleguard.storage.documents import read_document
+from scaleguard.storage.fate import Fate, fate_of
 from scaleguard.storage.reader import RunFolder
 from scaleguard.storage.segments import segment_paths
 from scaleguard.storage.writer import META_FILE, REPORT_FILE
@@ -32,6 +34,7 @@ MAX_SEARCHED_FOLDERS = 20_000
 # Work is done again only after this many times its duration, so a huge live run cannot take a whole core.
 REST_FACTOR = 4
 MAX_KEPT_VIEWS = 8
+STATES = {DIED: "died", SILENT: "silent", UNRECORDED: "unrecorded"}
 # Twenty times the view of the largest run.
 MAX_VIEW_BYTES = 8 * 2**20
 
@@ -113,8 +116,10 @@ class RunList:
             if entry.folder:
                 stored = read_document(entry.folder / META_FILE, _Stored)
                 if entry.started in (None, stored.started):
-                    heard_at = stored.heard_at or (entry.folder / META_FILE).stat().st_mtime
-                    return Pulse(state=stored.state, heard_at=heard_at)
+                    heard_at, fate = _fate(entry.folder, stored)
+                    hows = {ending.how for ending in fate.endings}
+                    state = next((STATES[how] for how in STATES if how in hows), fate.state)
+                    return Pulse(state=state, heard_at=heard_at)
         with contextlib.suppress(KeyError, msgspec.DecodeError):
             return msgspec.json.decode(
                 self._latest(asker, PULSE_TAG, entry.logged_as)[entry.logged_as], type=Pulse
@@ -197,6 +202,13 @@ def _files(folder: Path) -> object:
     """Changes whenever the run does."""
     try:
         stats = [path.stat() for path in (folder / META_FILE, *segment_paths(folder))]
-    except OSError:
+        _, fate = _fate(folder, read_document(folder / META_FILE, _Stored))
+    except (OSError, ScaleGuardError):
         return object()
-    return [(stat.st_mtime_ns, stat.st_size) for stat in stats]
+    return fate, [(stat.st_mtime_ns, stat.st_size) for stat in stats]
+
+
+def _fate(folder: Path, stored: _Stored) -> tuple[float, Fate]:
+    """When the run was last heard from, and what has become of it."""
+    heard_at = stored.heard_at or (folder / META_FILE).stat().st_mtime
+    return heard_at, fate_of(folder, Fate(stored.state), heard_at)

@@ -32,7 +32,7 @@ class TensorBoardSink(Sink):
         return self.__dict__ | {"_log": None}
 
     def write(self, update: Update) -> None:
-        if self._log is None:
+        if self._log is None or self._log.is_deleted:
             # TensorBoard's protocol buffers take a while to import, so that waits for the sink's thread.
             from .log import RunLog
 

@@ -7,6 +7,10 @@ from pathlib import Path
 # This folder holds nothing but a `sitecustomize`, which Python runs as it starts.
 BOOT = str(Path(__file__).with_name("boot"))
 STOP_AFTER = "SCALEGUARD_STOP_AFTER"
+# In a trial run, this names the journal that keeps the user's files.
+TRIAL = "SCALEGUARD_TRIAL"
+# This is set there too where the kernel cannot hold the command's system calls.
+UNHELD = "SCALEGUARD_UNHELD"
 
 
 def switched_on(environ: Mapping[str, str], stop_after_steps: int | None = None) -> dict[str, str]:

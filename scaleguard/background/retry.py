@@ -1,6 +1,7 @@
 """When to try a store, a disk, a tracker or a device again after it has failed."""
 
 import time
+from collections.abc import Callable
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 8.0
 
@@ -8,20 +9,21 @@ FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 8.0
 class Retry:
     """The pause doubles with each failure in a row."""
 
-    def __init__(self) -> None:
+    def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
+        self._now = now
         self.failures = 0  # in a row
         self._first_at = self._next_at = 0.0
 
     @property
     def due(self) -> bool:
-        return time.monotonic() >= self._next_at
+        return self._now() >= self._next_at
 
     @property
     def failing_s(self) -> float:
-        return time.monotonic() - self._first_at if self.failures else 0.0
+        return self._now() - self._first_at if self.failures else 0.0
 
     def failed(self) -> None:
-        now = time.monotonic()
+        now = self._now()
         self._first_at = self._first_at if self.failures else now
         self._next_at = now + min(FIRST_PAUSE_S * 2 ** min(self.failures, 16), LONGEST_PAUSE_S)
         self.failures += 1

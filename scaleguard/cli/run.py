@@ -1,5 +1,6 @@
 """`scaleguard run`."""
 
+import os
 import sys
 
 import click
@@ -25,11 +26,17 @@ def run(command: tuple[str, ...]) -> None:
     """
     from ..autostart.command import become
     from ..autostart.marker import remove_marker
-    from ..live.options import read_options, switched
+    from ..live.options import SAID, read_options, switched, unread_variables
+    from ..trial.undo import undo_abandoned
 
     if not command or not command[0]:
         raise ScaleGuardError("run needs a command, as in: scaleguard run -- python train.py")
-    read_options({})  # A wrong variable is refused now, and not by each rank.
+    options = read_options({})  # A wrong variable is refused now, and not by each rank.
+    unread = list(unread_variables())
+    for text in (*unread, *undo_abandoned(options.output_dir)):
+        print(printable(f"scaleguard run: {text}"), file=sys.stderr, flush=True)
+    if unread:
+        os.environ[SAID] = "\n".join(unread)
     if switched() is False:
         print("scaleguard run: SCALEGUARD=0 is set, so nothing is measured.", file=sys.stderr, flush=True)
     try:

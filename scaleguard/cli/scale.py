@@ -28,6 +28,8 @@ EXAMPLE = "scaleguard scale --ranks 1,2,4 -- torchrun --nproc_per_node={ranks} t
 # A log gets a line of progress at most this often.
 PROGRESS_S = 10.0
 INTERRUPTED = 130
+# A trial would otherwise resume or overwrite the real job's run in these trackers.
+OFFLINE = {"wandb": ("WANDB_MODE", "offline"), "clearml": ("CLEARML_OFFLINE_MODE", "1")}
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -66,12 +68,14 @@ def scale(
     \b
         scaleguard scale --ranks 1,2,4 -- torchrun --nproc_per_node={ranks} train.py
 
-    The script needs no change, and is ended after --steps steps. The exit status is 1 if a size fails.
+    The script needs no change, and is ended after --steps steps. What it does to files is undone.
+    The exit status is 1 if a size fails.
     """
     from ..autostart.environment import switched_on
-    from ..live.options import read_options, switched
+    from ..live.options import read_options, switched, unread_variables
     from ..present.study_table import print_study
     from ..scaling.study import make_study
+    from ..trial.undo import undo_abandoned
     from .outputs import output_path
 
     sizes, floor = _sizes(ranks), read_share("--min-efficiency", min_efficiency)
@@ -81,8 +85,11 @@ def scale(
     if timeout is not None and not 0 < timeout < math.inf:
         raise ScaleGuardError(f"--timeout must be a positive number of seconds, not {timeout}")
     options, page = read_options({"hang_timeout": timeout}), output_path(html) if html else None
+    for text in (*unread_variables(), *undo_abandoned(options.output_dir)):
+        print(wording.printable(f"scaleguard scale: {text}"), file=sys.stderr)
     folder = _new_folder(options.output_dir)
-    environ = {"SCALEGUARD_SINKS": "none", **switched_on(os.environ, steps)} | {
+    quiet = {name: value for sink, (name, value) in OFFLINE.items() if sink not in (options.sinks or ())}
+    environ = {"SCALEGUARD_SINKS": "none", **quiet, **switched_on(os.environ, steps)} | {
         "SCALEGUARD_OUTPUT_DIR": str(folder),
         "SCALEGUARD_HANG_TIMEOUT": str(options.hang_timeout),
     }

@@ -9,19 +9,23 @@ from ..errors import ScaleGuardError
 from ..integrations.clearml import fetch  # type: ignore[import-not-found,unused-ignore]
 from ..paths import local_path
 from ..records.meta import DEFAULT_OUTPUT_DIR
-from ..storage.reader import RunFolder
+from ..storage.reader import RunFolder, runs_in
 from ..storage.writer import META_FILE
 
 
 class UnpackedRun(RunFolder):
     """A run from ClearML. Its folder is gone when the command ends."""
 
+    def __init__(self, path: Path, may_go_on: bool = True) -> None:
+        self.copied_every_s = fetch.LONGEST_UPLOAD_PAUSE_S if may_go_on else None
+        super().__init__(path)
+
 
 def open_run(text: str) -> RunFolder:
     """A run folder or a folder of runs; or ClearML's task id, offline session or records artifact."""
     path = local_path(text)
     if fetch.TASK_ID.fullmatch(text) and not os.path.exists(path):
-        return UnpackedRun(fetch.from_task(text))
+        return UnpackedRun(*fetch.from_task(text))
     if os.path.isfile(path / fetch.SESSION_FILE) and not os.path.exists(path / META_FILE):
         return UnpackedRun(fetch.from_session(path))
     if path.suffix == ".zip" and os.path.isfile(path):
@@ -37,5 +41,6 @@ def open_run(text: str) -> RunFolder:
 
 def open_runs(text: str) -> RunFolder | Path:
     """Like `open_run`, but a folder of runs stays one."""
-    run, path = open_run(text), local_path(text)
-    return path if run.path.parent == path else run
+    path = local_path(text)
+    is_parent = os.path.isdir(path) and not os.path.exists(path / META_FILE) and runs_in(path)
+    return path if is_parent else open_run(text)

@@ -17,8 +17,10 @@ from ..diagnose.hangs import explain
 from ..errors import ScaleGuardError
 from ..records import wording
 from ..storage.reader import RunFolder, runs_in
+from ..trial.inside import KEEPER
+from ..trial.journal import Journal
+from ..trial.undo import JOURNAL, owning, undo
 
-KEEPER = Path(__file__).with_name("keeper.py")
 POLL_S = 0.2
 # Once its run has finished, a command gets this long to end by itself. Some launchers would wait for ever.
 GRACE_S = 5.0
@@ -27,7 +29,7 @@ BUSY_SHARE, LOOK_S = 0.1, 1.0
 # Even so it must make a step within this long, or within the timeout if that is longer.
 LONGEST_WITHOUT_STEP_S = 600.0
 SHORTEST_START_S = 10.0
-LOG_TAIL_BYTES, MAX_QUOTED = 2**18, 300
+LOG_TAIL_BYTES, MAX_QUOTED, MAX_REMARKS = 2**18, 300, 2
 NOTHING_TRAINED = "the command trained nothing that ScaleGuard could see"
 
 _EXCEPTION = re.compile(r"^(?:\[\w+\]: ?)?([\w.]*(?:Error|Exception)(?:: .*)?)$", re.MULTILINE)
@@ -51,11 +53,38 @@ class Trial:
     def run(
         self, command: Sequence[str], environ: Mapping[str, str], progress: Callable[[int], None]
     ) -> Outcome:
-        """No process of the command is left when this returns or raises. `progress` gets the measured
-        steps."""
+        """`progress` gets the measured steps.
+
+        When this returns or raises, no process of the command is left, and its changes to files are undone.
+        """
+        journal = Journal(self._folder / JOURNAL)
+        with owning(self._folder) as owner:
+            journal.create()
+            try:
+                failure = self._keep([str(journal.folder), str(owner), *command], owner, environ, progress)
+            finally:
+                # The keeper has done this already, unless it was killed.
+                if not_restored := undo(self._folder):
+                    raise ScaleGuardError(
+                        "\n".join(["the trial could not be undone in full.", *not_restored])
+                    )
+        outcome = self._outcome(failure)
+        return Outcome(
+            outcome.run, "; ".join(filter(None, [*journal.remarks()[-MAX_REMARKS:], outcome.remark]))
+        )
+
+    def _keep(
+        self,
+        arguments: Sequence[str],
+        owner: int,
+        environ: Mapping[str, str],
+        progress: Callable[[int], None],
+    ) -> str:
+        """Returns why the command has failed, if it has."""
         with self.log.open("wb") as log:
             keeper = subprocess.Popen(
-                [sys.executable, str(KEEPER), *command],
+                [sys.executable, KEEPER, *arguments],
+                pass_fds=[owner],
                 env=environ,
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -71,7 +100,7 @@ class Trial:
             while keeper.returncode is None:
                 with contextlib.suppress(KeyboardInterrupt):  # A second Ctrl-C must not leave early.
                     keeper.wait()
-        return self._outcome(given_up or (self._how_it_ended(status) if status else ""))
+        return given_up or (self._how_it_ended(status) if status else "")
 
     def _watch(self, keeper: "subprocess.Popen[bytes]", progress: Callable[[int], None]) -> str:
         """Returns once the command has ended or is to be ended, with the reason if it is given up."""
@@ -107,7 +136,7 @@ class Trial:
             return False
         cpu_s = 0.0
         with contextlib.suppress(psutil.Error):
-            for process in psutil.Process(pid).children(recursive=True):
+            for process in [keeper := psutil.Process(pid), *keeper.children(recursive=True)]:
                 with contextlib.suppress(psutil.Error):
                     cpu_s += sum(process.cpu_times()[:4])  # These include the children that have ended.
         self._usage = now, cpu_s, self.log.stat().st_size

@@ -131,6 +131,9 @@ def _seen_together(
             else f" ScaleGuard does not run on {wording.ranks(absent)}."
         )
     idle_s = min((status.idle_s for status in live.values()), default=0)
+    if overdue := next((status for status in live.values() if status.is_overdue), None):
+        idle_s = overdue.idle_s
+        cause += f" The process group's timeout will end the job after {overdue.timeout_s:.0f} s."
     places = [_place(ranks, live[ranks[0]], ranks[0] in waiting) for ranks in _grouped(live, _position)]
     return Finding(
         rule="hang",

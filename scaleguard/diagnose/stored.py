@@ -5,7 +5,6 @@ import os
 from ..analyse.analysis import Analysis
 from ..analyse.run import Run
 from ..errors import ScaleGuardError
-from ..records.launch import SIGTERM
 from ..records.report import Report
 from ..storage.reader import RunFolder
 from .report import make_report
@@ -24,10 +23,8 @@ def diagnose_folder(folder: RunFolder) -> tuple[Run, Report]:
     notes = list(folder.notices)
     if reported > run.steps:
         notes.append(f"The records hold {run.steps:,} of the {reported:,} steps that report.json counts.")
-    if folder.meta.state == "running":
-        notes.append("The run is still going, or was killed.")
-    elif folder.meta.state == "failed" and SIGTERM not in [ending.how for ending in folder.meta.endings]:
-        notes.append("The run ended in an exception.")
+    if folder.meta.state == "running" and not folder.meta.endings:
+        notes.append("The run is still going.")
     return run, make_report(run, notes=notes, run_dir=str(folder.path))
 
 

@@ -2,8 +2,8 @@
 
 from ..analyse.run import Run
 from ..records import wording
-from ..records.launch import SIGTERM
 from ..records.phases import OTHER
+from .endings import ending_sentence
 from .engine import Diagnosis
 from .grading import limits
 from .notes import LARGE_SHARE, stall_cost
@@ -13,7 +13,7 @@ from .rule import UNNAMED_MS, timed
 def verdict(run: Run, diagnosis: Diagnosis, rules_failed: bool) -> tuple[bool | None, str]:
     """Whether the run is healthy, which is None where that is not known, and the sentence."""
     serious = [f for f in diagnosis.findings if f.severity != "info" and f.explained_by is None]
-    ending = _ending(run)
+    ending = ending_sentence(run)
     if serious:
         more = f" ({wording.count(len(serious) - 1, 'more problem')} below)" if len(serious) > 1 else ""
         return (
@@ -34,16 +34,6 @@ def verdict(run: Run, diagnosis: Diagnosis, rules_failed: bool) -> tuple[bool | 
     if stall_cost(run):
         return True, "Healthy: no lasting fault, only the stalls below."
     return True, "Healthy: nothing is holding this job back."
-
-
-def _ending(run: Run) -> str:
-    if not run.meta.endings:
-        return "Ended in an exception." * (run.meta.state == "failed")
-    first = run.meta.endings[0]
-    where = f"on {wording.ranks(first.ranks)} at step {first.step:,}"
-    if first.how == SIGTERM:
-        return f"Ended by SIGTERM {where}."
-    return f"Ended in an exception {where}{f': {first.how}' if first.how else ''}."
 
 
 def _unknown(run: Run, diagnosis: Diagnosis, rules_failed: bool) -> str | None:

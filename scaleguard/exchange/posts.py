@@ -1,6 +1,7 @@
 """Outside training there is no rank that collects, so each rank posts where it stands under a key of its
 own."""
 
+import os
 from typing import Any
 
 import msgspec
@@ -10,7 +11,12 @@ from ..records.packet import Status
 from .mailboxes import peek
 from .stores import Store, check_reachable, connect, innermost
 
-_SPEAKER = "speaker"
+# torchrun keeps its store over a restart, and its agents count restarts differently. So the keys are the same
+# in every attempt, and a value counts only while it keeps changing.
+_PREFIX = "scaleguard/posts/"
+_SPEAKER = f"{_PREFIX}speaker"
+# A rank whose value is the same for this many turns has stopped answering.
+SILENT_TURNS = 4
 
 
 class Post(Record, frozen=True):
@@ -22,12 +28,14 @@ class Post(Record, frozen=True):
 class Posts:
     """Every call may block, or fail with the store."""
 
-    def __init__(self, chosen: Any, rank: int, attempt: str) -> None:
-        """`chosen` is a store or an address. `attempt` keeps a restarted job from reading earlier posts."""
+    def __init__(self, chosen: Any, rank: int) -> None:
+        """`chosen` is a store or an address."""
         self._chosen = chosen if isinstance(chosen, str) else innermost(chosen)
-        self._rank, self._prefix = rank, f"scaleguard/posts/{attempt}/"
+        self._rank = rank
         self._store: Store | None = None
-        self._speaks = False
+        self._claim: bytes | None = None  # this rank's latest, while it speaks
+        self._seen_claim: bytes | None = None
+        self._unchanged_turns = 0  # of that one
 
     def post(self, post: Post) -> None:
         try:
@@ -35,36 +43,44 @@ class Posts:
                 # Rank 1 stands for any rank that only connects, and opens no server.
                 check_reachable(self._chosen, rank=1)
                 self._store = connect(self._chosen, rank=1)
-            self._store.multi_set([f"{self._prefix}{self._rank}"], [msgspec.msgpack.encode(post)])
+            self._store.multi_set([f"{_PREFIX}{self._rank}"], [msgspec.msgpack.encode(post)])
         except Exception:
             self._store = None
             raise
 
     def read(self, world_size: int) -> dict[int, Post]:
         assert self._store is not None
-        values = {rank: peek(self._store, f"{self._prefix}{rank}") for rank in range(world_size)}
+        values = {rank: peek(self._store, f"{_PREFIX}{rank}") for rank in range(world_size)}
         return {rank: msgspec.msgpack.decode(value, type=Post) for rank, value in values.items() if value}
 
     def become_speaker(self) -> bool:
         """Only one rank at a time reads all posts, and tells the user."""
         assert self._store is not None
-        name = str(self._rank).encode()
-        self._speaks = self._store.compare_set(self._prefix + _SPEAKER, b"", name) == name
-        return self._speaks
+        current, claim = self._look_at_claim(), os.urandom(8)
+        is_free = current in (None, self._claim) or self._unchanged_turns >= SILENT_TURNS
+        has_it = is_free and self._store.compare_set(_SPEAKER, current or b"", claim) == claim
+        self._claim = claim if has_it else None
+        return has_it
 
     def stop_speaking(self) -> None:
-        if self._store and self._speaks:
-            self._store.delete_key(self._prefix + _SPEAKER)
-        self._speaks = False
+        if self._store and self._claim:
+            self._store.delete_key(_SPEAKER)
+        self._claim = None
 
     def has_speaker(self) -> bool:
-        return self._store is not None and peek(self._store, self._prefix + _SPEAKER) is not None
+        return self._look_at_claim() is not None and self._unchanged_turns < SILENT_TURNS
+
+    def _look_at_claim(self) -> bytes | None:
+        assert self._store is not None
+        before, self._seen_claim = self._seen_claim, peek(self._store, _SPEAKER)
+        self._unchanged_turns = self._unchanged_turns + 1 if before == self._seen_claim else 0
+        return self._seen_claim
 
     def close(self) -> None:
         """Holding the store would keep its port from the next process group."""
         try:
             self.stop_speaking()
             if self._store:
-                self._store.delete_key(f"{self._prefix}{self._rank}")
+                self._store.delete_key(f"{_PREFIX}{self._rank}")
         finally:
             self._store = self._chosen = None

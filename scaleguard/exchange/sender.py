@@ -62,6 +62,11 @@ class Sender:
             else:
                 self._unconfirmed, self.heard = None, True
             return leaving
+        if found == EMPTY and not self.heard and self._unconfirmed is None:
+            # This rank has never had a mailbox there, as in the smaller attempt before an elastic restart.
+            self.run = None
+            self._put_back(packet)
+            return False
         if found == EMPTY:  # there is no such key
             self.rank_0_ended, self.rank_0_failed = True, peek(store, RUN_KEY) == FAILED
             return True
@@ -86,7 +91,7 @@ class Sender:
             if self.run and self._unconfirmed and peek(store, mailbox(self.run, self._rank)) in (None, EMPTY):
                 self.rank_0_ended = True  # it was taken, and that run is over
                 return
-            self.run = run
+            self.run, self._full_since, self.untaken_s = run, None, 0.0
             if self._unconfirmed is not None:
                 self._put_back(self._unconfirmed)
                 self._unconfirmed = None

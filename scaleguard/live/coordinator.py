@@ -2,14 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 
 from ..background import retry
 from ..exchange.collector import Collector
 from ..exchange.stores import Store
-from ..records.launch import LOST_PEER
+from ..records.launch import DIED, LOST_PEER, Ending, by_likely_cause
 from ..records.meta import RunMeta
-from ..records.packet import Packet
+from ..records.packet import Packet, Status
 from . import pace
 from .channel import Channel
 from .collected import CollectedRun
@@ -17,10 +18,10 @@ from .endings import endings_of
 from .faults import Faults
 from .history import History
 from .options import Options
-from .outlets import SinkOutlet
 from .publisher import Publisher
 from .roster import Roster
 from .schedule import Schedule
+from .sink_outlet import SinkOutlet
 from .stalls import Stalls
 
 STORE_WAIT_S = 0.5
@@ -44,11 +45,17 @@ class Coordinator:
         self._collected = CollectedRun(meta)
         self._history = History(name, options, faults)
         self._silent_after_s = pace.silent_after_s(options.hang_timeout)
+        self._longest_tick_s = pace.longest_tick_s(options.hang_timeout)
         self._roster = Roster(meta.world_size, self._silent_after_s)
         self._stalls = Stalls()
         self._collector = Collector(name, meta.world_size)
         self._inbox: deque[tuple[float, list[tuple[int, Packet]]]] = deque()
+        self.witnessed: Callable[[], Sequence[Ending]] = tuple  # the endings that were seen on this machine
         self._schedule, self._began, self._next_reading = Schedule(), began, 0.0
+
+    @property
+    def folder(self) -> Path | None:
+        return self.publisher.folder.path
 
     def tick(self, own: Packet, now: float, age_s: float) -> None:
         """`age_s` counts from the end of the first step."""
@@ -62,15 +69,10 @@ class Coordinator:
         if age_s > pace.ABSENT_AFTER_S and not cut_off and roster.collected_at > roster.excused_until:
             collected.amend(absent=tuple(roster.unheard()))
         self.publisher.folder.append(collected.blocks(self._gone()))
-        moved_at = now - own.status.idle_s
-        self._stalls.end_if_moved(moved_at)
-        if (
-            not self._stalls.ongoing
-            and own.status.stack
-            and (stall := roster.stall(store_answers=not cut_off))
-        ):
-            self._stalls.begin(stall, moved_at)
-        urgent = self._stalls.records != collected.meta.stalls
+        endings = self._endings()
+        self._watch_for_stall(own.status, now, store_answers=not cut_off, has_failed=bool(endings))
+        urgent = self._stalls.records != collected.meta.stalls or endings != collected.meta.endings
+        collected.amend(endings=endings)
         done = collected.analysis.done
         if urgent or self._schedule.is_due(now, collected.changed, done) or self.publisher.folder.wants_retry:
             began = time.thread_time()
@@ -95,7 +97,7 @@ class Coordinator:
                     channel.call(lambda store: self._collector.close(store, failed), wait_s=0)
                     if own.first_step + own.step_count:
                         collected.amend(absent=tuple(self._roster.unheard()))
-            endings = endings_of(self._roster.statuses)
+            endings = self._endings(self._unheard_culprit(began))
             collected.amend(state="failed" if endings else "finished", endings=endings)
             collected.series.keep(time.monotonic())
             self.publisher.folder.append(collected.blocks(range(self._world_size)))
@@ -111,6 +113,35 @@ class Coordinator:
     def _add(self, rank: int, packet: Packet, now: float) -> None:
         self._collected.add(rank, packet)
         self._roster.note(rank, packet.status, now)
+
+    def _watch_for_stall(self, own: Status, now: float, store_answers: bool, has_failed: bool) -> None:
+        roster, moved_at = self._roster, now - own.idle_s
+        overdue = roster.overdue.difference(roster.silent()) if roster.overdue else ()
+        # While another rank waits in vain, rank 0 may well be moving.
+        if not (overdue or has_failed):
+            self._stalls.end_if_moved(moved_at)
+        if not self._stalls.ongoing and (own.stack or overdue) and (stall := roster.stall(store_answers)):
+            idle_s = own.idle_s if own.stack else max(roster.statuses[rank].idle_s for rank in overdue)
+            self._stalls.begin(stall, now - idle_s)
+
+    def _endings(self, inferred: Sequence[Ending] = ()) -> tuple[Ending, ...]:
+        return by_likely_cause([*self.witnessed(), *inferred, *endings_of(self._roster.statuses)])
+
+    def _lacks_a_cause(self) -> bool:
+        """Whether connections were lost, though no rank is known to have left."""
+        hows = {ending.how for ending in self._endings()}
+        left = any(one.finished and not one.failed for one in self._roster.statuses.values())
+        return hows == {LOST_PEER} and not (left or self._roster.unheard())
+
+    def _unheard_culprit(self, began: float) -> list[Ending]:
+        """Ranks that a launcher has ended are as silent as the one that died, so several name nobody."""
+        if not self._lacks_a_cause() or self._channel is None or self._channel.retry.failures:
+            return []
+        silent = self._roster.not_heard_since(began + pace.END_WAIT_FOR_CAUSE_S)
+        if not silent or self._roster.collected_at < began + self._longest_tick_s + pace.END_WAIT_FOR_CAUSE_S:
+            return []
+        ranks = tuple(silent) if len(silent) == 1 else ()
+        return [Ending(how=DIED, ranks=ranks, step=self._roster.statuses[0].step)]
 
     def _gone(self) -> Collection[int]:
         """The ranks whose steps are no longer waited for."""
@@ -149,6 +180,10 @@ class Coordinator:
                 for rank, status in roster.statuses.items()
             )
             may_come = not self._collected.meta.absent and waited_s < pace.END_WAIT_FOR_ABSENT_S
+            # A rank that is alive speaks within one tick.
+            awaited |= self._lacks_a_cause() and bool(
+                roster.not_heard_since(began + pace.END_WAIT_FOR_CAUSE_S)
+            )
             if not awaited and not (may_come and roster.unheard()):
                 return
             time.sleep(pace.POLL_S)

@@ -10,7 +10,6 @@ from ..records.wording import printable
 
 # gloo's and NCCL's errors have no class of their own in every version of torch.
 _PEER_ERRORS = ("by peer", "remote process exited", "Broken pipe")
-MAX_ENDINGS = 8
 
 
 def is_failing() -> bool:
@@ -36,15 +35,12 @@ def how_it_ends() -> str:
     return LOST_PEER if is_lost else printable(class_name(error))
 
 
-def endings_of(statuses: Mapping[int, Status]) -> tuple[Ending, ...]:
-    """The likeliest cause first: a launcher sends SIGTERM to the other ranks once one has raised."""
+def endings_of(statuses: Mapping[int, Status]) -> list[Ending]:
     ranks: dict[str, list[int]] = {}
     for rank, status in sorted(statuses.items()):
         if status.failed:
             ranks.setdefault(status.ending, []).append(rank)
-    endings = (
+    return [
         Ending(how=how, ranks=tuple(some), step=max(min(statuses[rank].step for rank in some), 1))
         for how, some in ranks.items()
-    )
-    lateness = {SIGTERM: 1, LOST_PEER: 2}
-    return tuple(sorted(endings, key=lambda ending: (lateness.get(ending.how, 0), ending.step))[:MAX_ENDINGS])
+    ]

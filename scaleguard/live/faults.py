@@ -3,8 +3,8 @@
 import logging
 import threading
 
+from ..jobs_errors import reraise_if_the_jobs
 from ..records.wording import printable
-from ..signals import reraise_if_from_signal
 
 LOG = logging.getLogger("scaleguard")
 
@@ -20,7 +20,7 @@ class Faults:
         An `error` that the job's own signal handler raised is no fault of ours, and is raised again.
         """
         if error and threading.current_thread() is threading.main_thread():
-            reraise_if_from_signal(error)
+            reraise_if_the_jobs(error)
         if self._said.setdefault(once_per or what, first := object()) is not first:
             return
         # torch's errors carry a C++ stack below their first line.

@@ -18,7 +18,9 @@ from ..background import Worker
 from ..measure.frames import frames_of
 from ..measure.position import Position, position_of
 from ..measure.startup import Startup, runs_a_script
+from ..measure.timeouts import shortest_timeout_s
 from ..records.packet import Status
+from . import pace
 from .faults import Faults
 from .meeting import find_meeting, formed_meeting
 from .options import Options
@@ -48,7 +50,8 @@ class Lookout:
         self._standstill: Standstill | None = None
         self._hangs: OutsideHangs | None = None
         self._has_trained = self._has_begun = self._has_failed = self._is_released = False
-        self._since = self._next_turn = 0.0
+        self._since = self._turned_at = 0.0
+        self._rendezvous_s = 0.0  # the timeout of the rendezvous that the program is in
 
     @property
     def is_explaining(self) -> bool:
@@ -123,7 +126,8 @@ class Lookout:
             self._worker.stop()
 
     def _look(self, worker: Worker) -> float:
-        now, timeout_s = time.monotonic(), self._options.hang_timeout
+        now = time.monotonic()
+        timeout_s = pace.patience_s(self._options.hang_timeout, self._rendezvous_s or shortest_timeout_s())
         period_s, startup, status = max(timeout_s / TURNS, 0.1), self._startup, self.training
         is_sampling = startup is not None and not startup.is_over
         is_idle = status is not None and status.idle_s >= timeout_s / 2
@@ -132,6 +136,7 @@ class Lookout:
         is_early = "hang" in self._options.ignore or now - self._since < period_s
         watches = not is_early and (status is None or is_idle)
         position, seen = self._read_stack(startup if is_sampling else None, watches and status is None, now)
+        self._rendezvous_s = position.timeout_s
         if not (position.in_trainer or self._is_needed()):
             self._stop(worker)
         elif watches and (known := seen or status):
@@ -148,7 +153,7 @@ class Lookout:
         ):
             from ..measure.standstill import Standstill
 
-            self._standstill = Standstill(self._options.hang_timeout, now)
+            self._standstill = Standstill(self._thread, self._options.hang_timeout, now)
         standstill, frames = self._standstill, frames_of(self._thread)
         position = position_of(frames)
         if startup:
@@ -167,10 +172,10 @@ class Lookout:
             self._hangs.notice_progress(now - status.idle_s)
             if self._hangs.meeting != meeting:
                 self._leave_meeting()
-        if now < self._next_turn:
+        if now < self._turned_at + period_s:
             return
-        self._next_turn = now + period_s
-        if self._hangs is None and (meeting.world_size > 1 or (status.stack and not status.may_be_done)):
+        self._turned_at = now
+        if self._hangs is None and (meeting.world_size > 1 or (status.is_stuck and not status.may_be_done)):
             from .outside import OutsideHangs
 
             self._hangs = OutsideHangs(meeting, self._options, period_s)

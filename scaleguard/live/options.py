@@ -10,7 +10,8 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from ..autostart.environment import STOP_AFTER
+from ..autostart.environment import STOP_AFTER, TRIAL, UNHELD
+from ..autostart.marker import FIRST_PROCESS, MARKER
 from ..errors import ScaleGuardError
 from ..paths import local_path
 from ..records.meta import DEFAULT_OUTPUT_DIR
@@ -20,8 +21,19 @@ from ..records.wording import printable
 SWITCH = "SCALEGUARD"
 YES, NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 SINK_NAMES = ("tensorboard", "clearml", "wandb", "mlflow", "loggers")
-# How alike a misspelt name is. Kubernetes sets others, such as SCALEGUARD_PORT for a service of that name.
-MISSPELLING = 0.75
+MISSPELLING = 0.75  # how alike a misspelt name is
+OUR_VARIABLE = re.compile(r"SCALE_?GUARD(?:_+(.*))?", re.IGNORECASE)
+# Kubernetes sets these for a service whose name begins like ours.
+SERVICE_VARIABLE = re.compile(r"_(SERVICE_HOST|SERVICE_PORT\w*|PORT|PORT_\d+_\w+)$")
+SAID = "SCALEGUARD_SAID"  # what `scaleguard run` has said of the variables, so that no rank repeats it
+INTERNAL = (STOP_AFTER, TRIAL, UNHELD, MARKER, FIRST_PROCESS, SAID)
+OTHER_WORDS = {
+    f"{SWITCH}=0": "DISABLE DISABLED OFF SKIP",
+    f"{SWITCH}=1 or {SWITCH}=0": "ENABLE ENABLED ON MODE",
+    f"{SWITCH}_OUTPUT_DIR": "FOLDER PATH LOGDIR OUT OUTDIR LOGS",
+    f"{SWITCH}_SUMMARY=0": "QUIET SILENT",
+    "the level of the Python logger 'scaleguard'": "DEBUG VERBOSE LEVEL LOGLEVEL",
+}
 MAX_NAME_LENGTH = 200
 
 
@@ -74,18 +86,30 @@ def read_options(given: Mapping[str, Any], environ: Mapping[str, str] = os.envir
 
 
 def unread_variables(environ: Mapping[str, str] = os.environ) -> Iterator[str]:
-    """Says which variables look meant for us, but have no effect."""
-    if switched(environ) is False:
-        return
+    """Says which variables look meant for us but have no effect, and what was probably meant."""
+    if switched(environ) is not False:
+        yield from (text for text in _unread(environ) if text not in environ.get(SAID, ""))
+
+
+def _unread(environ: Mapping[str, str]) -> Iterator[str]:
     if switched(environ) is None and environ.get(SWITCH, "").strip():
         yield f"{SWITCH}={environ[SWITCH]!r} has no effect: it must be 1 or 0."
-    known = [name.upper() for name, (_, parse) in _OPTIONS.items() if parse]
+    known = [f"{SWITCH}_{name.upper()}" for name, (_, parse) in _OPTIONS.items() if parse]
     for variable in environ:
-        prefix, _, name = variable.partition("_")
-        if prefix != SWITCH or name in known:
-            continue
-        if close := difflib.get_close_matches(name.upper(), known, 1, MISSPELLING):
-            yield f"{variable} has no effect. Did you mean {SWITCH}_{close[0]}?"
+        ours = OUR_VARIABLE.fullmatch(variable)
+        if ours and variable not in (SWITCH, *known, *INTERNAL) and not SERVICE_VARIABLE.search(variable):
+            meant = _meant((ours[1] or "").upper(), known)
+            advice = f"Did you mean {meant}?" if meant else f"The variables are {', '.join(known)}."
+            yield printable(f"{variable} has no effect. {advice}")
+
+
+def _meant(name: str, known: list[str]) -> str | None:
+    options = [variable.removeprefix(f"{SWITCH}_") for variable in known]
+    if close := difflib.get_close_matches(name, options, 1, MISSPELLING):
+        return f"{SWITCH}_{close[0]}"
+    by_word = {word: f"{SWITCH}_{option}" for option in options for word in option.split("_")}
+    by_word |= {word: meant for meant, words in OTHER_WORDS.items() for word in words.split()}
+    return next((by_word[word] for word in name.split("_") if word in by_word), None) if name else SWITCH
 
 
 class _Wrong(Exception):
@@ -179,6 +203,13 @@ def _thresholds(value: Any) -> tuple[tuple[str, float], ...]:
             or not 0 < float(share) <= 1
         ):
             raise _Wrong(f"shares lie above 0 and up to 1, {example}")
+    for prefix in {key[: key.rfind(".") + 1] for key in value}:
+        keys = [prefix + severity for severity in SEVERITIES if prefix + severity in value]
+        if (shares := [value[key] for key in keys]) != sorted(shares):
+            meant = ",".join(
+                f"{key}={share:g}" for key, share in zip(keys, sorted(map(float, shares)), strict=True)
+            )
+            raise _Wrong(f"a worse severity cannot begin at a lower cost. Did you mean {meant}?")
     return tuple((key, float(share)) for key, share in value.items())
 
 

@@ -12,12 +12,13 @@ from msgspec.structs import replace
 from ..analyse.analysis import Analysis
 from ..background import Worker, done_within
 from ..diagnose.report import make_report
-from ..exchange.posts import Post, Posts
+from ..exchange.posts import SILENT_TURNS, Post, Posts
 from ..measure.environment import host_and_node
 from ..measure.program import script_name
 from ..records.facts import RankFacts
 from ..records.meta import MAX_WORLD_SIZE, RunMeta
 from ..records.packet import AGENTS_RENDEZVOUS, RENDEZVOUS, Stall, Status
+from ..storage.presence import Presence
 from ..storage.writer import RunWriter, new_folder
 from .announcer import say
 from .meeting import Meeting
@@ -25,8 +26,6 @@ from .options import Options
 from .schedule import HEARTBEAT_S
 from .stalls import Stalls, stall_alone, stall_of
 
-# A rank whose post is the same for this many turns has stopped answering.
-SILENT_TURNS = 4
 # A rank whose program holds the GIL can take this long over a post, however short the turns are.
 SLOW_POST_S = 5.0
 
@@ -39,14 +38,15 @@ class OutsideHangs:
         self.has_speaker = False
         self._options, self._period_s = options, period_s
         self._host = host_and_node(os.environ)[0]
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
         together = meeting.world_size > 1 and meeting.store is not None
-        self._posts = Posts(meeting.store, meeting.rank, attempt) if together else None
+        self._posts = Posts(meeting.store, meeting.rank) if together else None
         self._worker = Worker("posts")
         self._turns = self._unanswered = 0
         self._heard: dict[int, tuple[Post, int]] = {}  # by rank: its post, and the turn in which that was new
+        self._alive: set[int] = set()  # the ranks whose post has been seen to change
         self._stalls = Stalls()
         self._writer: RunWriter | None = None
+        self._presence: Presence | None = None
         self._written_at = 0.0
 
     def take_turn(self, status: Status, training: bool, now: float) -> None:
@@ -54,7 +54,7 @@ class OutsideHangs:
         self.notice_progress(now - status.idle_s)
         # Rank 0 gets the first chance to speak, since its log is the one that people read.
         patience_s = status.limit_s + self._period_s * bool(self.meeting.rank)
-        is_stuck = status.idle_s >= patience_s and not (training or status.may_be_done)
+        is_stuck = (status.idle_s >= patience_s or status.is_overdue) and not (training or status.may_be_done)
         posts = self._exchange(status, is_stuck)
         if is_stuck and not self._stalls.ongoing and (stall := self._stall(status, posts)):
             self._stalls.begin(stall, now - status.idle_s)
@@ -81,10 +81,11 @@ class OutsideHangs:
 
         def job() -> dict[int, Post] | None:
             posts.post(Post(number=self._turns, host=self._host, status=status))
-            if is_stuck and posts.become_speaker():
+            if not is_stuck:
+                posts.stop_speaking()
+                self.has_speaker = posts.has_speaker()
+            elif posts.become_speaker():
                 return posts.read(min(self.meeting.world_size, MAX_WORLD_SIZE))
-            posts.stop_speaking()
-            self.has_speaker = posts.has_speaker()
             return None
 
         future = None if self._worker.backlog else self._worker.submit(job)
@@ -108,19 +109,24 @@ class OutsideHangs:
             )
         for rank, post in posts.items():
             if rank not in self._heard or self._heard[rank][0].number != post.number:
+                self._alive |= {rank} & self._heard.keys()
                 self._heard[rank] = post, self._turns
         silent_turns = max(SILENT_TURNS, SLOW_POST_S / self._period_s)
         silent = sorted(rank for rank in posts if self._turns - self._heard[rank][1] >= silent_turns)
         statuses = {rank: post.status for rank, post in posts.items() if rank not in silent}
+        if statuses.keys() - self._alive - {meeting.rank}:  # A post may be left from before a restart.
+            return None
         # Ranks that are past their first step explain a hang themselves.
-        if any(status.idle_s < status.limit_s or status.step > 1 for status in statuses.values()):
+        if any(status.step > 1 for status in statuses.values()):
+            return None
+        if not (own.is_overdue or all(status.is_stuck for status in statuses.values())):
             return None
         if not any(status.collective or status.stage == RENDEZVOUS for status in statuses.values()):
             statuses = {
                 rank: replace(status, finished=status.may_be_done) for rank, status in statuses.items()
             }
         absent = [rank for rank in range(min(meeting.world_size, MAX_WORLD_SIZE)) if rank not in posts]
-        if absent and not rendezvous and own.idle_s < SLOW_POST_S:
+        if absent and not rendezvous and own.idle_s < SLOW_POST_S and not own.is_overdue:
             return None
         return replace(stall_of(statuses, silent, absent), rendezvous=rendezvous)
 
@@ -143,10 +149,13 @@ class OutsideHangs:
         with contextlib.suppress(OSError):  # The log has it all.
             if self._stalls.ongoing:
                 self._writer = writer = self._writer or RunWriter(self._new_folder(), 0)
+                self._presence = self._presence or Presence(writer.folder)
                 writer.write_meta(meta)
                 writer.write_report(replace(report, run_dir=str(writer.folder)))
             elif self._writer:  # It would otherwise pass for the newest run.
-                writer, self._writer = self._writer, None
+                writer, presence, self._writer, self._presence = self._writer, self._presence, None, None
+                if presence:
+                    presence.close(has_ending=True)
                 shutil.rmtree(writer.folder)
 
     def _new_folder(self) -> Path:

@@ -13,6 +13,11 @@ END_WAIT_FOR_CAUSE_S = 0.5
 RANKS_A_SECOND, LONGEST_READING_PAUSE_S = 128, 8
 
 
+def patience_s(hang_timeout_s: float, group_timeout_s: float) -> float:
+    """The hang timeout that sets the pace. A hang must be explained before torch ends the job."""
+    return min(hang_timeout_s, group_timeout_s / 4)
+
+
 def longest_tick_s(hang_timeout_s: float) -> float:
     return min(MAX_TICK_S, max(hang_timeout_s / 5, MIN_TICK_S))
 

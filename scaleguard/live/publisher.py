@@ -16,8 +16,9 @@ from ..present.update import Update
 from ..records.report import Report
 from .announcer import Announcer
 from .faults import Faults
+from .folder_outlet import FolderOutlet
 from .options import Options
-from .outlets import FolderOutlet, SinkOutlet
+from .sink_outlet import SinkOutlet
 
 # At the end of the run, the sinks wait this long at most for the folder, whose files they may upload.
 DISK_WAIT_S = 1.0

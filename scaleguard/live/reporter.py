@@ -35,6 +35,12 @@ class Reporter:
         self._disk: Worker | None = None
         self._done = False
 
+    @property
+    def folder(self) -> Path | None:
+        """Where rank 0's run folder is, if this rank shares it. An unconfirmed name may be a killed run's."""
+        sender = self._sender
+        return self._options.output_dir / Path(sender.run).name if sender.run and sender.heard else None
+
     def tick(self, own: Packet, now: float, age_s: float) -> None:
         self._host = own.facts.host if own.facts else self._host
         self._sender.add(own)
@@ -43,7 +49,7 @@ class Reporter:
             self._check_rank_0_is_there()
         status, moved_at = own.status, now - own.status.idle_s
         self._stalls.end_if_moved(moved_at)
-        is_stuck = status.idle_s >= status.limit_s and not status.may_be_done
+        is_stuck = status.is_stuck and not status.may_be_done
         if is_stuck and not self._stalls.ongoing and (why := self._why_alone(status)):
             self._stalls.begin(stall_alone(self._job.rank, status, *why), moved_at)
         self._tell_of_stalls()

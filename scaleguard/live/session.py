@@ -1,6 +1,7 @@
 """One rank's part in one run: its meter on the training thread, and the worker that ticks beside it."""
 
 import atexit
+import dataclasses
 import math
 import multiprocessing.popen_fork
 import multiprocessing.util
@@ -26,6 +27,7 @@ from ..measure.passive import attribute
 from ..measure.profiler import Profiler
 from ..measure.program import script_name
 from ..measure.startup import Startup
+from ..measure.timeouts import shortest_timeout_s
 from ..measure.worker_stacks import WORKER_STACKS
 from ..present.terminal import print_report
 from ..present.update import Sink
@@ -40,8 +42,9 @@ from .endings import how_it_ends
 from .faults import Faults
 from .lookout import LOOKOUT
 from .options import Options
-from .outlets import SinkOutlet
 from .reporter import Reporter
+from .sink_outlet import SinkOutlet
+from .witness import Witness
 
 # As the process ends, a sink that is still blocked gets this long to close.
 LAST_CLOSE_S = 0.5
@@ -72,9 +75,10 @@ class Session:
         self._worker: Worker | None = None
         self._stacks: Worker | None = None
         self._role: Coordinator | Reporter | None = None
+        self._witness: Witness | None = None
         self._sinks: list[SinkOutlet] = []
         self._finalizer: multiprocessing.util.Finalize[None] | None = None
-        self._give_way: Callable[[], None] | None = None
+        self._give_way: Callable[[], object] | None = None
         self._ending = ""
         self._startup: Startup | None = None
         self._broken = self._stopped = self._has_ended = False
@@ -139,6 +143,7 @@ class Session:
         stacks.repeat(profiler.sample)
         store = choose_store(options.store, options.output_dir) if job.world_size > 1 else None
         self._born = time.monotonic()
+        self._patience_s = pace.patience_s(options.hang_timeout, shortest_timeout_s())
         worker.submit(lambda: self._take_role(store))
         worker.repeat(self._tick)
 
@@ -154,6 +159,8 @@ class Session:
                 self._meter.stop(failed)
         finally:
             _running.pop(self._process, None)
+            if self._meter and self._meter.recorder.device_has_failed:
+                failed, self._ending = True, self._ending or "a CUDA error"
             if self._worker:
                 self._worker.submit(lambda: self._end(began, failed))
                 self._worker.stop()
@@ -193,6 +200,8 @@ class Session:
         deadline = began + pace.END_WAIT_S
         if self._worker and not self._worker.close(deadline + 0.3):
             self.faults.warn("did not finish its report in time; a rule of your own may be blocking")
+            if isinstance(self._role, Coordinator):
+                self._role.publisher.folder.give_up(0.2)
         if self._stacks:
             self._stacks.close(deadline)
         for sink in self._sinks:
@@ -209,10 +218,11 @@ class Session:
                     sink.close_now(LAST_CLOSE_S)
 
     def _take_role(self, store: object) -> None:
-        job, options = self._job, self._options
+        job, options = self._job, dataclasses.replace(self._options, hang_timeout=self._patience_s)
         channel = Channel(store, job.rank, self.faults) if job.world_size > 1 else None
         if channel and job.rank:
             self._role = Reporter(self._name, job, options, channel, self.faults)
+            self._watch_peers(self._role)
             return
         meta = RunMeta(
             world_size=job.world_size,
@@ -225,6 +235,15 @@ class Session:
             columns=CORE_COLUMNS + self._packets.columns,
         )
         self._role = Coordinator(self._name, meta, options, channel, self._sinks, self.faults, self._began)
+        if channel:
+            witness = self._watch_peers(self._role)
+            self._role.witnessed = lambda: witness.endings
+
+    def _watch_peers(self, role: Coordinator | Reporter) -> Witness:
+        assert self._meter
+        recorder = self._meter.recorder
+        self._witness = Witness(self._job.rank, lambda: role.folder, lambda: recorder.steps, self.faults)
+        return self._witness
 
     def _tick(self) -> float:
         """Returns the pause until the next tick."""
@@ -233,7 +252,8 @@ class Session:
             self._born = self._first_step_at = now
         if self._role and not (self._broken or self._has_ended):
             self._role.tick(self._packet(now), now, now - (self._first_step_at or now))
-        return pace.tick_s(now - self._born, self._options.hang_timeout)
+        # A program may shorten its timeouts once training has begun.
+        return pace.tick_s(now - self._born, pace.patience_s(self._patience_s, shortest_timeout_s()))
 
     def _packet(self, now: float, last: bool = False) -> Packet:
         self._profiler.hear_workers(now)
@@ -242,7 +262,7 @@ class Session:
         if not last and LOOKOUT.training is not None:
             LOOKOUT.training = status
         if status.step <= 1 and LOOKOUT.is_explaining:
-            status = replace(status, limit_s=math.inf, stack=())
+            status = replace(status, limit_s=math.inf, timeout_s=0.0, stack=())
         if packet.readings and now < self._next_readings and not last:
             packet = replace(packet, readings=None)
         elif packet.readings:
@@ -255,12 +275,16 @@ class Session:
         try:
             if self._role and not (self._broken or self._has_ended):
                 self._has_ended = True
+                if self._witness:
+                    self._witness.note_ending(self._ending)
                 last = self._packet(time.monotonic(), last=True)
                 status = replace(last.status, finished=True, failed=failed, ending=self._ending)
                 self._role.end(replace(last, status=status), began)
         finally:
             for sink in self._sinks:
                 sink.close_soon()
+            if self._witness:
+                self._witness.close(began + pace.END_WAIT_S)
 
     def _break_down(self, error: BaseException) -> None:
         if self._meter:

@@ -13,7 +13,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset
 
-from ..signals import reraise_if_from_signal
+from ..jobs_errors import reraise_if_the_jobs
 from . import passive
 from .passive import attribute, is_a, items, stored_length
 
@@ -75,7 +75,7 @@ def measure_batch(batch: Any) -> tuple[int, int]:
         contents = contents_of(batch)
         return guess_samples(contents), contents.elements
     except Exception as error:
-        reraise_if_from_signal(error)
+        reraise_if_the_jobs(error)
         return 0, 0
 
 

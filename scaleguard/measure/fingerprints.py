@@ -11,9 +11,9 @@ import torch
 from msgspec.structs import replace
 from torch.utils.data import Dataset, IterableDataset
 
+from ..jobs_errors import reraise_if_the_jobs
 from ..records.packet import Fingerprints
 from ..records.steps import Array
-from ..signals import reraise_if_from_signal
 from . import passive
 from .batches import contents_of, measure_batch
 from .lengths import length_of
@@ -71,7 +71,7 @@ def batch_checksum(batch: Any) -> int | None:
     try:
         prints.add_batch(batch, measure_batch(batch)[0])
     except Exception as error:
-        reraise_if_from_signal(error)
+        reraise_if_the_jobs(error)
     return next(iter(prints.result.batches), None)
 
 

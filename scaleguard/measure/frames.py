@@ -24,7 +24,18 @@ LIBRARIES = {
     "transformers",
     "accelerate",
 }
-COMPILER = ("torch._inductor", "torch._dynamo.convert_frame", "torch._functorch.aot_autograd", "triton")
+# These modules are on the stack only while torch compiles. Compiled code runs through their neighbours.
+COMPILER = {"torch._dynamo.convert_frame", "torch._inductor.compile_fx", "torch._inductor.async_compile"}
+# These functions of torch and Triton compile or tune, in modules that run compiled code too.
+COMPILING = {
+    "_wrapped_bw_compiler",
+    "autotune_to_one_config",
+    "coordinate_descent_tuning",
+    "precompile",
+    "compile",
+}
+# This is the name of the functions in `compile_fx` that replay a CUDA graph.
+REPLAYING = "run"
 # A forked loader worker still has its parent's frames beyond this function.
 WORKER_LOOP = "_worker_loop"
 _COMPREHENSIONS = {"<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>"}
@@ -93,7 +104,11 @@ def module_of(frame: FrameType) -> str:
 
 
 def is_compiling(frames: list[FrameType]) -> bool:
-    return any(module_of(frame).startswith(COMPILER) for frame in frames)
+    return any(
+        (module in COMPILER and function != REPLAYING)
+        or (function in COMPILING and module.startswith(("torch.", "triton.")))
+        for module, function in ((module_of(frame), frame.f_code.co_name) for frame in frames)
+    )
 
 
 def is_own(frame: FrameType) -> bool:

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
+from ..jobs_errors import reraise_if_the_jobs
 from ..records.phases import BACKWARD
 from ..records.steps import Flag, Purpose, Shape
-from ..signals import reraise_if_from_signal
 from .buckets import gradient_nodes
 from .collectives import Collectives
 from .gpu import copy_bytes_per_s
@@ -187,7 +187,7 @@ class Gradients:
                 self._overlaps.append(data["backward_compute_comm_overlap_time"] / 1e6)
                 self.overlap_ms = max(statistics.median(self._overlaps), 0.0)
         except Exception as error:  # The report then calls the bandwidth an upper bound.
-            reraise_if_from_signal(error)
+            reraise_if_the_jobs(error)
             self.overlap_ms = None
 
     def _noting_wrapper(self, original: Function) -> Function:
@@ -270,7 +270,7 @@ def _all_used(module: Any) -> bool:
     try:
         return bool(module.reducer._get_local_used_map().numpy().all())
     except Exception as error:  # The use is unknown, so nobody is told to turn the search off.
-        reraise_if_from_signal(error)
+        reraise_if_the_jobs(error)
         return False
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ..jobs_errors import reraise_if_the_jobs
 from ..records.steps import label_of
-from ..signals import reraise_if_from_signal
 
 # Calls between two of the backend's own numbers are counted on top. Any large odd spacing will do.
 _SPACING = 65_537
@@ -88,10 +88,10 @@ def _describe(process_group: Any) -> Group:
         ranks = dist.get_process_group_ranks(process_group)
         name = f"{process_group.group_name} {min(ranks)} {len(ranks)}"
     except Exception as error:  # The group was made by hand, past torch's registry.
-        reraise_if_from_signal(error)
+        reraise_if_the_jobs(error)
         name = f"unregistered {process_group.size()}"
     try:
         return Group(name, process_group.size(), process_group._get_sequence_number_for_group)
     except Exception as error:  # MPI and custom backends keep no count.
-        reraise_if_from_signal(error)
+        reraise_if_the_jobs(error)
         return Group(name, process_group.size())

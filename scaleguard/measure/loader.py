@@ -18,8 +18,8 @@ from torch.utils.data import (
     default_collate,
 )
 
+from ..jobs_errors import reraise_if_the_jobs
 from ..records.facts import Loader
-from ..signals import reraise_if_from_signal
 from . import instructions, passive
 from .lengths import length_of
 from .passive import attribute, class_attribute, class_name, class_names, is_a, items
@@ -213,7 +213,7 @@ class Prefetching:
             pinned = iterator._data_queue is not iterator._worker_result_queue
             ready = iterator._worker_result_queue.qsize() + (iterator._data_queue.qsize() if pinned else 0)
         except Exception as error:  # Some systems cannot count the items in a queue.
-            reraise_if_from_signal(error)
+            reraise_if_the_jobs(error)
             self._iterator = None
             return
         self._looks += 1

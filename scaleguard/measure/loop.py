@@ -45,7 +45,7 @@ class Setting:
     no_forward_events: str | None = None
     # Where nothing says when training is over, this ends the run so that another trainer can have its own.
     # Time after the last step is then neither part of it nor a hang.
-    give_way: Callable[[], None] | None = None
+    give_way: Callable[[], object] | None = None
 
 
 class Loop:

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
+from ..jobs_errors import reraise_if_the_jobs
 from ..plugins import subclasses_in
 from ..records.facts import Device, Loader, Model, RankFacts
 from ..records.steps import Flag
-from ..signals import reraise_if_from_signal
 from . import columns, environment
 from .allocator import Allocator
 from .batches import measure_batch
@@ -156,7 +156,7 @@ class Meter:
                 if prints.wanted:
                     prints.add_batch(batch, measure_batch(batch)[0])
             except Exception as error:  # A batch that cannot be read tells nothing, and that is no fault.
-                reraise_if_from_signal(error)
+                reraise_if_the_jobs(error)
                 prints.wanted = False
 
     def step_begins(self, batch: Any) -> None:

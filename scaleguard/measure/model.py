@@ -33,12 +33,28 @@ def gradient_bytes(parameters: Iterable[Any]) -> int:
         return bytes_in([parameter for parameter in parameters if parameter.requires_grad])
 
 
-def main_device(models: Sequence[nn.Module]) -> torch.device:
-    if not models and torch.cuda.is_initialized():  # The host's clock would time only the launches.
-        return torch.device("cuda", torch.cuda.current_device())
+def main_device(models: Sequence[nn.Module], weights: Sequence[Any] = ()) -> torch.device:
+    """Where the models, or the `weights` of unknown ones, compute. The current CUDA device says nothing of
+    that, since a program may move its model with `.to(rank)` alone.
+    """
+    parameters = [*parameters_of(models), *weights]
     with unobserved():
-        devices = (parameter.device for parameter in parameters_of(models))
-        return next((one for one in devices if one.type not in ("cpu", "meta")), torch.device("cpu"))
+        devices: Iterable[torch.device] = (parameter.device for parameter in parameters)
+        if device := next((one for one in devices if one.type not in ("cpu", "meta")), None):
+            return device
+        # With CPU offload, FSDP2 keeps the weights on the CPU and computes on the device of their mesh.
+        if any(class_name(one) == "DTensor" and one.device_mesh.device_type == "cuda" for one in parameters):
+            return torch.device("cuda", torch.cuda.current_device())
+    # FSDP1 and DeepSpeed can offload their weights too.
+    is_offloaded = any(WRAPPERS.keys() & set(class_names(m)) for one in models for _, m in named_modules(one))
+    return _fullest_gpu() if is_offloaded or not parameters else torch.device("cpu")
+
+
+def _fullest_gpu() -> torch.device:
+    """The GPU that holds most of this process's tensors, or the CPU. Asking creates no CUDA context."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    allocated, index = max(((torch.cuda.memory_allocated(at), at) for at in range(count)), default=(0, 0))
+    return torch.device("cuda", index) if allocated else torch.device("cpu")
 
 
 def describe_device(device: torch.device) -> Device:

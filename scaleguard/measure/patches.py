@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from ..signals import reraise_if_from_signal
+from ..jobs_errors import reraise_if_the_jobs
 from .passive import defining_class
 from .recorder import Recorder
 
@@ -58,7 +58,7 @@ class Patches:
         try:
             setattr(home, name, wrapper)
         except (AttributeError, TypeError) as error:
-            reraise_if_from_signal(error)
+            reraise_if_the_jobs(error)
             return False
         self._wrapped.add((id(home), name))
         return True

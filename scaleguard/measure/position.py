@@ -1,6 +1,7 @@
 """Reads from a stack where a program stands while no training step is running."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from types import FrameType
 
 from ..records.packet import AGENTS_RENDEZVOUS, RENDEZVOUS
@@ -53,6 +54,7 @@ class Position:
     importing: bool  # It runs a library's import, and none of the user's code within that.
     # Inside `init_process_group`, these are its method, rank and world size.
     meeting: tuple[object, ...] | None
+    timeout_s: float = 0.0  # after which that gives up
 
     @property
     def is_waiting(self) -> bool:
@@ -61,6 +63,7 @@ class Position:
 
 def position_of(frames: list[FrameType]) -> Position:
     stage, collective, in_trainer, meeting = "", None, False, None
+    timeout = None
     for module, function, frame in library_frames(frames):
         stage = stage or STAGES.get((module, function), "")
         in_trainer |= (module, function) in TRAINERS
@@ -68,6 +71,7 @@ def position_of(frames: list[FrameType]) -> Position:
         collective = function if is_collective else COLLECTIVES.get((module, function), collective)
         if (module, function) == (C10D, "init_process_group"):
             meeting = tuple(map(frame.f_locals.get, ("init_method", "rank", "world_size")))
+            timeout = frame.f_locals.get("timeout")
     innermost = next((f for f in frames if is_own(f) or f.f_code.co_name == "_find_and_load"), None)
     return Position(
         stage=stage,
@@ -77,4 +81,5 @@ def position_of(frames: list[FrameType]) -> Position:
         compiling=is_compiling(frames) and (innermost is None or is_own(innermost)),
         importing=innermost is not None and not is_own(innermost),
         meeting=meeting,
+        timeout_s=timeout.total_seconds() if type(timeout) is timedelta else 0.0,
     )

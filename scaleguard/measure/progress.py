@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 
+from ..jobs_errors import is_kernel_fault
 from ..records.packet import Status
 from ..records.phases import BEFORE_FORWARD, FORWARD, OTHER, PHASES, VALIDATION
 from ..records.steps import Flag
+from .device_clock import DeviceClock, Mark
 from .frames import frames_of, is_compiling, own_place, shown
 from .recorder import Recorder
 from .tape import UNMARKED_VALIDATION, Call, phase_of
+from .timeouts import shortest_timeout_s, timeout_of_wait, unfinished_collective
 from .work import Work
 from .yields import is_loading, loop_counts
 
@@ -24,6 +27,17 @@ _TRAINED = Flag.BACKWARD | Flag.UPDATED
 def was_stopped(unwatched_s: float, timeout_s: float) -> bool:
     """If the watching thread could not run either, the whole process was stopped, and only now goes on."""
     return unwatched_s > max(timeout_s, 5.0)
+
+
+def _where_it_stands(device: DeviceClock) -> tuple[Mark | None, bool]:
+    """The first mark that the device has not reached, or else whether it has work left."""
+    try:
+        unreached = device.first_unreached()
+        return unreached, unreached is None and device.is_busy()
+    except RuntimeError as error:
+        if not is_kernel_fault(error):
+            raise
+        return None, False  # The training thread gets the same error from its next call.
 
 
 class Progress:
@@ -51,36 +65,44 @@ class Progress:
         idle_s, limit_s = now - self._moved, self._limit_s()
         frames = []
         step, unreached, busy = recorder.steps + recorder.between_batches, None, False
-        if idle_s >= limit_s:
+        unfinished = None
+        if idle_s >= limit_s or (idle_s and idle_s >= shortest_timeout_s() / 2):
+            unfinished = unfinished_collective(self._thread)
             # On a GPU, autograd's own thread runs backward, and compiles it.
             in_backward = recorder.backward_thread if recorder.backward_depth else None
             frames = frames_of(in_backward, self._thread)
             if is_compiling(frames):
                 limit_s = max(limit_s, self._timeout_s * COMPILING_STRETCH)
             # A host runs on past a collective, so the rank stands wherever its device does.
-            elif recorder.device and (unreached := recorder.device.first_unreached()):
-                entry, step = unreached.entry, unreached.step
             elif recorder.device:
-                busy = recorder.device.is_busy()
+                unreached, busy = _where_it_stands(recorder.device)
+                entry, step = (unreached.entry, unreached.step) if unreached else (entry, step)
         call = entry if isinstance(entry, Call) and (entry.blocked or not unreached) else None
         # A loop may also be left after a fetch. A loader that stands still is stuck, wherever it is.
         after_a_step = entry == BEFORE_FORWARD or (entry in _AFTER_A_STEP and recorder.flags & _TRAINED)
         may_be_done = bool(recorder.open_ended and after_a_step and not is_loading(frames))
+        collective, device_stuck = (
+            call.name if call else None,
+            (unreached is not None or busy) and call is None,
+        )
+        if may_be_done and (unfinished or unreached):  # The host may wait for its device, as in `.item()`.
+            may_be_done, collective = False, unfinished.name if unfinished else None
         if may_be_done and self._work is None and idle_s >= self._timeout_s / 4:
             self._work = Work()
         return Status(
             step=step,
             epoch=max(recorder.epochs - 1, 0) + recorder.out_of_batches,
             phase=PHASES[phase_of(entry)],
-            collective=call.name if call else None,
+            collective=collective,
             group=call.group if call else 0,
             enqueued=(call.sequence if call else None) if recorder.device else self._started(),
             runs_ahead=recorder.device is not None,
-            device_stuck=(unreached is not None or busy) and call is None,
+            device_stuck=device_stuck and collective is None,
             may_be_done=may_be_done,
             is_working=bool(may_be_done and frames and self._work and any(self._work.since())),
             idle_s=idle_s,
             limit_s=limit_s,
+            timeout_s=timeout_of_wait(unfinished, bool(frames and (call or unreached))),
             stack=shown(frames),
             place=own_place(frames),
         )

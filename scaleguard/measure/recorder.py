@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from threading import get_ident
 from typing import Any
 
+from ..jobs_errors import is_kernel_fault, reraise_if_the_jobs
 from ..records.phases import CALLBACKS, CHECKPOINT, OTHER, VALIDATION
 from ..records.steps import Flag, Purpose
 from ..records.wording import printable
-from ..signals import reraise_if_from_signal
 from .device_clock import DeviceClock
 from .tape import PHASE_BITS, PHASE_MASK, Call, Entry, TapePart, end_of_training, phase_of
 
@@ -52,6 +52,7 @@ class Recorder:
         self.backward_thread: int | None = None  # the one that runs backward, once it has been seen
         self.held: int | None = None  # the slot that a nested trainer's time goes to, while one runs
         self.open_ended = False  # Nothing says when training is over.
+        self.device_has_failed = False  # A kernel of the job's has.
         self.names = [""]
         self.parts: deque[TapePart] = deque()  # for the background thread
         self._failed, self._wake, self._now = failed, wake, now
@@ -183,15 +184,20 @@ class Recorder:
                 if self.device:
                     self.device.catch_up(patience_s)
         except Exception as error:
-            reraise_if_from_signal(error)
-            self._failed(error)
+            self.device_has_failed |= is_kernel_fault(error)
+            if keep_open_step or not self.device_has_failed:  # A run that has failed keeps its own exception.
+                reraise_if_the_jobs(error)
+                self._failed(error)
         finally:
             if self.device:
                 self.device.close()
 
     def fail(self, error: Exception) -> None:
-        reraise_if_from_signal(error)
-        if self.thread is not None:
+        was_running = self.thread is not None
+        if is_kernel_fault(error):  # Every later call into CUDA would raise it again.
+            self.thread, self.device_has_failed = None, True
+        reraise_if_the_jobs(error)
+        if was_running and not self.device_has_failed:
             self.thread = None
             self._failed(error)
 

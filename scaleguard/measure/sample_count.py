@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ..jobs_errors import reraise_if_the_jobs
 from ..records.batching import Batching
-from ..signals import reraise_if_from_signal
 from .batches import Contents, contents_of, guess_samples, measure_plain
 from .loader_batches import LoaderBatches, loader_batches
 from .loop import Setting
@@ -61,7 +61,7 @@ class SampleCounter:
             if self._plain_axis is None or not (sizes := measure_plain(batch, self._plain_axis))[0]:
                 sizes = self._count_slowly(batch)
         except Exception as error:  # The report then asks for the batch_size option.
-            reraise_if_from_signal(error)
+            reraise_if_the_jobs(error)
             sizes = 0, 0
         if self._given is None:
             return sizes

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from ..background.retry import Retry
 from ..plugins import subclasses_in
 from . import samplers
 from .samplers import Sampled, Sampler
@@ -21,9 +22,13 @@ def all_samplers() -> list[type[Sampler]]:
 
 @dataclass
 class _Running:
-    sampler: Sampler
-    first: dict[str, float]
+    kind: Callable[[Sampled], Sampler]
+    sampler: Sampler | None = None  # until it has started
+    first: dict[str, float] = field(
+        default_factory=dict
+    )  # of the numbers that count from their first reading
     due: float = 0.0
+    retry: Retry = field(default_factory=Retry)
 
 
 class Sampling:
@@ -34,18 +39,10 @@ class Sampling:
         now: float,
         warn: Callable[[str, Exception], None],
     ) -> None:
-        self._began, self._warn = now, warn
-        self._running: list[_Running] = []
+        self._began, self._rank, self._warn = now, rank, warn
+        self._running = [_Running(kind) for kind in kinds]
         self._latest: dict[str, float] = {}
-        for kind in kinds:
-            try:
-                sampler = kind(rank)
-                first = sampler.read()
-                counted = first.keys() - sampler.levels if sampler.cumulative else set()
-                self._running.append(_Running(sampler, {name: first[name] for name in counted}))
-                self._latest |= first | dict.fromkeys(counted, 0.0)
-            except Exception as error:
-                warn(f"could not start the sampler {kind.__name__}", error)
+        self.read(now)
 
     def latest(self, now: float, step: int) -> dict[str, float]:
         """Every number as it was last read, with the time since sampling began and the steps done."""
@@ -53,17 +50,27 @@ class Sampling:
 
     def counters(self) -> dict[str, Any]:
         """The fields of `Counters` that the samplers have filled."""
-        return {name: value for one in self._running for name, value in one.sampler.counters.items()}
+        started = (one.sampler for one in self._running if one.sampler)
+        return {name: value for sampler in started for name, value in sampler.counters.items()}
 
     def read(self, now: float, everything: bool = False) -> None:
-        """Run the samplers that are due. One that fails is dropped, with one warning."""
-        for running in [one for one in self._running if everything or now >= one.due]:
-            sampler, first, began = running.sampler, running.first, time.thread_time()
-            try:
-                self._latest |= {name: value - first.get(name, 0) for name, value in sampler.read().items()}
-            except Exception as error:
-                self._running.remove(running)
-                self._warn(f"stopped the sampler {type(sampler).__name__}", error)
-            if sampler.interval_s:
-                pause_s = max(sampler.interval_s, PAUSE_FACTOR * (time.thread_time() - began))
-                running.due = now + min((now - self._began) / AGE_PER_PAUSE, pause_s)
+        """Run the samplers that are due. One that fails has one warning, and is tried again after a pause."""
+        for running in self._running:
+            if everything or (now >= running.due and running.retry.due):
+                try:
+                    self._read(running, now)
+                    running.retry = Retry()
+                except Exception as error:
+                    running.retry.failed()
+                    self._warn(f"could not read the sampler {running.kind.__name__}, and keeps trying", error)
+
+    def _read(self, running: _Running, now: float) -> None:
+        began, sampler = time.thread_time(), running.sampler or running.kind(self._rank)
+        numbers = sampler.read()
+        if running.sampler is None and sampler.cumulative:
+            running.first = {name: numbers[name] for name in numbers.keys() - sampler.levels}
+        running.sampler = sampler
+        self._latest |= {name: value - running.first.get(name, 0) for name, value in numbers.items()}
+        if sampler.interval_s:
+            pause_s = max(sampler.interval_s, PAUSE_FACTOR * (time.thread_time() - began))
+            running.due = now + min((now - self._began) / AGE_PER_PAUSE, pause_s)

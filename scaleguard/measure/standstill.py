@@ -3,23 +3,25 @@
 import contextlib
 import math
 import sys
+from dataclasses import replace
 from types import FrameType
 
 from ..records.packet import Status
 from .frames import own_place, shown, stack_of
 from .position import Position
 from .progress import COMPILING_STRETCH, was_stopped
+from .timeouts import shortest_timeout_s, timeout_of_wait, unfinished_collective
 from .work import Work
 from .yields import loop_counts
 
-# A process that computes gets this many times as long. By default that is still within NCCL's ten minutes.
+# A process that computes gets this many times as long.
 BUSY_STRETCH = 4.0
 MAX_PLACES = 256
 
 
 class Standstill:
-    def __init__(self, timeout_s: float, now: float) -> None:
-        self.timeout_s = timeout_s
+    def __init__(self, thread: int, timeout_s: float, now: float) -> None:
+        self.thread, self.timeout_s = thread, timeout_s
         self._moved = self._looked = now
         self._places: set[object] = set()  # those seen since the counts last changed
         self._counts: tuple[int, ...] | None = None
@@ -40,6 +42,11 @@ class Standstill:
             self._places = (self._places if len(self._places) < MAX_PLACES else set()) | {place}
             self._moved, self._counts, self._work = now, None, None
         self._looked, idle_s = now, now - self._moved
+        is_long = idle_s >= min(self.timeout_s, min(shortest_timeout_s(), position.timeout_s or math.inf) / 2)
+        unfinished = unfinished_collective(self.thread) if is_long else None
+        if unfinished and not position.is_waiting and not (position.compiling or position.in_debugger):
+            # The host has run past the collective, and spins as it waits for the result, as in `.item()`.
+            position = replace(position, collective=unfinished.name)
         limit_s = self._limit_s(position, has_trained) if idle_s >= self.timeout_s else self.timeout_s
         return Status(
             stage=position.stage
@@ -49,8 +56,10 @@ class Standstill:
             may_be_done=not (position.in_trainer or position.is_waiting),
             idle_s=idle_s,
             limit_s=limit_s,
-            stack=shown(frames) if idle_s >= limit_s else (),
-            place=own_place(frames) if idle_s >= limit_s else None,
+            timeout_s=position.timeout_s
+            or timeout_of_wait(unfinished, is_long and bool(position.collective)),
+            stack=shown(frames) if is_long else (),
+            place=own_place(frames) if is_long else None,
         )
 
     def _limit_s(self, position: Position, has_trained: bool) -> float:

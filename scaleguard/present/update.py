@@ -83,8 +83,8 @@ class Update:
 class Sink(ABC):
     """Somewhere to log to. Subclass it and pass an instance in the `sinks` option.
 
-    Both methods run on rank 0, on a thread of the sink's own. A sink that raises is dropped with one
-    warning, and one that is slow misses updates.
+    Both methods run on rank 0, on a thread of the sink's own. A sink that raises gets one warning,
+    and is tried again after a growing pause. It misses updates meanwhile, as a slow one does, but no finding.
     """
 
     @abstractmethod

@@ -1,11 +1,18 @@
 """How a rank's time went before its steps, and how its run ended."""
 
+from collections.abc import Iterable
+
 from .base import Record
 from .stacks import Frame
 
 SIGTERM = "SIGTERM"
 # A rank that ends so has only noticed that another one is gone.
 LOST_PEER = "a lost connection to another rank"
+# A process that is killed cannot speak, so a peer or a reader finds these: that it is gone, that it has given
+# no sign of life for long, or that the records stop while the job may be going on.
+DIED, SILENT, UNRECORDED = "a sudden death", "no sign of life", "no more records"
+EXIT_STATUS = "exit status"
+MAX_ENDINGS = 8
 
 
 class StackSeconds(Record, frozen=True):
@@ -40,6 +47,25 @@ class Launch(Record, frozen=True):
 class Ending(Record, frozen=True):
     """Ranks that left training in the same unplanned way."""
 
-    how: str  # SIGTERM, LOST_PEER, or the class of an exception
-    ranks: tuple[int, ...]
-    step: int  # counted from 1
+    how: str  # one of the constants above, or the class of an exception
+    ranks: tuple[int, ...]  # empty where they are not known
+    step: int  # counted from 1, or 0 where it is not known
+
+
+def by_likely_cause(endings: Iterable[Ending]) -> tuple[Ending, ...]:
+    """The likeliest cause first, and one ending of each kind.
+
+    Once a rank has raised or died, a launcher ends the others. So only the first death that is given counts.
+    """
+    kinds: dict[str, Ending] = {}
+    for new in endings:
+        old = kinds.setdefault(new.how, new)
+        if new.how != DIED:
+            ranks = tuple(sorted({*old.ranks, *new.ranks}))
+            kinds[new.how] = Ending(how=new.how, ranks=ranks, step=min(old.step, new.step))
+
+    def lateness(ending: Ending) -> tuple[int, int]:
+        order = {DIED: 1 if ending.ranks else 3, SIGTERM: 2, SILENT: 3, LOST_PEER: 4, UNRECORDED: 5}
+        return order.get(ending.how, 0), ending.step
+
+    return tuple(sorted(kinds.values(), key=lateness)[:MAX_ENDINGS])

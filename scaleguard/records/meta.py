@@ -44,7 +44,7 @@ class RunMeta(Struct, frozen=True, kw_only=True):
     started: str = ""  # ISO 8601, UTC
     heard_at: float = 0.0  # when rank 0 last published, in seconds since 1970; 0 where that is not known
     script: str = ""  # the file name of the program that trained
-    # A killed run stays "running".
+    # In the file, a killed run stays "running". `storage.fate` finds that out as the run is read.
     state: Annotated[str, Meta(pattern="^(running|finished|failed)$")] = "running"
     warmup_steps: Annotated[int, Meta(ge=0)] = DEFAULT_WARMUP_STEPS
     ignore: tuple[str, ...] = ()

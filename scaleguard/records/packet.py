@@ -13,6 +13,8 @@ from .stacks import Frame
 from .steps import CORE_COLUMNS, Column, row_type
 
 RENDEZVOUS, AGENTS_RENDEZVOUS = "the rendezvous", "torchrun's rendezvous of the machines"
+# A wait is explained at this share of its process group's timeout at the latest.
+SHARE_OF_TIMEOUT = 2 / 3
 
 
 class Status(Record, frozen=True):
@@ -31,13 +33,23 @@ class Status(Record, frozen=True):
     is_working: bool = False  # Meanwhile it computes or moves files.
     idle_s: float = 0.0
     limit_s: float = 0.0  # idling for longer than this is unusual for the rank
-    stack: tuple[str, ...] = ()  # sent only past the limit; innermost frame last
+    timeout_s: float = 0.0  # after which torch ends the collective that it waits for, if it does
+    stack: tuple[str, ...] = ()  # sent only once it has stood still for long; innermost frame last
     place: Frame | None = None  # the user's innermost frame
     worker_stack: tuple[str, ...] = ()  # of a loader worker that stands still
     worker_place: Frame | None = None
     finished: bool = False
     failed: bool = False  # It was ended by an exception or a signal.
     ending: str = ""  # as in `Ending.how`
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether torch will soon end the job, whatever the other ranks are busy with."""
+        return 0 < SHARE_OF_TIMEOUT * self.timeout_s <= self.idle_s
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.idle_s >= self.limit_s or self.is_overdue
 
 
 class Fingerprints(Record, frozen=True):

@@ -9,6 +9,7 @@ import msgspec
 
 from ..analyse.run import Run
 from ..diagnose.baseline import SAME_WORK, sample_size_ratio
+from ..diagnose.endings import ending_sentence
 from ..diagnose.rule import timed
 from ..diagnose.stored import diagnose_folder
 from ..errors import ScaleGuardError
@@ -18,7 +19,8 @@ from ..records.batching import Batching
 from ..records.phases import PHASES
 from ..records.report import Report, Work
 from ..records.steps import Flag
-from ..storage.reader import RunFolder, runs_in
+from ..storage.reader import RunFolder, newer_without_meta, runs_in
+from ..storage.writer import META_FILE
 from .comparison import REPEATED, ComparedRun, Comparison
 from .comparison_verdict import cause, verdict
 from .differences import DATA_SET, MODEL, TRAINED, differences, settings
@@ -157,6 +159,8 @@ def _load(sources: Sequence[RunSource], notes: list[str]) -> list[_Measured]:
     if len(sources) == 1 and not isinstance(sources[0], RunFolder):
         parent = local_path(sources[0])
     paths = runs_in(parent) if parent and os.path.isdir(parent) else []
+    if parent and paths and (unreadable := newer_without_meta(parent, paths[-1])):
+        notes.append(f"Left out: the newest run, {unreadable.name}, which has no {META_FILE}.")
     measured = [] if paths else [_measure(source, notes) for source in sources]
     for path in reversed(paths):
         if len(measured) == MAX_FROM_FOLDER:
@@ -220,8 +224,10 @@ def _doubts(run: Run, report: Report) -> Iterator[str]:
         yield "has no steps after warm-up, so its figures are those of the warm-up"
     elif not timed(run) and run.recorded.all():
         yield f"has only {wording.count(int(run.totals.count(Flag.PRESENT).max()), 'step')} after warm-up"
-    if run.meta.state != "finished":
-        yield "is still going, or was killed" if run.meta.state == "running" else "ended in an exception"
+    if ending := ending_sentence(run):
+        yield f"did not finish. {ending.removesuffix('.')}"
+    elif run.meta.state == "running":
+        yield "is still going"
 
 
 def _other_work(

@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ..analyse.series import Series
 from ..errors import ScaleGuardError
@@ -17,11 +18,14 @@ from ..records.meta import DEFAULT_OUTPUT_DIR, RunMeta
 from ..records.steps import CORE_COLUMNS, DEVICE_COLUMNS, Block, Column, row_type
 from . import format_1, frames
 from .documents import MAX_JSON_BYTES, read_document, require_plain_file
+from .fate import Fate, fate_of
 from .segments import damaged, read_frames, segment_paths
 from .writer import HANG_FILES, META_FILE, RECORD_FILES, REPORT_FILE, SERIES_FILE, STEP_FILES
 
 # A live run writes many small blocks. Reading joins them up to this many rank-steps, which is much faster.
 MERGED_CELLS = 8192
+# The date and the time, and then the milliseconds or the word for a hang outside training.
+RUN_NAME = re.compile(r"\d{8}-\d{6}($|-)")
 
 
 class _Counted(Struct):
@@ -46,6 +50,14 @@ def runs_in(parent: Path) -> list[Path]:
         raise ScaleGuardError(f"cannot read {parent}: {error.strerror}") from None
 
 
+def newer_without_meta(parent: Path, newest: Path | None) -> Path | None:
+    """The folder of a run that began after `newest`, but that has no metadata."""
+    for path in takewhile(lambda path: path != newest, newest_first(parent)):
+        if RUN_NAME.match(path.name) and path.is_dir() and not (path / META_FILE).exists():
+            return path
+    return None
+
+
 def is_record(path: Path) -> bool:
     """Whether a run keeps its records at `path`, or a reader would take a new file there for one."""
     if not any(path.match(pattern) for pattern in RECORD_FILES):
@@ -56,10 +68,12 @@ def is_record(path: Path) -> bool:
 class RunFolder:
     """A stored run. `path` may also be a file in the run, or its parent, which gives the newest run."""
 
+    copied_every_s: float | None = 0.0  # as in `fate_of`
+
     def __init__(self, path: str | os.PathLike[str], *, passing_over: Path | None = None) -> None:
         self.notices: list[str] = []  # what the reader chose or skipped, for the user
         self.path = self._locate(local_path(path), passing_over)
-        self.meta = read_document(self.path / META_FILE, RunMeta)
+        self.meta = self._read_meta()
         if problem := _unusable(self.meta.columns):
             raise ScaleGuardError(f"{self.path / META_FILE} is damaged: {problem}")
         duplicates = self.meta.duplicates
@@ -120,6 +134,12 @@ class RunFolder:
         except ScaleGuardError:
             return 0  # it is only a copy of what the records give
 
+    def _read_meta(self) -> RunMeta:
+        meta = read_document(self.path / META_FILE, RunMeta)
+        heard_at = meta.heard_at or (self.path / META_FILE).stat().st_mtime
+        fate = fate_of(self.path, Fate(meta.state, meta.endings), heard_at, self.copied_every_s)
+        return structs.replace(meta, state=fate.state, endings=fate.endings)
+
     def _stored_blocks(self) -> Iterator[Block]:
         try:
             paths = segment_paths(self.path)
@@ -174,7 +194,14 @@ class RunFolder:
                 return path.parent
             if (path / META_FILE).exists():
                 return path
-            if runs := [run for run in runs_in(path) if not (passing_over and run.name == passing_over.name)]:
+            runs = [run for run in runs_in(path) if not (passing_over and run.name == passing_over.name)]
+            if not passing_over and (newer := newer_without_meta(path, runs[-1] if runs else None)):
+                raise ScaleGuardError(
+                    f"the newest run, {newer}, has no {META_FILE}: its disk was full, it was killed as it "
+                    "began, or it is only just starting"
+                    + (f". For the run before it, name {runs[-1]}" if runs else "")
+                )
+            if runs:
                 if len(runs) > 1:
                     self._notice(f"{path} holds {len(runs)} runs; this is the newest, {runs[-1].name}.")
                 return runs[-1]

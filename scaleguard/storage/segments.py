@@ -93,11 +93,13 @@ class SegmentWriter:
         with path.open("ab") as file:
             if file.tell() > size:  # a full disk cut the last record short, and this one would bury it
                 file.truncate(size)
+            size = min(size, file.tell())  # The file may have been deleted meanwhile.
             file.write(record)
         self._sizes[path] = size + len(record)
 
     def _thin(self) -> None:
         """Make room for one more file by merging old neighbours into one of half their records."""
+        self._sizes = {path: size for path, size in self._sizes.items() if path.exists()}
         while sum(self._sizes.values()) > self._cap_bytes * (1 - 2 / SEGMENTS) and len(self._sizes) > 2:
             old = list(self._sizes)[: max(2, len(self._sizes) * 3 // 4)]
             # A file's number counts the files before it, so the pair that spans fewest is the least thinned.

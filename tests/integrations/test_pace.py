@@ -27,14 +27,19 @@ def test_spending_is_held_to_the_allowance_and_urgent_writes_to_twice_that():
         assert backoff.spent_bytes == 100 * writes
 
 
+def taken(feed, update, now):
+    with feed.taking(update, now) as scalars:
+        return scalars
+
+
 def test_a_point_covers_the_updates_that_were_skipped():
     job = Job(2, 80).add("data", 60, steps=slice(20, 40))
     feed = ScalarFeed(Backoff(growth=0, shortest_s=100, longest_s=100))
-    points = [feed.take(update, now).get("data_ms/rank_0") for now, update in enumerate(updates(job, None))]
+    points = [taken(feed, update, now).get("data_ms/rank_0") for now, update in enumerate(updates(job, None))]
     assert points == [pytest.approx(0.3, abs=0.1), None, None, pytest.approx(20.3, abs=0.1)]
 
 
 @pytest.mark.parametrize(("steps", "logged"), [(8, [False, True]), (4, [True])])
 def test_warm_up_is_logged_only_when_there_is_nothing_else(steps, logged):
     feed = ScalarFeed(Backoff(growth=0, longest_s=0))
-    assert [bool(feed.take(update, 0)) for update in updates(Job(2, steps), None, every=4)] == logged
+    assert [bool(taken(feed, update, 0)) for update in updates(Job(2, steps), None, every=4)] == logged

@@ -4,20 +4,28 @@ That Python may be another one than ScaleGuard's, so this file relies on the sta
 """
 
 import atexit
+import errno
 import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from types import ModuleType
 
-AWAITED = {"torch", "accelerate.data_loader", "transformers.trainer"}
+MEASURED = {"torch", "accelerate.data_loader", "transformers.trainer"}
+AWAITED = set(MEASURED)
+GUARDS: "dict[str, Callable[[ModuleType], None]]" = {}  # in a trial run, by module
 
 
 def _tell(name: str) -> None:
+    if name in GUARDS:
+        GUARDS[name](sys.modules[name])
+    if name not in MEASURED:
+        return
     try:
         importlib.import_module("scaleguard.integrations.automatic").imported(name)
     except Exception as error:
-        AWAITED.clear()
+        MEASURED.clear()
         print(
             f"ScaleGuard stays off in {sys.executable}: {error}. Training is not affected.", file=sys.stderr
         )
@@ -68,7 +76,23 @@ def _run_the_users_own() -> None:
         sys.modules.setdefault("sitecustomize", ours)
 
 
+def _protect_files() -> None:
+    """In a trial run, a Python that has no ScaleGuard goes on only if the kernel guards the files for it."""
+    try:
+        GUARDS.update(importlib.import_module("scaleguard.trial.inside").protect())
+    except Exception as error:
+        try:
+            os.rmdir("/proc/scaleguard-trial")
+        except OSError as answer:
+            if answer.errno != errno.EALREADY:
+                print(f"ScaleGuard cannot protect your files from {sys.executable}: {error}", file=sys.stderr)
+                os._exit(1)
+    AWAITED.update(GUARDS)
+
+
 if __name__ == "sitecustomize":
+    if "SCALEGUARD_TRIAL" in os.environ:
+        _protect_files()
     sys.meta_path.insert(0, _AfterImport())
     atexit.register(_at_exit)
     _run_the_users_own()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...signals import reraise_if_from_signal
+from ...jobs_errors import reraise_if_the_jobs
 from ..tokens import tokens_of
 from . import StepColumn
 
@@ -21,7 +21,7 @@ class TokenCount(StepColumn):
             try:
                 self._tokens = tokens_of(batch).number
             except Exception as error:  # A batch that cannot be read has no tokens to count.
-                reraise_if_from_signal(error)
+                reraise_if_the_jobs(error)
                 self._tokens = 0
             self._searches_left = -1 if self._tokens or self._searches_left < 0 else self._searches_left - 1
 

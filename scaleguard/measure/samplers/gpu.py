@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from ...background.retry import Retry
 from ..allocator import AllocatorReading
 from . import Sampled, Sampler
 
@@ -29,26 +30,22 @@ class Gpu(Sampler):
         super().__init__(rank)
         self._sums: Counter[str] = Counter()
         self._handle, self._now, self._read_at = None, now, now()
+        self._highest_mhz = 0
         if rank.device.kind != "cuda":
             return
         if nvml is None:
             import pynvml as nvml  # type: ignore[no-redef]
-        self._nvml = nvml
-        try:
-            nvml.nvmlInit()
-            self._handle = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{rank.device.uuid.removeprefix('GPU-')}")
-            self._highest_mhz = nvml.nvmlDeviceGetMaxClockInfo(self._handle, nvml.NVML_CLOCK_SM)
-        except nvml.NVMLError:  # The container has no driver library, or this is a MIG slice.
-            self._handle = None
+        self._nvml, self._retry = nvml, Retry(now)
 
     def read(self) -> dict[str, float]:
         if self.rank.device.kind != "cuda":
             return {}
-        if self._handle is not None:
+        if self._retry.due:
             try:
                 self._add_sample()
-            except self._nvml.NVMLError:
-                self._handle = None
+                self._retry = Retry(self._now)
+            except self._nvml.NVMLError:  # The driver is busy or missing, or this is a MIG slice.
+                self._retry.failed()
         readings: dict[str, float] = dict(self._sums)
         if allocator := self.rank.allocator():
             readings["gpu.allocator_retries"] = allocator.retries
@@ -66,21 +63,21 @@ class Gpu(Sampler):
         return allocator.device_bytes
 
     def _add_sample(self) -> None:
-        nvml, handle = self._nvml, self._handle
+        nvml = self._nvml
+        if self._handle is None:
+            nvml.nvmlInit()
+            self._handle = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{self.rank.device.uuid.removeprefix('GPU-')}")
+        handle = self._handle
         busy = nvml.nvmlDeviceGetUtilizationRates(handle).gpu
+        self._highest_mhz = self._highest_mhz or nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_SM)
         mhz = nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_SM)
         try:
             bits = nvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
         except nvml.NVMLError_FunctionNotFound:  # Drivers before 535 have only its deprecated forerunner.
             bits = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
-        # A young run is read more often, so each reading counts for the time since the last.
+        # A young run is read more often, so a reading counts for the time since the last, unless that failed.
         before, self._read_at = self._read_at, self._now()
-        self._sums.update(
-            {
-                "gpu.samples": 1,
-                "gpu.seconds": (seconds := self._read_at - before),
-                "gpu.busy_s": seconds * busy / 100,
-                "gpu.clock_share": mhz / max(self._highest_mhz, 1),
-            }
-        )
+        seconds = 0.0 if self._retry.failures else self._read_at - before
+        self._sums.update({"gpu.seconds": seconds, "gpu.busy_s": seconds * busy / 100})
+        self._sums.update({"gpu.samples": 1, "gpu.clock_share": mhz / max(self._highest_mhz, 1)})
         self._sums.update({f"gpu.throttled.{reason}" for bit, reason in REASONS.items() if bits & bit})

@@ -1,27 +1,22 @@
-"""Where rank 0's results go: the run folder and the sinks, each on a worker of its own."""
+"""Writes rank 0's run folder, on a worker of its own."""
 
 import contextlib
-import threading
 from collections import deque
-from dataclasses import replace
 from pathlib import Path
 
 from ..analyse.series import Series
-from ..analyse.totals import Totals
-from ..background import Worker, done_within, left_until, within
+from ..background import Worker, done_within
 from ..background.retry import Retry
-from ..present.scalars import scalars_since
-from ..present.update import Sink, Update
 from ..records import wording
 from ..records.meta import RunMeta
-from ..records.report import Finding, Report
+from ..records.report import Report
 from ..records.steps import Block
+from ..storage.presence import Presence
 from ..storage.writer import RunWriter, new_folder
 from .faults import Faults
 
 # This many bytes of steps may wait for a disk that is slow or failing. Past that, the oldest are lost.
 MAX_WAITING_BYTES = 16 * 2**20
-BLOCKED_S = 30.0
 
 
 class FolderOutlet:
@@ -30,6 +25,8 @@ class FolderOutlet:
     def __init__(self, output_dir: Path, name: str, cap_bytes: int, faults: Faults) -> None:
         self._output_dir, self._name, self._cap_bytes, self._faults = output_dir, name, cap_bytes, faults
         self._writer: RunWriter | None = None
+        self._presence: Presence | None = None
+        self._has_ending = False  # whether run.json says how the run ended
         self._blocks: deque[Block] = deque()
         self._documents: deque[tuple[RunMeta, Series, Report]] = deque(maxlen=1)
         self._dropped_steps = 0
@@ -74,8 +71,17 @@ class FolderOutlet:
         done_within(self._worker.submit(self._write), wait_s)
 
     def close(self, deadline: float) -> None:
+        self._worker.submit(self._leave)
         if not self._worker.close(deadline):
             self._warn(TimeoutError("the disk does not answer"))
+
+    def give_up(self, wait_s: float) -> None:
+        """The run is over, and its last report may never come. Readers must not take that for a kill."""
+        done_within(self._worker.submit(self._leave), wait_s)
+
+    def _leave(self) -> None:
+        if self._presence:
+            self._presence.close(self._has_ending)
 
     def _write_soon(self) -> None:
         if self._retry.due and self._worker.backlog < 2:
@@ -83,9 +89,7 @@ class FolderOutlet:
 
     def _write(self) -> None:
         try:
-            if self._writer is None:
-                self._writer = RunWriter(new_folder(self._output_dir, self._name), self._cap_bytes)
-            self._write_waiting(self._writer)
+            self._write_waiting(self._open())
         except OSError as error:
             self._retry.failed()
             self._warn(error)
@@ -94,6 +98,19 @@ class FolderOutlet:
                 self._retry = Retry()
                 lost = wording.count(self._dropped_steps, "step") if self._dropped_steps else "nothing"
                 self._faults.recovered(f"writes the run folder again, and has lost {lost}")
+
+    def _open(self) -> RunWriter:
+        """Makes the folder, and makes it again if it was deleted."""
+        if self._writer and self._presence and not self._presence.exists:
+            self._presence.close(has_ending=False)
+            self._presence = None
+            if not self._writer.folder.exists():
+                self._faults.warn(f"makes its run folder again, since {self._writer.folder} is gone")
+                self._writer = None
+        if self._writer is None:
+            self._writer = RunWriter(new_folder(self._output_dir, self._name), self._cap_bytes)
+        self._presence = self._presence or Presence(self._writer.folder)
+        return self._writer
 
     def _write_waiting(self, writer: RunWriter) -> None:
         while self._blocks:
@@ -107,70 +124,9 @@ class FolderOutlet:
         if self._documents:
             meta, series, report = self._documents.pop()
             writer.write_meta(meta)
+            self._has_ending = meta.state != "running"
             writer.write_series(series)
             writer.write_report(report)
 
     def _warn(self, error: BaseException) -> None:
         self._faults.warn(f"cannot write the run folder in {self._output_dir}, and keeps trying", error)
-
-
-class SinkOutlet:
-    def __init__(self, sink: Sink, faults: Faults) -> None:
-        self._sink, self._faults = sink, faults
-        self._name = type(sink).__name__
-        self._dropped = False
-        self._closing = threading.Lock()  # Whoever takes this calls the sink's `close`, and never frees it.
-        self._missed: list[Finding] = []
-        self._logged: Totals | None = None
-        self._worker = Worker(self._name, self._drop)
-
-    def write(self, update: Update) -> None:
-        """A busy sink misses the update. The next one covers its steps and its new findings too."""
-        self._missed += update.new_findings
-        if self._dropped:
-            self._missed = []
-        elif self._worker.backlog and not update.final:
-            if self._worker.stuck_s > BLOCKED_S:
-                self._warn(f"is waiting for the sink {self._name}, which blocks; it misses updates meanwhile")
-        else:
-            update, self._missed = replace(update, new_findings=self._missed), []
-            self._worker.submit(lambda: self._write(update))
-
-    def close_soon(self) -> None:
-        """Have the sink closed after the updates that it has been given. A second call does nothing."""
-        self._worker.submit(self._close)
-        self._worker.stop()
-
-    def wait(self, deadline: float) -> bool:
-        """Returns whether the sink was closed by `deadline`."""
-        waited_s = left_until(deadline)
-        if not (done := self._worker.close(deadline)):
-            self._warn(
-                f"gave up on the sink {self._name}, which still blocked {waited_s:.0f} s after the run"
-            )
-        return done
-
-    def close_now(self, limit_s: float) -> None:
-        """Close a sink whose `write` has never returned, since the process is about to end."""
-        if not self._closing.locked():
-            with contextlib.suppress(Exception):  # The sink has had its warning.
-                within(limit_s, self._close)
-
-    def _write(self, update: Update) -> None:
-        if self._dropped or self._closing.locked():
-            return
-        run = update.run
-        scalars = scalars_since(self._logged, run, update.report) if run.warmed_up or update.final else {}
-        self._logged = run.totals if run.warmed_up else None
-        self._sink.write(replace(update, scalars=scalars))
-
-    def _close(self) -> None:
-        if self._closing.acquire(blocking=False):
-            self._sink.close()
-
-    def _drop(self, error: BaseException) -> None:
-        self._dropped = True
-        self._warn(f"stopped logging to the sink {self._name}", error)
-
-    def _warn(self, what: str, error: BaseException | None = None) -> None:
-        self._faults.warn(what, error, once_per=f"sink {id(self)}")

@@ -1,4 +1,4 @@
-"""Tells an exception that the job's signal handler raised inside our code from a fault of our own."""
+"""Tells the job's own exceptions that surface inside our code from a fault of ours."""
 
 import functools
 import signal
@@ -6,13 +6,38 @@ import traceback
 from itertools import pairwise
 from types import CodeType, FrameType, FunctionType, MethodType
 
+# CUDA reports a kernel's fault in whichever call comes next. We launch no kernel, so these are never ours.
+KERNEL_FAULTS = (
+    "device-side assert",
+    "illegal memory access",
+    "illegal instruction",
+    "misaligned address",
+    "invalid program counter",
+    "hardware stack error",
+    "not supported on global/shared address space",
+    "unspecified launch failure",
+    "launch timed out",
+    "uncorrectable",
+    "peer GPU memory",
+)
 
-def reraise_if_from_signal(error: BaseException) -> None:
+
+def is_kernel_fault(error: BaseException | None) -> bool:
+    text = error.args[0] if isinstance(error, RuntimeError) and error.args else None
+    # The lines after the first mention device-side assertions in every CUDA error.
+    first = text.partition("\n")[0] if type(text) is str else ""
+    return first.startswith(("CUDA ", "HIP ")) and any(words in first for words in KERNEL_FAULTS)
+
+
+def reraise_if_the_jobs(error: BaseException) -> None:
     """Call this first in every `except` clause on the training thread.
 
     Python runs a signal handler inside whatever code is executing, so a timeout or a pre-emption that the
-    job raises from one would otherwise be swallowed as a fault of ours.
+    job raises from one would otherwise be swallowed as a fault of ours. So would the error of one of
+    its kernels. That is raised unless it only repeats one that is on its way to the program already.
     """
+    if is_kernel_fault(error) and not is_kernel_fault(error.__context__):
+        raise error
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if len(frames) > 1:
         handlers = [_code_of(signal.getsignal(number)) for number in signal.valid_signals()]

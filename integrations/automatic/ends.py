@@ -1,0 +1,48 @@
+"""Nothing says when a plain loop is over, so its run ends where the program is done with it."""
+
+import atexit
+import multiprocessing.connection
+import multiprocessing.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from scaleguard.live.session import EXIT_PRIORITY
+from scaleguard.measure.loop import Function, Loop
+from scaleguard.records.report import Report
+from scaleguard.storage.exit_status import record_exit_status
+
+End = Callable[[bool], Report | None]  # It is told whether the loop is known to have failed.
+
+
+def end_with_the_process(loop: Loop, end: End) -> None:
+    """These handlers run before the session's own, which would take the run for a failed one."""
+
+    def at_exit() -> None:
+        if (report := end(False)) and report.run_dir:
+            record_exit_status(Path(report.run_dir))
+
+    atexit.register(at_exit)
+    finalizer = multiprocessing.util.Finalize(None, end, (False,), exitpriority=EXIT_PRIORITY + 1)
+    loop.on_stop(lambda: atexit.unregister(at_exit))
+    loop.on_stop(finalizer.cancel)
+
+
+def end_with_the_task(loop: Loop, end: End) -> None:
+    """A pool kills its workers once it has their results, so the run ends before its result is sent."""
+    if multiprocessing.parent_process() is None or "multiprocessing.pool" not in sys.modules:
+        return
+    worker = sys.modules["multiprocessing.pool"].worker.__code__
+
+    def make(original: Function) -> Function:
+        def send_bytes(*args: Any, **kwargs: Any) -> Any:
+            caller = sys._getframe(1).f_back  # The queue's `put` lies in between.
+            if caller and caller.f_code is worker and loop.is_measured():
+                has_returned, _ = caller.f_locals.get("result", (True, None))
+                end(not has_returned)
+            return original(*args, **kwargs)
+
+        return send_bytes
+
+    loop.wrap(multiprocessing.connection.Connection, "send_bytes", make)

@@ -1,0 +1,50 @@
+"""Says in words how a run ended, where that was not as planned."""
+
+from datetime import datetime, timezone
+
+from ..analyse.run import Run
+from ..records import wording
+from ..records.launch import DIED, EXIT_STATUS, SIGTERM, SILENT, UNRECORDED, Ending
+from .rule import who
+
+
+def step_of(run: Run, ending: Ending) -> int:
+    """Where nobody saw the ending, this is the last step that was recorded."""
+    return max(ending.step or run.steps, 1)
+
+
+def ending_sentence(run: Run) -> str:
+    """It is empty for a run that is going on or has ended well."""
+    if not run.meta.endings:
+        return "Ended in an exception." * (run.meta.state == "failed")
+    first = run.meta.endings[0]
+    step = f"step {step_of(run, first):,}"
+    if first.how == DIED and first.ranks:
+        return f"The job died at {step}: r{who(run, first.ranks)[1:]} went first."
+    if first.how == DIED:
+        return f"The job died at {step}{'' if first.step else ' or soon after'}."
+    if first.how == SILENT:
+        return f"The job died or froze at {step} or soon after{_last_heard(run)}."
+    if first.how == UNRECORDED:
+        return f"Not known to be healthy: the records stop at {step}, without an ending{_last_heard(run)}."
+    where = f"on {wording.ranks(first.ranks)} at {step}"
+    if first.how == SIGTERM:
+        return f"Ended by SIGTERM {where}."
+    if first.how.startswith(EXIT_STATUS):
+        return f"Ended with {first.how} {where}."
+    return f"Ended in an exception {where}{f': {first.how}' if first.how else ''}."
+
+
+def death_sentence(run: Run) -> str:
+    first = run.meta.endings[0]
+    if first.how not in (DIED, SILENT):
+        return f"{ending_sentence(run)} The other ranks were then killed."
+    unknown = " Nobody saw which rank went first." * (not first.ranks and run.world_size > 1)
+    return f"{ending_sentence(run)} It left no exception, as after SIGKILL, SIGTERM or a crash.{unknown}"
+
+
+def _last_heard(run: Run) -> str:
+    if not 0 < run.meta.heard_at < 1e11:
+        return ""
+    at = datetime.fromtimestamp(run.meta.heard_at, timezone.utc)
+    return f"; it was last heard from at {at:%Y-%m-%d %H:%M:%S} UTC"

@@ -1,0 +1,72 @@
+"""Tells the journal of a Python process's own changes to files, where the kernel cannot hold system calls."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from .journal import WRITING, Journal, resolved
+
+# By audit event: the index of its path, and of the descriptor that this is relative to.
+CREATES = {"os.mkdir": (0, 2), "os.link": (1, 3), "os.symlink": (1, 2)}
+REMOVES = {"os.remove": (0, 1), "os.rmdir": (0, 1)}
+ATTRIBUTES = {"os.chmod": (0, 2), "os.chown": (0, 3), "os.utime": (0, 3)}
+PATHS = CREATES | REMOVES | ATTRIBUTES
+EVENTS = {"open", "os.truncate", "os.rename", "sqlite3.connect", "os.system", "subprocess.Popen", *PATHS}
+# What these programs do to files would go unseen.
+FILE_TOOLS = {"sh", "bash", "rm", "mv", "cp", "ln", "rsync", "tar", "find"}
+
+
+class Audit:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._inside = threading.local()  # The journal's own work raises events too.
+
+    def install(self) -> None:
+        sys.addaudithook(lambda event, given: self._tell(event, given) if event in EVENTS else None)
+
+    def into_torch(self, torch: ModuleType) -> None:
+        """`torch.save` opens its file in native code, which raises no event."""
+        writer = torch._C.PyTorchFileWriter
+        writer.__init__ = self._writing(writer.__init__, 1)
+
+    def into_safetensors(self, native: ModuleType) -> None:
+        vars(native)["serialize_file"] = self._writing(native.serialize_file, 1)
+
+    def _writing(self, original: Callable[..., Any], at: int) -> Callable[..., Any]:
+        def write(*args: Any, **kwargs: Any) -> Any:
+            path = args[at] if len(args) > at else kwargs.get("filename")
+            self._tell("open", (path, None, os.O_WRONLY))
+            return original(*args, **kwargs)
+
+        return write
+
+    def _tell(self, event: str, given: tuple[Any, ...]) -> None:
+        if vars(self._inside) or (event == "open" and not given[2] & WRITING):
+            return
+        self._inside.event = event
+        try:
+            if event == "os.rename":
+                self._journal.before_rename(
+                    _path(given[0], given[2], False), _path(given[1], given[3], False)
+                )
+            elif event in ("os.system", "subprocess.Popen"):
+                program = "sh" if event == "os.system" else os.path.basename(os.fsdecode(given[0]))
+                if program in FILE_TOOLS:
+                    raise self._journal.refuse(f"this kernel cannot show what {program} does to files")
+            elif event in PATHS:
+                at, base_at = PATHS[event]
+                before = self._journal.before_create if event in CREATES else self._journal.before_change
+                if not isinstance(given[at], int):
+                    before(_path(given[at], given[base_at], event in ATTRIBUTES))
+            elif isinstance(given[0], str | bytes | os.PathLike):
+                self._journal.before_write(_path(given[0], -1, True))
+        finally:
+            del self._inside.event
+
+
+def _path(path: Any, base: int | None, follow: bool) -> str:
+    folder = os.getcwd() if base is None or base < 0 else os.readlink(f"/proc/self/fd/{base}")
+    return resolved(os.path.join(folder, os.fsdecode(path)), follow)

@@ -1,0 +1,218 @@
+"""Keeps what a path held before a trial first changes it, and puts everything back afterwards.
+
+The journal is a folder with one entry for each path. Processes on several machines may add to it at once,
+and the first entry for a path stays. A file is kept as a hard link where possible, which takes no room, and
+the trial then writes to a copy of its own.
+"""
+
+import contextlib
+import errno
+import hashlib
+import json
+import os
+import shutil
+import stat
+import tempfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+ENTRY_FILE, CONTENT_FILE, MACHINE_FILE = "entry.json", "content", "machine"
+# This lies beside the journal, which it outlasts.
+REMARKS_FILE = "remarks.jsonl"
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC  # the flags with which `open` can change a file
+# These hold nothing that outlasts the processes that use them.
+TRANSIENT = ("/proc/", "/sys/", *(f"/dev/shm/{name}" for name in ("torch_", "nccl", "cuda.", "sem.", "psm_")))
+UNREACHABLE = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)
+MAX_REMARK_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: str
+    mode: int = 0  # 0 where nothing was there
+    times_ns: tuple[int, int] = (0, 0)
+    owner: tuple[int, int] = (-1, -1)
+    target: str = ""  # of a symbolic link
+    # For a path that may be another file on each machine: when the trial began. An older file is not its own.
+    new_since: float = 0.0
+
+
+class Journal:
+    """Each `before_` method takes paths from `resolved`. It raises OSError to forbid the change."""
+
+    def __init__(self, folder: Path) -> None:
+        """The trial's own records lie beside `folder`, and are not undone."""
+        self.folder = Path(os.path.realpath(folder))
+        self._remarks = self.folder.with_name(REMARKS_FILE)
+
+    def create(self) -> None:
+        self._remarks.unlink(missing_ok=True)
+        self.folder.mkdir(mode=0o700)
+        (self.folder / MACHINE_FILE).write_text(this_machine())
+
+    def before_write(self, path: str, truncates: bool = False) -> None:
+        """The file is about to be made or changed in place. With `truncates`, its content is dropped."""
+        if os.path.lexists(path) and not os.access(path, os.W_OK):  # The kernel will refuse it.
+            return
+        status = _status(path) if self._keep(path) else None
+        if status and stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+            with self._or_refuse(path):
+                _detach(path, truncates)
+
+    def before_create(self, path: str) -> None:
+        """A folder or link is about to be made, which fails if the name is taken."""
+        if not os.path.lexists(path):
+            self._keep(path)
+
+    def before_change(self, path: str) -> None:
+        """The name is about to be removed, or its times, mode or owner set."""
+        if os.path.lexists(path):
+            self._keep(path)
+
+    def before_rename(self, source: str, target: str) -> None:
+        if any(self.folder.is_relative_to(path) for path in (source, target)):
+            raise self.refuse(f"it would move {source}, which holds ScaleGuard's own folder")
+        for old, new in ((source, target), (target, source)):  # The two may be exchanged.
+            for path in _tree(old):
+                self._keep(path)
+                self._keep(new + path[len(old) :])
+
+    def refuse(self, why: str) -> OSError:
+        """Note the reason for the user, and return the error for the trial."""
+        self.remark(f"a write was forbidden, since {why}")
+        return OSError(errno.EROFS, f"ScaleGuard forbids this in a trial run, since {why}")
+
+    def remark(self, text: str) -> None:
+        with contextlib.suppress(OSError), self._remarks.open("ab") as file:
+            if file.tell() < MAX_REMARK_BYTES:
+                file.write(json.dumps(text).encode() + b"\n")
+
+    def remarks(self) -> list[str]:
+        with contextlib.suppress(OSError, ValueError):
+            return list(dict.fromkeys(map(json.loads, self._remarks.read_bytes().splitlines())))
+        return []
+
+    @cached_property
+    def _is_elsewhere(self) -> bool:
+        return (self.folder / MACHINE_FILE).read_text() != this_machine()
+
+    def _keep(self, path: str) -> bool:
+        """Returns whether `path` is one that the journal looks after."""
+        if Path(path).is_relative_to(self.folder):
+            raise self.refuse(f"it would change ScaleGuard's own folder {self.folder}")
+        if path.startswith(TRANSIENT) or self.folder.parent in Path(path).parents:
+            return False
+        with self._or_refuse(path):
+            status = _status(path)
+            if status and not _can_be_kept(status):
+                return False
+            home = self.folder / hashlib.sha256(os.fsencode(path)).hexdigest()
+            if self._is_elsewhere and _device_of(path) != self.folder.stat().st_dev:
+                self._keep_unshared(home.with_suffix(".unshared"), path, status)
+            elif not home.exists():
+                self._add(home, _entry(path, status))
+        return True
+
+    def _keep_unshared(self, home: Path, path: str, status: os.stat_result | None) -> None:
+        """The first keeper may not see this file, so the trial can make it but not change an older one."""
+        began = (self.folder / MACHINE_FILE).stat().st_mtime
+        if status and not (home.exists() and status.st_mtime >= began):
+            raise OSError(0, "on another machine, only the file system of SCALEGUARD_OUTPUT_DIR is restored")
+        if not home.exists():
+            self._add(home, Entry(path, new_since=began))
+
+    def _add(self, home: Path, entry: Entry) -> None:
+        draft = Path(tempfile.mkdtemp(prefix=".", dir=self.folder))
+        try:
+            if stat.S_ISREG(entry.mode):
+                _link_or_copy(entry.path, draft / CONTENT_FILE)
+            (draft / ENTRY_FILE).write_text(json.dumps(asdict(entry)))
+            draft.rename(home)
+        except OSError:
+            shutil.rmtree(draft, ignore_errors=True)
+            if not home.exists():  # Otherwise another process has been quicker.
+                raise
+
+    @contextlib.contextmanager
+    def _or_refuse(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.filename == path and error.errno in UNREACHABLE:  # The trial's own call would fail so.
+                raise
+            raise self.refuse(f"its change to {path} could not be undone: {error.strerror}") from None
+
+
+def resolved(path: str, follow: bool) -> str:
+    """The absolute `path` without symbolic links. Without `follow`, its last part may be one."""
+    folder, name = os.path.split(path.rstrip("/") or "/")
+    return (
+        os.path.realpath(path)
+        if follow or name in (".", "..")
+        else os.path.join(os.path.realpath(folder), name)
+    )
+
+
+def _status(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _entry(path: str, status: os.stat_result | None) -> Entry:
+    if status is None:
+        return Entry(path)
+    target = os.readlink(path) if stat.S_ISLNK(status.st_mode) else ""
+    times_ns = status.st_atime_ns, status.st_mtime_ns
+    return Entry(path, status.st_mode, times_ns, (status.st_uid, status.st_gid), target)
+
+
+def _can_be_kept(status: os.stat_result) -> bool:
+    return stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+
+
+def _tree(top: str) -> Iterator[str]:
+    if os.path.lexists(top):
+        yield top
+    if not os.path.islink(top):
+        for folder, folders, files in os.walk(top):
+            yield from (os.path.join(folder, name) for name in (*folders, *files))
+
+
+def _device_of(path: str) -> int:
+    return next(status.st_dev for folder in Path(path).parents if (status := _status(str(folder))))
+
+
+def _link_or_copy(path: str, kept: Path) -> None:
+    with contextlib.suppress(OSError):
+        if os.access(os.path.dirname(path), os.W_OK):  # Otherwise the trial could not be given a copy.
+            return os.link(path, kept)
+    _copy(path, str(kept))
+
+
+def _detach(path: str, empty: bool) -> None:
+    """Put a copy in the file's place, so that writing changes neither the kept file nor its other names."""
+    file, draft = tempfile.mkstemp(prefix=".scaleguard-", dir=os.path.dirname(path))
+    os.close(file)
+    try:
+        (shutil.copystat if empty else _copy)(path, draft)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def _copy(source: str, target: str) -> None:
+    if os.path.getsize(source) > shutil.disk_usage(os.path.dirname(target)).free:
+        raise OSError(errno.ENOSPC, f"there is no room for a copy in {os.path.dirname(target)}")
+    shutil.copy2(source, target)
+
+
+def this_machine() -> str:
+    """This is equal in two processes that see the same files under the same paths."""
+    boot, root = Path("/proc/sys/kernel/random/boot_id"), os.stat("/")
+    machine = boot.read_bytes() if boot.exists() else os.fsencode(os.uname().nodename)
+    return f"{zlib.crc32(machine)} {root.st_dev} {root.st_ino}"
