@@ -21,7 +21,7 @@ MAX_WARMUP_STEPS = 32
 
 class Analysis:
     def __init__(self, world_size: int, warmup_steps: int) -> None:
-        self._steps = 0
+        self._steps = self._reached = 0
         self._warmup_steps = warmup_steps
         self._updated = warmup_steps == 0
         self._warmup = Totals(world_size)
@@ -45,6 +45,7 @@ class Analysis:
         if not self._steps:
             self._first_trainer_step = int(block.rows["trainer_step"][0].max())
         self._steps += block.stands_for
+        self._reached = block.first_step + block.stands_for
         self._trainer_step = int(block.rows["trainer_step"][-1].max()) or self._trainer_step
         if early := self._warmup_rows(block):
             # A thinned block stands for later steps too, and those were not warm-up.
@@ -64,6 +65,7 @@ class Analysis:
         return Run(
             meta=meta,
             steps=self._steps,
+            steps_without_records=self._reached - self._steps,
             warmup=warmup,
             totals=self._totals.snapshot() if self.warmed_up else warmup,
             rounds=rounds,

@@ -42,6 +42,7 @@ class Run:
     totals: Totals  # after warm-up; the warm-up itself while there is nothing else
     rounds: Rounds
     timeline: Timeline
+    steps_without_records: int = 0  # before the last recorded one, as after the folder was deleted
     first_trainer_step: int = 0  # the trainer's own count after the first recorded step
     trainer_step: int = 0  # the trainer's own count after the last recorded step
     series: Series = field(default_factory=Series)  # the samplers' readings by name, each as [reading, rank]

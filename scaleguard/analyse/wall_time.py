@@ -24,7 +24,8 @@ def wall_time_s(run: Run) -> dict[str, float]:
         "checkpoints": checkpoints_s,
     }
     if run.meta.state != "running":
-        rest = "end" if run.facts().stopped_at_step is None else "unmeasured"
+        is_whole = run.facts().stopped_at_step is None and not run.steps_without_records
+        rest = "end" if is_whole else "unmeasured"
         found[rest] = max(run.meta.elapsed_s - float(seconds.sum()), 0.0)
     return {part: round(value, 3) for part, value in found.items()}
 

@@ -10,7 +10,7 @@ from .rule import who
 
 def step_of(run: Run, ending: Ending) -> int:
     """Where nobody saw the ending, this is the last step that was recorded."""
-    return max(ending.step or run.steps, 1)
+    return max(ending.step or run.steps + run.steps_without_records, 1)
 
 
 def ending_sentence(run: Run) -> str:

@@ -24,7 +24,11 @@ def diagnose_folder(folder: RunFolder) -> tuple[Run, Report]:
     if reported > run.steps:
         notes.append(f"The records hold {run.steps:,} of the {reported:,} steps that report.json counts.")
     if folder.meta.state == "running" and not folder.meta.endings:
-        notes.append("The run is still going.")
+        notes.append(
+            "The run is still going."
+            if folder.is_alive
+            else "The run is still going, or was killed just now."
+        )
     return run, make_report(run, notes=notes, run_dir=str(folder.path))
 
 

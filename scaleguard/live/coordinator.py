@@ -125,7 +125,9 @@ class Coordinator:
             self._stalls.begin(stall, now - idle_s)
 
     def _endings(self, inferred: Sequence[Ending] = ()) -> tuple[Ending, ...]:
-        return by_likely_cause([*self.witnessed(), *inferred, *endings_of(self._roster.statuses)])
+        return by_likely_cause(
+            [*self._collected.meta.endings, *self.witnessed(), *inferred, *endings_of(self._roster.statuses)]
+        )
 
     def _lacks_a_cause(self) -> bool:
         """Whether connections were lost, though no rank is known to have left."""

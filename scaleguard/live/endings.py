@@ -10,6 +10,8 @@ from ..records.wording import printable
 
 # gloo's and NCCL's errors have no class of their own in every version of torch.
 _PEER_ERRORS = ("by peer", "remote process exited", "Broken pipe")
+# Lightning raises this exit, whose status is 0, in place of the signal.
+LIGHTNINGS_SIGTERM = "SIGTERMException"
 
 
 def is_failing() -> bool:
@@ -19,7 +21,8 @@ def is_failing() -> bool:
 def _current_error() -> BaseException | None:
     """The exception that is on its way out, or that has ended the program. An exit with 0 is none."""
     error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-    return None if isinstance(error, SystemExit) and not error.code else error
+    is_planned = isinstance(error, SystemExit) and not error.code and class_name(error) != LIGHTNINGS_SIGTERM
+    return None if is_planned else error
 
 
 def how_it_ends() -> str:
@@ -28,7 +31,7 @@ def how_it_ends() -> str:
         return ""
     if isinstance(error, SystemExit) and isinstance(error.__context__, Exception):
         error = error.__context__  # The program has caught this one, and exits because of it.
-    if class_name(error) == "SIGTERMException":  # Lightning raises it in place of the signal.
+    if class_name(error) == LIGHTNINGS_SIGTERM:
         return SIGTERM
     text = error.args[0] if error.args and type(error.args[0]) is str else ""
     is_lost = isinstance(error, RuntimeError) and any(words in text for words in _PEER_ERRORS)

@@ -7,6 +7,7 @@ from pathlib import Path
 from ..analyse.series import Series
 from ..background import Worker, done_within
 from ..background.retry import Retry
+from ..paths import hide_from_git
 from ..records import wording
 from ..records.meta import RunMeta
 from ..records.report import Report
@@ -101,14 +102,15 @@ class FolderOutlet:
 
     def _open(self) -> RunWriter:
         """Makes the folder, and makes it again if it was deleted."""
-        if self._writer and self._presence and not self._presence.exists:
-            self._presence.close(has_ending=False)
-            self._presence = None
-            if not self._writer.folder.exists():
-                self._faults.warn(f"makes its run folder again, since {self._writer.folder} is gone")
-                self._writer = None
         if self._writer is None:
             self._writer = RunWriter(new_folder(self._output_dir, self._name), self._cap_bytes)
+        elif not (self._presence and self._presence.exists):
+            if presence := self._presence:
+                self._presence = None
+                presence.close(has_ending=False)
+                self._faults.warn(f"makes its run folder again, since {self._writer.folder} was deleted")
+            self._writer.folder.mkdir(parents=True, exist_ok=True)
+            hide_from_git(self._writer.folder)
         self._presence = self._presence or Presence(self._writer.folder)
         return self._writer
 

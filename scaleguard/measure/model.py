@@ -45,9 +45,10 @@ def main_device(models: Sequence[nn.Module], weights: Sequence[Any] = ()) -> tor
         # With CPU offload, FSDP2 keeps the weights on the CPU and computes on the device of their mesh.
         if any(class_name(one) == "DTensor" and one.device_mesh.device_type == "cuda" for one in parameters):
             return torch.device("cuda", torch.cuda.current_device())
-    # FSDP1 and DeepSpeed can offload their weights too.
-    is_offloaded = any(WRAPPERS.keys() & set(class_names(m)) for one in models for _, m in named_modules(one))
-    return _fullest_gpu() if is_offloaded or not parameters else torch.device("cpu")
+        # FSDP1 and DeepSpeed can offload their weights too.
+        modules = (module for model in models for _, module in named_modules(model))
+        is_offloaded = any(WRAPPERS.keys() & set(class_names(module)) for module in modules)
+        return _fullest_gpu() if is_offloaded or not parameters else torch.device("cpu")
 
 
 def _fullest_gpu() -> torch.device:

@@ -53,9 +53,10 @@ class Ending(Record, frozen=True):
 
 
 def by_likely_cause(endings: Iterable[Ending]) -> tuple[Ending, ...]:
-    """The likeliest cause first, and one ending of each kind.
+    """The likeliest cause first, and one ending of each kind. `endings` are in the order that they were seen.
 
-    Once a rank has raised or died, a launcher ends the others. So only the first death that is given counts.
+    Once a rank has raised or died, a launcher ends the others. So only the first death counts, and it is the
+    cause only if no exception was seen before it.
     """
     kinds: dict[str, Ending] = {}
     for new in endings:
@@ -64,8 +65,10 @@ def by_likely_cause(endings: Iterable[Ending]) -> tuple[Ending, ...]:
             ranks = tuple(sorted({*old.ranks, *new.ranks}))
             kinds[new.how] = Ending(how=new.how, ranks=ranks, step=min(old.step, new.step))
 
+    first = next((how for how in kinds if how != LOST_PEER), None)
+
     def lateness(ending: Ending) -> tuple[int, int]:
-        order = {DIED: 1 if ending.ranks else 3, SIGTERM: 2, SILENT: 3, LOST_PEER: 4, UNRECORDED: 5}
-        return order.get(ending.how, 0), ending.step
+        order = {DIED: 2, SIGTERM: 1, SILENT: 2, LOST_PEER: 3, UNRECORDED: 4}
+        return -1 if ending.how == first == DIED else order.get(ending.how, 0), ending.step
 
     return tuple(sorted(kinds.values(), key=lateness)[:MAX_ENDINGS])

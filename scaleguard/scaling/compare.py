@@ -227,7 +227,7 @@ def _doubts(run: Run, report: Report) -> Iterator[str]:
     if ending := ending_sentence(run):
         yield f"did not finish. {ending.removesuffix('.')}"
     elif run.meta.state == "running":
-        yield "is still going"
+        yield "is still going, or was killed just now"
 
 
 def _other_work(

@@ -17,6 +17,7 @@ SILENT_AFTER_S = 120.0
 class Fate:
     state: str  # as in the run's metadata
     endings: tuple[Ending, ...] = ()
+    is_alive: bool = False  # whether its lock shows that
 
 
 def fate_of(folder: Path, stored: Fate, heard_at: float, copied_every_s: float | None = 0.0) -> Fate:
@@ -27,7 +28,7 @@ def fate_of(folder: Path, stored: Fate, heard_at: float, copied_every_s: float |
         return stored
     notes, silent_s = read_notes(folder), time.time() - heard_at
     held = is_held(folder, notes) if notes else None
-    endings = by_likely_cause([*(notes or Notes()).endings, *stored.endings])
+    endings = by_likely_cause([*stored.endings, *(notes or Notes()).endings])
     is_closed = notes is not None and not any(one.rank == 0 for one in notes.arrivals[:1])
     # Rank 0 notes its own ending before it waits for the others and writes the last report.
     has_left = notes is not None and any(0 in one.ranks and not one.how for one in notes.departures)
@@ -35,7 +36,7 @@ def fate_of(folder: Path, stored: Fate, heard_at: float, copied_every_s: float |
         state, how = "failed", DIED
     elif held or not (is_closed or held is False):
         if silent_s <= SILENT_AFTER_S:
-            return Fate("running", endings)
+            return Fate("running", endings, is_alive=bool(held))
         may_go_on = held or silent_s <= SILENT_AFTER_S + copied_every_s
         state, how = ("running", UNRECORDED) if may_go_on else ("failed", SILENT)
     else:

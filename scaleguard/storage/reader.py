@@ -138,6 +138,7 @@ class RunFolder:
         meta = read_document(self.path / META_FILE, RunMeta)
         heard_at = meta.heard_at or (self.path / META_FILE).stat().st_mtime
         fate = fate_of(self.path, Fate(meta.state, meta.endings), heard_at, self.copied_every_s)
+        self.is_alive = fate.is_alive
         return structs.replace(meta, state=fate.state, endings=fate.endings)
 
     def _stored_blocks(self) -> Iterator[Block]:

@@ -12,7 +12,6 @@ import json
 import os
 import shutil
 import stat
-import tempfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -125,7 +124,7 @@ class Journal:
             self._add(home, Entry(path, new_since=began))
 
     def _add(self, home: Path, entry: Entry) -> None:
-        draft = Path(tempfile.mkdtemp(prefix=".", dir=self.folder))
+        (draft := self.folder / _draft_name()).mkdir()
         try:
             if stat.S_ISREG(entry.mode):
                 _link_or_copy(entry.path, draft / CONTENT_FILE)
@@ -196,13 +195,18 @@ def _link_or_copy(path: str, kept: Path) -> None:
 
 def _detach(path: str, empty: bool) -> None:
     """Put a copy in the file's place, so that writing changes neither the kept file nor its other names."""
-    file, draft = tempfile.mkstemp(prefix=".scaleguard-", dir=os.path.dirname(path))
-    os.close(file)
+    draft = os.path.join(os.path.dirname(path), _draft_name())
     try:
+        Path(draft).touch(0o600, exist_ok=False)
         (shutil.copystat if empty else _copy)(path, draft)
         os.replace(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+def _draft_name() -> str:
+    """An audit hook cannot use `tempfile`, which holds its lock while it opens a file."""
+    return f".scaleguard-{os.urandom(8).hex()}"
 
 
 def _copy(source: str, target: str) -> None:

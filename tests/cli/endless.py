@@ -1,7 +1,7 @@
-"""A training script that knows nothing of ScaleGuard and never ends: endless.py FOLDER [FAULT...]
+"""A training script that knows nothing of ScaleGuard and never ends: endless.py [FAULT...]
 
-Rank 1 is slow in forward. Each process leaves its id in FOLDER, and rank 0 the time of each step. The faults
-are crash=SIZE and hang=SIZE.
+Rank 1 is slow in forward. Each process leaves its id in the study's folder, where it is not undone, and
+rank 0 the time of each step. The faults are crash=SIZE and hang=SIZE.
 """
 
 import itertools
@@ -10,7 +10,8 @@ import sys
 import time
 from pathlib import Path
 
-folder, rank, size = Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+folder = Path(os.environ["SCALEGUARD_OUTPUT_DIR"])
+rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 (folder / f"{os.getpid()}.pid").touch()
 if f"crash={size}" in sys.argv:
     raise MemoryError("no room for the model")

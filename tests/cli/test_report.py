@@ -115,7 +115,7 @@ def test_a_zipped_run_is_read_and_nothing_else_in_it_is_unpacked(run, tmp_path):
         packed.writestr("notes.txt", "")
         packed.writestr("steps-1/other.bin", "")
     assert {path.name for path in open_run(str(archive)).path.iterdir()} == {
-        path.name for path in run.iterdir()
+        path.name for path in run.glob("[!.]*")
     }
     document = json.loads(report(archive, "--json").stdout)
     assert (document["steps"], document["run_dir"]) == (150, str(archive))

@@ -29,7 +29,7 @@ if not os.fork():
     os.setsid()
     if os.fork():
         os._exit(0)
-open(f"{os.getpid()}.pid", "w").close()
+open(f"{os.environ['SCALEGUARD_OUTPUT_DIR']}/{os.getpid()}.pid", "w").close()
 time.sleep(100)
 """
 
@@ -47,7 +47,7 @@ def started(folder, *words):
 
 
 def left_running(folder):
-    pids = [int(path.stem) for path in folder.glob("*.pid")]
+    pids = [int(path.stem) for path in folder.rglob("*.pid")]
     assert pids
     return list(filter(psutil.pid_exists, pids))
 
@@ -67,10 +67,10 @@ def scale(tmp_path, monkeypatch):
 
 def test_an_endless_job_with_a_straggler_is_measured_as_by_a_stopwatch(tmp_path):
     options = "--ranks", "1,3,2", "--steps", 25, "--json", "--html", "study.html"
-    with started(tmp_path, *options, "--", *TORCHRUN, ENDLESS, tmp_path, "crash=3") as process:
+    with started(tmp_path, *options, "--", *TORCHRUN, ENDLESS, "crash=3") as process:
         output, progress = process.communicate(timeout=170)
     study = json.loads(output)
-    one, two = ([*map(float, (tmp_path / f"{size}.times").read_text().split())] for size in (1, 2))
+    one, two = ([*map(float, Path(study["folder"], f"{size}.times").read_text().split())] for size in (1, 2))
     stopwatch = (one[-1] - one[4]) / (two[-1] - two[4])
     assert (len(one), len(two), [run["world_size"] for run in study["runs"]]) == (30, 30, [1, 2])
     assert study["runs"][1]["efficiency"] == pytest.approx(stopwatch, abs=0.05) and stopwatch < 0.6
@@ -87,14 +87,14 @@ def test_an_endless_job_with_a_straggler_is_measured_as_by_a_stopwatch(tmp_path)
 
 def test_a_size_that_hangs_is_explained_and_ended(scale, tmp_path):
     with pytest.raises(ScaleGuardError, match=r"On 2 ranks, the job hung\. .*[Rr]ank 1"):
-        scale("--ranks", 2, "--timeout", 4, "--", *TORCHRUN, ENDLESS, tmp_path, "hang=2")
+        scale("--ranks", 2, "--timeout", 4, "--", *TORCHRUN, ENDLESS, "hang=2")
     assert not left_running(tmp_path)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_outlives_the_command(tmp_path, number):
     with started(tmp_path, "--ranks", "1,2", "--", sys.executable, "-c", STUBBORN, "{ranks}") as process:
-        wait_for(lambda: len(list(tmp_path.glob("*.pid"))) == 2)
+        wait_for(lambda: len(list(tmp_path.rglob("*.pid"))) == 2)
         process.send_signal(number)
         errors = process.communicate(timeout=30)[1]
     if number == signal.SIGKILL:

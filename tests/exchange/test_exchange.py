@@ -6,6 +6,7 @@ import pytest
 import torch.distributed as dist
 
 from scaleguard.exchange.collector import Collector
+from scaleguard.exchange.posts import Post, Posts
 from scaleguard.exchange.sender import MAX_PACKET_BYTES, Sender
 from scaleguard.exchange.stores import FolderStore, connect
 from scaleguard.records.facts import RankFacts
@@ -96,3 +97,22 @@ def test_no_key_is_left_and_what_waits_is_bounded():
     assert first + count == 100_000 and count * STEP.itemsize <= MAX_PACKET_BYTES
     collector.close(store, failed=False)
     assert store.num_keys() == before
+
+
+def test_a_rank_that_the_killed_attempt_did_not_have_is_heard_in_the_next(store):
+    opened(store, 2)
+    sender = Sender(2)
+    sender.add(steps(0))
+    assert not sender.send(store)
+    restarted = opened(store, 3)
+    sender.send(store)
+    assert received(restarted, store) == [(0, 1)]
+
+
+def test_a_killed_speakers_claim_lapses_and_a_live_ones_does_not():
+    store, post = dist.HashStore(), Post(number=1, host="", status=Status())
+    first, second = Posts(store, 0), Posts(store, 1)
+    for posts in (first, second):
+        posts.post(post)
+    assert [(first.become_speaker(), second.become_speaker()) for _ in range(9)] == [(True, False)] * 9
+    assert [second.become_speaker() for _ in range(5)] == [False, False, False, True, True]

@@ -8,10 +8,13 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.launchers.launching import command, in_process
+from scaleguard import Sink
+from scaleguard.autostart.environment import switched_on
+from tests.launchers.launching import ROOT, command, in_process
+from tests.support.automatic import switch_on
 from tests.support.tiny import QUIET, Net, fit, slow_until
 
-STEP_MS = "scaleguard/step/step_ms"
+STEP_MS, AXIS = "scaleguard/step/step_ms", "scaleguard/trainer_step"
 OFFLINE = {
     "WANDB_MODE": "offline",
     "WANDB_SILENT": "true",
@@ -21,7 +24,9 @@ OFFLINE = {
 }
 
 
-def lightning_fit(folder, logger, steps, logs=True, resume=None, arrived=lambda: True, **options):
+def lightning_fit(
+    folder, logger, steps, logs=True, each_step=lambda: None, resume=None, arrived=lambda: True, **options
+):
     import lightning.pytorch as pl
 
     from scaleguard.integrations.lightning import ScaleGuardCallback
@@ -30,6 +35,7 @@ def lightning_fit(folder, logger, steps, logs=True, resume=None, arrived=lambda:
         def training_step(self, batch):
             time.sleep(0.01)
             slow_until(arrived)
+            each_step()
             loss = self.layer(batch).sum()
             if logs:
                 self.log("loss", loss)
@@ -133,25 +139,123 @@ def in_wandb_and_mlflow(folder, kind):
 
 def wandb_rows(folder):
     [run] = folder.glob("wandb/offline-run-*")
-    keys = "*loss,trainer/global_step,scaleguard/step/*,scaleguard/trainer_step"
+    keys = "*loss,scaleguard/step/*,scaleguard/trainer_step"
     return json.loads(
         command("-m", "wandb", "leet", "history", "--keys", keys, run, cwd=folder, HOME=folder, **OFFLINE)
     )["rows"]
 
 
-@pytest.mark.parametrize(
-    ("kind", "loss", "axis"),
-    [
-        ("plain", "loss", "scaleguard/trainer_step"),
-        ("ignite", "loss", "scaleguard/trainer_step"),
-        ("lightning", "loss", "trainer/global_step"),
-        ("transformers", "train/loss", "scaleguard/trainer_step"),
-    ],
-)
-def test_wandb_and_mlflow(kind, loss, axis, tmp_path):
+@pytest.mark.parametrize("kind", ["plain", "ignite", "lightning", "transformers"])
+def test_wandb_and_mlflow(kind, tmp_path):
+    loss = "train/loss" if kind == "transformers" else "loss"
     in_mlflow, output = in_process(in_wandb_and_mlflow, tmp_path, tmp_path, kind, HOME=tmp_path, **OFFLINE)
     rows = wandb_rows(tmp_path)
     assert "Training is not affected" not in output
     assert len([row for row in rows if loss in row]) == (40 if kind in ("plain", "ignite") else 8)
-    for steps in (in_mlflow, [row[axis] for row in rows if STEP_MS in row]):
+    for steps in (in_mlflow, [row[AXIS] for row in rows if STEP_MS in row]):
         assert len(steps) > 1 and steps == sorted(set(steps)) and steps[-1] == 40
+
+
+class Counts(Sink):
+    updates = 0
+
+    def write(self, update):
+        self.updates += update.trainer_step > 12
+
+
+def logging_to_wandb_at_its_own_steps(folder):
+    import wandb
+    from lightning.pytorch.loggers import WandbLogger
+
+    def each_step():
+        if (step := next(steps)) % 10 == 9:
+            logger.experiment.log({"loss": 1.0}, step=step // 10)
+
+    logger, steps, counts = WandbLogger(save_dir=folder), iter(range(80)), Counts()
+    options = {"sinks": ["loggers", counts], "arrived": lambda: counts.updates > 1}
+    lightning_fit(folder, logger, 40, logs=False, each_step=each_step, **options)
+    wandb.finish()
+    wandb.teardown()
+
+
+def test_a_module_that_logs_to_wandb_by_epoch_keeps_every_row(tmp_path):
+    in_process(logging_to_wandb_at_its_own_steps, tmp_path, tmp_path, HOME=tmp_path, **OFFLINE)
+    rows = wandb_rows(tmp_path)
+    assert [(row["_step"], "loss" in row) for row in rows] == [(epoch, True) for epoch in range(8)]
+    assert rows[-1][AXIS] == 40 and sum(STEP_MS in row for row in rows) > 1
+
+
+def test_a_logger_that_keeps_one_step_is_never_called_by_us(tmp_path):
+    logger = csv_logger(tmp_path)
+    logger.__class__ = type("DVCLiveLogger", (type(logger),), {})
+    lightning_fit(tmp_path, logger, 40, arrived=lambda: logger.has_scalars)
+    assert logger.calls == 40 // 5 and logger.has_scalars
+
+
+def syncing_tensorboard(folder):
+    import wandb
+
+    wandb.init(dir=folder, sync_tensorboard=True)
+    from torch.utils.tensorboard import SummaryWriter
+
+    writer, steps = SummaryWriter(folder / "board"), iter(range(40))
+    fit(
+        "plain",
+        torch.randn(40, 4, 8),
+        folder / "runs",
+        after_step=lambda _: writer.add_scalar("loss", 1, next(steps)),
+        sinks=None,
+    )
+    writer.close()
+    wandb.finish()
+    wandb.teardown()
+
+
+def test_wandb_gets_our_figures_while_it_syncs_tensorboard(tmp_path):
+    in_process(syncing_tensorboard, tmp_path, tmp_path, HOME=tmp_path, **OFFLINE)
+    rows = wandb_rows(tmp_path)
+    assert (
+        sum("loss" in row for row in rows) == 40 and [row[AXIS] for row in rows if STEP_MS in row][-1] == 40
+    )
+
+
+def found_loop_that_closes_its_trackers(folder):
+    import mlflow
+    import wandb
+
+    switch_on(folder / "runs", sinks="")
+    mlflow.set_tracking_uri((folder / "mlruns").as_uri())
+    mlflow.config.enable_async_logging()
+    with mlflow.start_run(), wandb.init(dir=folder):
+        mlflow.log_metric("loss", 1.0)
+        fit("plain", DataLoader(torch.randn(160, 8), 4))
+    wandb.teardown()
+
+
+def test_a_found_loops_last_report_reaches_trackers_that_it_closes(tmp_path):
+    _, output = in_process(found_loop_that_closes_its_trackers, tmp_path, tmp_path, HOME=tmp_path, **OFFLINE)
+    assert wandb_rows(tmp_path)[-1][AXIS] == 40 and "Training is not affected" not in output
+    assert last_in_mlflow(tmp_path) == 40
+
+
+def last_in_mlflow(folder):
+    [history] = folder.glob(f"mlruns/*/*/metrics/{STEP_MS}")
+    return int(history.read_text().split()[-1])
+
+
+FLUSHES = """
+import mlflow, torch
+from tests.support.tiny import fit
+
+mlflow.set_tracking_uri("mlruns")
+mlflow.config.enable_async_logging()
+with mlflow.start_run():
+    fit("plain", torch.utils.data.DataLoader(torch.randn(160, 8), 4))
+    mlflow.log_metric("loss", 1.0)
+"""
+
+
+def test_a_found_loop_that_ends_at_exit_logs_after_mlflows_last_flush(tmp_path):
+    variables = switched_on({"PYTHONPATH": str(ROOT)}) | OFFLINE
+    output = command("-c", FLUSHES, cwd=tmp_path, HOME=tmp_path, **variables)
+    assert last_in_mlflow(tmp_path) == 40 and "Training is not affected" not in output

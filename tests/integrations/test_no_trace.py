@@ -139,7 +139,7 @@ def test_an_exception_comes_through_and_the_steps_before_it_are_kept(trainer, ac
         assert without or action is press_ctrl_c  # which older versions of Lightning swallow themselves
     report = read_report(tmp_path)
     assert [rank.steps for rank in report.ranks] == [9, 9]
-    assert "The run ended in an exception." in report.notes
+    assert "Ended in an exception on " in report.verdict
 
 
 @both_trainers

@@ -151,4 +151,4 @@ def test_a_killed_run_has_lost_only_its_last_seconds(how, tmp_path):
         for process in ranks.processes:
             os.kill(process.pid, how)
     report = read_report(tmp_path / "logs")
-    assert 15 <= report.steps <= 60 and "The run is still going, or was killed." in report.notes
+    assert 15 <= report.steps <= 60 and "The job died at step" in report.verdict

@@ -93,3 +93,28 @@ def test_variables_without_effect_are_pointed_out_but_not_those_of_a_kubernetes_
     theirs = dict.fromkeys(["SCALEGUARD_PORT", "SCALEGUARD_SERVICE_HOST", "SCALEGUARD_SERVICE_PORT"], "x")
     switch, misspelt = unread_variables({"SCALEGUARD": "enable", "SCALEGUARD_OUTPUTDIR": "runs"} | theirs)
     assert "'enable'" in switch and "Did you mean SCALEGUARD_OUTPUT_DIR?" in misspelt
+
+
+@pytest.mark.parametrize(
+    ("variable", "meant"),
+    [
+        ("SCALEGUARD_DISABLE", "Did you mean SCALEGUARD=0?"),
+        ("SCALEGUARD_ENABLED", "Did you mean SCALEGUARD=1 or"),
+        ("SCALEGUARD_DIR", "Did you mean SCALEGUARD_OUTPUT_DIR?"),
+        ("SCALEGUARD_LOG_DIR", "Did you mean SCALEGUARD_OUTPUT_DIR?"),
+        ("SCALEGUARD_TIMEOUT", "Did you mean SCALEGUARD_HANG_TIMEOUT?"),
+        ("scaleguard_name", "Did you mean SCALEGUARD_NAME?"),
+        ("SCALE_GUARD", "Did you mean SCALEGUARD?"),
+        ("SCALEGUARD_COLOUR", "The variables are SCALEGUARD_NAME, "),
+    ],
+)
+def test_every_unknown_variable_of_ours_is_pointed_out_without_its_value(variable, meant):
+    [said] = unread_variables({variable: "a secret", "SCALEGUARD_STOP_AFTER": "5"})
+    assert said.startswith(f"{variable} has no effect. {meant}") and "secret" not in said
+
+
+@pytest.mark.parametrize("rule", ["", "straggler."])
+def test_thresholds_in_the_wrong_order_are_refused_with_the_right_one(rule):
+    with pytest.raises(ScaleGuardError, match=f"Did you mean {rule}warning=0.2,{rule}critical=0.5"):
+        read_options({}, {"SCALEGUARD_THRESHOLDS": f"{rule}critical=0.2,{rule}warning=0.5"})
+    assert read_options({"thresholds": {"critical": 0.2, "straggler.warning": 0.5}}, {}).thresholds

@@ -1,8 +1,10 @@
 """Plain loops as people write them, whose steps and validation have to be found."""
 
-import contextlib
 import gc
 import itertools
+import multiprocessing
+import os
+import subprocess
 import sys
 import time
 import weakref
@@ -13,7 +15,8 @@ from torch.utils.data import DataLoader
 
 import scaleguard
 from scaleguard import read_report
-from tests.launchers.launching import in_process, runs_under
+from scaleguard.autostart.environment import switched_on
+from tests.launchers.launching import ROOT, in_process, runs_under
 from tests.support.automatic import switch_on
 
 STEPS, BATCH, VALIDATION_S = 8, 4, 0.05
@@ -177,18 +180,41 @@ def test_a_compiled_step(tmp_path):
     assert only(tmp_path).steps == 2 * STEPS and "scaleguard/" not in output and "could not" not in output
 
 
+EXITS = """
+import sys
+from tests.integrations.automatic.test_found_loops import Script
+Script().epoch()
+sys.exit(int(sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("status", "verdict"), [(3, "Ended with exit status 3 on rank 0 at step 8."), (0, "Too short")]
+)
+def test_an_exit_with_an_error_status_is_no_healthy_end(status, verdict, tmp_path):
+    environ = switched_on(os.environ | {"PYTHONPATH": str(ROOT), "SCALEGUARD_SINKS": "none"})
+    done = subprocess.run([sys.executable, "-c", EXITS, str(status)], cwd=tmp_path, env=environ, timeout=120)
+    assert done.returncode == status and only(tmp_path).verdict.startswith(verdict)
+
+
 def logs_its_error_and_exits(s):
     s.epoch()
-    with contextlib.suppress(SystemExit):  # Python has forgotten it too, by the time of its exit handlers.
-        try:
-            raise OverflowError
-        except OverflowError:
-            sys.exit(1)
+    try:
+        raise OverflowError
+    except OverflowError:
+        sys.exit(1)
 
 
-def test_an_exit_with_an_error_status_is_no_healthy_end(tmp_path):
-    in_process(run, tmp_path, logs_its_error_and_exits)
+def test_a_child_process_that_logs_its_error_and_exits_has_failed(tmp_path):
+    (child := multiprocessing.get_context("forkserver").Process(target=run_in, args=(tmp_path,))).start()
+    child.join(60)
+    child.kill()
     assert only(tmp_path).verdict.startswith("Ended in an exception on rank 0 at step 8: OverflowError.")
+
+
+def run_in(folder):
+    os.chdir(folder)
+    run(logs_its_error_and_exits)
 
 
 def no_loader(s):

@@ -1,5 +1,6 @@
 """What ClearML's own SDK records of a simulated run, offline and against a server on loopback."""
 
+import contextlib
 import json
 import shutil
 import sys
@@ -8,13 +9,25 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+import scaleguard
 from scaleguard import ScaleGuardError, read_report
 from scaleguard.cli.sources import open_run
 from scaleguard.integrations.clearml import ClearMLSink
+from tests.launchers.launching import in_process
 from tests.support import clearml_web as web
+from tests.support.automatic import switch_on
 from tests.support.browser import MARKUP, chromium, visit
-from tests.support.clearml_server import clearml_env, clearml_server, offline_events, offline_session, python
+from tests.support.clearml_server import (
+    clearml_env,
+    clearml_server,
+    offline_events,
+    offline_session,
+    python,
+    start_task,
+)
+from tests.support.tiny import Net, fit
 
 JOBS = f"""
 import sys
@@ -237,3 +250,25 @@ def test_a_missing_package_is_named(monkeypatch):
         ClearMLSink()
     with pytest.raises(ScaleGuardError, match="pip install clearml"):
         open_run("a" * 32)
+
+
+def closes_its_task(folder, env, way):
+    task = start_task(env)
+    switch_on(folder / "runs", sinks="")
+    net, loader = Net(), torch.utils.data.DataLoader(torch.randn(160, 8), 4)
+    with scaleguard.watch(net) if way == "watch" else contextlib.nullcontext() as guard:
+        fit("plain", guard.steps(loader) if guard else loader, net=net)
+        task.close()
+
+
+@pytest.mark.parametrize("way", ["found", "watch"])
+def test_a_plain_loops_last_report_comes_before_it_closes_its_task(way, tmp_path):
+    with clearml_server() as server:
+        _, output = in_process(
+            closes_its_task, tmp_path, tmp_path, clearml_env(tmp_path / "home", server), way
+        )
+        [task_id] = server.tasks
+        assert json.loads(server.artifact(task_id, "scaleguard-report"))["steps"] == 40
+    assert (
+        server.single_values(task_id)["scaleguard/steps"] == 40 and "Training is not affected" not in output
+    )
