@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 from tests.launchers.launching import ROOT, only_report
+from tests.trial import saving
+from tests.trial.saving import snapshot
 
 CLUSTER = ROOT / "examples/cluster"
 TRAIN = """
@@ -77,3 +79,12 @@ def test_a_job_without_srun_is_told_so(tmp_path):
     sbatch(tmp_path, "job.sbatch")
     (finding,) = mismatches(tmp_path)
     assert "asks for 4 processes" in finding.message and "srun" in finding.fix
+
+
+def test_scale_undoes_what_the_tasks_of_srun_save(tmp_path):
+    (work := tmp_path / "work").mkdir()
+    (work / "final.pt").write_text("real")
+    before = snapshot(work)
+    trial = f"srun --ntasks={{ranks}} --chdir=work python {saving.__file__} with_tools trial"
+    (tmp_path / "job.sbatch").write_text(f"{ALLOCATION}scaleguard scale --ranks 1 --steps 5 -- {trial}\n")
+    assert "1 rank: done" in sbatch(tmp_path, "job.sbatch") and snapshot(work) == before
