@@ -4,6 +4,7 @@ import atexit
 import multiprocessing.connection
 import multiprocessing.util
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -37,10 +38,11 @@ def end_with_the_task(loop: Loop, end: End) -> None:
 
     def make(original: Function) -> Function:
         def send_bytes(*args: Any, **kwargs: Any) -> Any:
-            caller = sys._getframe(1).f_back  # The queue's `put` lies in between.
-            if caller and caller.f_code is worker and loop.is_measured():
-                has_returned, _ = caller.f_locals.get("result", (True, None))
-                end(not has_returned)
+            frames = traceback.walk_stack(sys._getframe()) if loop.is_measured() else ()
+            # The worker has a result only once its task has returned or raised.
+            results = (frame.f_locals.get("result") for frame, _ in frames if frame.f_code is worker)
+            if result := next(results, None):
+                end(not result[0])
             return original(*args, **kwargs)
 
         return send_bytes

@@ -28,6 +28,8 @@ EXAMPLE = "scaleguard scale --ranks 1,2,4 -- torchrun --nproc_per_node={ranks} t
 # A log gets a line of progress at most this often.
 PROGRESS_S = 10.0
 INTERRUPTED = 130
+# So many of the newest runs are looked at for one that is still going.
+MAX_LIVE_RUNS = 32
 # A trial would otherwise resume or overwrite the real job's run in these trackers.
 OFFLINE = {"wandb": ("WANDB_MODE", "offline"), "clearml": ("CLEARML_OFFLINE_MODE", "1")}
 
@@ -85,6 +87,7 @@ def scale(
     if timeout is not None and not 0 < timeout < math.inf:
         raise ScaleGuardError(f"--timeout must be a positive number of seconds, not {timeout}")
     options, page = read_options({"hang_timeout": timeout}), output_path(html) if html else None
+    _refuse_beside_the_real_job(command, options.output_dir)
     for text in (*unread_variables(), *undo_abandoned(options.output_dir)):
         print(wording.printable(f"scaleguard scale: {text}"), file=sys.stderr)
     folder = _new_folder(options.output_dir)
@@ -174,6 +177,23 @@ def _check(command: tuple[str, ...]) -> None:
         )
     if PLACEHOLDER not in command[0] and not shutil.which(command[0]):
         raise ScaleGuardError(f"cannot run {command[0]!r}: there is no such program, or it is not executable")
+
+
+def _refuse_beside_the_real_job(command: tuple[str, ...], output_dir: Path) -> None:
+    from ..storage.reader import RunFolder, runs_in
+    from ..trial.others import process_running, scripts
+
+    found = [f"process {process}"] if (process := process_running(command)) else []
+    for path in runs_in(output_dir)[-MAX_LIVE_RUNS:] if output_dir.is_dir() else ():
+        with contextlib.suppress(ScaleGuardError):
+            meta = RunFolder(path).meta
+            if meta.state == "running" and not meta.endings and meta.script in scripts(command):
+                found.append(f"the run {path}")
+    if found:
+        raise ScaleGuardError(
+            f"this script is running here already, as {found[0]}. Undoing a trial would also take back what "
+            "that job saves meanwhile, so wait for it, or measure in a copy of the project"
+        )
 
 
 def _new_folder(output_dir: Path) -> Path:

@@ -4,7 +4,7 @@ from datetime import datetime, timezone
 
 from ..analyse.run import Run
 from ..records import wording
-from ..records.launch import DIED, EXIT_STATUS, SIGTERM, SILENT, UNRECORDED, Ending
+from ..records.launch import DIED, EXIT_STATUS, LEFT, SIGTERM, SILENT, UNRECORDED, Ending
 from .rule import who
 
 
@@ -17,7 +17,13 @@ def ending_sentence(run: Run) -> str:
     """It is empty for a run that is going on or has ended well."""
     if not run.meta.endings:
         return "Ended in an exception." * (run.meta.state == "failed")
-    first = run.meta.endings[0]
+    sentence, last = _cause(run, run.meta.endings[0]), run.meta.endings[-1]
+    if last.how == LEFT:
+        sentence += f" {who(run, last.ranks)} had left training at step {last.step:,}, without an exception."
+    return sentence
+
+
+def _cause(run: Run, first: Ending) -> str:
     step = f"step {step_of(run, first):,}"
     if first.how == DIED and first.ranks:
         return f"The job died at {step}: r{who(run, first.ranks)[1:]} went first."
@@ -39,8 +45,11 @@ def death_sentence(run: Run) -> str:
     first = run.meta.endings[0]
     if first.how not in (DIED, SILENT):
         return f"{ending_sentence(run)} The other ranks were then killed."
-    unknown = " Nobody saw which rank went first." * (not first.ranks and run.world_size > 1)
-    return f"{ending_sentence(run)} It left no exception, as after SIGKILL, SIGTERM or a crash.{unknown}"
+    is_unseen = not first.ranks and run.world_size > 1 and run.meta.endings[-1].how != LEFT
+    unknown = " Nobody saw which rank went first." * is_unseen
+    return (
+        f"{ending_sentence(run)} Dying without an exception points to SIGKILL, SIGTERM or a crash.{unknown}"
+    )
 
 
 def _last_heard(run: Run) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..background import retry
 from ..exchange.collector import Collector
 from ..exchange.stores import Store
-from ..records.launch import DIED, LOST_PEER, Ending, by_likely_cause
+from ..records.launch import DIED, LEFT, LOST_PEER, Ending, by_likely_cause
 from ..records.meta import RunMeta
 from ..records.packet import Packet, Status
 from . import pace
@@ -97,7 +97,7 @@ class Coordinator:
                     channel.call(lambda store: self._collector.close(store, failed), wait_s=0)
                     if own.first_step + own.step_count:
                         collected.amend(absent=tuple(self._roster.unheard()))
-            endings = self._endings(self._unheard_culprit(began))
+            endings = self._endings([*self._unheard_culprit(began), *self._those_that_left()])
             collected.amend(state="failed" if endings else "finished", endings=endings)
             collected.series.keep(time.monotonic())
             self.publisher.folder.append(collected.blocks(range(self._world_size)))
@@ -144,6 +144,16 @@ class Coordinator:
             return []
         ranks = tuple(silent) if len(silent) == 1 else ()
         return [Ending(how=DIED, ranks=ranks, step=self._roster.statuses[0].step)]
+
+    def _those_that_left(self) -> list[Ending]:
+        if {ending.how for ending in self._endings()} != {LOST_PEER}:
+            return []
+        statuses = self._roster.statuses.items()
+        return [
+            Ending(how=LEFT, ranks=(rank,), step=one.step)
+            for rank, one in statuses
+            if one.finished and not one.failed
+        ]
 
     def _gone(self) -> Collection[int]:
         """The ranks whose steps are no longer waited for."""

@@ -102,7 +102,7 @@ class Progress:
             is_working=bool(may_be_done and frames and self._work and any(self._work.since())),
             idle_s=idle_s,
             limit_s=limit_s,
-            timeout_s=timeout_of_wait(unfinished, bool(frames and (call or unreached))),
+            timeout_s=timeout_of_wait(unfinished, frames, bool(frames and (call or unreached))),
             stack=shown(frames),
             place=own_place(frames),
         )

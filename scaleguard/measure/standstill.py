@@ -57,7 +57,7 @@ class Standstill:
             idle_s=idle_s,
             limit_s=limit_s,
             timeout_s=position.timeout_s
-            or timeout_of_wait(unfinished, is_long and bool(position.collective)),
+            or timeout_of_wait(unfinished, frames, is_long and bool(position.collective)),
             stack=shown(frames) if is_long else (),
             place=own_place(frames) if is_long else None,
         )

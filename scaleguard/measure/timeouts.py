@@ -5,10 +5,15 @@ import json
 import math
 import sys
 import threading
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 from ..records.wording import printable
+from .frames import library_frames
+from .position import C10D
 
 # These give the flight recorder's contents as JSON, for NCCL and for the other backends.
 _DUMPS = ("_dump_nccl_trace_json", "_dump_fr_trace_json")
@@ -36,23 +41,27 @@ def unfinished_collective(thread: int) -> Unfinished | None:
     return None
 
 
-def timeout_of_wait(unfinished: Unfinished | None, is_waiting: bool) -> float:
+def timeout_of_wait(unfinished: Unfinished | None, frames: list[FrameType], is_waiting: bool) -> float:
     """After how long torch ends the rank's wait. It is 0 where there is no wait, or that is not known."""
-    if unfinished:
-        return unfinished.timeout_s
-    timeouts = _timeouts_s(only_the_world=True) if is_waiting else []
-    return min(timeouts, default=0.0)
+    if unfinished or not is_waiting:
+        return unfinished.timeout_s if unfinished else 0.0
+    calls = (frame.f_locals for module, _, frame in library_frames(frames) if module == C10D)
+    given = next((variables for variables in calls if "group" in variables), None)
+    if given is None:  # The group is not known, so this takes the one that waits longest.
+        return max(_timeouts_s(lambda c10d: c10d._world.pg_map), default=0.0)
+    if type(timeout := given.get("timeout")) is timedelta:
+        return timeout.total_seconds()
+    return max(_timeouts_s(lambda c10d: [given["group"] or c10d.GroupMember.WORLD]), default=0.0)
 
 
 def shortest_timeout_s() -> float:
-    return min(_timeouts_s(only_the_world=False), default=math.inf)
+    return min(_timeouts_s(lambda c10d: c10d._world.pg_map), default=math.inf)
 
 
-def _timeouts_s(only_the_world: bool) -> list[float]:
-    c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
+def _timeouts_s(groups_in: Callable[[Any], Iterable[Any]]) -> list[float]:
     found = []
     with contextlib.suppress(Exception):  # There is no process group, or it is being destroyed.
-        for group in [c10d.GroupMember.WORLD] if only_the_world else list(c10d._world.pg_map):
+        for group in list(groups_in(sys.modules[C10D])):
             for device in group._device_types:
                 with contextlib.suppress(AttributeError):  # MPI has no timeout.
                     found.append(group._get_backend(device).options._timeout.total_seconds())

@@ -11,6 +11,8 @@ LOST_PEER = "a lost connection to another rank"
 # A process that is killed cannot speak, so a peer or a reader finds these: that it is gone, that it has given
 # no sign of life for long, or that the records stop while the job may be going on.
 DIED, SILENT, UNRECORDED = "a sudden death", "no sign of life", "no more records"
+# In a run that has failed, these ranks had left without an exception, as by `sys.exit`.
+LEFT = "leaving early"
 EXIT_STATUS = "exit status"
 MAX_ENDINGS = 8
 
@@ -65,10 +67,10 @@ def by_likely_cause(endings: Iterable[Ending]) -> tuple[Ending, ...]:
             ranks = tuple(sorted({*old.ranks, *new.ranks}))
             kinds[new.how] = Ending(how=new.how, ranks=ranks, step=min(old.step, new.step))
 
-    first = next((how for how in kinds if how != LOST_PEER), None)
+    first = next((how for how in kinds if how not in (LOST_PEER, LEFT)), None)
 
     def lateness(ending: Ending) -> tuple[int, int]:
-        order = {DIED: 2, SIGTERM: 1, SILENT: 2, LOST_PEER: 3, UNRECORDED: 4}
+        order = {DIED: 2, SIGTERM: 1, SILENT: 2, LOST_PEER: 3, UNRECORDED: 4, LEFT: 5}
         return -1 if ending.how == first == DIED else order.get(ending.how, 0), ending.step
 
     return tuple(sorted(kinds.values(), key=lateness)[:MAX_ENDINGS])

@@ -4,7 +4,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..records.launch import DIED, EXIT_STATUS, SILENT, UNRECORDED, Ending, by_likely_cause
+from msgspec.structs import replace
+
+from ..records.launch import DIED, EXIT_STATUS, LEFT, SILENT, UNRECORDED, Ending, by_likely_cause
 from .exit_status import read_exit_status
 from .presence import Notes, is_held, read_notes
 
@@ -41,4 +43,6 @@ def fate_of(folder: Path, stored: Fate, heard_at: float, copied_every_s: float |
         state, how = ("running", UNRECORDED) if may_go_on else ("failed", SILENT)
     else:
         state, how = "running", UNRECORDED
-    return Fate(state, by_likely_cause([*endings, Ending(how=how, ranks=(), step=0)]))
+    finished = (one for one in (notes or Notes()).departures if state == "failed" and not one.how)
+    left = [replace(one, how=LEFT) for one in finished]
+    return Fate(state, by_likely_cause([*endings, *left, Ending(how=how, ranks=(), step=0)]))

@@ -1,9 +1,10 @@
 """Tells the journal of a Python process's own changes to files, where the kernel cannot hold system calls."""
 
+import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -16,7 +17,24 @@ ATTRIBUTES = {"os.chmod": (0, 2), "os.chown": (0, 3), "os.utime": (0, 3)}
 PATHS = CREATES | REMOVES | ATTRIBUTES
 EVENTS = {"open", "os.truncate", "os.rename", "sqlite3.connect", "os.system", "subprocess.Popen", *PATHS}
 # What these programs do to files would go unseen.
-FILE_TOOLS = {"sh", "bash", "rm", "mv", "cp", "ln", "rsync", "tar", "find"}
+SHELLS = {"sh", "bash", "dash", "zsh"}
+FILE_TOOLS = {*SHELLS, "make", "rm", "mv", "cp", "ln", "rsync", "tar", "find"}
+
+
+def require_visible(command: Sequence[str], journal: Journal) -> None:
+    """Raises OSError for a command that runs a shell, or a tool that changes files."""
+    names = [os.path.basename(word) for word in command]
+    unseen = [name for name in names if name in SHELLS or name.endswith(".sh")]
+    if unseen := unseen + [name for name in names[:1] if name in FILE_TOOLS or _is_shell_script(command[0])]:
+        raise journal.refuse(f"this kernel cannot show what {unseen[0]} does to files")
+
+
+def _is_shell_script(program: str) -> bool:
+    """Those on the PATH do not count, since Python's own launchers may be such."""
+    with contextlib.suppress(OSError), open(program, "rb") as file:
+        first = os.fsdecode(file.readline(200))
+        return first.startswith("#!") and not SHELLS.isdisjoint(map(os.path.basename, first.split()))
+    return False
 
 
 class Audit:
@@ -28,9 +46,11 @@ class Audit:
         sys.addaudithook(lambda event, given: self._tell(event, given) if event in EVENTS else None)
 
     def into_torch(self, torch: ModuleType) -> None:
-        """`torch.save` opens its file in native code, which raises no event."""
+        """`torch.save` and TorchScript open their files in native code, which raises no event."""
         writer = torch._C.PyTorchFileWriter
         writer.__init__ = self._writing(writer.__init__, 1)
+        for scripted in (torch._C.ScriptModule, torch._C.ScriptFunction):
+            scripted.save = self._writing(scripted.save, 1)
 
     def into_safetensors(self, native: ModuleType) -> None:
         vars(native)["serialize_file"] = self._writing(native.serialize_file, 1)
@@ -53,9 +73,7 @@ class Audit:
                     _path(given[0], given[2], False), _path(given[1], given[3], False)
                 )
             elif event in ("os.system", "subprocess.Popen"):
-                program = "sh" if event == "os.system" else os.path.basename(os.fsdecode(given[0]))
-                if program in FILE_TOOLS:
-                    raise self._journal.refuse(f"this kernel cannot show what {program} does to files")
+                require_visible(["sh" if event == "os.system" else os.fsdecode(given[0])], self._journal)
             elif event in PATHS:
                 at, base_at = PATHS[event]
                 before = self._journal.before_create if event in CREATES else self._journal.before_change

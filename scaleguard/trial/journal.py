@@ -10,6 +10,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 import stat
 import zlib
@@ -23,7 +24,8 @@ ENTRY_FILE, CONTENT_FILE, MACHINE_FILE = "entry.json", "content", "machine"
 REMARKS_FILE = "remarks.jsonl"
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC  # the flags with which `open` can change a file
 # These hold nothing that outlasts the processes that use them.
-TRANSIENT = ("/proc/", "/sys/", *(f"/dev/shm/{name}" for name in ("torch_", "nccl", "cuda.", "sem.", "psm_")))
+KERNELS_OWN = ("/proc/", "/sys/")
+SHARED_MEMORY = re.compile(r"/dev/shm/(torch(_\d+){2,}|nccl-\w{6}|cuda\.shm\.[^/]+|sem\.[^/]+|psm_[0-9a-f]+)")
 UNREACHABLE = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)
 MAX_REMARK_BYTES = 2**16
 
@@ -37,6 +39,13 @@ class Entry:
     target: str = ""  # of a symbolic link
     # For a path that may be another file on each machine: when the trial began. An older file is not its own.
     new_since: float = 0.0
+
+
+class OurOwn(PermissionError):
+    """A job that tidies its folder has come upon the study's files. It may be told that it has succeeded."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(errno.EPERM, "ScaleGuard needs this during a trial run", path)
 
 
 class Journal:
@@ -66,9 +75,16 @@ class Journal:
         if not os.path.lexists(path):
             self._keep(path)
 
+    def before_remove(self, path: str) -> None:
+        if self.folder.is_relative_to(path):
+            raise OurOwn(path)
+        self.before_change(path)
+
     def before_change(self, path: str) -> None:
         """The name is about to be removed, or its times, mode or owner set."""
-        if os.path.lexists(path):
+        if status := _status(path):
+            if Path(path).is_relative_to(self.folder.parent) and not self._is_the_trials(path, status):
+                raise OurOwn(path)
             self._keep(path)
 
     def before_rename(self, source: str, target: str) -> None:
@@ -95,6 +111,10 @@ class Journal:
         return []
 
     @cached_property
+    def _began(self) -> float:
+        return (self.folder / MACHINE_FILE).stat().st_mtime
+
+    @cached_property
     def _is_elsewhere(self) -> bool:
         return (self.folder / MACHINE_FILE).read_text() != this_machine()
 
@@ -102,32 +122,48 @@ class Journal:
         """Returns whether `path` is one that the journal looks after."""
         if Path(path).is_relative_to(self.folder):
             raise self.refuse(f"it would change ScaleGuard's own folder {self.folder}")
-        if path.startswith(TRANSIENT) or self.folder.parent in Path(path).parents:
+        if (
+            path.startswith(KERNELS_OWN)
+            or SHARED_MEMORY.fullmatch(path)
+            or self.folder.parent in Path(path).parents
+        ):
             return False
         with self._or_refuse(path):
             status = _status(path)
             if status and not _can_be_kept(status):
                 return False
-            home = self.folder / hashlib.sha256(os.fsencode(path)).hexdigest()
             if self._is_elsewhere and _device_of(path) != self.folder.stat().st_dev:
-                self._keep_unshared(home.with_suffix(".unshared"), path, status)
-            elif not home.exists():
-                self._add(home, _entry(path, status))
+                self._keep_unshared(self._home(path).with_suffix(".unshared"), path, status)
+                return True
+            self._add(_entry(path, status))
+            # A folder's time changes with what is in it, and trainers rotate checkpoints by that.
+            if (folder := _status(parent := os.path.dirname(path))) and stat.S_ISDIR(folder.st_mode):
+                self._add(_entry(parent, folder))
         return True
+
+    def _is_the_trials(self, path: str, status: os.stat_result) -> bool:
+        """Whether a path beside the journal belongs to a run folder that this trial writes."""
+        is_a_run = stat.S_ISDIR(status.st_mode) and Path(path) != self.folder.parent
+        is_in_a_run = is_a_run or self.folder.parent not in (Path(path), Path(path).parent)
+        return is_in_a_run and not Path(path).is_relative_to(self.folder) and status.st_mtime >= self._began
+
+    def _home(self, path: str) -> Path:
+        return self.folder / hashlib.sha256(os.fsencode(path)).hexdigest()
 
     def _keep_unshared(self, home: Path, path: str, status: os.stat_result | None) -> None:
         """The first keeper may not see this file, so the trial can make it but not change an older one."""
-        began = (self.folder / MACHINE_FILE).stat().st_mtime
-        if status and not (home.exists() and status.st_mtime >= began):
+        if status and not (home.exists() and status.st_mtime >= self._began):
             raise OSError(0, "on another machine, only the file system of SCALEGUARD_OUTPUT_DIR is restored")
-        if not home.exists():
-            self._add(home, Entry(path, new_since=began))
+        self._add(Entry(path, new_since=self._began), home)
 
-    def _add(self, home: Path, entry: Entry) -> None:
+    def _add(self, entry: Entry, home: Path | None = None) -> None:
+        """Does nothing where the path has an entry already."""
+        if (home := home or self._home(entry.path)).exists():
+            return
         (draft := self.folder / _draft_name()).mkdir()
         try:
             if stat.S_ISREG(entry.mode):
-                _link_or_copy(entry.path, draft / CONTENT_FILE)
+                link_or_copy(entry.path, draft / CONTENT_FILE)
             (draft / ENTRY_FILE).write_text(json.dumps(asdict(entry)))
             draft.rename(home)
         except OSError:
@@ -186,7 +222,7 @@ def _device_of(path: str) -> int:
     return next(status.st_dev for folder in Path(path).parents if (status := _status(str(folder))))
 
 
-def _link_or_copy(path: str, kept: Path) -> None:
+def link_or_copy(path: str, kept: Path) -> None:
     with contextlib.suppress(OSError):
         if os.access(os.path.dirname(path), os.W_OK):  # Otherwise the trial could not be given a copy.
             return os.link(path, kept)

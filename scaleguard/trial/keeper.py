@@ -22,6 +22,7 @@ import psutil
 
 from scaleguard.autostart.environment import TRIAL, UNHELD
 from scaleguard.trial import syscalls
+from scaleguard.trial.audit import require_visible
 from scaleguard.trial.journal import Journal
 from scaleguard.trial.undo import TOUCH_S, remove_unshared, undo
 
@@ -43,7 +44,9 @@ def keep(journal: Journal, command: list[str], owner: int | None) -> int:
     if owner is not None:
         threading.Thread(target=_keep_touching, args=(owner,), daemon=True).start()
     while not told_to_end and not select.select([sys.stdin] * is_first, [], [], POLL_S)[0]:
-        if (ended := os.waitpid(child, os.WNOHANG))[0]:
+        while (ended := os.waitpid(-1, os.WNOHANG))[0] not in (0, child):
+            pass  # The command may be waiting for that orphan to be gone.
+        if ended[0]:
             status = os.waitstatus_to_exitcode(ended[1])
             break
     for ending, patience_s in ((signal.SIGTERM, TERMINATE_S), *[(signal.SIGKILL, 1.0)] * KILLS):
@@ -82,6 +85,7 @@ def _become(journal: Journal, command: list[str], is_first: bool, keeper: socket
     except OSError as error:
         journal.remark(f"only Python's own writes were undone, since seccomp failed: {error.strerror}")
         os.environ[UNHELD] = "1"
+        require_visible(command, journal)
     else:
         socket.send_fds(keeper, [b"."], [listener])
     os.execvp(command[0], command)

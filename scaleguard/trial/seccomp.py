@@ -75,8 +75,8 @@ def receive(listener: int) -> HeldCall:
     return HeldCall(call, thread, number, tuple(arguments))
 
 
-def answer(listener: int, call: HeldCall, error: int = 0) -> None:
-    """Let the call go on, or have it fail with `error`. Raises OSError as `receive` does."""
+def answer(listener: int, call: HeldCall, error: int = 0, skip: bool = False) -> None:
+    """Let the call go on, fail with `error`, or succeed without effect. Raises OSError as `receive` does."""
     fcntl.ioctl(
-        listener, _SEND, bytearray(struct.pack("QqiI", call.id, 0, -error, 0 if error else _CONTINUE))
+        listener, _SEND, bytearray(struct.pack("QqiI", call.id, 0, -error, 0 if error or skip else _CONTINUE))
     )

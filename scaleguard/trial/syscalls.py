@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from . import seccomp
-from .journal import TRANSIENT, WRITING, Journal, resolved
+from .journal import SHARED_MEMORY, WRITING, Journal, OurOwn, resolved
 
 WORKING_FOLDER, MAX_PATH_BYTES = -100, 4096
 # A process finds out that its calls are held by removing this path, which then fails with this error.
@@ -105,7 +105,7 @@ def _look_at(held: seccomp.HeldCall, listener: int, journal: Journal, later: Cal
         return seccomp.answer(listener, held, errno.EBADF if is_wrong else journal.refuse(why).errno or 0)
     if paths == [PROBE_PATH]:
         return seccomp.answer(listener, held, PROBE_ERROR)
-    if all(path.startswith(TRANSIENT) and not path.startswith("/proc/") for path in paths):
+    if all(SHARED_MEMORY.fullmatch(path) for path in paths):
         return seccomp.answer(listener, held)
     later(_keep_and_answer, held, call, paths, listener, journal)
 
@@ -114,6 +114,7 @@ def _keep_and_answer(
     held: seccomp.HeldCall, call: _Call, paths: list[str], listener: int, journal: Journal
 ) -> None:
     error: int | None = errno.EIO
+    skip = False
     try:
         real = [resolved(path, follow=call.effect in (WRITE, ATTRIBUTES)) for path in paths]
         if not _sees_our_files(held.thread, paths[0]):
@@ -126,12 +127,14 @@ def _keep_and_answer(
         elif call.effect == CREATE:
             journal.before_create(real[0])
         else:
-            journal.before_change(real[0])
+            (journal.before_remove if call.effect == REMOVE else journal.before_change)(real[0])
         error = 0
+    except OurOwn:
+        error, skip = 0, True
     except OSError as refusal:
         error = refusal.errno
     finally:
-        seccomp.answer(listener, held, errno.EIO if error is None else error)
+        seccomp.answer(listener, held, errno.EIO if error is None else error, skip)
 
 
 def _paths(held: seccomp.HeldCall, call: _Call) -> list[str]:

@@ -9,14 +9,15 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from .journal import CONTENT_FILE, ENTRY_FILE, MACHINE_FILE, Entry, this_machine
+from .journal import CONTENT_FILE, ENTRY_FILE, MACHINE_FILE, Entry, link_or_copy, this_machine
 
-JOURNAL, UNDOING = "journal", "journal-undoing"
+JOURNAL, UNDOING, SET_ASIDE = "journal", "journal-undoing", "set-aside"
 # The process that is responsible for a journal locks this file, and touches it this often.
 OWNER_FILE, TOUCH_S = "owner", 1.0
 # A file that was changed this long after the last touch is not the trial's.
@@ -39,10 +40,19 @@ def undo(folder: Path, not_after: float = math.inf) -> list[str]:
         )  # A process that is left on another machine can now change nothing.
     homes = _homes(journal)
     entries, failures = sorted(homes, key=lambda entry: entry.path), dict[Entry, str]()
-    later = {entry for entry in entries if _was_changed_after(entry.path, not_after)}
-    failures |= {entry: "it has been changed since the trial" for entry in later if entry.mode}
-    entries = [entry for entry in entries if entry not in later]
-    for step, order in ((_remove_new, entries[::-1]), (_put_back, entries), (_set_attributes, entries[::-1])):
+    later = {entry for entry in entries if _was_changed_after(entry, homes[entry] / CONTENT_FILE, not_after)}
+    folders = {entry for entry in later if os.path.isdir(entry.path)}
+    failures |= {entry: "it has been changed since the trial" for entry in later - folders if entry.mode}
+    entries = [entry for entry in entries if entry not in later or entry in folders]
+    steps: list[tuple[Callable[[Entry, Path], None], list[Entry]]] = [
+        (_open_folder, entries),
+        # Long after a trial, what is there may have been moved there by the user, so nothing is deleted.
+        (partial(_set_aside, place=folder / SET_ASIDE), entries if not_after < math.inf else []),
+        (_remove_new, entries[::-1]),
+        (_put_back, entries),
+        (_set_attributes, [entry for entry in entries[::-1] if entry not in later]),
+    ]
+    for step, order in steps:
         for entry in order:
             try:
                 # The trial may have put a link in the place of a folder, which must not be followed.
@@ -98,6 +108,8 @@ def undo_abandoned(output_dir: Path) -> Iterator[str]:
             if is_here or time.time() - touched_at > ABANDONED_AFTER_S:
                 failures = undo(folder, touched_at + LATE_S)
                 yield f"the trial in {folder} was killed before it could clean up, so that was done now"
+                if (folder / SET_ASIDE).exists():
+                    yield f"the files that it seems to have written are in {folder / SET_ASIDE}"
                 yield from failures
 
 
@@ -111,11 +123,31 @@ def _is_real(folder: str) -> bool:
     return os.path.isdir(folder) and os.path.realpath(folder) == folder
 
 
-def _was_changed_after(path: str, moment: float) -> bool:
+def _was_changed_after(entry: Entry, content: Path, moment: float) -> bool:
+    """Moving a file keeps its time of modification, but not that of its last change of status."""
     with contextlib.suppress(OSError):
-        status = os.lstat(path)
-        return status.st_mtime > moment and not stat.S_ISDIR(status.st_mode)
+        status = os.lstat(entry.path)
+        return max(status.st_mtime, status.st_ctime) > moment and not _is_the_kept_file(entry, content)
     return False
+
+
+def _is_the_kept_file(entry: Entry, content: Path) -> bool:
+    return content.exists() and os.path.samestat(content.stat(), os.lstat(entry.path))
+
+
+def _open_folder(entry: Entry, content: Path) -> None:
+    """The trial may have made a folder read-only."""
+    with contextlib.suppress(OSError):
+        mode = os.lstat(entry.path).st_mode
+        if stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:
+            os.chmod(entry.path, stat.S_IMODE(mode) | stat.S_IRWXU)
+
+
+def _set_aside(entry: Entry, content: Path, place: Path) -> None:
+    if os.path.isfile(entry.path) and not (os.path.islink(entry.path) or _is_the_kept_file(entry, content)):
+        target = place / entry.path.lstrip("/")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        link_or_copy(entry.path, target)
 
 
 def _remove_new(entry: Entry, content: Path) -> None:

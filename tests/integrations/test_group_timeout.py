@@ -118,3 +118,19 @@ def test_inductors_and_tritons_launchers_are_not_compiling(module, function):
 
     exec(f"import sys\ndef {function}(): return sys._getframe()", names := {"__name__": module})
     assert not is_compiling([names[function]()])
+
+
+def waits_in_a_patient_group(rank, folder):
+    def wait():
+        time.sleep(TIMEOUT_S * (rank == 0))
+        dist.recv(torch.ones(1), 0, patient) if rank else dist.send(torch.ones(1), 1, patient)
+
+    dist.init_process_group("gloo", timeout=timedelta(seconds=TIMEOUT_S))
+    patient, steps = dist.new_group(timeout=timedelta(hours=1)), iter(range(10))
+    report = fit("plain", ones(), folder, after_step=lambda _: next(steps) == 7 and wait())[1].report
+    return report and [finding.rule for finding in report.findings]
+
+
+def test_a_wait_goes_by_its_own_groups_timeout(tmp_path):
+    with Ranks(waits_in_a_patient_group, 2, tmp_path, group=False) as ranks:
+        assert "hang" not in ranks.results()[0]

@@ -4,8 +4,10 @@ import functools
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import signal
+import sys
 import time
 
 import pytest
@@ -22,9 +24,10 @@ from scaleguard.present.view import run_words
 from scaleguard.records.launch import DIED, LOST_PEER, Ending, by_likely_cause
 from scaleguard.storage.presence import read_notes
 from scaleguard.storage.reader import RunFolder
+from tests.integrations.test_endings import catching
 from tests.launchers.launching import in_process, runs_under
 from tests.support import simulated
-from tests.support.jobs import BUSY, EVERY_LOOP, Delay, Job, started, train
+from tests.support.jobs import BUSY, EVERY_LOOP, Delay, Job, started
 from tests.support.ranks import Ranks
 from tests.support.tiny import Net, fit, ones
 
@@ -77,13 +80,6 @@ def die_once_watched(folder, watchers):
     if is_under_way(folder, watchers):
         time.sleep(2.1)  # The peers look for newcomers at least this often.
         os.kill(os.getpid(), signal.SIGKILL)
-
-
-def catching(rank, job, output_dir):
-    try:
-        train(rank, job, output_dir)
-    except Exception:
-        os._exit(3)
 
 
 @pytest.mark.parametrize(("trainer", "victim"), list(zip(EVERY_LOOP, (1, 0, 2), strict=True)))
@@ -220,6 +216,30 @@ def test_a_newest_run_without_metadata_is_not_passed_over(tmp_path):
     assert any("000bbbbbb" in note for note in compare_runs([tmp_path]).notes)
 
 
+def leaves_early(rank, folder):
+    def leave(_):
+        time.sleep(0.02)
+        if rank == 1 and is_under_way(folder, 2):
+            sys.exit(0)
+
+    try:
+        fit(
+            "plain",
+            ones(5000),
+            folder,
+            net=torch.nn.parallel.DistributedDataParallel(Net()),
+            after_step=leave,
+        )
+    finally:
+        os._exit(3)
+
+
+def test_a_rank_that_exits_in_mid_run_is_named_beside_the_lost_connection(tmp_path):
+    with Ranks(leaves_early, 2, tmp_path) as ranks:
+        ranks.wait_for(lambda: not any(process.is_alive() for process in ranks.processes))
+    assert re.search(r"lost connection.* Rank 1 .* had left training at step", read_report(tmp_path).verdict)
+
+
 def one_fit(fails):
     fit("plain", torch.utils.data.DataLoader(torch.ones(40, 8), 4))
     return 1 / (not fails)
@@ -233,6 +253,20 @@ def pool_of_fits(folder):
         for task in [pool.apply_async(one_fit, [fails]) for fails in (False, False, False, True)]:
             task.wait()
     return sorted(RunFolder(run).meta.state for run in runs_under(folder))
+
+
+def joblib_fits(folder):
+    import joblib
+
+    from tests.support.automatic import switch_on
+
+    switch_on(folder, summary=0)
+    joblib.Parallel(2, backend="multiprocessing")([joblib.delayed(one_fit)(False)] * 2)
+    return [RunFolder(run).meta.state for run in runs_under(folder)]
+
+
+def test_fits_in_joblibs_pool_are_finished(tmp_path):
+    assert in_process(joblib_fits, tmp_path, tmp_path)[0] == ["finished"] * 2
 
 
 def test_fits_in_a_pool_end_with_their_tasks(tmp_path):

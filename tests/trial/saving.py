@@ -19,7 +19,11 @@ def snapshot(folder):
         if path.is_symlink():
             return os.readlink(path)
         status = path.stat()
-        return (status.st_mode, path.read_bytes(), status.st_mtime_ns) if path.is_file() else status.st_mode
+        return (
+            (status.st_mode, path.read_bytes(), status.st_mtime_ns)
+            if path.is_file()
+            else (status.st_mode, status.st_mtime_ns)
+        )
 
     paths = (path for path in Path(folder).rglob("*") if "scaleguard_logs" not in path.parts)
     return {str(path.relative_to(folder)): described(path) for path in sorted(paths)}
@@ -68,6 +72,7 @@ def by_hand(author, tools=False):
             (folder / "latest").symlink_to(newest.name)
     finally:
         torch.save({"by": author}, "final.pt")
+        torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save("traced.pt")
 
 
 def lightning(author):

@@ -14,6 +14,7 @@ import pytest
 
 from tests.cli.test_scale import wait_for
 from tests.launchers.launching import command, in_process
+from tests.support.simulated import Job
 from tests.trial import saving
 from tests.trial.saving import checksum, snapshot
 
@@ -111,6 +112,9 @@ def test_after_everything_was_killed_the_next_command_restores_what_nobody_has_c
     later = snapshot(project)["last.ckpt"]
     said = command("-m", "scaleguard", "run", "--", "true", cwd=project)
     assert snapshot(project) == before | {"last.ckpt": later}
+    assert [path.read_text() for path in project.glob("scaleguard_logs/*/set-aside/**/new.ckpt")] == [
+        "trial\n"
+    ]
     assert Path(said.partition("Its content is in ")[2].splitlines()[0]).read_text() == "real"
 
 
@@ -183,3 +187,35 @@ def test_a_write_to_a_remote_store_is_forbidden_and_named(tmp_path):
 def test_the_users_trackers_are_offline_in_a_trial(tmp_path):
     scale(tmp_path, "sh", "-c", "echo {ranks} $WANDB_MODE $CLEARML_OFFLINE_MODE")
     assert printed(tmp_path) == ["1 offline 1\n"]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "git init -q; git clean -fdxq; chmod -R g+w .; rm -rf scaleguard_logs",
+        "echo trial > old/first.ckpt; mkdir new; touch new/a; chmod -R a-w old new",
+        "orphan=$(sleep 0.2 > /dev/null & echo $!); while kill -0 $orphan; do sleep 0.1; done",
+    ],
+)
+def test_a_wrapper_that_tidies_locks_or_waits_runs_to_its_end(script, project):
+    before = snapshot(project)
+    done = scale(project, "sh", "-ec", f"{script}; echo ended {{ranks}}")
+    assert "trained nothing" in done.stderr and printed(project)[0].endswith("ended 1\n")
+    assert snapshot(project) == before
+
+
+def test_a_shell_is_not_started_where_its_changes_could_not_be_seen(project):
+    before = snapshot(project)
+    done = scale(project, "sh", "-c", DESTROYS, confinement="old-kernel")
+    assert "cannot show what sh does to files" in done.stderr and snapshot(project) == before
+
+
+def test_no_trial_starts_beside_the_real_job(tmp_path):
+    (tmp_path / "train.py").write_text("import sys; print(flush=True); sys.stdin.read()")
+    arguments, pipe = [sys.executable, CONFINED, "container", sys.executable, "train.py"], subprocess.PIPE
+    with subprocess.Popen(arguments, cwd=tmp_path, stdin=pipe, stdout=pipe) as real:
+        real.stdout.readline()
+        done = scale(tmp_path, sys.executable, "train.py", "{ranks}")
+    assert done.returncode == 2 and f"running here already, as process {real.pid}" in done.stderr
+    Job(2).set(state="running", script="train.py").write(tmp_path / "scaleguard_logs")
+    assert "as the run " in scale(tmp_path, sys.executable, "train.py", "{ranks}").stderr

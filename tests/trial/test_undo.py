@@ -121,3 +121,18 @@ def test_on_another_machines_own_disk_files_can_be_made_but_older_ones_not_chang
             journal.before_change(str(old))
         remove_unshared(journal.folder)
     assert list(tmp_path.iterdir()) == [old]
+
+
+def test_a_users_folder_in_shared_memory_is_restored(tmp_path):
+    with tempfile.TemporaryDirectory(prefix="torch_", dir="/dev/shm") as folder:
+        Path(folder, "last").write_text("real")
+        under_a_keeper(tmp_path, "rm", f"{folder}/last")
+        assert Path(folder, "last").read_text() == "real"
+
+
+def test_a_file_that_was_moved_into_place_after_an_abandoned_trial_stays(tmp_path, tmp_path_factory):
+    (journal := Journal(tmp_path_factory.mktemp("own") / JOURNAL)).create()
+    journal.before_write(str(tmp_path / "last"))
+    (tmp_path / "last").write_text("real")
+    os.utime(tmp_path / "last", (5, 5))
+    assert undo(journal.folder.parent, not_after=10) == [] and (tmp_path / "last").read_text() == "real"
