@@ -192,7 +192,6 @@ class Guard:
 
     def _stored_report(self, after: str = "") -> Report | None:
         """That of the latest run of spawned ranks. Folder names sort by time."""
-        from scaleguard.diagnose.stored import read_report
         from scaleguard.storage.documents import read_document
         from scaleguard.storage.presence import PRESENCE_FILE
         from scaleguard.storage.writer import REPORT_FILE
@@ -201,8 +200,11 @@ class Guard:
             paths = sorted(self._options.output_dir.glob(f"*{self._token}/{REPORT_FILE}"))
             if not paths or (folder := paths[-1].parent).name <= after:
                 return None
+            if not (folder / PRESENCE_FILE).exists():
+                return read_document(paths[-1], Report)
             # A run that has not ended may have been killed, which its own report cannot say.
-            has_ended = not (folder / PRESENCE_FILE).exists()
-            return read_document(paths[-1], Report) if has_ended else read_report(folder)
+            from scaleguard.diagnose.stored import read_report
+
+            return read_report(folder)
         except (OSError, ScaleGuardError):
             return None

@@ -21,7 +21,7 @@ from scaleguard.present.view import View, run_view
 from scaleguard.records.launch import DIED, SILENT, UNRECORDED
 from scaleguard.records.report import RESULT_FORMAT
 from scaleguard.storage.documents import read_document
-from scaleguard.storage.fate import Fate, fate_of
+from scaleguard.storage.fate import Fate, fate_of, last_heard
 from scaleguard.storage.reader import RunFolder
 from scaleguard.storage.segments import segment_paths
 from scaleguard.storage.writer import META_FILE, REPORT_FILE
@@ -210,5 +210,5 @@ def _files(folder: Path) -> object:
 
 def _fate(folder: Path, stored: _Stored) -> tuple[float, Fate]:
     """When the run was last heard from, and what has become of it."""
-    heard_at = stored.heard_at or (folder / META_FILE).stat().st_mtime
+    heard_at = last_heard(folder, stored.heard_at)
     return heard_at, fate_of(folder, Fate(stored.state), heard_at)

@@ -4,6 +4,7 @@ A launcher ends the other ranks within a moment, so there is no time for that ne
 """
 
 import contextlib
+import math
 import os
 import select
 import time
@@ -60,7 +61,7 @@ class Witness:
         age_s = time.monotonic() - self._began
         if (folder := self._folder()) and (self._seen or age_s < SEARCH_S):
             self._meet(folder)
-        self._take_notes(min(max(age_s / pace.AGE_PER_TICK, pace.MIN_TICK_S), pace.MAX_TICK_S))
+        self._take_notes(pace.tick_s(age_s, hang_timeout_s=math.inf))
         return 0.0
 
     def _meet(self, folder: Path) -> None:

@@ -2,10 +2,10 @@
 
 import os
 import platform
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..kernel import kernel_id
 from ..records import wording
 from ..records.facts import Interface, Machine
 
@@ -91,9 +91,8 @@ def describe_machine(thread: int, threads: int, root: Path = ROOT) -> Machine:
     """`thread` is the training thread's native id, and `threads` the size of its compute pool."""
     quota = cpu_quota(root)
     models = [line for line in read(root / "proc/cpuinfo").splitlines() if line.startswith("model name")]
-    boot = read(root / "proc/sys/kernel/random/boot_id")
     return Machine(
-        kernel_id=f"{zlib.crc32(boot.encode()):08x}" if boot else "",
+        kernel_id=kernel_id(root),
         cpu_model=wording.printable(models[0].partition(":")[2].strip()) if models else platform.machine(),
         host_cores=os.cpu_count() or 0,
         cores=cores_of(thread),

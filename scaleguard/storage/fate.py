@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ..records.launch import DIED, EXIT_STATUS, LEFT, SILENT, UNRECORDED, Ending, by_likely_cause
 from .exit_status import read_exit_status
 from .presence import Notes, is_held, read_notes
+from .writer import META_FILE
 
 # A run publishes at least every 30 s, even while it hangs. The rest allows for a slow disk and unequal
 # clocks.
@@ -22,27 +23,43 @@ class Fate:
     is_alive: bool = False  # whether its lock shows that
 
 
+def last_heard(folder: Path, heard_at: float) -> float:
+    """`heard_at` is that of the run's metadata, which format 1 lacks."""
+    return heard_at or (folder / META_FILE).stat().st_mtime
+
+
 def fate_of(folder: Path, stored: Fate, heard_at: float, copied_every_s: float | None = 0.0) -> Fate:
     """`copied_every_s` is for a copy that a live run renews only that often, and None once it cannot."""
     if stored.state == "finished" and (status := read_exit_status(folder)):
         return Fate("failed", (Ending(how=f"{EXIT_STATUS} {status}", ranks=(0,), step=0),))
     if stored.state != "running":
         return stored
-    notes, silent_s = read_notes(folder), time.time() - heard_at
+    notes = read_notes(folder)
     held = is_held(folder, notes) if notes else None
-    endings = by_likely_cause([*stored.endings, *(notes or Notes()).endings])
-    is_closed = notes is not None and not any(one.rank == 0 for one in notes.arrivals[:1])
-    # Rank 0 notes its own ending before it waits for the others and writes the last report.
-    has_left = notes is not None and any(0 in one.ranks and not one.how for one in notes.departures)
-    if (held is False and not has_left) or copied_every_s is None:
-        state, how = "failed", DIED
-    elif held or not (is_closed or held is False):
-        if silent_s <= SILENT_AFTER_S:
-            return Fate("running", endings, is_alive=bool(held))
-        may_go_on = held or silent_s <= SILENT_AFTER_S + copied_every_s
-        state, how = ("running", UNRECORDED) if may_go_on else ("failed", SILENT)
-    else:
-        state, how = "running", UNRECORDED
-    finished = (one for one in (notes or Notes()).departures if state == "failed" and not one.how)
-    left = [replace(one, how=LEFT) for one in finished]
-    return Fate(state, by_likely_cause([*endings, *left, Ending(how=how, ranks=(), step=0)]))
+    how = _why_it_stops(notes, held, time.time() - heard_at, copied_every_s)
+    departures = notes.departures if notes else ()
+    endings = [*stored.endings, *(one for one in departures if one.how)]
+    if how is None:
+        return Fate("running", by_likely_cause(endings), is_alive=bool(held))
+    has_failed = how != UNRECORDED
+    endings += [replace(one, how=LEFT) for one in departures if has_failed and not one.how]
+    endings.append(Ending(how=how, ranks=(), step=0))
+    return Fate("failed" if has_failed else "running", by_likely_cause(endings))
+
+
+def _why_it_stops(
+    notes: Notes | None, held: bool | None, silent_s: float, copied_every_s: float | None
+) -> str | None:
+    """How a run without an ending has stopped, or None if it has not."""
+    if copied_every_s is None:
+        return DIED
+    if held:
+        return UNRECORDED if silent_s > SILENT_AFTER_S else None
+    if notes and held is False:
+        # Rank 0 notes its own ending before it waits for the others and writes the last report.
+        return UNRECORDED if any(0 in one.ranks and not one.how for one in notes.departures) else DIED
+    if notes and not any(one.rank == 0 for one in notes.arrivals[:1]):  # Rank 0 has emptied the file.
+        return UNRECORDED
+    if silent_s <= SILENT_AFTER_S:
+        return None
+    return UNRECORDED if silent_s <= SILENT_AFTER_S + copied_every_s else SILENT

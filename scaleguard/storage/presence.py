@@ -7,12 +7,12 @@ the file. One that stops recording without an ending empties it, which works on 
 import contextlib
 import fcntl
 import os
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
+from ..kernel import kernel_id
 from ..records.base import Record
 from ..records.launch import Ending
 from .documents import require_plain_file
@@ -80,7 +80,7 @@ class Presence:
 def arrival(rank: int, lock: str = "") -> Arrival:
     space = ""
     with contextlib.suppress(OSError):
-        space = f"{_boot()}:{os.stat('/proc/self/ns/pid').st_ino}"
+        space = (kernel := kernel_id()) and f"{kernel}:{os.stat('/proc/self/ns/pid').st_ino}"
     return Arrival(rank=rank, process=os.getpid(), space=space, lock=lock)
 
 
@@ -124,19 +124,18 @@ def is_held(folder: Path, notes: Notes) -> bool | None:
                 return True
             # A run that has just ended in order has removed or emptied the file before it let go.
             is_left = (folder / PRESENCE_FILE).stat().st_size > 0
-            is_that_file = any(one.lock == _identity(file.fileno()) for one in notes.arrivals[:1])
+            is_that_file = any(
+                one.lock and one.lock == _identity(file.fileno()) for one in notes.arrivals[:1]
+            )
             return False if is_left and is_that_file else None
     except OSError:
         return None
 
 
 def _identity(file: int) -> str:
-    status = os.fstat(file)
-    return f"{_boot()}:{status.st_dev}:{status.st_ino}"
-
-
-def _boot() -> int:
-    return zlib.crc32(Path("/proc/sys/kernel/random/boot_id").read_bytes())
+    """It is empty where the kernel cannot be told from another."""
+    status, kernel = os.fstat(file), kernel_id()
+    return kernel and f"{kernel}:{status.st_dev}:{status.st_ino}"
 
 
 def _encoded(line: _Line) -> bytes:

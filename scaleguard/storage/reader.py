@@ -18,7 +18,7 @@ from ..records.meta import DEFAULT_OUTPUT_DIR, RunMeta
 from ..records.steps import CORE_COLUMNS, DEVICE_COLUMNS, Block, Column, row_type
 from . import format_1, frames
 from .documents import MAX_JSON_BYTES, read_document, require_plain_file
-from .fate import Fate, fate_of
+from .fate import Fate, fate_of, last_heard
 from .segments import damaged, read_frames, segment_paths
 from .writer import HANG_FILES, META_FILE, RECORD_FILES, REPORT_FILE, SERIES_FILE, STEP_FILES
 
@@ -136,7 +136,7 @@ class RunFolder:
 
     def _read_meta(self) -> RunMeta:
         meta = read_document(self.path / META_FILE, RunMeta)
-        heard_at = meta.heard_at or (self.path / META_FILE).stat().st_mtime
+        heard_at = last_heard(self.path, meta.heard_at)
         fate = fate_of(self.path, Fate(meta.state, meta.endings), heard_at, self.copied_every_s)
         self.is_alive = fate.is_alive
         return structs.replace(meta, state=fate.state, endings=fate.endings)

@@ -1,4 +1,4 @@
-"""Keeps what a path held before a trial first changes it, and puts everything back afterwards.
+"""Keeps what a path held before a trial first changes it.
 
 The journal is a folder with one entry for each path. Processes on several machines may add to it at once,
 and the first entry for a path stays. A file is kept as a hard link where possible, which takes no room, and
@@ -13,11 +13,12 @@ import os
 import re
 import shutil
 import stat
-import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
+
+from ..kernel import kernel_id
 
 ENTRY_FILE, CONTENT_FILE, MACHINE_FILE = "entry.json", "content", "machine"
 # This lies beside the journal, which it outlasts.
@@ -253,6 +254,5 @@ def _copy(source: str, target: str) -> None:
 
 def this_machine() -> str:
     """This is equal in two processes that see the same files under the same paths."""
-    boot, root = Path("/proc/sys/kernel/random/boot_id"), os.stat("/")
-    machine = boot.read_bytes() if boot.exists() else os.fsencode(os.uname().nodename)
-    return f"{zlib.crc32(machine)} {root.st_dev} {root.st_ino}"
+    root = os.stat("/")
+    return f"{kernel_id() or os.uname().nodename} {root.st_dev} {root.st_ino}"

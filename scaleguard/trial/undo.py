@@ -34,10 +34,9 @@ def undo(folder: Path, not_after: float = math.inf) -> list[str]:
     A path that was changed after `not_after` stays as it is. The journal is removed if all went well.
     """
     journal = folder / UNDOING
+    # Once the journal is renamed, a process that is left on another machine can change nothing.
     with contextlib.suppress(FileNotFoundError):
-        (folder / JOURNAL).rename(
-            journal
-        )  # A process that is left on another machine can now change nothing.
+        (folder / JOURNAL).rename(journal)
     homes = _homes(journal)
     entries, failures = sorted(homes, key=lambda entry: entry.path), dict[Entry, str]()
     later = {entry for entry in entries if _was_changed_after(entry, homes[entry] / CONTENT_FILE, not_after)}
@@ -98,9 +97,8 @@ def owning(folder: Path) -> Iterator[int]:
 
 def undo_abandoned(output_dir: Path) -> Iterator[str]:
     """Undo the trials that were killed together with the processes that would have. It yields what to say."""
-    for folder in sorted({path.parent.parent for path in output_dir.glob(f"*/{JOURNAL}*/{MACHINE_FILE}")})[
-        ::-1
-    ]:
+    studies = {path.parent.parent for path in output_dir.glob(f"*/{JOURNAL}*/{MACHINE_FILE}")}
+    for folder in sorted(studies, reverse=True):
         with contextlib.suppress(OSError), (folder / OWNER_FILE).open("r+") as owner:
             touched_at, is_here = os.fstat(owner.fileno()).st_mtime, owner.read() == this_machine()
             if is_here:

@@ -81,7 +81,7 @@ def _protect_files() -> None:
     try:
         GUARDS.update(importlib.import_module("scaleguard.trial.inside").protect())
     except Exception as error:
-        try:
+        try:  # This repeats `trial.syscalls.are_changes_held`, which cannot be imported here.
             os.rmdir("/proc/scaleguard-trial")
         except OSError as answer:
             if answer.errno != errno.EALREADY:
