@@ -121,14 +121,14 @@ class FoundLoop(Guard):
         finally:
             self._fetching = None
 
-    def trains(self) -> None:
-        """A backward pass is about to run, or an optimizer has stepped."""
+    def trains(self, loss: Any = None) -> None:
+        """A backward pass is about to run from `loss`, or an optimizer has stepped."""
         loop = self._loop
         if loop is None:
             may_begin = self._fetched is not None or "ignite.engine" in sys.modules
             if may_begin and not (self._broken or session.is_running()):
                 # A compiled step may be the caller, and the compiler would go on into all that this calls.
-                torch.compiler.disable(self._begin_run)()
+                torch.compiler.disable(self._begin_run)(loss)
         elif loop.is_measured() and not self._fetching:
             if fetched := self._fetched:
                 self._begin_late(loop, fetched)
@@ -252,7 +252,7 @@ class FoundLoop(Guard):
         if not session.has_run():
             self._faults.warn(NO_STEPS)
 
-    def _begin_run(self) -> None:
+    def _begin_run(self, loss: Any) -> None:
         fetched, self._fetched = self._fetched, None
         if self._has_left_its_peers:
             self._faults.warn(TRAINS_ON)
@@ -266,13 +266,14 @@ class FoundLoop(Guard):
             return
         loader = fetched.loader() if fetched.loader else None
 
+        # Where the optimizer's weights are offloaded to the CPU, the loss shows the device.
+        tensors = [*(first() for first in self._first_parameters), loss]
+
         def describe() -> Setting:
             return Setting(
                 trainer=_trainer_of(loader),
                 models=(),
-                device=main_device(
-                    (), [weight for first in self._first_parameters if (weight := first()) is not None]
-                ),
+                device=main_device((), [tensor for tensor in tensors if tensor is not None]),
                 loader=loader,
                 iterator=lambda: self._iterator(),
                 no_forward_events=NO_MODEL,

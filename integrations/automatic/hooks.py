@@ -135,10 +135,10 @@ def _yielding(original: Function) -> Function:
 
 
 def _training(original: Function) -> Function:
-    def backward(*args: Any, **kwargs: Any) -> Any:
+    def backward(loss: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and _found:
-            _found.trains()
-        return original(*args, **kwargs)
+            _found.trains(loss)
+        return original(loss, *args, **kwargs)
 
     return backward
 

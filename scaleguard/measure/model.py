@@ -33,11 +33,11 @@ def gradient_bytes(parameters: Iterable[Any]) -> int:
         return bytes_in([parameter for parameter in parameters if parameter.requires_grad])
 
 
-def main_device(models: Sequence[nn.Module], weights: Sequence[Any] = ()) -> torch.device:
-    """Where the models, or the `weights` of unknown ones, compute. The current CUDA device says nothing of
+def main_device(models: Sequence[nn.Module], tensors: Sequence[Any] = ()) -> torch.device:
+    """Where the models, or the `tensors` of unknown ones, compute. The current CUDA device says nothing of
     that, since a program may move its model with `.to(rank)` alone.
     """
-    parameters = [*parameters_of(models), *weights]
+    parameters = [*parameters_of(models), *tensors]
     with unobserved():
         devices: Iterable[torch.device] = (parameter.device for parameter in parameters)
         if device := next((one for one in devices if one.type not in ("cpu", "meta")), None):

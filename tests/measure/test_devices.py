@@ -55,6 +55,23 @@ def test_a_found_loop_is_timed_where_its_weights_are(on_gpu, device, tmp_path):
     assert in_process(found_loop_without_set_device, tmp_path, tmp_path, on_gpu)[0][0] == {device}
 
 
+def found_loop_with_offloaded_weights(folder):
+    switch_on(folder, summary=0)
+    chosen, optimizer = [], torch.optim.SGD(torch.nn.Linear(8, 1).parameters())
+    meter.device_clock = lambda device: chosen.append(str(device))
+    meter.describe_device = lambda _: facts.Device()
+    with FakeTensorMode():
+        loss = torch.empty((), device="cuda:2")
+    next(iter(DataLoader(torch.ones(8, 8), 4)))
+    with pytest.raises(RuntimeError):  # The run has begun by the time that torch refuses the made-up loss.
+        loss.backward()
+    return set(chosen), type(optimizer)
+
+
+def test_a_found_loop_whose_weights_are_offloaded_is_timed_where_its_loss_is(tmp_path):
+    assert in_process(found_loop_with_offloaded_weights, tmp_path, tmp_path)[0][0] == {"cuda:2"}
+
+
 def without_a_model(rank):
     with_four_gpus()
     idle = main_device([])
