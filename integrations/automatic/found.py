@@ -23,10 +23,10 @@ from scaleguard.live import session
 from scaleguard.live.endings import is_failing
 from scaleguard.live.faults import Faults
 from scaleguard.live.options import switched
-from scaleguard.measure.job import find_job
+from scaleguard.measure.core.passive import attribute, class_names, module_name
+from scaleguard.measure.facts.job import find_job
+from scaleguard.measure.facts.model import main_device
 from scaleguard.measure.loop import Loop, Setting, hide_from_compiler
-from scaleguard.measure.model import main_device
-from scaleguard.measure.passive import attribute, class_names, module_name
 from scaleguard.records.phases import BEFORE_FORWARD, DATA, FORWARD, OTHER, VALIDATION
 from scaleguard.records.report import Report
 

@@ -18,7 +18,7 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from scaleguard.live.lookout import LOOKOUT
 from scaleguard.live.options import read_options, switched
-from scaleguard.measure.worker_stacks import WORKER_STACKS
+from scaleguard.measure.stacks.worker_stacks import WORKER_STACKS
 
 if TYPE_CHECKING:
     from .found import FoundLoop

@@ -12,9 +12,9 @@ import torch
 from ignite.engine import Engine, State
 from torch.utils.data import DataLoader, Dataset
 
-from scaleguard.measure import passive
+from scaleguard.measure.core import passive
+from scaleguard.measure.core.passive import is_a
 from scaleguard.measure.loop import Setting
-from scaleguard.measure.passive import is_a
 from scaleguard.paths import as_url, local_path
 
 MAX_DEPTH, MAX_ITEMS, MAX_VISITS = 6, 64, 5000

@@ -9,8 +9,8 @@ from typing import Any
 from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint
 
+from scaleguard.measure.core.passive import attribute, class_name
 from scaleguard.measure.loop import Function, Loop
-from scaleguard.measure.passive import attribute, class_name
 from scaleguard.records.phases import BEFORE_FORWARD, CHECKPOINT, DATA, OTHER, VALIDATION
 
 MAX_HANDLERS = 1024

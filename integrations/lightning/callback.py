@@ -40,7 +40,7 @@ class ScaleGuardCallback(Guard, _Callback):
         self._look_out()
         # Lightning starts the training loader's workers before training does.
         if stage == "fit" and switched() is not False and LOOKOUT.training is None:
-            from scaleguard.measure.worker_stacks import WORKER_STACKS
+            from scaleguard.measure.stacks.worker_stacks import WORKER_STACKS
 
             WORKER_STACKS.install()
 
@@ -93,7 +93,7 @@ class ScaleGuardCallback(Guard, _Callback):
         self._leave(at_once=True)
 
     def _leave(self, at_once: bool) -> None:
-        stacks = sys.modules.get("scaleguard.measure.worker_stacks")
+        stacks = sys.modules.get("scaleguard.measure.stacks.worker_stacks")
         if stacks and LOOKOUT.training is None:
             stacks.WORKER_STACKS.remove()
         self._done(at_once)

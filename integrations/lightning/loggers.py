@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from scaleguard.measure.core.passive import class_name, class_names
 from scaleguard.measure.loop import Function, Loop, Wrap
-from scaleguard.measure.passive import class_name, class_names
 
 from ..loggers import LoggerSink, tracker_of
 from ..runs import WandbSink

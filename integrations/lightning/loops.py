@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from scaleguard.measure.core.passive import attribute, class_name, is_a, items
 from scaleguard.measure.loop import Function, Loop, Setting, Wrap
-from scaleguard.measure.passive import attribute, class_name, is_a, items
 from scaleguard.records.phases import BACKWARD, CHECKPOINT, DATA, TO_DEVICE, VALIDATION
 
 from .spans import timed_profile

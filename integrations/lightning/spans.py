@@ -6,8 +6,8 @@ from threading import RLock
 from types import FunctionType
 from typing import Any
 
+from scaleguard.measure.core.passive import attribute, class_attribute, class_name
 from scaleguard.measure.loop import Function, Loop, Wrap
-from scaleguard.measure.passive import attribute, class_attribute, class_name
 from scaleguard.records.phases import DATA, FORWARD, OPTIMIZER, TO_DEVICE, VALIDATION
 
 # By the name of the strategy's or the module's hook.

@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from scaleguard.measure.core.passive import class_name, defining_class, module_name
 from scaleguard.measure.loop import Function, Loop, Setting, Wrap
-from scaleguard.measure.passive import class_name, defining_class, module_name
 from scaleguard.records.phases import CHECKPOINT, FORWARD, OPTIMIZER, OTHER, TO_DEVICE, VALIDATION
 
 from ..loggers import LoggerSink

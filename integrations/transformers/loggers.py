@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from scaleguard.measure.passive import attribute, class_names
+from scaleguard.measure.core.passive import attribute, class_names
 from scaleguard.paths import as_url, local_path
 
 from ..loggers import LoggerSink, tracker_of

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 
-from ..measure.passive import class_name
+from ..measure.core.passive import class_name
 from ..records.launch import LOST_PEER, SIGTERM, Ending
 from ..records.packet import Status
 from ..records.wording import printable

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from ..background import Worker
-from ..measure.frames import frames_of
-from ..measure.position import Position, position_of
-from ..measure.startup import Startup, runs_a_script
-from ..measure.timeouts import shortest_timeout_s
+from ..measure.hangs.position import Position, position_of
+from ..measure.hangs.timeouts import shortest_timeout_s
+from ..measure.stacks.frames import frames_of
+from ..measure.stacks.startup import Startup, runs_a_script
 from ..records.packet import Status
 from . import pace
 from .faults import Faults
@@ -26,7 +26,7 @@ from .meeting import find_meeting, formed_meeting
 from .options import Options
 
 if TYPE_CHECKING:
-    from ..measure.standstill import Standstill
+    from ..measure.hangs.standstill import Standstill
     from .outside import OutsideHangs
 
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S, AGE_PER_PAUSE = 0.05, 2.0, 50
@@ -151,7 +151,7 @@ class Lookout:
         if for_status and (
             self._standstill is None or self._standstill.timeout_s != self._options.hang_timeout
         ):
-            from ..measure.standstill import Standstill
+            from ..measure.hangs.standstill import Standstill
 
             self._standstill = Standstill(self._thread, self._options.hang_timeout, now)
         standstill, frames = self._standstill, frames_of(self._thread)

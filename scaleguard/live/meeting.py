@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..measure.environment import launcher_variables
-from ..measure.position import Position
+from ..measure.facts.environment import launcher_variables
+from ..measure.hangs.position import Position
 from ..records.packet import Rendezvous
 from ..records.wording import printable
 

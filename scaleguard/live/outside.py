@@ -13,8 +13,8 @@ from ..analyse.analysis import Analysis
 from ..background import Worker, done_within
 from ..diagnose.report import make_report
 from ..exchange.posts import SILENT_TURNS, Post, Posts
-from ..measure.environment import host_and_node
-from ..measure.program import script_name
+from ..measure.facts.environment import host_and_node
+from ..measure.facts.program import script_name
 from ..records.facts import RankFacts
 from ..records.meta import MAX_WORLD_SIZE, RunMeta
 from ..records.packet import AGENTS_RENDEZVOUS, RENDEZVOUS, Stall, Status

@@ -10,7 +10,7 @@ from ..diagnose.hangs import explain
 from ..diagnose.rules.missing_ranks import MissingRanks, missing
 from ..exchange.sender import Sender
 from ..exchange.stores import Store
-from ..measure.job import Job
+from ..measure.facts.job import Job
 from ..records.packet import Packet, Stall, Status
 from ..records.report import FORMAT
 from ..storage.documents import replace_file, to_json

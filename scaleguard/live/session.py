@@ -19,16 +19,16 @@ from ..autostart.marker import remove_marker
 from ..background import Worker
 from ..background.forks import after_the_jobs
 from ..exchange.stores import choose_store
-from ..measure.job import find_job
+from ..measure.core.meter import Meter
+from ..measure.core.packets import Packets
+from ..measure.core.passive import attribute
+from ..measure.facts.job import find_job
+from ..measure.facts.program import script_name
+from ..measure.hangs.timeouts import shortest_timeout_s
 from ..measure.loop import Loop, Setting
-from ..measure.meter import Meter
-from ..measure.packets import Packets
-from ..measure.passive import attribute
-from ..measure.profiler import Profiler
-from ..measure.program import script_name
-from ..measure.startup import Startup
-from ..measure.timeouts import shortest_timeout_s
-from ..measure.worker_stacks import WORKER_STACKS
+from ..measure.stacks.profiler import Profiler
+from ..measure.stacks.startup import Startup
+from ..measure.stacks.worker_stacks import WORKER_STACKS
 from ..present.terminal import print_report
 from ..present.update import Sink
 from ..records.meta import RunMeta

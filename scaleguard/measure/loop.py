@@ -11,13 +11,13 @@ from torch.compiler import is_dynamo_compiling
 
 from ..records.phases import BEFORE_FORWARD, DATA, FORWARD, OTHER, VALIDATION
 from ..records.steps import Flag
-from .passive import defining_class
-from .patches import Function, Wrap, hide_from_compiler
-from .recorder import Recorder
-from .tape import UNMARKED_VALIDATION, Entry
+from .core.passive import defining_class
+from .core.patches import Function, Wrap, hide_from_compiler
+from .core.recorder import Recorder
+from .core.tape import UNMARKED_VALIDATION, Entry
 
 if TYPE_CHECKING:
-    from .meter import Meter
+    from .core.meter import Meter
 
 __all__ = ["Function", "Loop", "Setting", "Wrap", "hide_from_compiler"]
 

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from msgspec import Struct
 
 from ..errors import ScaleGuardError
-from ..measure.environment import host_and_node
-from ..measure.gpu import uuid_of
+from ..measure.facts.environment import host_and_node
+from ..measure.gpu.properties import uuid_of
 from ..records import wording
 from ..records.facts import Interface
 from ..records.links import ProbedHost

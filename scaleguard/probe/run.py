@@ -10,7 +10,7 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from ..errors import ScaleGuardError
-from ..measure.machine import interfaces
+from ..measure.facts.machine import interfaces
 from ..records import wording
 from ..records.facts import Interface
 from ..records.links import DeviceSpeed, Link, ProbedHost, ProbeResult

@@ -72,7 +72,7 @@ def test_a_host_that_spins_on_an_unfinished_collective_after_training_is_waiting
 def compiling_in_stacks(rank):
     import threading
 
-    from scaleguard.measure.frames import frames_of, is_compiling
+    from scaleguard.measure.stacks.frames import frames_of, is_compiling
 
     def look(stage):
         seen.setdefault(stage, is_compiling(frames_of(threading.get_ident())))
@@ -114,7 +114,7 @@ def test_running_compiled_code_is_not_compiling():
     ],
 )
 def test_inductors_and_tritons_launchers_are_not_compiling(module, function):
-    from scaleguard.measure.frames import is_compiling
+    from scaleguard.measure.stacks.frames import is_compiling
 
     exec(f"import sys\ndef {function}(): return sys._getframe()", names := {"__name__": module})
     assert not is_compiling([names[function]()])

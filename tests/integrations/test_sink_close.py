@@ -49,7 +49,7 @@ def leave(rank, kind, way, folder):
     elif way == "our bug at the end":
         sys.modules["scaleguard.live.coordinator"].Coordinator.end = fail
     elif way == "no start":
-        sys.modules["scaleguard.measure.meter"].Meter.start = fail
+        sys.modules["scaleguard.measure.core.meter"].Meter.start = fail
     elif way == "never ends":
         import scaleguard
 

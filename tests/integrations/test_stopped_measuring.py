@@ -7,7 +7,7 @@ import pytest
 
 import scaleguard
 from scaleguard.live.coordinator import Coordinator
-from scaleguard.measure.sample_count import SampleCounter
+from scaleguard.measure.batches.sample_count import SampleCounter
 from tests.support.tiny import LOOPS, Net, fit, ones, slow_until
 
 

@@ -17,7 +17,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from scaleguard.measure.batches import measure_batch
+from scaleguard.measure.batches.contents import measure_batch
 from tests.support.jobs import Delay, Job, run_job
 from tests.support.leftovers import leftovers, wrappers
 from tests.support.ranks import run_ranks
@@ -282,7 +282,7 @@ def test_cloudpickle_fx_and_export_see_the_same_model(kind, tmp_path):
 def test_a_wrapped_class_of_the_users_still_pickles(tmp_path):
     import lightning.pytorch as pl
 
-    from scaleguard.measure.patches import Patches
+    from scaleguard.measure.core.patches import Patches
 
     class Mine(pl.loggers.CSVLogger):
         def log_metrics(self, *_):

@@ -10,7 +10,7 @@ import sys
 import pytest
 import yaml
 
-from scaleguard.measure.environment import host_and_node
+from scaleguard.measure.facts.environment import host_and_node
 from tests.launchers.launching import ROOT, SLOW_JOB, assert_blames, on_machines, only_report, torchrun
 from tests.launchers.slow_job import own_disk
 from tests.support.hosts import namespace_hosts

@@ -11,7 +11,7 @@ from scaleguard.live.channel import Channel
 from scaleguard.live.faults import Faults
 from scaleguard.live.options import Options
 from scaleguard.live.reporter import Reporter
-from scaleguard.measure.job import Job
+from scaleguard.measure.facts.job import Job
 from scaleguard.records.packet import Packet, Status
 from tests.support.jobs import hang_in
 

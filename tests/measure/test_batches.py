@@ -9,9 +9,9 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, Subset, TensorDataset
 
 from scaleguard.analyse.duplicates import find_duplicates
-from scaleguard.measure.batches import measure_batch
-from scaleguard.measure.fingerprints import Fingerprinter
-from scaleguard.measure.loader import describe_loader
+from scaleguard.measure.batches.contents import measure_batch
+from scaleguard.measure.checks.fingerprints import Fingerprinter
+from scaleguard.measure.facts.loader import describe_loader
 from scaleguard.records.facts import RankFacts
 
 X, Y = torch.zeros(6, 3), torch.zeros(6)

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 import scaleguard
 from scaleguard.diagnose.stored import diagnose_folder
-from scaleguard.measure.device_clock import DeviceClock
-from scaleguard.measure.tape import Call
+from scaleguard.measure.core.tape import Call
+from scaleguard.measure.gpu.clock import DeviceClock
 from scaleguard.records.phases import BACKWARD, DATA, FORWARD, OTHER
 from scaleguard.storage.reader import RunFolder
 from tests.support.device import Device

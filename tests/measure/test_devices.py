@@ -11,11 +11,11 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.data import DataLoader
 
 from scaleguard import read_report
-from scaleguard.measure import meter
-from scaleguard.measure.model import main_device
+from scaleguard.measure.core import meter
+from scaleguard.measure.facts.model import main_device
 from scaleguard.measure.samplers import Sampled, Sampler
 from scaleguard.measure.samplers.gpu import Gpu
-from scaleguard.measure.sampling import Sampling
+from scaleguard.measure.samplers.sampling import Sampling
 from scaleguard.records import facts
 from tests.launchers.launching import in_process
 from tests.support import device as simulated

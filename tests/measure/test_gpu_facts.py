@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from scaleguard.measure.gpu import copy_bytes_per_s, uuid_of
-from scaleguard.measure.job import Job, find_job
+from scaleguard.measure.facts.job import Job, find_job
+from scaleguard.measure.gpu.properties import copy_bytes_per_s, uuid_of
 from tests.support.ranks import run_ranks
 
 

@@ -9,11 +9,11 @@ import pytest
 
 from scaleguard.diagnose.report import make_report
 from scaleguard.live.collected import CollectedRun
-from scaleguard.measure.collector_pauses import CollectorPauses
-from scaleguard.measure.device_clock import DeviceClock
-from scaleguard.measure.rows import RowBuilder
+from scaleguard.measure.core.rows import RowBuilder
+from scaleguard.measure.gpu.clock import DeviceClock
 from scaleguard.measure.samplers import Sampled
 from scaleguard.measure.samplers.gpu import Gpu
+from scaleguard.measure.step.collector_pauses import CollectorPauses
 from scaleguard.records import facts
 from scaleguard.records.meta import RunMeta
 from scaleguard.records.packet import Packet

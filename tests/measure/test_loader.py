@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from torch.utils.data import DataLoader
 
-from scaleguard.measure.loader import Prefetching
+from scaleguard.measure.facts.loader import Prefetching
 from tests.support.ranks import run_ranks
 
 

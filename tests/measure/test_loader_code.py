@@ -5,7 +5,7 @@ from itertools import islice
 import pytest
 from torch.utils.data import DataLoader, IterableDataset
 
-from scaleguard.measure.loader import describe_loader
+from scaleguard.measure.facts.loader import describe_loader
 from scaleguard.records.facts import Duplicates, Passes, Unreduced
 from tests.support import wasted
 from tests.support.simulated import Job

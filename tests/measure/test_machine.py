@@ -7,12 +7,12 @@ import pynvml
 import pytest
 
 from scaleguard.analyse.series import with_readings
-from scaleguard.measure.allocator import AllocatorReading
-from scaleguard.measure.environment import launcher_variables, tuning_variables
-from scaleguard.measure.machine import describe_machine, verbs_loaded
+from scaleguard.measure.facts.environment import launcher_variables, tuning_variables
+from scaleguard.measure.facts.machine import describe_machine, verbs_loaded
+from scaleguard.measure.gpu.allocator import AllocatorReading
 from scaleguard.measure.samplers import Sampled
 from scaleguard.measure.samplers.gpu import Gpu
-from scaleguard.measure.sampling import Sampling, all_samplers
+from scaleguard.measure.samplers.sampling import Sampling, all_samplers
 from scaleguard.records.facts import Counters, Device
 
 

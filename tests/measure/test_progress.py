@@ -1,4 +1,4 @@
-from scaleguard.measure.progress import Progress
+from scaleguard.measure.hangs.progress import Progress
 from scaleguard.records.phases import FORWARD, OTHER, VALIDATION
 from tests.support.tapes import new_recorder
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scaleguard.measure.collector_pauses import CollectorPauses
-from scaleguard.measure.recorder import MAX_PARTS, MAX_TAPE, Recorder
-from scaleguard.measure.rows import MAX_CALLS, RowBuilder
-from scaleguard.measure.tape import Call
+from scaleguard.measure.core.recorder import MAX_PARTS, MAX_TAPE, Recorder
+from scaleguard.measure.core.rows import MAX_CALLS, RowBuilder
+from scaleguard.measure.core.tape import Call
+from scaleguard.measure.step.collector_pauses import CollectorPauses
 from scaleguard.records.phases import (
     BACKWARD,
     BEFORE_FORWARD,
@@ -145,7 +145,7 @@ def test_a_clock_that_fails_stops_the_recorder_with_one_fault():
 def test_a_reader_that_runs_only_when_the_gil_is_released_gets_every_step(monkeypatch):
     tape = Tape()
     rows = RowBuilder(tape.recorder, tape.pauses)
-    monkeypatch.setattr("scaleguard.measure.recorder.time", SimpleNamespace(sleep=lambda _: rows.take()))
+    monkeypatch.setattr("scaleguard.measure.core.recorder.time", SimpleNamespace(sleep=lambda _: rows.take()))
     for _ in range(2 * MAX_PARTS):
         tape.step()
     last, _, _ = tape.rows()
@@ -156,7 +156,7 @@ def test_a_blocked_reader_costs_a_bounded_number_of_pauses_and_ends_the_measurin
     faults, paused_at = [], []
     recorder = Recorder(faults.append, lambda: None)
     clock = SimpleNamespace(sleep=lambda _: paused_at.append(recorder.steps))
-    monkeypatch.setattr("scaleguard.measure.recorder.time", clock)
+    monkeypatch.setattr("scaleguard.measure.core.recorder.time", clock)
     for _ in range(2 * MAX_PARTS):
         recorder.batch_begins(1, 1)
     assert paused_at == list(range(1024, 4096))

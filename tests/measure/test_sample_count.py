@@ -13,9 +13,9 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from transformers import BatchEncoding
 
 import scaleguard
+from scaleguard.measure.batches.sample_count import SampleCounter
+from scaleguard.measure.batches.tokens import tokens_of
 from scaleguard.measure.loop import Setting
-from scaleguard.measure.sample_count import SampleCounter
-from scaleguard.measure.tokens import tokens_of
 
 # Batches of 8 leave 5 for the last one. No sequence is as long as a batch is wide.
 LENGTHS = torch.randint(9, 40, (61,), generator=torch.Generator().manual_seed(0)).tolist()

@@ -16,7 +16,7 @@ from scaleguard.measure.samplers.cpu import Cpu
 from scaleguard.measure.samplers.links import Links
 from scaleguard.measure.samplers.memory import Memory
 from scaleguard.measure.samplers.rdma import Rdma
-from scaleguard.measure.sockets import descriptors, ends_of, sent_on
+from scaleguard.measure.samplers.sockets import descriptors, ends_of, sent_on
 from scaleguard.records.facts import RdmaPorts
 from tests.measure.test_machine import write
 

@@ -5,7 +5,7 @@ import threading
 
 import torch
 
-from scaleguard.measure import profiler
+from scaleguard.measure.stacks import profiler
 from scaleguard.records.phases import DATA, OTHER
 from tests.launchers.launching import in_process
 from tests.support.guilty import Guilty

@@ -2,7 +2,7 @@
 
 import pytest
 
-from scaleguard.measure.tape import end_of_training
+from scaleguard.measure.core.tape import end_of_training
 from scaleguard.records.phases import BACKWARD, OTHER, VALIDATION
 
 

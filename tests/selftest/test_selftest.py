@@ -11,7 +11,7 @@ if "-m" in sys.orig_argv and "scaleguard.selftest.checks" in sys.orig_argv:
     import torch.distributed
     if sys.orig_argv[-3] == "0":
         torch.distributed.init_process_group = lambda *_, **__: sys.exit("the network is down")
-    from scaleguard.measure import rows
+    from scaleguard.measure.core import rows
     whole = rows._by_phase
     rows._by_phase = lambda sums, flags: whole([sums[0] / 9, sums[1], sums[3], sums[2], *sums[4:]], flags)
 """

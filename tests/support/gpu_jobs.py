@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 
 import scaleguard
-from scaleguard.measure import job as jobs
-from scaleguard.measure import meter
-from scaleguard.measure.device_clock import DeviceClock
+from scaleguard.measure.core import meter
+from scaleguard.measure.facts import job as jobs
+from scaleguard.measure.gpu.clock import DeviceClock
 from scaleguard.records import facts
 from tests.support.device import Device
 from tests.support.jobs import WARMUP_STEPS, Delay

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from scaleguard.measure.collector_pauses import CollectorPauses
-from scaleguard.measure.recorder import Recorder
-from scaleguard.measure.rows import RowBuilder
+from scaleguard.measure.core.recorder import Recorder
+from scaleguard.measure.core.rows import RowBuilder
+from scaleguard.measure.step.collector_pauses import CollectorPauses
 from scaleguard.records.steps import CALL, CORE_COLUMNS, row_type
 
 

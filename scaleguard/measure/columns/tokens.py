@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...jobs_errors import reraise_if_the_jobs
-from ..tokens import tokens_of
+from ..batches.tokens import tokens_of
 from . import StepColumn
 
 # A job whose first batches have no tokens is not searched for them again.

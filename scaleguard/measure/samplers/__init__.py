@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from ...records.facts import Device
-from ..allocator import AllocatorReading
-from ..machine import ROOT
+from ..facts.machine import ROOT
+from ..gpu.allocator import AllocatorReading
 
 
 @dataclass(frozen=True)

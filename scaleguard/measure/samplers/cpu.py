@@ -6,9 +6,9 @@ import psutil
 
 from ...background import Worker
 from ...records.wording import cores_in
-from ..machine import cores_of, cpu_quota, read
-from ..workers import MAX_WORKERS, scheduled, worker_pids
+from ..facts.machine import cores_of, cpu_quota, read
 from . import Sampled, Sampler
+from .workers import MAX_WORKERS, scheduled, worker_pids
 
 # Linux reports a core's time in these units, whatever its own clock's rate.
 TICKS_PER_S = 100

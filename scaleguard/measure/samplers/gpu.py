@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...background.retry import Retry
-from ..allocator import AllocatorReading
+from ..gpu.allocator import AllocatorReading
 from . import Sampled, Sampler
 
 # These are NVML's nvmlClocksEventReason bits. Idle and application clocks are no throttling.

@@ -6,8 +6,8 @@ from collections import Counter, deque
 from collections.abc import Callable
 
 from ...records.facts import Connection, Traffic
-from ..sockets import Ends, Sent, descriptors, ends_of, sent_on
 from . import Sampled, Sampler
+from .sockets import Ends, Sent, descriptors, ends_of, sent_on
 
 # A connection that has delivered less than this carries heartbeats, and its time is that of round trips.
 MIN_BYTES = 256 * 1024

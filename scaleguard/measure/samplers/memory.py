@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from ...records.facts import MemoryLimit
-from ..machine import cgroups, read
-from ..workers import MAX_WORKERS, worker_pids
+from ..facts.machine import cgroups, read
 from . import Sampled, Sampler
+from .workers import MAX_WORKERS, worker_pids
 
 # A cgroup's limit, its use, and the lines of memory.stat with the file cache: in version 2 and in version 1.
 CGROUP_FILES = (

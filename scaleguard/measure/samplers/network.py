@@ -1,7 +1,7 @@
 """The bytes that leave the host by each network interface."""
 
 from ...records.wording import printable
-from ..machine import read
+from ..facts.machine import read
 from . import Sampled, Sampler
 
 # A host with containers has hundreds of interfaces. Those that have sent the most are followed.

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ...records.facts import RdmaPorts
-from ..machine import rdma_ports, read
+from ..facts.machine import rdma_ports, read
 from . import Sampled, Sampler
 
 # InfiniBand counts data in words of this size.

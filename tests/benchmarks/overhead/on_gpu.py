@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 import scaleguard
-from scaleguard.measure import meter
-from scaleguard.measure.device_clock import DeviceClock
+from scaleguard.measure.core import meter
+from scaleguard.measure.gpu.clock import DeviceClock
 from tests.benchmarks.overhead.pairs import summary
 
 STEPS, PAIRS = 200, 12

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from scaleguard.live.pace import MAX_TICK_S
-from scaleguard.measure import sampling
-from scaleguard.measure.profiler import Profiler
+from scaleguard.measure.samplers import sampling
+from scaleguard.measure.stacks.profiler import Profiler
 from tests.support.hosts import why_no_hosts
 from tests.support.jobs import Job, run_job, train
 

@@ -24,7 +24,7 @@ from scaleguard.live.channel import Channel
 from scaleguard.live.coordinator import Coordinator
 from scaleguard.live.faults import Faults
 from scaleguard.live.options import Options
-from scaleguard.measure.profiler import LARGE_JOB_SEND_S, MAX_PERIODS, MAX_STACKS_A_PERIOD
+from scaleguard.measure.stacks.profiler import LARGE_JOB_SEND_S, MAX_PERIODS, MAX_STACKS_A_PERIOD
 from scaleguard.records.meta import RunMeta
 from scaleguard.records.packet import Status
 from scaleguard.records.stacks import Frame, Period, Profile, StackTime

@@ -1,0 +1,1 @@
+"""Counts the samples and tokens in a batch."""

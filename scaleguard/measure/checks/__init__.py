@@ -1,0 +1,1 @@
+"""Looks for signs that the job trains wrongly."""

@@ -1,0 +1,160 @@
+"""Checksums of a rank's first batches and of its data set, to compare ranks by. They are never stored."""
+
+import ctypes
+import math
+import zlib
+from pathlib import PosixPath, WindowsPath
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch.utils.data import Dataset, IterableDataset
+
+from ...jobs_errors import reraise_if_the_jobs
+from ...records.packet import Fingerprints
+from ...records.steps import Array
+from ..batches.contents import contents_of, measure_batch
+from ..batches.lengths import length_of
+from ..core import passive
+from ..core.passive import attribute, is_a, items, stored_length
+from ..facts.loader import data_loader_in
+
+MIN_BATCHES = 8
+# At most this many elements are read of one sample and of one batch, spread evenly over each sample.
+SAMPLE_ELEMENTS, BATCH_ELEMENTS = 2048, 2**18
+# Rank 0 holds all ranks' checksums, so each sends fewer in a larger job.
+JOB_SAMPLES, MIN_SAMPLES, MAX_SAMPLES = 32_768, 32, 1024
+# These bound how far a data set's attributes are followed, and how much of each is read.
+MAX_DEPTH, MAX_ITEMS, MAX_VISITS, ITEM_ELEMENTS = 5, 32, 2048, 256
+
+
+class Fingerprinter:
+    def __init__(self, world_size: int) -> None:
+        self.result = Fingerprints()
+        self.wanted = True
+        self._batches = MIN_BATCHES
+        self._samples = min(max(JOB_SAMPLES // world_size, MIN_SAMPLES), MAX_SAMPLES)
+
+    def add_loader(self, loader: Any, workers: int | None) -> None:
+        # A stream that workers repeat shows only once each has had two turns.
+        self._batches = max(MIN_BATCHES, 2 * (workers or 0))
+        self.result = Fingerprints(dataset=dataset_checksum(attribute(data_loader_in(loader), "dataset")))
+
+    def add_batch(self, batch: Any, samples: int) -> None:
+        """Read the batch now, since the step may change it in place."""
+        contents = contents_of(batch)
+        views = [_memory_of(array) for array, _ in contents.arrays]
+        arrays = [view for view in views if view is not None]
+        # The part of a batch that can be read may be the same on all ranks by design.
+        if contents.hidden or len(arrays) < len(views) or not (arrays or contents.lists):
+            self.wanted = False
+            return
+        lists = contents.lists[:MAX_ITEMS]
+        elements = sum(min(array[:1].size, SAMPLE_ELEMENTS) for array in arrays) + ITEM_ELEMENTS * len(lists)
+        count = min(max(BATCH_ELEMENTS // max(elements, 1), 1), self._samples)
+        parts = [(len(array), _rows(array[:count], SAMPLE_ELEMENTS)) for array in arrays]
+        parts += [(stored_length(values), list(map(_plain_bytes, items(values, count)))) for values in lists]
+        by_sample = zip(*(rows for length, rows in parts if length == samples), strict=True)
+        before = self.result
+        self.result = replace(
+            before,
+            batches=(*before.batches, zlib.crc32(b"".join(row for _, rows in parts for row in rows))),
+            samples=(*before.samples, *(zlib.crc32(b"".join(row)) for row in by_sample))[: self._samples],
+        )
+        self.wanted = len(self.result.batches) < self._batches
+
+
+def batch_checksum(batch: Any) -> int | None:
+    """A checksum of a batch's first samples, or None where they cannot be read."""
+    prints = Fingerprinter(JOB_SAMPLES)
+    try:
+        prints.add_batch(batch, measure_batch(batch)[0])
+    except Exception as error:
+        reraise_if_the_jobs(error)
+    return next(iter(prints.result.batches), None)
+
+
+def _memory_of(array: Any) -> Array | None:
+    """A view of the array's bytes, or None where they are not plain values in this process's memory.
+
+    It must not outlive `array`. `Tensor.numpy()` would keep the user from ever resizing the tensor.
+    """
+    if is_a(array, np.ndarray):
+        view: Array = np.ndarray.view(array, np.ndarray)
+        return None if view.dtype.hasobject or view.itemsize > SAMPLE_ELEMENTS else view
+    if passive.dispatches(array):
+        return None
+    base: Any = torch._C.TensorBase
+    with passive.unobserved():
+        dense = base.layout.__get__(array) == torch.strided and not base.is_nested.__get__(array)
+        if not dense or not base.is_cpu.__get__(array):
+            return None
+        storage, size = base.untyped_storage(array), base.element_size(array)
+        memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+        strides = [stride * size for stride in base.stride(array)]
+        # NumPy refuses a shape that reaches past the storage, as that of a freed tensor does.
+        return np.ndarray(base.size(array), f"V{size}", memory, base.storage_offset(array) * size, strides)
+
+
+def _rows(array: Array, elements: int) -> list[bytes]:
+    """The bytes of about `elements` elements from each row."""
+    if array.ndim > 1 and (size := math.prod(array.shape[1:])) > elements:
+        # An odd stride shares no factor with the usual image widths, so it does not stay in one column.
+        places = np.unravel_index(np.arange(0, size, size // elements | 1), array.shape[1:])
+        index: Any = (slice(None), *places)
+        array = array[index]
+    return [array[row : row + 1].tobytes() for row in range(len(array))]
+
+
+def _plain_bytes(value: Any) -> bytes:
+    """A short form of a number, a string or a path. Anything else counts only by its class."""
+    if type(value) is PosixPath or type(value) is WindowsPath:
+        value = str(value)
+    if type(value) is str or type(value) is bytes:
+        return ascii((len(value), value[:: len(value) // ITEM_ELEMENTS | 1])).encode()
+    if type(value) is int or type(value) is bool:
+        return b"%d" % (value & 2**64 - 1)
+    if type(value) is float:
+        return value.hex().encode()
+    if is_a(value, np.number):
+        return np.generic.tobytes(value)
+    return ascii(passive.class_name(value)).encode()
+
+
+def dataset_checksum(dataset: Any) -> int | None:
+    """A checksum of the data set's attributes. It is never indexed, which could draw random numbers.
+
+    The result is None unless some attribute lists all the samples, since equal attributes need not mean
+    equal data otherwise.
+    """
+    if dataset is None or is_a(dataset, IterableDataset):
+        return None
+    length, lists_samples, checksum = length_of(dataset), False, 0
+    queue: list[tuple[Any, int]] = [(dataset, 0)]
+    for value, depth in queue:
+        if len(queue) > MAX_VISITS:
+            return None
+        inner: list[Any] = []
+        text = _plain_bytes(value)
+        if is_a(value, torch.Tensor, np.ndarray):
+            if is_a(value, np.memmap) or (view := _memory_of(value)) is None:
+                return None
+            lists_samples |= view.shape[:1] == (length,)
+            view = np.atleast_1d(view)
+            text = b"".join(_rows(view[:: max(len(view) // MAX_ITEMS, 1)][:MAX_ITEMS], ITEM_ELEMENTS))
+        elif type(value) is range:
+            lists_samples |= len(value) == length
+            text = repr(value).encode()
+        elif is_a(value, list, tuple):
+            lists_samples |= stored_length(value) == length
+            text, inner = b"%d" % stored_length(value), items(value, MAX_ITEMS, spread=True)
+        elif is_a(value, dict):
+            inner = items(value, MAX_ITEMS)
+        if is_a(value, Dataset) or value is dataset:
+            lists_samples |= attribute(value, "_fingerprint") is not None  # This is Hugging Face's checksum.
+            inner += passive.attributes(value, MAX_ITEMS)
+        checksum = zlib.crc32(text, checksum)
+        if depth < MAX_DEPTH:
+            queue += [(item, depth + 1) for item in inner]
+    return (checksum or 1) if lists_samples else None

@@ -1,0 +1,158 @@
+"""Sees every DataLoader's batches on the training thread, and tells training's from validation's."""
+
+import time
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+from msgspec.structs import replace
+from torch.compiler import is_dynamo_compiling
+from torch.utils.data import IterableDataset, dataloader
+
+from ...records.facts import Loader, Passes
+from ...records.phases import ASIDE, DATA, VALIDATION
+from ..batches.lengths import length_of
+from ..core.passive import attribute, is_a
+from ..core.patches import Function, Patches
+from ..core.recorder import Recorder
+from ..core.tape import UNMARKED_VALIDATION, phase_of
+from ..facts.loader import data_loader_in, describe_sampling, samplers_in, whole_number
+from ..loop import Setting
+from .passes import TrainingPasses
+from .validation import ValidationPasses
+
+MAX_VALIDATION_LOADERS = 4
+# A trainer may fetch a batch or two ahead, which weighs on fewer steps than this.
+MIN_STEPS = 8
+
+
+class LoaderWatch:
+    """It holds no loader, iterator or data set. A data set is known again by its class and its length."""
+
+    def __init__(
+        self, recorder: Recorder, setting: Setting, world_size: int, warn: Callable[[str, Exception], None]
+    ) -> None:
+        self.validation: list[ValidationPasses] = []
+        self._recorder, self._world_size, self._warn = recorder, world_size, warn
+        # Lightning counts the batches of a pass, and so never asks for the one after the last.
+        self._training = TrainingPasses(setting.trainer == "lightning" and not setting.limits_batches)
+        loader = data_loader_in(setting.loader)
+        self._dataset = None if loader is None else _identity(attribute(loader, "dataset"))
+        self._iterator: int | None = None  # the id of training's current one
+        self._began_in, self._fetches = -1, 0
+        self._validates_on_the_rest = self._failed = False
+        self._validation: dict[tuple[object, Loader], ValidationPasses] = {}
+        self._validating: dict[int, tuple[ValidationPasses | None, int]] = {}  # by iterator: its last place
+
+    def install(self, patches: Patches) -> None:
+        iterator = getattr(dataloader, "_BaseDataLoaderIter", None)
+        patches.require(iterator, "_next_index", self._noting_indices)
+        patches.require(iterator, "__next__", self._noting_batch)
+
+    def passes(self) -> Passes | None:
+        """This may be called on any thread."""
+        training, steps = self._training, self._recorder.steps
+        coverage = None if self._validates_on_the_rest else training.coverage
+        passes = replace(
+            coverage.result if coverage else Passes(),
+            same_order=training.order.repeats,
+            batches_per_step=max(round(self._fetches / steps), 1)
+            if training.is_whole and steps >= MIN_STEPS
+            else 1,
+        )
+        return None if self._failed or passes == Passes() else passes
+
+    def _noting_indices(self, original: Function) -> Function:
+        recorder = self._recorder
+
+        def next_index(iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or recorder.thread != get_ident() or self._failed:
+                return original(iterator, *args, **kwargs)
+            try:
+                indices = original(iterator, *args, **kwargs)
+            except StopIteration:
+                if id(iterator) == self._iterator:
+                    self._training.ends()
+                raise
+            try:
+                place = getattr(iterator, "_send_idx", iterator._num_yielded)  # Workers are asked ahead.
+                if not place or self._began_in < 0:
+                    self._pass_begins(iterator, place)
+                if self._training.is_looking and id(iterator) == self._iterator:
+                    self._training.drawn(place, indices)
+            except Exception as error:
+                self._fail(error)
+            return indices
+
+        return next_index
+
+    def _noting_batch(self, original: Function) -> Function:
+        recorder = self._recorder
+
+        def next_batch(iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or recorder.thread != get_ident() or self._failed:
+                return original(iterator, *args, **kwargs)
+            asked_at = time.perf_counter()
+            batch = original(iterator, *args, **kwargs)
+            try:
+                if recorder.current in (VALIDATION, UNMARKED_VALIDATION):
+                    if self._world_size > 1:
+                        self._validation_batch(iterator, batch, asked_at)
+                elif id(iterator) == self._iterator:
+                    self._fetches += recorder.current == DATA
+                    if self._training.is_looking:
+                        self._training.fetched(
+                            iterator._num_yielded - 1, batch, recorder.steps - self._began_in
+                        )
+            except Exception as error:
+                self._fail(error)
+            return batch
+
+        return next_batch
+
+    def _pass_begins(self, iterator: Any, place: int) -> None:
+        recorder = self._recorder
+        if id(iterator) == self._iterator:  # Another iterator may have taken the address.
+            self._iterator = None
+        aside = recorder.held is not None or phase_of(recorder.current) in ASIDE
+        # Of two passes that begin together, as in `zip(loader, loader)`, the second is no new epoch.
+        if aside or (recorder.steps == self._began_in and self._iterator is not None):
+            return
+        identity = _identity(iterator._dataset)
+        self._dataset = self._dataset or identity
+        if identity == self._dataset:
+            self._iterator, self._began_in = id(iterator), recorder.steps
+            self._training.begins(iterator._dataset, iterator._index_sampler, from_the_start=not place)
+
+    def _validation_batch(self, iterator: Any, batch: Any, asked_at: float) -> None:
+        place = iterator._num_yielded - 1
+        passes, last_place = self._validating.get(id(iterator), (None, place))
+        if place <= last_place:
+            if len(self._validating) > 2 * MAX_VALIDATION_LOADERS:
+                self._validating.clear()
+            if passes := self._validation_of(iterator._dataset, iterator._index_sampler):
+                passes.begins()
+        self._validating[id(iterator)] = passes, place
+        if passes:
+            passes.fetched(place, batch, asked_at, time.perf_counter())
+
+    def _validation_of(self, dataset: Any, sampler: Any) -> ValidationPasses | None:
+        is_stream, identity = is_a(dataset, IterableDataset), _identity(dataset)
+        described = (
+            Loader(sampling="stream") if is_stream else describe_sampling(dataset, samplers_in(sampler))
+        )
+        self._validates_on_the_rest |= identity == self._dataset and described.sampling == "custom"
+        key = identity, described
+        if key not in self._validation and len(self.validation) < MAX_VALIDATION_LOADERS:
+            batch_size = whole_number(attribute(sampler, "batch_size"))
+            self._validation[key] = ValidationPasses(dataset, described, batch_size, self._world_size)
+            self.validation.append(self._validation[key])
+        return self._validation.get(key)
+
+    def _fail(self, error: Exception) -> None:
+        self._failed = True
+        self._warn("stopped watching the loaders", error)
+
+
+def _identity(dataset: Any) -> tuple[int, int | None]:
+    return id(type(dataset)), length_of(dataset)

@@ -1,0 +1,166 @@
+"""Follows the passes over the training loader: whether their order repeats, and which samples they reach."""
+
+import random
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from ...records.facts import Passes
+from ..batches.lengths import length_of
+from ..core.passive import attribute, is_a
+from ..facts.loader import chooses_by_hand, describe_sampling, samplers_in, whole_number
+from . import instructions
+from .fingerprints import batch_checksum
+
+# The first batches of each pass are compared. Fewer indices than this may come in the same order by chance.
+ORDER_BATCHES, MIN_INDICES = 8, 8
+# This many indices stand for the data set, which gives the share that is seen to about 2 points.
+PROBES = 512
+MAX_PROBED_PASSES = 3
+_INTEGERS = {int, np.int64, np.int32}
+
+
+class Order:
+    """Counts the passes in a row that begin alike."""
+
+    def __init__(self) -> None:
+        self.matches = False  # The current pass has begun as the last did, and is not counted yet.
+        self._passes = self._alike = self._matched = 0
+        self._before: dict[int, int] = {}  # checksums, by the batch's place in its pass
+        self._now: dict[int, int] = {}
+
+    @property
+    def repeats(self) -> int:
+        """Two alike are enough only if they are the first two."""
+        return self._alike if self._alike >= max(min(self._passes - 1, 3), 2) else 0
+
+    def pass_begins(self) -> None:
+        self._passes += 1
+        self._before, self._now, self._matched, self.matches = self._now, {}, 0, False
+
+    def count(self) -> None:
+        self._alike, self.matches = max(self._alike, 1) + 1, False
+
+    def wants(self, place: int) -> bool:
+        # The workers may have been sent their first batches before measuring began.
+        return len(self._now) < ORDER_BATCHES or place in self._before
+
+    def is_done(self, place: int) -> bool:
+        return not self.matches and len(self._now) >= ORDER_BATCHES and place >= max(self._before, default=0)
+
+    def add(self, place: int, checksum: int, indices: int) -> None:
+        self._now[place] = checksum
+        if place not in self._before:
+            return
+        if self._before[place] != checksum:
+            self._alike, self._before = 0, {}
+            return
+        self._matched += indices
+        if (
+            self._matched >= MIN_INDICES
+            and len({self._now[at] for at in self._now.keys() & self._before}) > 1
+        ):
+            self.matches, self._before = True, {}
+
+
+class Coverage:
+    """Notes which of some indices, the same on every rank, are drawn in passes that reach their end."""
+
+    def __init__(self, length: int) -> None:
+        chosen = random.Random(length).sample(range(length), min(length, PROBES))
+        self._bits = {index: 1 << bit for bit, index in enumerate(chosen)}
+        self.result = Passes()
+        self.drawn: int | None = None  # in the current pass; None unless that was seen from its start
+        self._seen = self._ever = self._batch_size = 0
+
+    def pass_begins(self) -> None:
+        self.drawn, self._seen = 0 if self.result.completed < MAX_PROBED_PASSES else None, 0
+
+    def add(self, indices: list[int]) -> None:
+        self.drawn = (self.drawn or 0) + len(indices)
+        self._batch_size = max(self._batch_size, len(indices))
+        for index in self._bits.keys() & indices:
+            self._seen |= self._bits[index]
+
+    def pass_ends(self) -> None:
+        if self.drawn:
+            self._ever |= self._seen
+            before, seen = self.result, self._ever.to_bytes(PROBES // 8, "little")
+            self.result = Passes(
+                completed=before.completed + 1,
+                drawn=before.drawn or self.drawn,
+                batch_size=self._batch_size,
+                probes=len(self._bits),
+                seen_first=before.seen_first or seen,
+                seen=seen,
+            )
+        self.drawn = None
+
+
+class TrainingPasses:
+    """It runs on the training thread."""
+
+    def __init__(self, runs_to_the_end: bool) -> None:
+        """`runs_to_the_end` says that a pass is complete when the next begins, though none may be seen to
+        end."""
+        self.order = Order()
+        self.coverage: Coverage | None = None
+        self.is_looking = False  # whether the rest of this pass can tell anything
+        self.is_whole = False  # whether the sampler gives this rank every sample
+        self._runs_to_the_end = runs_to_the_end
+        self._shuffles = self._is_stream = False
+        self._length: int | None = None  # of a pass, in indices
+
+    def begins(self, dataset: Any, sampler: Any, from_the_start: bool) -> None:
+        self.order.pass_begins()
+        self.is_looking = True
+        self._is_stream = is_a(dataset, IterableDataset)
+        samplers = samplers_in(sampler)
+        self._shuffles = any(
+            map(
+                instructions.shuffles,
+                [dataset, attribute(dataset, "dataset")] if self._is_stream else samplers,
+            )
+        )
+        self.is_whole = not self._is_stream and describe_sampling(dataset, samplers).sampling == "whole"
+        if self.coverage and self._runs_to_the_end:
+            self.coverage.pass_ends()
+        if not self._is_stream and chooses_by_hand(samplers) and (length := length_of(dataset)):
+            self.coverage = self.coverage or Coverage(length)
+            self._length = length_of(samplers[-1])
+            if from_the_start:
+                self.coverage.pass_begins()
+
+    def drawn(self, place: int, indices: Any) -> None:
+        coverage = self.coverage if self.coverage and self.coverage.drawn is not None else None
+        ordering = self._shuffles and not self._is_stream and self.order.wants(place)
+        if not (coverage or ordering):
+            return
+        indices = [indices] if whole_number(indices) is not None else indices
+        if type(indices) is not list or not _INTEGERS.issuperset(map(type, indices)):
+            self._shuffles, self.coverage = False, None
+            return
+        if ordering:
+            self.order.add(place, hash(tuple(indices)), len(indices))
+        if coverage:
+            coverage.add(indices)
+            if coverage.drawn == self._length:
+                coverage.pass_ends()
+
+    def fetched(self, place: int, batch: Any, steps: int) -> None:
+        """`steps` have begun in this pass. One without any may only be evaluating on the training data."""
+        if self.order.matches and steps > 1:
+            self.order.count()
+        # A stream has no indices, so its batches stand for them.
+        if self._is_stream and self._shuffles and self.order.wants(place):
+            if (checksum := batch_checksum(batch)) is None:
+                self._shuffles = False
+            else:
+                self.order.add(place, checksum, MIN_INDICES // 2)
+        probing = self.coverage is not None and self.coverage.drawn is not None
+        self.is_looking = probing or (self._shuffles and not self.order.is_done(place))
+
+    def ends(self) -> None:
+        if self.coverage:
+            self.coverage.pass_ends()

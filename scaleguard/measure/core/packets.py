@@ -1,0 +1,115 @@
+"""Makes a rank's packets from what its meter has noted. Only the constructor runs on the training thread."""
+
+import time
+
+from msgspec.structs import replace
+
+from ...records.facts import Counters, Machine, RankFacts
+from ...records.packet import Fingerprints, Packet
+from ...records.steps import Column
+from ..facts.machine import describe_machine, verbs_loaded
+from ..hangs.progress import Progress
+from ..samplers import Sampled
+from ..samplers.sampling import Sampling, all_samplers
+from ..samplers.workers import shared_cores
+from .meter import Meter, Warn
+from .rows import RowBuilder
+
+
+class Packets:
+    def __init__(self, meter: Meter, warmup_steps: int, hang_timeout_s: float, warn: Warn) -> None:
+        self._meter, self._warmup_steps, self._warn = meter, warmup_steps, warn
+        self._rows = RowBuilder(meter.recorder, meter.pauses, [Column(one.name) for one in meter.columns])
+        self.columns = self._rows.columns
+        started = meter.groups.world.started if meter.groups else lambda: None
+        self._progress = Progress(meter.recorder, hang_timeout_s, started, time.monotonic())
+        self._machine: Machine | None = None
+        self._facts: RankFacts | None = None
+        self._fingerprints = Fingerprints()
+        self._samplers = all_samplers()
+        self._sampling: Sampling | None = None
+        self._counters = Counters()
+
+    def next(self, now: float, last: bool = False) -> Packet:
+        first_step = self._rows.steps
+        steps, calls, labels = self._rows.take()
+        return Packet(
+            first_step=first_step,
+            columns=self.columns,
+            steps=steps,
+            calls=calls,
+            labels=labels,
+            facts=self._new_facts(),
+            readings=self._readings(now, last),
+            counters=self._new_counters(),
+            fingerprints=self._new_fingerprints(),
+            status=self._progress.status(now),
+        )
+
+    def _new_fingerprints(self) -> Fingerprints | None:
+        meter, before = self._meter, self._fingerprints
+        validation = tuple(one.checksums for one in meter.loaders.validation) if meter.loaders else ()
+        self._fingerprints = prints = replace(meter.fingerprints.result, validation=validation)
+        return prints if prints != before and (prints.batches or validation) else None
+
+    def _new_facts(self) -> RankFacts | None:
+        meter, facts = self._meter, self._meter.facts
+        if facts is self._facts:
+            return None
+        self._facts = facts
+        if self._machine is None:
+            self._machine = Machine()
+            try:
+                self._machine = describe_machine(meter.native_thread, meter.threads)
+            except Exception as error:
+                self._warn("could not describe the machine", error)
+        return replace(facts, machine=self._machine)
+
+    def _readings(self, now: float, last: bool) -> dict[str, float] | None:
+        meter = self._meter
+        if self._sampling:
+            self._sampling.read(now, everything=last)
+        elif meter.recorder.steps > self._warmup_steps and not last:
+            allocator = meter.allocator
+            rank = Sampled(
+                meter.native_thread, meter.facts.device, lambda: allocator.latest if allocator else None
+            )
+            self._sampling = Sampling(self._samplers, rank, now, self._warn)
+        done = self._rows.steps if last else meter.recorder.steps - 1
+        return self._sampling.latest(now, done) if self._sampling else None
+
+    def _new_counters(self) -> Counters | None:
+        """What the meter knows beside the samplers' numbers, if that has changed."""
+        meter, before = self._meter, self._counters
+        ahead = meter.prefetching.ahead_share if meter.prefetching else None
+        cores, verbs = shared_cores(), before.verbs_loaded
+        if verbs is None and self._sampling and self._machine and self._machine.rdma_devices:
+            verbs = verbs_loaded()
+        counters = Counters(
+            anomaly_detection=meter.training.anomaly_detection,
+            bucket_bytes=meter.default_buckets,
+            workers_ahead=ahead and round(ahead, 2),
+            worker_cores=before.worker_cores if cores is None else cores,
+            verbs_loaded=verbs,
+            **(self._sampling.counters() if self._sampling else {}),
+        )
+        sizes, ready = meter.training.bucket_times.buckets if meter.training.bucket_times else ((), ())
+        # A backward that reached only part of the model, as under reentrant checkpointing, tells too little.
+        if sizes and sum(sizes) == sum(meter.default_buckets):
+            counters = replace(counters, bucket_bytes=sizes, bucket_ready=ready)
+        if times := meter.training.bucket_times:
+            counters = replace(counters, backward_passes=times.passes[0], backward_bytes=times.passes[1])
+        if ddp := meter.gradients:
+            counters = replace(
+                counters,
+                unused_parameters=ddp.unused_parameters,
+                bucket_bytes=ddp.bucket_bytes,
+                overlap_ms=ddp.overlap_ms,
+            )
+        if unreduced := meter.training.unreduced:
+            counters = replace(counters, unfrozen=unreduced.unfrozen, unwrapped=unreduced.unwrapped)
+        if loaders := meter.loaders:
+            validation = tuple(one.result() for one in loaders.validation)
+            counters = replace(counters, passes=loaders.passes(), validation=validation)
+        self._counters = counters
+        return None if counters == before else counters

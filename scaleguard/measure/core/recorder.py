@@ -1,0 +1,233 @@
+"""The training thread's side of measuring: it notes when each phase begins, and cuts the tape into steps.
+
+Exactly one entry is open at any time, so phases exclude each other and add up to the wall clock whatever
+order the trainer's events come in. A fault in here stops the recorder, and is never raised.
+"""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from threading import get_ident
+from typing import Any
+
+from ...jobs_errors import is_kernel_fault, reraise_if_the_jobs
+from ...records.phases import CALLBACKS, CHECKPOINT, OTHER, VALIDATION
+from ...records.steps import Flag, Purpose
+from ...records.wording import printable
+from ..gpu.clock import DeviceClock
+from .tape import PHASE_BITS, PHASE_MASK, Call, Entry, TapePart, end_of_training, phase_of
+
+# A tape this long is handed over before its step ends, as in a long validation full of collectives.
+MAX_TAPE = 8192
+# Very short steps wake the background thread early, to keep what waits for it small.
+WAKE_AT_PARTS = 512
+# That thread loses the GIL in each NumPy call, and such steps release it too briefly to give it back. While
+# this many wait, each step releases it for longer. If even more wait, the GIL is not what the thread lacks.
+YIELD_AT_PARTS, YIELD_S = range(1024, 4096), 0.00002
+# This many pile up if the background thread is held up for as many steps, or a device never catches up.
+MAX_PARTS = 16_384
+# Names are the user's, and could be new on every step.
+MAX_NAMES = 256
+
+
+class Recorder:
+    def __init__(
+        self,
+        failed: Callable[[Exception], None],
+        wake: Callable[[], None],
+        device: DeviceClock | None = None,
+        now: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.device = device
+        self.thread: int | None = get_ident()  # It is None once stopped, and all wrappers then pass through.
+        self.current: Entry = OTHER
+        self.flags = 0  # of the open step
+        self.values: list[float] = [0, 0, 0]  # of the open step, as in TapePart
+        self.steps = 0  # that have begun
+        self.epochs = 0  # that have begun
+        self.out_of_batches = False  # in the current epoch
+        self.beats = 0  # signs of progress that leave nothing on the tape
+        self.backward_depth = 0
+        self.backward_thread: int | None = None  # the one that runs backward, once it has been seen
+        self.held: int | None = None  # the slot that a nested trainer's time goes to, while one runs
+        self.open_ended = False  # Nothing says when training is over.
+        self.device_has_failed = False  # A kernel of the job's has.
+        self.names = [""]
+        self.parts: deque[TapePart] = deque()  # for the background thread
+        self._failed, self._wake, self._now = failed, wake, now
+        self._tape: list[Any] = []
+        self._slots: dict[str, int] = {}
+        self._cut: int | None = None  # the place on the tape where the next step begins, should there be one
+        self._next_flags = 0
+        self._here(on_device=True)
+
+    @property
+    def progress(self) -> tuple[int, int, int]:
+        """This changes whenever the training thread gets anywhere."""
+        return self.steps, len(self._tape), self.beats
+
+    @property
+    def between_batches(self) -> bool:
+        """Whether the next step has begun, but its batch has not come."""
+        return (self._cut is not None or not self.steps) and not self.out_of_batches
+
+    def entry_at(self, ago_s: float) -> Entry:
+        """The entry that was open a moment ago. Another thread may ask."""
+        tape, moment = self._tape, self._now() - ago_s
+        at = len(tape) - 2
+        while at > 0 and tape[at] > moment:
+            at -= 2
+        return tape[at + 1]  # type: ignore[no-any-return]
+
+    def enter(self, entry: Entry, inner: bool = False) -> Entry:
+        """Begin `entry`, and return the one that it ends.
+
+        An `inner` entry does not interrupt validation or a checkpoint, whose time it is then part of.
+        """
+        previous = self.current
+        if self.held is not None:
+            entry = self._as_nested(entry, self.held)
+        if inner and (previous == CHECKPOINT or (previous == VALIDATION and entry != CHECKPOINT)):
+            self.beats += 1
+        elif entry != previous and self.thread is not None:
+            try:
+                if len(self._tape) >= MAX_TAPE and type(previous) is int and not self.backward_depth:
+                    self._hand_over(self._here(), None)
+                now = self._now()
+                if self.device:
+                    self.device.entry_ends(previous, now)
+                self._tape += (now, entry)
+                self.current = entry
+            except Exception as error:
+                self.fail(error)
+        return previous
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """Keep the current entry open while another trainer runs inside this one's step or callback."""
+        held, flags, depth = self.held, self.flags, self.backward_depth
+        try:
+            self.held = self.current if isinstance(self.current, int) else self.current.phase
+            yield
+        finally:
+            self.held, self.flags, self.backward_depth = held, flags | self.flags & Flag.UNOBSERVED, depth
+
+    def just_left(self, call: Call) -> bool:
+        """Whether `call` can be entered again and still lie within one part of the tape."""
+        tape = self._tape
+        return 4 <= len(tape) < MAX_TAPE and tape[-3] is call and self._cut != len(tape) - 2
+
+    def callback_slot(self, name: str) -> int:
+        """The slot of a callback, logger or handler."""
+        if name not in self._slots:
+            if len(self.names) > MAX_NAMES:
+                return CALLBACKS
+            self.names.append(printable(name))
+            self._slots[name] = (len(self.names) - 1) << PHASE_BITS | CALLBACKS
+        return self._slots[name]
+
+    def in_callback(self) -> bool:
+        return type(self.current) is int and self.current & PHASE_MASK == CALLBACKS
+
+    def epoch_begins(self, here: bool = True) -> None:
+        """With `here` the next step begins now, even if a fetch that found no batch came before."""
+        self.epochs += 1
+        self.out_of_batches = False
+        self._next_flags = Flag.EPOCH_START
+        self._cut = None if here else self._cut
+        self.fetch_begins()
+
+    def fetch_begins(self, phase: int | None = None) -> None:
+        """The next step begins here, with `phase`, unless it has begun already or no batch comes."""
+        if self._cut is None and self.thread is not None:
+            try:
+                self._cut = self._here(phase)
+            except Exception as error:
+                self.fail(error)
+
+    def no_step_began(self, slot: int) -> None:
+        """Take back the latest `fetch_begins`, book the time since then to `slot`, and go on with that."""
+        self.enter(slot)
+        cut, self._cut = self._cut, None
+        for at in range(len(self._tape) if cut is None else cut + 1, len(self._tape), 2):
+            if type(self._tape[at]) is int:
+                self._tape[at] = slot
+
+    def batch_begins(self, samples: int, input_size: int) -> None:
+        if self.thread is None:
+            return
+        try:
+            if self.steps:
+                self._hand_over(self._here() if self._cut is None else self._cut, self.values)
+                self.flags = 0
+            if self.device:
+                self.device.next_step()
+        except Exception as error:
+            self.fail(error)
+        self.steps += 1
+        self.flags |= self._next_flags
+        self.values, self._next_flags, self._cut = [self.steps, samples, input_size], 0, None
+
+    def stop(self, keep_open_step: bool, patience_s: float = 1.0) -> None:
+        """End the tape. A device gets `patience_s` to reach its last marks, and is only polled."""
+        thread, self.thread = self.thread, None
+        try:
+            if thread is not None and self.steps:
+                last = self._here(on_device=True)
+                # A step whose batch was done when the next fetch failed is whole, up to that fetch.
+                end = last if keep_open_step else self._cut
+                if keep_open_step and self.open_ended:
+                    end = end_of_training(self._tape, self._cut) or None
+                if end is not None:
+                    self._hand_over(end, self.values)
+                if self.device:
+                    self.device.catch_up(patience_s)
+        except Exception as error:
+            self.device_has_failed |= is_kernel_fault(error)
+            if keep_open_step or not self.device_has_failed:  # A run that has failed keeps its own exception.
+                reraise_if_the_jobs(error)
+                self._failed(error)
+        finally:
+            if self.device:
+                self.device.close()
+
+    def fail(self, error: Exception) -> None:
+        was_running = self.thread is not None
+        if is_kernel_fault(error):  # Every later call into CUDA would raise it again.
+            self.thread, self.device_has_failed = None, True
+        reraise_if_the_jobs(error)
+        if was_running and not self.device_has_failed:
+            self.thread = None
+            self._failed(error)
+
+    def _as_nested(self, entry: Entry, held: int) -> Entry:
+        """A nested trainer's collectives are still timed, since a rank may wait in them."""
+        self.beats += 1
+        if isinstance(entry, int):
+            return entry if entry == CHECKPOINT else held
+        if entry.purpose == Purpose.GRADIENTS:
+            entry.source, entry.purpose, entry.phase = "a nested trainer", Purpose.TRAINER, phase_of(held)
+        return entry
+
+    def _here(self, entry: Entry | None = None, on_device: bool = False) -> int:
+        """Note the time, go on with `entry` or the current one, and return that place on the tape."""
+        now = self._now()
+        if self.device:
+            (self.device.mark if on_device else self.device.entry_ends)(self.current, now)
+        self.current = self.current if entry is None else entry
+        self._tape += (now, self.current)
+        return len(self._tape) - 2
+
+    def _hand_over(self, end: int, values: list[float] | None) -> None:
+        tape = self._tape
+        part = TapePart(tape[: end + 1 : 2], tape[1:end:2], self.flags, values)
+        self._tape, self._cut = tape[end:], None if self._cut is None else 0
+        self.parts.append(part)
+        self.beats += 1
+        if (waiting := len(self.parts)) % WAKE_AT_PARTS == 0 or self.steps == 1:
+            if waiting >= MAX_PARTS:
+                raise RuntimeError(f"{MAX_PARTS} steps are waiting to be read")
+            self._wake()
+        if waiting in YIELD_AT_PARTS:
+            time.sleep(YIELD_S)

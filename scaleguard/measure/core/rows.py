@@ -1,0 +1,220 @@
+"""Turns the tape into rows of steps and of collectives, off the training thread."""
+
+import math
+import operator
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...records.phases import BEFORE_FORWARD, OTHER, PHASES, TO_DEVICE, VALIDATION
+from ...records.steps import (
+    CALL,
+    CORE_COLUMNS,
+    DEVICE_COLUMNS,
+    Column,
+    Flag,
+    Purpose,
+    Shape,
+    label_of,
+    row_type,
+)
+from ..gpu.host_pace import HostPace
+from ..gpu.times import DeviceTimes
+from ..step.collector_pauses import CollectorPauses
+from .recorder import Recorder
+from .tape import PHASE_BITS, PHASE_MASK, UNMARKED_VALIDATION, Call, TapePart
+
+# Collectives of one step past this many stay in the phases around them.
+MAX_CALLS = 4096
+# A callback quicker than this is not worth a name in the record.
+MIN_SPAN_MS = 0.25
+MAX_LABELS = 1024
+_SLOTS = UNMARKED_VALIDATION + 1
+
+
+class _OpenStep:
+    """The sums of the step whose tape is being read. Lists go by phase, with the tape's own ones at the
+    end."""
+
+    __slots__ = ("calls", "further", "gc", "meeting", "phases", "spans", "surplus")
+
+    def __init__(self) -> None:
+        self.phases = [0.0] * _SLOTS
+        self.further: dict[str, list[float]] = {}  # columns by phase that most steps do not have
+        self.spans: dict[int, float] = {}  # by slot
+        self.gc = 0.0
+        self.calls: dict[Call, list[float]] = {}  # the time in it, the arrival, and the end
+        self.surplus: dict[int, Call] = {}  # by phase: what stands for the calls past MAX_CALLS
+        # At the step's last meeting of most ranks, this holds their number, the time, and the sums so far.
+        self.meeting: tuple[int, float, list[float], float] | None = None
+
+    def add(self, column: str, entry: int | Call, seconds: float) -> None:
+        phase = entry & PHASE_MASK if isinstance(entry, int) else entry.phase
+        self.further.setdefault(column, [0.0] * _SLOTS)[phase] += seconds * 1000
+
+
+class RowBuilder:
+    def __init__(self, recorder: Recorder, pauses: CollectorPauses, given: Sequence[Column] = ()) -> None:
+        """`given` are the columns whose values end each step's `values`."""
+        self.steps = 0
+        self.columns = (*given, *(DEVICE_COLUMNS if recorder.device else ()))
+        self._recorder, self._pauses = recorder, pauses
+        self._given = ["trainer_step", "samples", "input_size", *(column.name for column in given)]
+        self._device = DeviceTimes(recorder.device.reached) if recorder.device else None
+        self._host_pace = HostPace()
+        self._labels: dict[str, int] = {}
+        self._met_at: dict[int, float] = {}  # by group: when its last symmetric collective ended
+        self._step = _OpenStep()
+        self._begin_rows()
+
+    def take(self) -> tuple[bytes, bytes, dict[int, str]]:
+        """The rows of steps and of collectives that have become complete, and the labels new in them."""
+        parts, first = self._recorder.parts, self.steps
+        waiting = len(parts)
+        self._pauses.update()
+        for _ in range(waiting):
+            if self._device and not self._device.covers(parts[0]):
+                break
+            self._add(parts.popleft())
+        rows = np.zeros(self.steps - first, row_type(CORE_COLUMNS + self.columns))
+        for name, (steps, values) in self._cells.items():
+            rows[name][np.array(steps) - first] = values
+        if len(rows):
+            rows["flags"], rows["phases"] = self._flags, self._phases
+            for name, column in zip(self._given, zip(*self._values, strict=False), strict=False):
+                rows[name] = column
+        taken = rows.tobytes(), np.array(self._calls, CALL).tobytes(), self._new_labels
+        self._begin_rows()
+        return taken
+
+    def _begin_rows(self) -> None:
+        self._flags: list[int] = []
+        self._phases: list[list[float]] = []
+        self._values: list[list[float]] = []
+        self._cells: dict[str, tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
+        self._calls: list[tuple[float, ...]] = []
+        self._new_labels: dict[int, str] = {}
+
+    def _set(self, column: str, value: Any) -> None:
+        steps, values = self._cells[column]
+        steps.append(self.steps)
+        values.append(value)
+
+    def _add(self, part: TapePart) -> None:
+        paused: dict[int, float] = {}  # by the entry's index
+        for start, end in self._pauses.until(part.times[-1]):
+            if (at := bisect_right(part.times, start) - 1) >= 0:
+                paused[at] = paused.get(at, 0.0) + min(end, part.times[at + 1]) - start
+        if self._device:
+            self._add_on_device(self._device, part, paused)
+        else:
+            phases, start = self._step.phases, part.times[0]
+            for at, entry in enumerate(part.entries):
+                end = part.times[at + 1]
+                if type(entry) is int and entry <= PHASE_MASK and not paused:
+                    phases[entry] += (end - start) * 1000
+                elif isinstance(entry, int):
+                    self._add_slot(entry, end - start, end - start, paused.get(at, 0.0))
+                else:
+                    self._add_call(entry, start, end)
+                start = end
+        if part.values is not None:
+            self._close(part.flags | Flag.PRESENT, part.values)
+
+    def _add_on_device(self, device: DeviceTimes, part: TapePart, paused: dict[int, float]) -> None:
+        for at, stretch in enumerate(device.stretches(part)):
+            entry, step, seconds = stretch.entry, self._step, stretch.end_s - stretch.start_s
+            step.add("host_phases", entry, stretch.host_s)
+            step.add("synced_phases", entry, stretch.synced_s)
+            step.add("exposed_phases", entry, max(stretch.host_s - stretch.lag_s, 0.0))
+            if not isinstance(entry, int):
+                starved_s = stretch.starved_s * (entry.only_launches or not entry.blocked)
+                local_s = min(max(entry.copies_s, starved_s), seconds)
+                step.add("starved_phases", entry, starved_s)
+                self._add_slot(entry.phase, local_s, 0.0, 0.0)
+                self._add_call(entry, stretch.start_s + local_s, stretch.end_s)
+                continue
+            self._host_pace.add(stretch)
+            if stretch.blamed is not None:
+                self._add_slot(stretch.blamed, stretch.starved_s, 0.0, 0.0)
+                seconds -= stretch.starved_s
+            step.add("starved_phases", entry if stretch.blamed is None else stretch.blamed, stretch.starved_s)
+            # A pause costs only what the device's queue did not hide.
+            exposed_s = max(paused.get(at, 0.0) - stretch.lag_s, 0.0)
+            self._add_slot(entry, seconds, max(stretch.host_s - stretch.synced_s, seconds), exposed_s)
+
+    def _add_slot(self, slot: int, seconds: float, named_s: float, paused_s: float) -> None:
+        step = self._step
+        step.phases[slot & PHASE_MASK] += seconds * 1000
+        if slot > PHASE_MASK:
+            step.spans[slot] = step.spans.get(slot, 0.0) + named_s * 1000
+        if paused_s:
+            step.add("gc_phases", slot, min(paused_s, seconds))
+            step.gc += min(paused_s, seconds) * 1000
+
+    def _add_call(self, call: Call, start: float, end: float) -> None:
+        step = self._step
+        if not call.blocked:
+            step.phases[call.phase] += (end - start) * 1000
+            return
+        if call.shape == Shape.SYMMETRIC and (not step.meeting or call.members >= step.meeting[0]):
+            step.meeting = call.members, end, step.phases[:], step.gc
+        arrival_ms = (start - self._met_at.get(call.group, math.nan)) * 1000
+        if call.shape == Shape.SYMMETRIC:
+            self._met_at[call.group] = end
+        if len(step.calls) >= MAX_CALLS and call not in step.calls:
+            stand_in = Call("", "further collectives", 0, 0, Shape.PAIR, Purpose.TRAINER, call.phase)
+            call = step.surplus.setdefault(call.phase, stand_in)
+        sums = step.calls.setdefault(call, [0.0, arrival_ms, end])
+        sums[0] += (end - start) * 1000
+        sums[2] = end
+
+    def _close(self, flags: int, values: list[float]) -> None:
+        step, met_at = self._step, math.inf
+        if step.meeting:
+            flags |= Flag.MET
+            _, met_at, head, gc_head = step.meeting
+            self._set("tail", _by_phase(list(map(operator.sub, step.phases, head)), flags))
+            if step.gc:
+                self._set("gc_tail", step.gc - gc_head)
+        if self._device and (excess := self._host_pace.step_ends(step.meeting is not None)):
+            self._set("covered_phases", excess)
+        for column, sums in step.further.items():
+            self._set(column, _by_phase(sums, flags))
+        if step.spans and max(step.spans.values()) >= MIN_SPAN_MS:
+            self._name_slowest(step.spans)
+        self._flags.append(flags)
+        self._phases.append(_by_phase(step.phases, flags))
+        self._values.append(values)
+        for call, (ms, arrival_ms, end) in step.calls.items():
+            identity = self.steps, call.group, call.sequence, call.members, self._label(call.source)
+            kind = call.shape, call.purpose, call.phase, end > met_at
+            self._calls.append((*identity, call.bytes, ms, arrival_ms, *kind))
+        self.steps += 1
+        self._step = _OpenStep()
+
+    def _name_slowest(self, spans: dict[int, float]) -> None:
+        labels, times = [0, 0], [0.0, 0.0]
+        for place, (slot, ms) in enumerate(sorted(spans.items(), key=lambda span: -span[1])[:2]):
+            if ms >= MIN_SPAN_MS:
+                labels[place], times[place] = self._label(self._recorder.names[slot >> PHASE_BITS]), ms
+        self._set("span_labels", labels)
+        self._set("span_ms", times)
+
+    def _label(self, name: str) -> int:
+        label = self._labels.get(name)
+        if label is None:
+            label = label_of(name)
+            if len(self._labels) < MAX_LABELS:
+                self._labels[name], self._new_labels[label] = label, name
+        return label
+
+
+def _by_phase(sums: list[float], flags: int) -> list[float]:
+    """Add the tape's own phases to those that they are reported as."""
+    sums[OTHER if flags & Flag.NO_FORWARD else TO_DEVICE] += sums[BEFORE_FORWARD]
+    sums[VALIDATION] += sums[UNMARKED_VALIDATION]
+    return sums[: len(PHASES)]

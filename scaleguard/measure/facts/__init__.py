@@ -1,0 +1,1 @@
+"""Describes what stays the same throughout a run."""

@@ -1,0 +1,33 @@
+"""Which job this process is part of."""
+
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch.distributed as dist
+
+from ..collectives.horovod import running_library
+
+
+@dataclass(frozen=True)
+class Job:
+    rank: int = 0
+    world_size: int = 1
+    backend: str | None = None
+    library: ModuleType | None = None  # Horovod or BytePS, where there is no process group
+
+    def backend_for(self, device_kind: str) -> str | None:
+        """The backend that carries that device's tensors, out of a list such as "cpu:gloo,cuda:nccl"."""
+        by_kind = dict(entry.partition(":")[::2] for entry in (self.backend or "").split(","))
+        return by_kind.get(device_kind) or self.backend
+
+
+def find_job() -> Job:
+    """Asks torch and Horovod themselves: Ignite's first `idist.get_rank()` can be a collective."""
+    if dist.is_available() and dist.is_initialized():
+        backend = str(dist.get_backend())
+        if backend == "undefined":  # The job named none, and torch has chosen one for each kind of device.
+            backend = dist.get_backend_config()
+        return Job(dist.get_rank(), dist.get_world_size(), backend)
+    if library := running_library():
+        return Job(library.rank(), library.size(), library.__name__.partition(".")[0], library)
+    return Job()

@@ -1,0 +1,222 @@
+"""What a data loader's stored attributes say about it."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+    default_collate,
+)
+
+from ...jobs_errors import reraise_if_the_jobs
+from ...records.facts import Loader
+from ..batches.lengths import length_of
+from ..checks import instructions
+from ..core import passive
+from ..core.passive import attribute, class_attribute, class_name, class_names, is_a, items
+
+MAX_NESTED_SAMPLERS = 8
+# Accelerate and Fabric keep the DataLoader that they wrap under these names.
+_WRAPPED = ("base_dataloader", "_dataloader")
+_PLACES, _COUNTS = ("rank", "process_index"), ("num_replicas", "num_processes", "world_size")
+_LIBRARIES = ("torch.", "accelerate.", "transformers.", "lightning", "pytorch_lightning.", "ignite.")
+# Under these, replicas lie beyond the process group, and so do the other shards.
+_OWN_WORLDS = ("byteps", "torchft", "hivemind")
+
+
+def data_loader_in(loader: Any) -> Any:
+    """The DataLoader that `loader` is or wraps, or None."""
+    found = (*(attribute(loader, name) for name in _WRAPPED), loader)
+    return next((one for one in found if is_a(one, DataLoader)), None)
+
+
+def describe_loader(given: Any) -> Loader:
+    if (loader := data_loader_in(given)) is None:
+        return Loader(sampling="custom" if class_attribute(given, "__getitem__") else "stream")
+    dataset, sampler = attribute(loader, "dataset"), attribute(loader, "batch_sampler")
+    if is_a(dataset, IterableDataset):
+        described = _describe_stream(given, loader, dataset)
+    else:
+        samplers = samplers_in(attribute(loader, "sampler") if sampler is None else sampler)
+        described = describe_sampling(dataset, samplers)
+        if described.shard:
+            described = replace(
+                described,
+                dataset_start=_start_of(dataset, samplers[-1], described.dataset_length),
+                dataset_splits=instructions.splits_by_rank(dataset),
+            )
+    return replace(
+        described,
+        workers=whole_number(attribute(loader, "num_workers")),
+        persistent_workers=attribute(loader, "persistent_workers") is True,
+    )
+
+
+def samplers_in(sampler: Any) -> list[Any]:
+    """`sampler` and those that it draws from, the outermost first."""
+    found = [sampler]
+    while len(found) < MAX_NESTED_SAMPLERS:
+        # Lightning's DistributedSamplerWrapper keeps its sampler in a data set of its own.
+        inner = [attribute(found[-1], name) for name in ("batch_sampler", "sampler")]
+        inner.append(attribute(attribute(found[-1], "dataset"), "_sampler"))
+        if (following := next((one for one in inner if one is not None), None)) is None:
+            break
+        found.append(following)
+    return found
+
+
+def describe_sampling(dataset: Any, samplers: list[Any]) -> Loader:
+    length, innermost = length_of(dataset), samplers[-1]
+    if splitters := [(one, shard) for one in samplers if (shard := _shard_of(one))]:
+        place, parts = 0, 1
+        for _, (own_place, own_parts) in splitters:
+            place, parts = place * own_parts + own_place, parts * own_parts
+        last = splitters[-1][0]
+        plain = class_attribute(last, "__iter__") is DistributedSampler.__iter__
+        seeded = plain and attribute(last, "shuffle") is True
+        return Loader(
+            sampler=class_name(splitters[0][0]),
+            sampling="distributed",
+            shard=(place, parts),
+            splitters=tuple(class_name(one) for one, _ in splitters),
+            shards_elsewhere=any(name in sys.modules for name in _OWN_WORLDS),
+            shuffle_seed=_seed_of(last) if seeded else None,
+            sampler_length=length_of(attribute(last, "dataset")) if plain else None,
+            dataset_length=length,
+        )
+    whole = False
+    if type(innermost) is SequentialSampler or type(innermost) is RandomSampler:
+        source, drawn = innermost.data_source, attribute(innermost, "_num_samples")
+        covers = source is dataset or (length is not None and length_of(source) == length)
+        whole = covers and drawn in (None, length) and not attribute(innermost, "replacement")
+    return Loader(
+        sampler=class_name(innermost), sampling="whole" if whole else "custom", dataset_length=length
+    )
+
+
+def chooses_by_hand(samplers: list[Any]) -> bool:
+    """Whether the user's own code or list decides which samples each rank gets."""
+    for sampler in samplers:
+        method = class_attribute(sampler, "__iter__")
+        module = attribute(method, "__module__")
+        if is_a(sampler, SubsetRandomSampler) or not (type(module) is str and module.startswith(_LIBRARIES)):
+            return True
+        if _shard_of(sampler):
+            break
+    return False
+
+
+def whole_number(value: object) -> int | None:
+    return int(value) if type(value) is int or is_a(value, np.integer) else None  # type: ignore[call-overload]
+
+
+def _describe_stream(given: Any, loader: Any, stream: Any) -> Loader:
+    splitters: tuple[str, ...] = ()
+    if "IterableDatasetShard" in class_names(stream) and (_stored_shard(stream) or (0, 1))[1] > 1:
+        splitters, stream, discards = (class_name(stream),), attribute(stream, "dataset"), "yes"
+    elif class_name(given) == "DataLoaderDispatcher":  # Rank 0 reads its own stream for all the ranks.
+        splitters, discards = (class_name(given),), ""
+    elif (discards := instructions.discards(stream)) and attribute(
+        loader, "collate_fn"
+    ) is not default_collate:
+        discards = "maybe"
+    return Loader(
+        sampling="stream",
+        splitters=splitters,
+        dataset_splits=instructions.splits_by_rank(stream),
+        discards=discards,
+    )
+
+
+def _stored_shard(value: Any, used: set[str] | None = None) -> tuple[int, int] | None:
+    stored = (
+        [whole_number(attribute(value, name)) for name in names if used is None or name in used]
+        for names in (_PLACES, _COUNTS)
+    )
+    place, parts = (next((number for number in numbers if number is not None), None) for numbers in stored)
+    return (place, parts) if place is not None and parts is not None and 0 <= place < parts else None
+
+
+def _shard_of(sampler: Any) -> tuple[int, int] | None:
+    if is_a(sampler, DistributedSampler) or "BatchSamplerShard" in class_names(sampler):
+        return _stored_shard(sampler)
+    return _stored_shard(sampler, instructions.names_in(sampler, "__iter__"))
+
+
+def _seed_of(sampler: Any) -> int | None:
+    seed = whole_number(attribute(sampler, "seed"))
+    return None if seed is None else seed % 2**63
+
+
+def _start_of(dataset: Any, sampler: Any, length: int | None) -> int | None:
+    """Where a data set, or the list that its sampler draws from, begins in one at least twice as large."""
+    listed = attribute(sampler, "indices") if is_a(sampler, SubsetRandomSampler) else sampler
+    if is_a(dataset, Subset):
+        listed, length = attribute(dataset, "indices"), length_of(attribute(dataset, "dataset"))
+    if (
+        length
+        and is_a(listed, list, tuple, range, np.ndarray)
+        and 0 < 2 * (length_of(listed) or 0) <= length + 1
+    ):
+        if is_a(listed, list, tuple):
+            return whole_number(items(listed, 1)[0])
+        return whole_number(listed[0]) if type(listed) is range or type(listed) is np.ndarray else None
+    stored = [dataset, *passive.attributes(dataset, 32)]
+    stored += [item for one in stored if type(one) is tuple for item in items(one, 8)]
+    for tensor in stored:
+        if type(tensor) is torch.Tensor and length_of(tensor) == length:
+            with passive.unobserved():
+                dense = tensor.layout == torch.strided and not tensor.is_nested
+                size = tensor.untyped_storage().nbytes() // tensor.element_size() if dense else 0
+                if length and size * (length + 1) >= 2 * tensor.numel() * length > 0:
+                    return int(tensor.storage_offset())
+    return None
+
+
+class Prefetching:
+    """Counts how often a loader's workers are ahead of training.
+
+    It runs on the training thread, after a fetch. Another thread might drop the last reference to the
+    iterator, and would then have to shut its workers down.
+    """
+
+    def __init__(self, iterator: Callable[[], Any] | None) -> None:
+        self._iterator = iterator
+        self._looks = self._ahead = 0
+
+    @property
+    def ahead_share(self) -> float | None:
+        return self._ahead / self._looks if self._looks else None
+
+    def close(self) -> None:
+        self._iterator = None
+
+    def look(self) -> None:
+        if self._iterator is None:
+            return
+        try:
+            iterator = self._iterator()
+            asked = attribute(iterator, "_tasks_outstanding")
+            if (
+                type(asked) is not int or asked < 2
+            ):  # The iterator is of another kind, or the epoch is ending.
+                return
+            pinned = iterator._data_queue is not iterator._worker_result_queue
+            ready = iterator._worker_result_queue.qsize() + (iterator._data_queue.qsize() if pinned else 0)
+        except Exception as error:  # Some systems cannot count the items in a queue.
+            reraise_if_the_jobs(error)
+            self._iterator = None
+            return
+        self._looks += 1
+        # One batch has only just been asked for, and the pinning thread may hold another.
+        self._ahead += ready >= max(asked - 1 - pinned, 1)

@@ -1,0 +1,1 @@
+"""Reads a GPU's clock and its allocator."""

@@ -1,0 +1,144 @@
+"""Marks places in a GPU's compute stream with CUDA events, and reads them without ever synchronising."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from ...records.phases import CALLBACKS, DATA, OPTIMIZER, OTHER
+from ..core.tape import PHASE_MASK, Entry
+
+# These phases seldom launch anything. One that is over this quickly is taken not to have, and gets no event.
+MOSTLY_ON_HOST, BRIEF_S = (DATA, OTHER, CALLBACKS, OPTIMIZER), 0.0003
+# A device that has not reached this many marks is not going to, and gets no more.
+MAX_PENDING = 65_536
+
+
+@dataclass(slots=True)
+class Mark:
+    """The end of an entry, on both clocks."""
+
+    entry: Entry
+    step: int
+    event: Any  # None once it has been read
+    host_s: float
+    unreached_at_s: float  # the last time on the host's clock at which the device had not reached it
+    device_s: float = 0.0  # since the first mark
+
+
+class DeviceClock:
+    """`cuda` is the module `torch.cuda`, or a simulated device."""
+
+    # While any thread captures a CUDA graph, even a query from another thread would spoil the capture.
+    captures: ClassVar[set[int]] = set()
+
+    def __init__(self, cuda: Any, index: int | None) -> None:
+        self.reached: deque[Mark] = deque()  # for the background thread to take
+        self.launched = False  # whether the open entry is known to have launched work, however brief it is
+        self.cuda, self.index = cuda, index
+        self._stream = cuda.current_stream(index)
+        self._pending: deque[Mark] = deque()
+        self._spare: list[Any] = []
+        self._last_event: Any = None  # the latest one that has been read
+        self._device_s = self._entry_began_s = 0.0
+        self._step = 0
+
+    def is_compute_stream(self, stream: Any) -> bool:
+        return bool(stream == self._stream)
+
+    def capture_begins(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def capture_begin(graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self.captures.add(id(graph))
+            try:
+                return original(graph, *args, **kwargs)
+            except BaseException:
+                self.captures.discard(id(graph))
+                raise
+
+        return capture_begin
+
+    def capture_ends(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def capture_end(graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(graph, *args, **kwargs)
+            finally:
+                self.captures.discard(id(graph))
+
+        return capture_end
+
+    def next_step(self) -> None:
+        # The stream that a step starts on is the compute stream. FSDP and prefetchers switch only inside it.
+        self._step += 1
+        if not self._is_capturing():
+            self._stream = self.cuda.current_stream(self.index)
+
+    def entry_ends(self, entry: Entry, now: float) -> None:
+        brief, self._entry_began_s = now - self._entry_began_s < BRIEF_S, now
+        if self.launched or not (brief and isinstance(entry, int) and entry & PHASE_MASK in MOSTLY_ON_HOST):
+            self.mark(entry, now)
+
+    def mark(self, entry: Entry, now: float) -> None:
+        # An event that is recorded during a capture would become part of the graph.
+        if self._is_capturing():
+            return
+        self._poll(now)
+        if len(self._pending) >= MAX_PENDING:
+            raise RuntimeError(f"the GPU has not reached the last {MAX_PENDING} marks")
+        event = self._spare.pop() if self._spare else self.cuda.Event(enable_timing=True)
+        event.record(self._stream)
+        self._pending.append(Mark(entry, self._step, event, now, now))
+        self.launched = False
+
+    def poll(self, now: float) -> None:
+        """Read the marks that the device has reached."""
+        if not self._is_capturing():
+            self._poll(now)
+
+    def _is_capturing(self) -> bool:
+        return bool(self.captures) or bool(self.cuda.is_current_stream_capturing())
+
+    def _poll(self, now: float) -> None:
+        pending = self._pending
+        while pending:
+            if not (event := pending[0].event).query():
+                pending[0].unreached_at_s = now
+                return
+            if self._last_event is not None:
+                self._device_s += max(self._last_event.elapsed_time(event), 0.0) / 1000
+                self._spare.append(self._last_event)
+            mark, self._last_event = pending.popleft(), event
+            mark.event, mark.device_s = None, self._device_s
+            self.reached.append(mark)
+
+    def catch_up(self, patience_s: float) -> None:
+        """Poll until the device has reached every mark, for at most `patience_s`."""
+        deadline = time.monotonic() + patience_s
+        while self._pending and time.monotonic() < deadline:
+            self.poll(self._pending[0].unreached_at_s)
+            time.sleep(0.001 * bool(self._pending))
+
+    def first_unreached(self) -> Mark | None:
+        """Where the device stands. Another thread may ask, once the training thread has stopped moving."""
+        for mark in list(self._pending):
+            if not self.captures and (event := mark.event) is not None and not event.query():
+                return mark
+        return None
+
+    def is_busy(self) -> bool:
+        """Whether work is left behind the last mark. Like `first_unreached`, this is for a run that stands
+        still."""
+        return not self.captures and (stream := self._stream) is not None and not stream.query()
+
+    def close(self) -> None:
+        """Destroy every event now. One that a forked child destroys later would abort that child."""
+        for mark in list(self._pending):
+            mark.event = None
+        self._pending.clear()
+        self._spare, self._last_event, self._stream = [], None, None
+
+
+def device_clock(device: torch.device) -> DeviceClock | None:
+    return DeviceClock(torch.cuda, device.index) if device.type == "cuda" else None

@@ -1,0 +1,1 @@
+"""Tells where a rank stands, and for how long it has not moved."""

@@ -1,0 +1,1 @@
+"""Samples the stacks of the training thread and of loader workers."""

@@ -1,0 +1,149 @@
+"""Keeps a rank's stack samples by period, and makes its `Profile` of them. None of it is on the training
+thread."""
+
+import threading
+import time
+from dataclasses import dataclass
+
+import msgspec
+from msgspec.structs import replace
+
+from ...records.packet import Status
+from ...records.stacks import WORKERS
+from ..core.recorder import Recorder
+from ..core.tape import phase_of
+from .frames import Line, as_record, frames_of, stack_of
+from .stack_sampler import INTERRUPTED, MS, SHORTEST_PAUSE_S, Seen, StackSampler, Table, add_to
+from .worker_stacks import WORKER_STACKS, WorkerReport
+
+LOADING = ("data", "validation")
+MAX_PERIODS, MAX_STACKS_A_PERIOD = 6, 32
+# Profiles go to rank 0 after pauses that grow with the run's age, and that are longer in a large job.
+SHORTEST_SEND_S, LONGEST_SEND_S, AGE_PER_SEND = 0.2, 4.0, 4
+LARGE_JOB, LARGE_JOB_SEND_S = 64, 30.0
+SLOWER, RENEWED_AGE_S, RENEWED_AFTER_S = 0.8, 3.0, 30.0
+
+
+@dataclass
+class _Period:
+    first_step: int
+    steps: int
+    table: Table
+
+
+class Profiler:
+    def __init__(self, recorder: Recorder, warmup_steps: int, world_size: int, data: int) -> None:
+        """This runs on the training thread. `data` is the id of the training data set."""
+        self.sampler = StackSampler(threading.get_ident(), threading.get_native_id(), 0.0)
+        self._workers_moved_at = 0.0
+        self._recorder, self._warmup_steps, self._data = recorder, warmup_steps, data
+        self._longest_send_s = LARGE_JOB_SEND_S if world_size > LARGE_JOB else LONGEST_SEND_S
+        self._periods: list[_Period] = []
+        self._from_workers: dict[bool, Table] = {}  # by whether they are known to load the training data
+        self._stuck: dict[int, tuple[float, WorkerReport]] = {}  # by process, with the time of the report
+        self._steps_per_s = self._period_began = 0.0  # of the latest period, and of the open one
+        self._first_step, self._due = warmup_steps + 1, 0.0
+
+    def sample(self) -> float:
+        """Returns the pause until the next sample."""
+        if self._recorder.steps <= self._warmup_steps:
+            return 4 * SHORTEST_PAUSE_S
+        self.sampler.born = self.sampler.born or time.monotonic()
+        return self.sampler.sample(self._look)
+
+    def hear_workers(self, now: float) -> None:
+        for report in WORKER_STACKS.reports():
+            self._workers_moved_at = now if report.has_moved else self._workers_moved_at
+            self._stuck.pop(report.process, None)
+            if report.stuck_stack:
+                self._stuck[report.process] = now, report
+            if self.sampler.born:
+                table = self._from_workers.setdefault(report.data == self._data, {})
+                add_to(table, {(WORKERS, stack): numbers for stack, numbers in report.stacks})
+        self._stuck = {process: one for process, one in self._stuck.items() if now - one[0] < 10}
+
+    def with_the_workers(self, status: Status, now: float) -> Status:
+        """A rank that waits for its loader's workers stands still only if they do."""
+        if status.phase not in LOADING or status.collective:
+            return status
+        if (idle_s := min(status.idle_s, now - self._workers_moved_at)) < status.limit_s:
+            return replace(status, idle_s=idle_s, stack=(), place=None)
+        stuck = next((report for _, report in self._stuck.values()), None)
+        return (
+            replace(status, worker_stack=stuck.stuck_stack, worker_place=stuck.stuck_at) if stuck else status
+        )
+
+    def profile(self, now: float, last: bool) -> bytes | None:
+        """The encoded profile, when it is time to send one."""
+        born, step = self.sampler.born, self._recorder.steps + last
+        if not born or step <= self._first_step or (now < self._due and not last):
+            return None
+        self._due = now + min(max((now - born) / AGE_PER_SEND, SHORTEST_SEND_S), self._longest_send_s)
+        self._notice_a_change((step - self._first_step) / (now - (self._period_began or born) or 1), now)
+        table, self.sampler.table = self.sampler.table, {}
+        table = table | (self._from_workers.get(True) or self._from_workers.get(False, {}))
+        self._periods.append(_Period(self._first_step, step - self._first_step, _largest(table)))
+        self._first_step, self._from_workers = step, {}
+        if len(self._periods) > MAX_PERIODS:
+            self._merge_two(step)
+        return self._encoded()
+
+    def _notice_a_change(self, steps_per_s: float, now: float) -> None:
+        """A change of pace is sampled like a young run, so that its function is soon known."""
+        before, self._steps_per_s, self._period_began = self._steps_per_s, steps_per_s, now
+        if steps_per_s < SLOWER * before and now - self.sampler.born > RENEWED_AFTER_S:
+            self.sampler.born = now - RENEWED_AGE_S
+
+    def _look(self, ago_s: float) -> Seen:
+        recorder = self._recorder
+        entry = recorder.current
+        # A collective's time has an account of its own.
+        then, now = (phase_of(e) if type(e) is int else None for e in (recorder.entry_at(ago_s), entry))
+        if now is None or recorder.thread is None:
+            return (then, None), ()
+        # On a GPU, autograd's own thread runs backward.
+        in_backward = recorder.backward_thread if recorder.backward_depth else None
+        stack = stack_of(frames_of(in_backward, recorder.thread))
+        # This thread may have lost the GIL meanwhile, and the stack would then be another phase's.
+        return ((then, now), stack) if recorder.current == entry else ((then, None), ())
+
+    def _merge_two(self, step: int) -> None:
+        """Join the neighbours that are shortest for their age."""
+        periods = self._periods
+        at = min(
+            range(len(periods) - 1),
+            key=lambda at: (
+                (periods[at].steps + periods[at + 1].steps)
+                / (step - periods[at + 1].first_step - periods[at + 1].steps + periods[-1].steps)
+            ),
+        )
+        earlier, later = periods[at], periods.pop(at + 1)
+        add_to(earlier.table, later.table)
+        earlier.steps, earlier.table = earlier.steps + later.steps, _largest(earlier.table)
+
+    def _encoded(self) -> bytes:
+        """This is a `Profile`, written from plain values because that is several times quicker."""
+        lines: dict[Line, int] = {}
+        periods = [
+            (
+                period.first_step,
+                period.steps,
+                [
+                    (
+                        phase,
+                        [lines.setdefault(line, len(lines)) for line in stack],
+                        round(ms, 1),
+                        *map(int, counts),
+                    )
+                    for (phase, stack), (ms, *counts) in period.table.items()
+                ],
+            )
+            for period in self._periods
+        ]
+        return msgspec.msgpack.encode({"periods": periods, "frames": list(map(as_record, lines))})
+
+
+def _largest(table: Table) -> Table:
+    """A stack that was seen holding the GIL also stands for missed time, so it counts double."""
+    ordered = sorted(table.items(), key=lambda item: -item[1][MS] * (1 + bool(item[1][INTERRUPTED])))
+    return dict(ordered[:MAX_STACKS_A_PERIOD])

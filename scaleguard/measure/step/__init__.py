@@ -1,0 +1,1 @@
+"""Times the phases that look the same under every trainer."""

@@ -1,0 +1,123 @@
+"""Times when backward in a single process completes each bucket that DDP would make, for a forecast.
+
+It also notes what DDP would reduce in a step with several backward passes, such as a GAN's.
+
+Nothing is put on the model. For a few warm-up steps, the nodes of that one backward's graph that store a
+gradient read the clock, and their hooks are removed when it ends.
+"""
+
+import statistics
+import time
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...records.phases import BACKWARD
+from ..core.passive import bytes_in, is_a, root_nodes
+from ..facts.model import BUCKET_BYTES, FIRST_BUCKET_BYTES
+from ..gpu.clock import DeviceClock
+
+# The first steps allocate and tune. The median of these three shrugs off one hiccup.
+TIMED_STEPS = range(3, 6)
+# Steps that differ among the first five are followed for this many, which holds whole turns of a GAN's.
+COUNTED_STEPS = 20
+# A GPU that lags has reached their marks by then.
+LAST_STEP = 64
+# Walking a larger graph in Python would be felt.
+MAX_NODES = 50_000
+MAX_PASSES = 64
+
+
+class BucketTimes:
+    def __init__(self, device: DeviceClock | None) -> None:
+        """`device` is for this alone, since reading its marks uses them up."""
+        self.buckets: tuple[tuple[int, ...], tuple[float, ...]] = (), ()  # bytes, and shares of backward
+        self._device = device
+        self._times: list[float] = []  # on the host
+        self._sizes: list[int] = []  # of the buckets so far
+        self._readings: list[list[float]] = []
+        self._open = False
+        self.passes = 0.0, 0.0  # as `backward_passes` and `backward_bytes` in Counters
+        self._reached: dict[int, list[tuple[int, int]]] = {}  # by step and pass: which parameters, and bytes
+
+    def backward_begins(self, tensors: Any, step: int) -> list[Any]:
+        """Returns the hooks' handles, to remove when backward ends."""
+        if self._times:
+            self._read()
+        if step >= TIMED_STEPS.stop and (step > COUNTED_STEPS or not self.passes[0]):
+            return []
+        nodes = gradient_nodes(tensors)
+        if len(self._reached.get(step, ())) < MAX_PASSES:
+            self._count_pass(nodes, step)
+        if step not in TIMED_STEPS or self._times:
+            return []
+        handles = [node.register_hook(partial(self._stored, bytes_in(node.variable))) for node in nodes]
+        if handles:
+            if self._device:
+                self._device.next_step()
+            self._sizes, self._open = [], False
+            self.mark()
+        return handles
+
+    def mark(self) -> None:
+        self._times.append(time.perf_counter())
+        if self._device:
+            self._device.mark(BACKWARD, self._times[-1])
+
+    def close(self) -> None:
+        if self._device:
+            self._device.close()
+
+    def _count_pass(self, nodes: list[Any], step: int) -> None:
+        parameters = [node.variable for node in nodes]
+        self._reached.setdefault(step, []).append(
+            (hash(frozenset(map(id, parameters))), bytes_in(parameters))
+        )
+        # Passes that all reach the same parameters are micro-batches, which need only one reduction.
+        steps = [passes if len(set(passes)) > 1 else passes[:1] for passes in self._reached.values()]
+        takes_turns = len({passes[0] for passes in steps}) == 2
+        if takes_turns or max(map(len, steps)) > 1:
+            sizes = [size for passes in steps for _, size in passes]
+            self.passes = len(sizes) / len(steps), sum(sizes) / len(steps)
+        else:
+            self.passes = 0.0, 0.0
+
+    def _stored(self, bytes_: int, *_: Any) -> None:
+        if not self._open:
+            self._sizes.append(0)
+        self._sizes[-1] += bytes_
+        self._open = self._sizes[-1] < (BUCKET_BYTES if len(self._sizes) > 1 else FIRST_BUCKET_BYTES)
+        if not self._open:
+            self.mark()
+
+    def _read(self) -> None:
+        times = self._times
+        if device := self._device:
+            device.poll(times[-1])
+            if len(device.reached) < len(times):
+                return
+            times = [device.reached.popleft().device_s for _ in times]
+        self._times = []
+        if times[-1] > times[0]:
+            shares = [(at - times[0]) / (times[-1] - times[0]) for at in times[1 : len(self._sizes) + 1]]
+            alike = self._readings if tuple(self._sizes) == self.buckets[0] else []
+            self._readings = [*alike, shares]
+            self.buckets = (
+                tuple(self._sizes),
+                tuple(map(statistics.median, zip(*self._readings, strict=True))),
+            )
+
+
+def gradient_nodes(tensors: Any) -> list[Any]:
+    """The nodes that store a gradient. A compiled graph gives none, since DDP would cut it differently."""
+    found = list(set(root_nodes(tensors)))
+    seen = set(found)
+    for node in found:
+        if len(found) > MAX_NODES or "Compiled" in type(node).__name__:
+            return []
+        for below, _ in node.next_functions:
+            if below is not None and below not in seen:
+                seen.add(below)
+                found.append(below)
+    return [node for node in found if is_a(getattr(node, "variable", None), torch.nn.Parameter)]
