@@ -36,7 +36,7 @@ PYTEST := $(BIN)/pytest $(addprefix --deselect=,$(LONG))
 GPU_PACKAGES := pytest pytest-timeout
 GPU_PYTHON_VERSION ?= 3.12
 
-.PHONY: demo test test-quick test-long stress gpu wheels lint docs field accuracy forecast-accuracy bench horovod slurm versions cases screenshot clean
+.PHONY: demo test test-quick test-long stress gpu wheels lint docs field accuracy forecast-accuracy bench layouts horovod slurm versions cases screenshot clean
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -91,6 +91,9 @@ bench: $(READY) .venv-traceml
 screenshot: $(READY)
 	$(BIN)/python -m tests.benchmarks.screenshot
 
+layouts: $(READY) .venv-deepspeed
+	PYTHONPATH=$(CURDIR)/.venv-deepspeed $(BIN)/pytest tests/extended/layout_jobs.py
+
 horovod: $(READY) .venv-horovod
 	PYTHONPATH=$(CURDIR)/.venv-horovod $(BIN)/pytest tests/extended/horovod_jobs.py
 
@@ -124,6 +127,11 @@ $(READY): pyproject.toml
 	$(PYTHON) -m venv $@
 	$@/bin/pip install --quiet --requirement $< . || (rm -rf $@; exit 1)
 	touch $@
+
+# The trainers import DeepSpeed wherever they find it, so it stays out of the development environment.
+.venv-deepspeed: | $(READY)
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --target $@ --no-build-isolation --no-deps \
+		deepspeed==0.20.4 einops hjson msgpack py-cpuinfo || (rm -rf $@; exit 1)
 
 .venv-horovod: | $(READY)
 	tests/extended/build_horovod.sh $(abspath $(VENV)) $(CURDIR)/$@

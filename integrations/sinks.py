@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,20 +50,17 @@ def make_sinks(
 
 def before_closing(sinks: Sequence[Any], loop: "Loop", action: Callable[[], None]) -> None:
     """Run `action` before the training thread closes the tracker of one of `sinks`."""
+
+    def close(tracker: object, original: "Function", closed: object, /, *args: Any, **kwargs: Any) -> Any:
+        if closed is tracker:
+            action()
+        return original(closed, *args, **kwargs)
+
     for sink in sinks:
         tracker, methods = sink._closed_by() if hasattr(sink, "_closed_by") else (None, ())
-
-        def make(original: "Function", tracker: object = tracker) -> "Function":
-            def close(closed: object, /, *args: Any, **kwargs: Any) -> Any:
-                if closed is tracker and loop.is_measured():
-                    action()
-                return original(closed, *args, **kwargs)
-
-            return close
-
         for name in methods:
             if hasattr(tracker, name):
-                loop.wrap(tracker, name, make)
+                loop.wrap(tracker, name, partial(close, tracker))
 
 
 def _named(name: str, log_dir: Path | None) -> Any:

@@ -36,15 +36,12 @@ def end_with_the_task(loop: Loop, end: End) -> None:
         return
     worker = sys.modules["multiprocessing.pool"].worker.__code__
 
-    def make(original: Function) -> Function:
-        def send_bytes(*args: Any, **kwargs: Any) -> Any:
-            frames = traceback.walk_stack(sys._getframe()) if loop.is_measured() else ()
-            # The worker has a result only once its task has returned or raised.
-            results = (frame.f_locals.get("result") for frame, _ in frames if frame.f_code is worker)
-            if result := next(results, None):
-                end(not result[0])
-            return original(*args, **kwargs)
+    def send_bytes(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        frames = traceback.walk_stack(sys._getframe())
+        # The worker has a result only once its task has returned or raised.
+        results = (frame.f_locals.get("result") for frame, _ in frames if frame.f_code is worker)
+        if result := next(results, None):
+            end(not result[0])
+        return original(*args, **kwargs)
 
-        return send_bytes
-
-    loop.wrap(multiprocessing.connection.Connection, "send_bytes", make)
+    loop.wrap(multiprocessing.connection.Connection, "send_bytes", send_bytes)

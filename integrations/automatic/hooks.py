@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,12 +18,12 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from scaleguard.live.lookout import LOOKOUT
 from scaleguard.live.options import read_options, switched
+from scaleguard.measure.core.wrapping import Function, wrap
 from scaleguard.measure.stacks.worker_stacks import WORKER_STACKS
 
 if TYPE_CHECKING:
     from .found import FoundLoop
 
-Function = Callable[..., Any]
 # An iterator of torch's does not know its loader, so it is told under this name.
 LOADER = "_scaleguard_loader"
 
@@ -34,13 +34,13 @@ _tried = False
 @functools.cache
 def into_torch() -> None:
     for name in ("__init__", "__setstate__"):  # A spawned rank may be handed its optimizer.
-        _wrap(torch.optim.Optimizer, name, _noting_optimizers)
-    _wrap(DataLoader, "_get_iterator", _naming_the_loader)
-    _wrap(_BaseDataLoaderIter, "__next__", _fetching)
-    _wrap(torch.Tensor, "backward", _training)
+        wrap(torch.optim.Optimizer, name, _make_optimizer)
+    wrap(DataLoader, "_get_iterator", _open_loader)
+    wrap(_BaseDataLoaderIter, "__next__", _fetch)
+    wrap(torch.Tensor, "backward", _backward)
     if dist.is_available():
         # pickle finds a function by the module that defines it, so both names must give the wrapper.
-        _wrap(dist.distributed_c10d, "destroy_process_group", _ending_first)
+        wrap(dist.distributed_c10d, "destroy_process_group", _end_first)
         dist.destroy_process_group = dist.distributed_c10d.destroy_process_group
     if switched() is not False:
         LOOKOUT.stays = WORKER_STACKS.stays = True
@@ -53,17 +53,13 @@ def into_torch() -> None:
 def into_accelerate() -> None:
     """Accelerate's loaders read one batch ahead of the loop, so the batches that count are their own."""
     for name in ("DataLoaderShard", "DataLoaderDispatcher"):
-        _wrap(getattr(sys.modules["accelerate.data_loader"], name), "__iter__", _yielding)
+        kind = getattr(sys.modules["accelerate.data_loader"], name)
+        wrap(kind, "__iter__", lambda original, loader: _Batches(original(loader), loader))
 
 
 @functools.cache
 def into_transformers() -> None:
-    _wrap(sys.modules["transformers.trainer"].Trainer, "train", _with_the_callback)
-
-
-def _wrap(owner: Any, name: str, make: Callable[[Function], Function]) -> None:
-    original = getattr(owner, name)
-    setattr(owner, name, functools.update_wrapper(make(original), original))
+    wrap(sys.modules["transformers.trainer"].Trainer, "train", _train_with_the_callback)
 
 
 def _stay_off(error: Exception) -> None:
@@ -82,34 +78,22 @@ def expect_training() -> None:
             _stay_off(error)
 
 
-def _noting_optimizers(original: Function) -> Function:
-    def construct(optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
-        original(optimizer, *args, **kwargs)
-        if not is_dynamo_compiling():
-            expect_training()
-            if _found:
-                _found.optimizer_made(optimizer)
-
-    return construct
+def _make_optimizer(original: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(optimizer, *args, **kwargs)
+    expect_training()
+    if _found:
+        _found.optimizer_made(optimizer)
 
 
-def _naming_the_loader(original: Function) -> Function:
-    def get_iterator(loader: Any, /) -> Any:
-        iterator = _found.open(original, loader) if _found else original(loader)
-        if isinstance(iterator, _BaseDataLoaderIter):
-            vars(iterator)[LOADER] = weakref.ref(loader)
-        return iterator
-
-    return get_iterator
+def _open_loader(original: Function, loader: Any, /) -> Any:
+    iterator = _found.open(original, loader) if _found else original(loader)
+    if isinstance(iterator, _BaseDataLoaderIter):
+        vars(iterator)[LOADER] = weakref.ref(loader)
+    return iterator
 
 
-def _fetching(original: Function) -> Function:
-    def fetch(iterator: Any, /) -> Any:
-        if is_dynamo_compiling() or _found is None:
-            return original(iterator)
-        return _found.fetch(original, iterator, vars(iterator).get(LOADER))
-
-    return fetch
+def _fetch(original: Function, iterator: Any, /) -> Any:
+    return _found.fetch(original, iterator, vars(iterator).get(LOADER)) if _found else original(iterator)
 
 
 class _Batches:
@@ -130,36 +114,23 @@ class _Batches:
         return getattr(object.__getattribute__(self, "_batches"), name)
 
 
-def _yielding(original: Function) -> Function:
-    return lambda loader: _Batches(original(loader), loader)
+def _backward(original: Function, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _found:
+        _found.trains(loss)
+    return original(loss, *args, **kwargs)
 
 
-def _training(original: Function) -> Function:
-    def backward(loss: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and _found:
-            _found.trains(loss)
-        return original(loss, *args, **kwargs)
-
-    return backward
+def _end_first(original: Function, /, group: Any = None) -> Any:
+    if _found and group in (None, dist.group.WORLD):
+        _found.end()
+    return original(group)
 
 
-def _ending_first(original: Function) -> Function:
-    def destroy(group: Any = None) -> Any:
-        if _found and group in (None, dist.group.WORLD):
-            _found.end()
-        return original(group)
+def _train_with_the_callback(original: Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        from ..transformers.callback import add_unless_present
 
-    return destroy
-
-
-def _with_the_callback(original: Function) -> Function:
-    def train(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            from ..transformers.callback import add_unless_present
-
-            add_unless_present(trainer)
-        except Exception as error:
-            _stay_off(error)
-        return original(trainer, *args, **kwargs)
-
-    return train
+        add_unless_present(trainer)
+    except Exception as error:
+        _stay_off(error)
+    return original(trainer, *args, **kwargs)

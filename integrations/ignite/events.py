@@ -53,10 +53,10 @@ class EngineEvents:
     def watch(self, loop: Loop) -> None:
         self._loop = loop
         loop.on_stop(self._restore_lists)
-        for name, make in (("_fire_event", self._timed_fire), ("_handle_exception", self._ending_on_error)):
-            if not hasattr(Engine, name) or not loop.wrap(Engine, name, make):
+        for name, around in (("_fire_event", self._timed_fire()), ("_handle_exception", self._end_on_error)):
+            if not hasattr(Engine, name) or not loop.wrap(Engine, name, around, always=True):
                 raise AttributeError(f"this version of Ignite has no Engine.{name}")
-        loop.wrap(Engine, "run", self._other_engines, "validation")
+        loop.wrap(Engine, "run", self._other_engine, "validation")
         loop.time_calls(self._engine, "_setup_engine", DATA, "data")
         loop.time_calls(Checkpoint, "__call__", CHECKPOINT, "checkpoint")
         loop.epoch_begins()
@@ -66,7 +66,7 @@ class EngineEvents:
         self._loop.step_begins(state.batch)
         self._iteration = state.iteration
 
-    def _timed_fire(self, original: Function) -> Function:
+    def _timed_fire(self) -> Function:
         engine, loop, by_event = self._engine, self._loop, self._engine._event_handlers
         slots: dict[int, tuple[Any, int | None]] = {}
         # Looking a member of an enum up is slow, and these come on every step.
@@ -77,7 +77,7 @@ class EngineEvents:
         )
         fetch_began, fetch_ended = Events.GET_BATCH_STARTED, Events.GET_BATCH_COMPLETED
 
-        def fire(owner: Engine, /, *args: Any, **kwargs: Any) -> Any:
+        def fire(original: Function, owner: Engine, /, *args: Any, **kwargs: Any) -> Any:
             event = args[0] if args else kwargs.get("event_name")
             if event is fetch_ended and not by_event.get(event):
                 return original(owner, *args, **kwargs)
@@ -140,32 +140,22 @@ class EngineEvents:
         finally:
             self._done()
 
-    def _ending_on_error(self, original: Function) -> Function:
+    def _end_on_error(self, original: Function, owner: Engine, /, *args: Any, **kwargs: Any) -> Any:
         # A handler of EXCEPTION_RAISED, even a removed one, would swallow the user's exception.
-        def handle(owner: Engine, /, *args: Any, **kwargs: Any) -> Any:
-            goes_on = False
-            try:
-                result = original(owner, *args, **kwargs)
-                goes_on = owner._dataloader_iter is not None  # The user's handler took it, inside an epoch.
-                return result
-            finally:
-                if owner is self._engine and not goes_on and not self._loop.is_nested():
-                    self._finish(failed=True)
+        goes_on = False
+        try:
+            result = original(owner, *args, **kwargs)
+            goes_on = owner._dataloader_iter is not None  # The user's handler took it, inside an epoch.
+            return result
+        finally:
+            if owner is self._engine and not goes_on and not self._loop.is_nested():
+                self._finish(failed=True)
 
-        return handle
-
-    def _other_engines(self, original: Function) -> Function:
-        loop = self._loop
-        validating = loop.during(VALIDATION)
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            # An engine that the step function runs is part of the step.
-            if not loop.is_measured() or not loop.in_callback():
-                return original(*args, **kwargs)
-            with validating, loop.nested_trainer():
-                return original(*args, **kwargs)
-
-        return run
+    def _other_engine(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._loop.in_callback():  # An engine that the step function runs is part of the step.
+            return original(*args, **kwargs)
+        with self._loop.during(VALIDATION), self._loop.nested_trainer():
+            return original(*args, **kwargs)
 
     def _restore_lists(self) -> None:
         by_event = self._engine._event_handlers

@@ -1,9 +1,10 @@
 """Times a Trainer's loggers, and lets them carry ScaleGuard's scalars."""
 
+from functools import partial
 from typing import Any
 
 from scaleguard.measure.core.passive import class_name, class_names
-from scaleguard.measure.loop import Function, Loop, Wrap
+from scaleguard.measure.loop import Function, Loop
 
 from ..loggers import LoggerSink, tracker_of
 from ..runs import WandbSink
@@ -30,31 +31,21 @@ def watch_loggers(trainer: Any, loop: Loop, sinks: list[LoggerSink]) -> None:
     loop.on_stop(by_id.clear)
     inside: set[int] = set()  # A logger may call its parent's method, which is then wrapped too.
 
-    def timed(name: str) -> Wrap:
-        def make(original: Function) -> Function:
-            def call(logger: Any, /, *args: Any, **kwargs: Any) -> Any:
-                sink = by_id.get(id(logger))
-                if sink is None or not loop.is_measured() or id(logger) in inside:
-                    return original(logger, *args, **kwargs)
-                try:
-                    inside.add(id(logger))
-                    with loop.during(loop.callback(f"{class_name(logger)}.{name}")), sink.turn:
-                        # This is how the Trainer itself calls, but in validation it has another count.
-                        step = kwargs.get("step")
-                        if (
-                            "metrics" in kwargs
-                            and type(step) is int
-                            and 0 <= trainer_step(trainer) - step <= 1
-                        ):
-                            kwargs["metrics"] = sink.added_to(kwargs["metrics"], step)
-                        return original(logger, *args, **kwargs)
-                finally:
-                    inside.discard(id(logger))
-
-            return call
-
-        return make
+    def timed(name: str, original: Function, logger: Any, /, *args: Any, **kwargs: Any) -> Any:
+        sink = by_id.get(id(logger))
+        if sink is None or id(logger) in inside:
+            return original(logger, *args, **kwargs)
+        try:
+            inside.add(id(logger))
+            with loop.during(loop.callback(f"{class_name(logger)}.{name}")), sink.turn:
+                # This is how the Trainer itself calls, but in validation it has another count.
+                step = kwargs.get("step")
+                if "metrics" in kwargs and type(step) is int and 0 <= trainer_step(trainer) - step <= 1:
+                    kwargs["metrics"] = sink.added_to(kwargs["metrics"], step)
+                return original(logger, *args, **kwargs)
+        finally:
+            inside.discard(id(logger))
 
     for logger in trainer.loggers:
         for name in ("log_metrics", "save"):
-            loop.wrap(logger, name, timed(name))
+            loop.wrap(logger, name, partial(timed, name))

@@ -1,10 +1,11 @@
 """Watches the parts of Lightning's fit loop that no callback hook or profiler span covers."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from scaleguard.measure.core.passive import attribute, class_name, is_a, items
-from scaleguard.measure.loop import Function, Loop, Setting, Wrap
+from scaleguard.measure.loop import Function, Loop, Setting
 from scaleguard.records.phases import BACKWARD, CHECKPOINT, DATA, TO_DEVICE, VALIDATION
 
 from .spans import timed_profile
@@ -37,83 +38,58 @@ def watch_trainer(trainer: Any, loop: Loop, finish: Callable[..., Callable[[], N
     validation_loop = getattr(epoch_loop, "val_loop", None)
     validating, transferring = loop.during(VALIDATION), loop.during(TO_DEVICE)
 
-    def fit_event(action: Callable[[], None] = lambda: None) -> Wrap:
-        """Wraps a method of the fit loop. Under spawn and fork, `on_exception` runs only in the parent."""
+    def fit_event(
+        action: Callable[[], None], original: Function, owner: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Under spawn and fork, `on_exception` runs only in the parent."""
+        if owner is not fit_loop or loop.is_nested():
+            return original(owner, *args, **kwargs)
+        try:
+            if loop.is_measured():
+                action()
+            return original(owner, *args, **kwargs)
+        except StopIteration:
+            raise
+        except BaseException:
+            finish(failed=True)
+            raise
 
-        def make(original: Function) -> Function:
-            def call(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-                if owner is not fit_loop or loop.is_nested():
-                    return original(owner, *args, **kwargs)
-                try:
-                    if loop.is_measured():
-                        action()
-                    return original(owner, *args, **kwargs)
-                except StopIteration:
-                    raise
-                except BaseException:
-                    finish(failed=True)
-                    raise
-
-            return call
-
-        return make
-
-    def ending(original: Function) -> Function:
+    def ending(original: Function, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         # What other callbacks do at on_train_end is no part of the last step, wherever ours stands.
-        def on_run_end(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if owner is not fit_loop or loop.is_nested():
-                return original(owner, *args, **kwargs)
-            print_summary = finish(failed=False, summary=False)
-            result = original(owner, *args, **kwargs)
-            print_summary()  # The progress bar has closed by now.
-            return result
+        if owner is not fit_loop or loop.is_nested():
+            return original(owner, *args, **kwargs)
+        print_summary = finish(failed=False, summary=False)
+        result = original(owner, *args, **kwargs)
+        print_summary()  # The progress bar has closed by now.
+        return result
 
-        return on_run_end
-
-    def nested(original: Function) -> Function:
+    def nested(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         # The measured fit began before this wrapper, so any call of it is a fit inside that one.
-        def run(*args: Any, **kwargs: Any) -> Any:
-            with loop.nested_trainer():
-                return original(*args, **kwargs)
+        with loop.nested_trainer():
+            return original(*args, **kwargs)
 
-        return run
+    def next_batch(original: Function, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if owner is epoch_loop:
+            loop.fetch_begins(loading=False)
+        return original(owner, *args, **kwargs)
 
-    def next_batch(original: Function) -> Function:
-        def advance(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if owner is epoch_loop and loop.is_measured():
-                loop.fetch_begins(loading=False)
+    def transfer(original: Function, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
+        loop.batch_fetched(args[0] if args else kwargs.get("batch"))
+        with transferring:
+            return original(strategy, *args, **kwargs)
+
+    def validation(original: Function, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if owner is validation_loop and trainer.is_last_batch:
+            loop.epoch_ends()
+        with validating:
             return original(owner, *args, **kwargs)
 
-        return advance
-
-    def transfer(original: Function) -> Function:
-        def batch_to_device(strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not loop.is_measured():
-                return original(strategy, *args, **kwargs)
-            loop.batch_fetched(args[0] if args else kwargs.get("batch"))
-            with transferring:
-                return original(strategy, *args, **kwargs)
-
-        return batch_to_device
-
-    def validation(original: Function) -> Function:
-        def run(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not loop.is_measured():
-                return original(owner, *args, **kwargs)
-            if owner is validation_loop and trainer.is_last_batch:
-                loop.epoch_ends()
-            with validating:
-                return original(owner, *args, **kwargs)
-
-        return run
-
-    def logged_size(original: Function) -> Function:
-        def extract(results: Any, value: Any, batch_size: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if batch_size is not None and results is epoch_loop._results:
-                loop.trainer_counts(batch_size)
-            return original(results, value, batch_size, *args, **kwargs)
-
-        return extract
+    def logged_size(
+        original: Function, results: Any, value: Any, size: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if size is not None and results is epoch_loop._results:
+            loop.trainer_counts(size)
+        return original(results, value, size, *args, **kwargs)
 
     loop.wrap(getattr(epoch_loop, "_results", None), "_extract_batch_size", logged_size)
     loop.wrap(trainer.profiler, "profile", timed_profile(trainer, loop), "forward", "callbacks")
@@ -122,10 +98,10 @@ def watch_trainer(trainer: Any, loop: Loop, finish: Callable[..., Callable[[], N
     loop.time_calls(trainer, "save_checkpoint", CHECKPOINT, "checkpoint")
     loop.wrap(trainer, "fit", nested)
     loop.wrap(fit_loop, "run", nested)
-    loop.wrap(fit_loop, "on_advance_start", fit_event(loop.epoch_begins))
-    loop.wrap(fit_loop, "advance", fit_event())
-    loop.wrap(fit_loop, "on_advance_end", fit_event(loop.epoch_ends))
-    loop.wrap(fit_loop, "on_run_end", ending)
+    loop.wrap(fit_loop, "on_advance_start", partial(fit_event, loop.epoch_begins), always=True)
+    loop.wrap(fit_loop, "advance", partial(fit_event, lambda: None), always=True)
+    loop.wrap(fit_loop, "on_advance_end", partial(fit_event, loop.epoch_ends), always=True)
+    loop.wrap(fit_loop, "on_run_end", ending, always=True)
     loop.time_calls(fit_loop, "setup_data", DATA)
     loop.wrap(epoch_loop, "advance", next_batch)
     loop.wrap(validation_loop, "run", validation, "validation")

@@ -7,7 +7,7 @@ from types import FunctionType
 from typing import Any
 
 from scaleguard.measure.core.passive import attribute, class_attribute, class_name
-from scaleguard.measure.loop import Function, Loop, Wrap
+from scaleguard.measure.loop import Function, Loop
 from scaleguard.records.phases import DATA, FORWARD, OPTIMIZER, TO_DEVICE, VALIDATION
 
 # By the name of the strategy's or the module's hook.
@@ -26,29 +26,26 @@ PHASE_OF_HOOK = {
 MAX_SPANS = 2048
 
 
-def timed_profile(trainer: Any, loop: Loop) -> Wrap:
-    """Wraps `Profiler.profile`."""
+def timed_profile(trainer: Any, loop: Loop) -> Function:
+    """What runs in place of `Profiler.profile`."""
     profiler = trainer.profiler
     idle = class_name(profiler) == "PassThroughProfiler"
     spans: dict[str, AbstractContextManager[Any]] = {}
     nothing = RLock()  # This context does nothing on one thread and, unlike nullcontext, runs no Python.
 
-    def make(original: Function) -> Function:
-        def profile(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-            action = args[0] if args else kwargs.get("action_name")
-            if not loop.is_measured() or owner is not profiler or type(action) is not str:
-                return original(owner, *args, **kwargs)
-            span = spans.get(action)
-            if span is None:
-                slot = _slot_for(action, trainer, loop)
-                span = nothing if slot is None else loop.during(slot)
-                if len(spans) < MAX_SPANS:
-                    spans[action] = span
-            return span if idle else _both(original(owner, *args, **kwargs), span)
+    def profile(original: Function, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        action = args[0] if args else kwargs.get("action_name")
+        if owner is not profiler or type(action) is not str:
+            return original(owner, *args, **kwargs)
+        span = spans.get(action)
+        if span is None:
+            slot = _slot_for(action, trainer, loop)
+            span = nothing if slot is None else loop.during(slot)
+            if len(spans) < MAX_SPANS:
+                spans[action] = span
+        return span if idle else _both(original(owner, *args, **kwargs), span)
 
-        return profile
-
-    return make
+    return profile
 
 
 @contextmanager

@@ -1,12 +1,13 @@
 """Turns a Trainer's methods into phases, and times each callback by name."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from transformers import TrainerCallback
 
 from scaleguard.measure.core.passive import class_name, defining_class, module_name
-from scaleguard.measure.loop import Function, Loop, Setting, Wrap
+from scaleguard.measure.loop import Function, Loop, Setting
 from scaleguard.records.phases import CHECKPOINT, FORWARD, OPTIMIZER, OTHER, TO_DEVICE, VALIDATION
 
 from ..loggers import LoggerSink
@@ -33,25 +34,20 @@ def watch_trainer(
 ) -> None:
     in_forward = loop.during(FORWARD)
 
-    def own(action: Callable[..., Any], owner: Any = trainer) -> Wrap:
-        """Wraps a method, so that `action(original, *arguments)` runs in its place on the measured
-        trainer."""
+    def own(
+        action: Function, owner: Any, original: Function, caller: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Runs `action(original, *arguments)` in place of a method of the measured trainer."""
+        if caller is not owner or loop.is_nested():
+            return original(caller, *args, **kwargs)
+        try:
+            return (action if loop.is_measured() else as_it_is)(original, caller, *args, **kwargs)
+        except BaseException:  # The Trainer has no event for an exception.
+            finish(failed=True)
+            raise
 
-        def make(original: Function) -> Function:
-            def call(caller: Any, /, *args: Any, **kwargs: Any) -> Any:
-                if caller is not owner or loop.is_nested():
-                    return original(caller, *args, **kwargs)
-                try:
-                    if not loop.is_measured():
-                        return original(caller, *args, **kwargs)
-                    return action(original, caller, *args, **kwargs)
-                except BaseException:  # The Trainer has no event for an exception.
-                    finish(failed=True)
-                    raise
-
-            return call
-
-        return make
+    def wrap(owner: Any, name: str, action: Function, *phases: str) -> None:
+        loop.wrap(owner, name, partial(own, action, owner), *phases, always=True)
 
     def as_it_is(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
@@ -80,22 +76,17 @@ def watch_trainer(
             return result
         return original(*args, **kwargs)
 
-    def nested(original: Function) -> Function:
-        def train(*args: Any, **kwargs: Any) -> Any:
-            if args[0] is trainer:  # An exception that nothing here saw has ended the last run.
-                finish(failed=True)
-            with loop.nested_trainer():
-                return original(*args, **kwargs)
+    def nested(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if args[0] is trainer:  # An exception that nothing here saw has ended the last run.
+            finish(failed=True)
+        with loop.nested_trainer():
+            return original(*args, **kwargs)
 
-        return train
-
-    loop.wrap(trainer, "get_batch_samples", own(fetch), "data")
-    loop.wrap(trainer, "training_step", own(step), "forward")
-    loop.wrap(trainer.callback_handler, "call_event", own(event, trainer.callback_handler))
-    loop.wrap(
-        trainer, "_run_epoch" if hasattr(trainer, "_run_epoch") else "_maybe_log_save_evaluate", own(as_it_is)
-    )
-    loop.wrap(trainer, "train", nested)
+    wrap(trainer, "get_batch_samples", fetch, "data")
+    wrap(trainer, "training_step", step, "forward")
+    wrap(trainer.callback_handler, "call_event", event)
+    wrap(trainer, "_run_epoch" if hasattr(trainer, "_run_epoch") else "_maybe_log_save_evaluate", as_it_is)
+    loop.wrap(trainer, "train", nested, always=True)
     loop.time_calls(trainer, "_prepare_inputs", TO_DEVICE, "to_device")
     loop.time_calls(trainer.accelerator, "clip_grad_norm_", OPTIMIZER)
     loop.time_calls(trainer.model_wrapped, "zero_grad", OPTIMIZER)
@@ -106,16 +97,13 @@ def watch_trainer(
 
 
 def _watch_callbacks(callbacks: list[Any], loop: Loop, sinks: Mapping[int, LoggerSink]) -> None:
-    def with_scalars(original: Function) -> Function:
-        def on_log(callback: Any, /, *args: Any, **kwargs: Any) -> Any:
-            sink = sinks.get(id(callback))
-            if sink is None or not loop.is_measured() or "logs" not in kwargs:
-                return original(callback, *args, **kwargs)
-            with loop.during(loop.callback(f"{class_name(callback)}.on_log")), sink.turn:
-                kwargs["logs"] = sink.added_to(kwargs["logs"], args[1].global_step)
-                return original(callback, *args, **kwargs)
-
-        return on_log
+    def with_scalars(original: Function, callback: Any, /, *args: Any, **kwargs: Any) -> Any:
+        sink = sinks.get(id(callback))
+        if sink is None or "logs" not in kwargs:
+            return original(callback, *args, **kwargs)
+        with loop.during(loop.callback(f"{class_name(callback)}.on_log")), sink.turn:
+            kwargs["logs"] = sink.added_to(kwargs["logs"], args[1].global_step)
+            return original(callback, *args, **kwargs)
 
     for callback in callbacks:
         if id(callback) in sinks:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..records.phases import DATA, PHASES
+from ..records.phases import ASIDE, DATA, PHASES
 from ..records.steps import Array, Block, Flag, has
 from .arrays import packed
 from .rounds import Rounds, excess, own_time
@@ -22,6 +22,7 @@ class RoundCutter:
         self.open_steps = 0
         self.whole = False  # whether the open round was seen from its start
         self._next_step = 0
+        self._left_out = 0.0  # the estimated steps since the last timed round
         self._last_meeting = -MAX_ROUND_STEPS
 
     def cut(self, block: Block, warming_up: bool = False) -> tuple[Array, Array]:
@@ -59,7 +60,22 @@ class RoundCutter:
         usable = complete[ends] & np.r_[self.whole or steps[0] == 0, complete[ends[:-1]]]
         self.open_steps = len(rows) - closed
         self.whole = bool(complete[ends[-1]]) and not (warming_up and self.open_steps)
+        if (estimated := on_all[ends] & Flag.ESTIMATED != 0).any() or self._left_out:
+            usable &= self._standing_for_others(info, values, estimated, usable)
         return (info, values) if usable.all() else (info[usable], values[usable])
+
+    def _standing_for_others(self, info: Array, values: Array, estimated: Array, usable: Array) -> Array:
+        """Which rounds to keep. An estimate shows no culprit, so the next timed round takes its weight.
+
+        A round that is mostly loading, callbacks, validation or a checkpoint may be too rare for that. It is
+        always kept, and stands only for itself.
+        """
+        is_ordinary = usable & (values[..., [DATA, *ASIDE]].sum(axis=2).max(axis=1) < info["wall"] / 2)
+        left_out = self._left_out + np.cumsum(info["steps"] * info["weight"] * (is_ordinary & estimated))
+        timed = np.flatnonzero(is_ordinary & ~estimated)
+        info["weight"][timed] += np.diff(left_out[timed], prepend=0) / info["steps"][timed]
+        self._left_out = float(left_out[-1] - left_out[timed].max(initial=0))
+        return ~(is_ordinary & estimated)  # type: ignore[no-any-return]
 
 
 def as_rounds(info: Array, values: Array, threshold: float) -> Rounds:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ..records.packet import Packet
 from ..records.steps import CALL, CORE_COLUMNS, SYNC, Array, Block, Column, conform, row_type
+from .estimates import Estimates
 from .split import book_calls
 from .words import tidy
 
@@ -24,6 +25,7 @@ class Join:
         self._world_size = world_size
         self._row = row_type(columns)
         self._further_columns = columns[len(CORE_COLUMNS) :]
+        self._estimates = Estimates(world_size)
         self._next = 0  # the first step not yet in a block
         self._reached = [0] * world_size  # by rank: the first step not yet received
         # For each packet: its rank, its first step, its number of steps, and the rows of steps and of calls.
@@ -94,7 +96,10 @@ class Join:
                 *((part.rows.take(part.places), part.row, part.rank) for part in calls), strict=True
             )
             records, row, rank = (np.concatenate(parts) if parts[1:] else parts[0] for parts in columns)
-            syncs = book_calls(rows, records.view(CALL), row, rank)
+            records = records.view(CALL)
+            syncs, blocked = book_calls(rows, records, row, rank), records["ms"] > 0
+            self._estimates.note_blocking(rank[blocked], records["phase"][blocked])
+        syncs = self._estimates.fill(rows, syncs)
         tidy(rows)
         return Block(first, rows, syncs, len(rows))
 

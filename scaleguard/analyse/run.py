@@ -18,7 +18,7 @@ from .series import Series, with_readings
 from .timeline import Timeline
 from .totals import Source, Totals
 
-# DDP regroups its buckets once, unseen. More untimed collectives than that are a pattern.
+# More steps than this with a wait that cannot be timed are a pattern.
 MAX_UNOBSERVED_STEPS = 2
 # Unsplit time below this share of the run cannot hide a finding.
 NEGLIGIBLE_UNSPLIT = 0.02
@@ -223,7 +223,9 @@ class Run:
     @cached_property
     def model_parallel(self) -> bool:
         """Ranks that exchange activations but no gradients are one model, and share a batch by design."""
-        return bool(self.steps and not self.ever(Flag.REDUCED).any() and self.communication_gap)
+        sources = (*self.warmup.sources.values(), *self.totals.sources.values())
+        is_split = any(source.purpose in Purpose.OF_A_SPLIT_MODEL for source in sources)
+        return bool(self.steps and not self.ever(Flag.REDUCED).any() and (is_split or self.communication_gap))
 
     @cached_property
     def communication_gap(self) -> str | None:
@@ -238,11 +240,9 @@ class Run:
             if "comm" in facts.unmeasured:
                 return facts.unmeasured["comm"]
         if self.totals.count(Flag.UNOBSERVED).max() > min(MAX_UNOBSERVED_STEPS, self.totals.job_steps / 2):
-            return (
-                "some collectives run where they cannot be timed (compiled graphs, DTensor or other threads)"
-            )
+            return "some collectives are waited for where that cannot be timed, such as through a future"
         if self.totals.unsplit_ms.sum() > NEGLIGIBLE_UNSPLIT * self.totals.phases_ms.sum():
-            return "send/recv, and collectives that not every member recorded, cannot be split"
+            return "collectives that not every member waited for in the same step cannot be split"
         return None
 
     @cached_property
@@ -294,8 +294,8 @@ class Run:
     def backward_passes(self) -> float:
         """How many times a step that reduces does so, or in a single process would."""
         if self.reductions_per_step and self.facts().model.parallelism == "ddp":
-            calls = sum(source.calls for source in self.sources(Purpose.GRADIENTS).values())
-            return max(calls / (self.reductions_per_step * self.totals.job_steps), 1.0)
+            stalls = sum(source.stalls for source in self.sources(Purpose.GRADIENTS).values())
+            return max(stalls / (self.reductions_per_step * self.totals.job_steps), 1.0)
         return max(self.counters().backward_passes, 1.0)
 
     @cached_property

@@ -3,15 +3,16 @@
 import numpy as np
 
 from ..records.phases import COMM, WAIT
-from ..records.steps import SYNC, Array, Flag, Purpose, Shape, has
+from ..records.steps import SYNC, Array, Flag, Purpose, Shape, has, is_estimated
 from .arrays import grouped
 
 
 def split_calls(calls: Array) -> tuple[Array, Array]:
-    """Return, for each CALL row, whether all its group's members recorded it, and its `wait`.
+    """Return, for each CALL row, whether all who take part recorded it, and its `wait` if so.
 
-    In a symmetric collective the last rank to arrive waits for nobody, so the shortest duration is the
-    transfer. In a rooted one some ranks leave early, so a rank waits until the last one has arrived.
+    In a symmetric collective, and between a send and its receive, the last rank to arrive waits for nobody.
+    So the shortest duration is the transfer. In a rooted one some ranks leave early, so a rank waits until
+    the last one has arrived.
     """
     first, collective = grouped(calls["group"], calls["sequence"])
 
@@ -22,21 +23,25 @@ def split_calls(calls: Array) -> tuple[Array, Array]:
         return result.take(collective)
 
     shape, ms = calls["shape"].copy(), calls["ms"].copy()
-    matched = (np.bincount(collective).take(collective) == calls["members"]) & (shape != Shape.PAIR)
+    recorded = np.bincount(collective).take(collective)
+    # One side of a pair has a second row if it waits only in a later step.
+    matched = np.where(shape == Shape.PAIR, recorded >= calls["members"], recorded == calls["members"])
     wait = ms - over_members(np.minimum, ms)
-    if (shape != Shape.SYMMETRIC).any():
-        matched &= over_members(np.minimum, shape) == over_members(np.maximum, shape)
+    if (shape == Shape.ROOTED).any():
         until_last = over_members(np.maximum, calls["arrival_ms"]) - calls["arrival_ms"]
         wait = np.where((shape == Shape.ROOTED) & ~np.isnan(until_last), np.minimum(until_last, ms), wait)
-    return matched, np.where(matched, wait, 0)
+    return matched, wait
 
 
 def book_calls(rows: Array, calls: Array, row: Array, rank: Array) -> Array:
     """Add each call's time to `rows[row, rank]`, and return the SYNC rows.
 
-    A call that could not be matched goes back into the phase around it.
+    A call goes back into the phase around it if it has no match, or if some rank did not time its step.
     """
+    is_timed = ~is_estimated(rows)
     matched, wait = split_calls(calls)
+    matched &= is_timed[row]
+    wait *= matched
     comm = np.where(matched, calls["ms"] - wait, 0)
     cell = row * rows.shape[1] + rank
 
@@ -51,14 +56,17 @@ def book_calls(rows: Array, calls: Array, row: Array, rank: Array) -> Array:
         chosen = calls["purpose"] == purpose
         rows[column] = by_cell(comm * chosen) if chosen.any() else 0
     rows["flags"] |= (by_cell(matched) > 0) * np.uint32(Flag.SPLIT)
-    if not matched.all():
-        unsplit = calls["ms"] * ~matched
-        rows["unsplit"] = by_cell(unsplit)
+    if (unsplit := calls["ms"] * ~matched).any():
+        rows["unsplit"] = by_cell(unsplit * is_timed[row])
         np.add.at(rows["phases"], (row, rank, calls["phase"]), unsplit)
         np.add.at(rows["tail"], (row, rank, calls["phase"]), unsplit * in_tail)
     if "covered_phases" in (rows.dtype.names or ()):
         _uncover(rows)
-    return _by_source(calls, comm, row, has(rows, Flag.PRESENT).sum(axis=1))
+    sums = {"calls": calls["calls"], "bytes": calls["bytes"], "stalls": calls["ms"] > 0}
+    syncs = _by_source(
+        calls, row, sums | {"comm_ms": comm, "wait_ms": wait}, has(rows, Flag.PRESENT).sum(axis=1)
+    )
+    return syncs.compress(is_timed[syncs["row"]])
 
 
 def _uncover(rows: Array) -> None:
@@ -72,14 +80,14 @@ def _uncover(rows: Array) -> None:
     rows["starved_phases"] += covered
 
 
-def _by_source(calls: Array, comm: Array, row: Array, ranks_by_row: Array) -> Array:
-    first, source = grouped(row, calls["label"])
+def _by_source(calls: Array, row: Array, values: dict[str, Array], ranks_by_row: Array) -> Array:
+    first, source = grouped(row, calls["label"] + calls["group"] * np.uint32(0x9E3779B1))
     syncs = np.zeros(len(first), SYNC)
     syncs["row"] = row[first]
-    syncs["label"] = calls["label"][first]
-    syncs["purpose"] = calls["purpose"][first]
+    for field in ("label", "purpose", "group"):
+        syncs[field] = calls[field][first]
     ranks = np.maximum(ranks_by_row[row[first]], 1)
-    for field, values in (("calls", None), ("bytes", calls["bytes"]), ("comm_ms", comm)):
-        sums = np.bincount(source, values)
+    for field, by_call in values.items():
+        sums = np.bincount(source, by_call)
         syncs[field] = np.where(np.isfinite(sums), sums, 0) / ranks
     return syncs

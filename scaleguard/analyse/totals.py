@@ -7,11 +7,13 @@ import numpy as np
 
 from ..records.phases import PHASES
 from ..records.steps import STEP, Array, Block, Flag
-from .arrays import distinct, packed
+from .arrays import distinct, grouped, packed
 from .rounds import own_time
 
 # Names are the user's, and could be new on every step.
 MAX_LABELS = 256
+MAX_GROUPS = 16_384
+GROUP_SUMS = ("calls", "bytes", "comm_ms", "wait_ms")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Source:
 
     purpose: int
     calls: float = 0.0
+    stalls: float = 0.0
     bytes: float = 0.0
     comm_ms: float = 0.0
     peak_bytes: float = 0.0  # in one step
@@ -38,6 +41,7 @@ class Totals:
         self.unsplit_ms = np.zeros(world_size)
         self.spans_ms: dict[int, Array] = {}  # by label
         self.sources: dict[int, Source] = {}  # by label
+        self.groups: dict[int, dict[int, Array]] = {}  # by label and purpose: as in GROUP_SUMS
         self.columns: dict[str, Array] = {}  # those beyond the core ones, by name
         # These two compare the ranks step by step, and are kept only where a round has several steps.
         self.late_by_phase = np.zeros(len(PHASES))  # the latest rank's time over the mean
@@ -82,8 +86,10 @@ class Totals:
                 self.columns[name] = self.columns.get(name, 0) + summed(packed(rows, name))
         self._add_spans(rows, weights)
         self._add_sources(block.syncs, weights)
+        self._add_groups(block.syncs, weights)
         if rows.shape[1] > 1 and not (on_all & Flag.MET).all():
-            self._add_lateness(rows[block.present.all(axis=1)], weights[block.present.all(axis=1)])
+            chosen = block.present.all(axis=1) & (on_any & Flag.ESTIMATED == 0)
+            self._add_lateness(rows[chosen], weights[chosen])
 
     def snapshot(self) -> "Totals":
         frozen = copy.copy(self)
@@ -110,10 +116,18 @@ class Totals:
                 self.sources[label] = Source(
                     purpose=int(own["purpose"][-1]),
                     calls=before.calls + float(own["calls"] @ weight),
+                    stalls=before.stalls + float(own["stalls"] @ weight),
                     bytes=before.bytes + float(own["bytes"] @ weight),
                     comm_ms=before.comm_ms + float(own["comm_ms"] @ weight),
-                    peak_bytes=max(before.peak_bytes, float(own["bytes"].max())),
+                    peak_bytes=max(before.peak_bytes, float(np.bincount(own["row"], own["bytes"]).max())),
                 )
+
+    def _add_groups(self, syncs: Array, weights: Array) -> None:
+        first, number = grouped(syncs["group"], syncs["purpose"])
+        sums = np.array([np.bincount(number, syncs[name] * weights[syncs["row"]]) for name in GROUP_SUMS]).T
+        for (group, purpose), added in zip(syncs[["group", "purpose"]][first].tolist(), sums, strict=True):
+            if (before := self.groups.get(group, {})) or len(self.groups) < MAX_GROUPS:
+                self.groups[group] = before | {purpose: before.get(purpose, 0) + added}
 
     def _add_lateness(self, rows: Array, weights: Array) -> None:
         phases = rows["phases"]

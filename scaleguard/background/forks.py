@@ -33,17 +33,13 @@ def job_ends() -> None:
     _jobs.pop(threading.get_ident(), None)
 
 
-def after_the_jobs(fork: Callable[..., T]) -> Callable[..., T]:
-    """Wraps a function that forks. Python drops a Ctrl-C in a fork handler, so this waits first."""
-
-    def wait_and_fork(*args: Any, **kwargs: Any) -> T:
-        try:
-            _hold_jobs()
-            return fork(*args, **kwargs)
-        finally:
-            _forking.clear()
-
-    return wait_and_fork
+def after_the_jobs(fork: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Runs a function that forks. Python drops a Ctrl-C in a fork handler, so this waits first."""
+    try:
+        _hold_jobs()
+        return fork(*args, **kwargs)
+    finally:
+        _forking.clear()
 
 
 def _hold_jobs() -> None:

@@ -4,11 +4,15 @@ import numpy as np
 from msgspec.structs import replace
 
 from ..analyse.device_use import device_use
+from ..analyse.groups import group_reports
 from ..analyse.run import Run
+from ..records import wording
 from ..records.report import Report
+from ..records.steps import Flag
 
 NO_NVML = "the GPU caught up with its host, and NVML gave too few readings to tell how much it did meanwhile"
 NO_BATCH_SIZE = "neither the loader nor the batches show the batch size"
+ESTIMATED = "To keep measuring cheap, collectives were timed on {} of the steps; the rest are estimated."
 PADDING_COUNTED = "Tokens a second include padding: the attention mask was on a GPU, or had another shape."
 
 
@@ -22,6 +26,9 @@ def with_figures(report: Report, run: Run) -> Report:
     busy = float(use.busy[run.recorded].mean()) if use else None
     if busy is not None and np.isnan(busy):
         busy, unmeasured["device_busy"] = None, NO_NVML
+    timed = 1 - float(run.totals.count(Flag.ESTIMATED).max()) / max(run.totals.job_steps, 1)
+    notes = [PADDING_COUNTED] * bool(run.tokens_per_s and batching.padding_counted)
+    notes += [ESTIMATED.format(wording.percent(timed))] * (timed < 1)
     samples_per_s, bandwidth = run.samples_per_s, run.bandwidth_bits_per_s
     return replace(
         report,
@@ -33,11 +40,13 @@ def with_figures(report: Report, run: Run) -> Report:
         efficiency=_figure(run.efficiency),
         device_busy=_figure(busy),
         work=run.work,
+        groups=group_reports(run),
+        measured_in_full=round(timed, 4),
         gradient_bytes=run.gradient_bytes,
         bandwidth_bits_per_s=_figure(bandwidth),
         bandwidth_is_upper_bound=bandwidth is not None and run.overlap_ms is None,
         unmeasured=unmeasured,
-        notes=report.notes + [PADDING_COUNTED] * bool(run.tokens_per_s and batching.padding_counted),
+        notes=report.notes + notes,
     )
 
 

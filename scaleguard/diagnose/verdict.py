@@ -2,7 +2,8 @@
 
 from ..analyse.run import Run
 from ..records import wording
-from ..records.phases import OTHER
+from ..records.phases import OTHER, WAIT
+from ..records.steps import Purpose
 from .endings import ending_sentence
 from .engine import Diagnosis
 from .grading import limits
@@ -59,6 +60,11 @@ def _unknown(run: Run, diagnosis: Diagnosis, rules_failed: bool) -> str | None:
             return (
                 f"No fault found, but {wording.percent(cause.cost or 0)} of the run is lost: {cause.doubt}."
             )
+    waited = float(run.phases_ms[run.recorded, WAIT].min()) / (run.step_ms or 1)
+    if run.sources(Purpose.STAGES) and waited >= limits("", run.meta.thresholds)[1]:
+        return (
+            f"No fault found, but every pipeline stage waits for {wording.percent(waited)} of a step or more."
+        )
     if stalls >= LARGE_SHARE and not any(f.cost for f in (*diagnosis.findings, *diagnosis.ignored)):
         return f"No lasting fault found, but a few stalls of unknown cause cost {wording.percent(stalls)}."
     for part in filter(None, (run, run.window)):

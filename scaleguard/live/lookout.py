@@ -26,7 +26,7 @@ from .meeting import find_meeting, formed_meeting
 from .options import Options
 
 if TYPE_CHECKING:
-    from ..measure.hangs.standstill import Standstill
+    from ..measure.hangs.watcher import Watcher
     from .outside import OutsideHangs
 
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S, AGE_PER_PAUSE = 0.05, 2.0, 50
@@ -47,7 +47,7 @@ class Lookout:
         self._starting = threading.RLock()
         self._thread = 0
         self._startup: Startup | None = None
-        self._standstill: Standstill | None = None
+        self._watcher: Watcher | None = None
         self._hangs: OutsideHangs | None = None
         self._has_trained = self._has_begun = self._has_failed = self._is_released = False
         self._since = self._turned_at = 0.0
@@ -81,7 +81,7 @@ class Lookout:
         return startup
 
     def run_ends(self) -> None:
-        self._startup, self._standstill, self._since = (
+        self._startup, self._watcher, self._since = (
             Startup(from_process_start=False),
             None,
             time.monotonic(),
@@ -116,7 +116,7 @@ class Lookout:
 
     def _stop(self, worker: Worker) -> None:
         if self._worker is worker:
-            self._worker = self._startup = self._standstill = None
+            self._worker = self._startup = self._watcher = None
         worker.submit(self._leave_meeting)
         worker.stop()
 
@@ -148,19 +148,15 @@ class Lookout:
     def _read_stack(
         self, startup: Startup | None, for_status: bool, now: float
     ) -> tuple[Position, Status | None]:
-        if for_status and (
-            self._standstill is None or self._standstill.timeout_s != self._options.hang_timeout
-        ):
-            from ..measure.hangs.standstill import Standstill
+        if for_status and (self._watcher is None or self._watcher.timeout_s != self._options.hang_timeout):
+            from ..measure.hangs.watcher import Watcher
 
-            self._standstill = Standstill(self._thread, self._options.hang_timeout, now)
-        standstill, frames = self._standstill, frames_of(self._thread)
+            self._watcher = Watcher(self._thread, self._options.hang_timeout, now)
+        watcher, frames = self._watcher if for_status else None, frames_of(self._thread)
         position = position_of(frames)
         if startup:
             startup.sample(frames, position, now)
-        return position, standstill.status(
-            frames, position, self._has_trained, now
-        ) if standstill and for_status else None
+        return position, watcher.outside(frames, position, self._has_trained, now) if watcher else None
 
     def _watch_for_hang(
         self, position: Position, status: Status, training: bool, period_s: float, now: float

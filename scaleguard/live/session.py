@@ -22,6 +22,7 @@ from ..exchange.stores import choose_store
 from ..measure.core.meter import Meter
 from ..measure.core.packets import Packets
 from ..measure.core.passive import attribute
+from ..measure.core.wrapping import always
 from ..measure.facts.job import find_job
 from ..measure.facts.program import script_name
 from ..measure.hangs.timeouts import shortest_timeout_s
@@ -122,15 +123,17 @@ class Session:
         setting = describe()
         for sink in sinks() if job.rank == 0 else ():
             self._sinks.append(SinkOutlet(sink, self.faults))
-        self._meter = meter = Meter(job, setting, options.batch_size, self.faults.warn, worker.wake)
-        self._give_way, meter.recorder.open_ended = setting.give_way, setting.give_way is not None
+        self._meter = meter = Meter(
+            job, setting, options.batch_size, options.warmup_steps, self.faults.warn, worker.wake
+        )
+        self._give_way = setting.give_way
         watch(Loop(meter))
         meter.start()
         recorder = meter.recorder
         meter.patches.on_undo(LOOKOUT.run_ends)
         self._began = time.monotonic()
         self._startup = LOOKOUT.run_begins(lambda: recorder.steps <= options.warmup_steps)
-        meter.patches.wrap(multiprocessing.popen_fork.Popen, "_launch", after_the_jobs)
+        meter.patches.wrap(multiprocessing.popen_fork.Popen, "_launch", after_the_jobs, always)
         self._packets = Packets(meter, options.warmup_steps, options.hang_timeout, self.faults.warn)
         data = id(attribute(setting.loader, "dataset"))
         self._profiler = profiler = Profiler(meter.recorder, options.warmup_steps, job.world_size, data)
@@ -288,7 +291,7 @@ class Session:
 
     def _break_down(self, error: BaseException) -> None:
         if self._meter:
-            self._meter.recorder.thread = None
+            self._meter.recorder.abandon()
         self.faults.warn("stopped measuring", error)
         self._broken = True
         if self._role:
@@ -299,7 +302,7 @@ def _leave_in_child() -> None:
     """A forked child inherits the wrappers, and the training thread's identity with them."""
     while _running:
         if meter := _running.popitem()[1]._meter:
-            meter.recorder.thread = None
+            meter.recorder.abandon()
             # The child must never free the meter: destroying a CUDA event there would abort it.
             _inherited.append(meter)
             meter.patches.undo()

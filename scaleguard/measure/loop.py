@@ -3,23 +3,23 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from ..records.phases import BEFORE_FORWARD, DATA, FORWARD, OTHER, VALIDATION
-from ..records.steps import Flag
+from .core import wrapping
+from .core.compiler import hide_from_compiler
 from .core.passive import defining_class
-from .core.patches import Function, Wrap, hide_from_compiler
 from .core.recorder import Recorder
 from .core.tape import UNMARKED_VALIDATION, Entry
+from .core.wrapping import Function
 
 if TYPE_CHECKING:
     from .core.meter import Meter
 
-__all__ = ["Function", "Loop", "Setting", "Wrap", "hide_from_compiler"]
+__all__ = ["Function", "Loop", "Setting", "hide_from_compiler"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +56,7 @@ class Loop:
 
     def __init__(self, meter: "Meter") -> None:
         self._meter, self._recorder, self._patches = meter, meter.recorder, meter.patches
+        self._tell = meter.rank.tell
         self._slots_by_method: dict[tuple[int, str], dict[int, tuple[Any, int]]] = {}
         self.on_stop(self._slots_by_method.clear)
         # After so many steps, this function runs in place of the next one. `scaleguard scale` ends jobs so.
@@ -63,28 +64,24 @@ class Loop:
 
     def is_measured(self) -> bool:
         """Whether this is the training thread, outside any nested trainer. A call is a sign of progress."""
-        recorder = self._recorder
-        if is_dynamo_compiling() or recorder.thread != get_ident():
-            return False
-        recorder.beats += 1
-        return recorder.held is None
+        return not is_dynamo_compiling() and self._recorder.is_measuring()
 
     def is_nested(self) -> bool:
         return self._recorder.held is not None
 
     def epoch_begins(self, here: bool = True) -> None:
         """Without `here`, the epoch began with a fetch that is over already."""
+        self._tell("fetch_begins")
         self._recorder.epoch_begins(here)
 
     def epoch_ends(self) -> None:
         """The epoch has no more batches."""
-        self._recorder.out_of_batches = True
-        self._meter.look_for_model()
+        self._recorder.epoch_ends()
+        self._tell("step_returns")
 
     def fetch_begins(self, loading: bool = True) -> None:
         """The trainer turns to its next batch. Without `loading` it has other things to do first."""
-        if model_calls := self._meter.model_calls:
-            model_calls.look_away()
+        self._tell("fetch_begins")
         self._recorder.fetch_begins(DATA if loading else None)
         if loading and self._recorder.current != DATA:
             self._recorder.enter(DATA)
@@ -92,7 +89,7 @@ class Loop:
     def batch_fetched(self, batch: Any) -> None:
         """The batch has come and is still on the CPU. Only a trainer that then moves it need say so."""
         if self._recorder.between_batches:
-            self._meter.fingerprint(batch)
+            self._tell("batch_comes", batch)
 
     def step_begins(self, batch: Any) -> None:
         """The trainer must not have counted this step as done yet."""
@@ -119,7 +116,7 @@ class Loop:
 
     def step_ends(self) -> None:
         """The step function has returned, and callbacks may follow."""
-        self._meter.look_for_model()
+        self._tell("step_returns")
 
     def enter(self, slot: Entry) -> Entry:
         """Begin a phase or a callback, and return the slot that this ends."""
@@ -152,29 +149,21 @@ class Loop:
         self.on_stop(slots.clear)
         recorder = self._recorder
 
-        def make(original: Function) -> Function:
-            def timed(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-                if is_dynamo_compiling() or recorder.thread != get_ident():
-                    return original(instance, *args, **kwargs)
-                known = slots.get(id(instance)) or slots.get(0)
-                previous = recorder.enter(known[1], True) if known else None
-                try:
-                    return original(instance, *args, **kwargs)
-                finally:
-                    if previous is not None:
-                        recorder.enter(previous)
+        def timed(original: Function, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if known := slots.get(id(instance)) or slots.get(0):
+                return recorder.within(known[1], original, instance, *args, **kwargs)
+            return original(instance, *args, **kwargs)
 
-            return timed
+        self._patches.require(kind, name, timed, *phases, when=recorder.is_own_thread)
 
-        self.wrap(owner, name, make, *phases)
+    def wrap(self, owner: Any, name: str, around: Function, *phases: str, always: bool = False) -> bool:
+        """Until the run ends, `around(original, *arguments)` runs in place of a method of `owner`'s class.
 
-    def wrap(self, owner: Any, name: str, make: Wrap, *phases: str) -> bool:
-        """Replace a method of `owner`'s class by `make(original)` until the run ends.
-
-        Where that fails, the user is warned once, `phases` are reported as null, and the result is False.
+        It does so while `is_measured()`, or with `always` on every call. Where the method cannot be wrapped,
+        the user is warned once, `phases` are reported as null, and the result is False.
         """
         kind = owner if owner is None or isinstance(owner, type) else type(owner)
-        return self._patches.require(kind, name, make, *phases)
+        return self._patches.require(kind, name, around, *phases, when=wrapping.always if always else None)
 
     def on_stop(self, action: Callable[[], object]) -> None:
         """Have `action` run when the run ends, however it does. It must be harmless to run twice."""
@@ -189,11 +178,11 @@ class _Span:
         self._previous: list[Entry] = []
 
     def __enter__(self) -> None:
-        previous = self._recorder.enter(self._slot, True)
         if self._slot == FORWARD:
-            self._recorder.flags &= ~Flag.NO_FORWARD
-            previous = OTHER if previous == BEFORE_FORWARD else previous
-        self._previous.append(previous)
+            previous = self._recorder.forward_begins(inner=True)
+            self._previous.append(OTHER if previous == BEFORE_FORWARD else previous)
+        else:
+            self._previous.append(self._recorder.enter(self._slot, True))
 
     def __exit__(self, *_: object) -> None:
         self._recorder.enter(self._previous.pop())

@@ -91,6 +91,7 @@ class RankFacts(Record, frozen=True):
     model: Model = field(default_factory=Model)
     loader: Loader = field(default_factory=Loader)
     batching: Batching = UNDESCRIBED
+    groups: dict[int, str] = field(default_factory=dict)  # torch's description of each that it uses, by label
     unmeasured: dict[str, str] = field(default_factory=dict)  # phase -> why
     stopped_at_step: int | None = None  # where a fault of ScaleGuard's own ended the measuring
 

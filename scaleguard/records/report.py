@@ -7,12 +7,13 @@ from msgspec import Struct, field
 from . import wording
 
 # This numbers the layout of a run folder, report.json included.
-FORMAT = 2
+FORMAT = 3
 # Comparisons, forecasts, traces and views carry this number.
 RESULT_FORMAT = 1
 
 Severity = Literal["info", "warning", "critical"]
 Bound = Literal["at least", "at most"]
+Role = Literal["data", "tensor", "pipeline", "expert", "context", "other"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 
 
@@ -83,6 +84,17 @@ class RankReport(Struct, frozen=True, kw_only=True, gc=False):  # as for Record
     host_phases_ms: dict[str, float] | None = None  # on a GPU, where `phases_ms` is the device's time
 
 
+class GroupReport(Struct, frozen=True, kw_only=True):
+    """One process group. Its figures are those of a mean member in a mean step."""
+
+    ranks: list[int]
+    role: Role
+    calls: float
+    bytes: float
+    comm_ms: float | None
+    wait_ms: float | None
+
+
 class Work(Struct, frozen=True, kw_only=True):
     """What one rank does in a step. Two runs' step times compare only where this is equal."""
 
@@ -115,6 +127,8 @@ class Report(Struct, frozen=True, kw_only=True):
     bandwidth_bits_per_s: float | None = None
     bandwidth_is_upper_bound: bool = False
     ranks: list[RankReport]
+    groups: list[GroupReport] = field(default_factory=list)  # those that ran collectives after warm-up
+    measured_in_full: float = 1.0  # the share of the steps whose collectives were timed
     findings: list[Finding]
     functions: list[FunctionTime] = field(default_factory=list)  # by phase, and then the largest first
     function_ranks: list[int] = field(default_factory=list)  # the culprits, or empty for all ranks

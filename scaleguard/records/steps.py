@@ -29,7 +29,8 @@ class Flag:
     UNOBSERVED = 64  # a group ran collectives that could not be timed
     NO_FORWARD = 128  # the trainer's adapter never saw the model being called
     SPLIT = 256  # at least one collective was split into comm and wait
-    COUNT = 9
+    ESTIMATED = 512  # its collectives were not timed, so comm and wait are estimated from other steps
+    COUNT = 10
 
 
 class Shape:
@@ -47,6 +48,11 @@ class Purpose:
     PARAMETERS = 1  # gathering sharded weights
     TRAINER = 2  # the trainer's own bookkeeping, which a user cannot remove
     EXTRA = 3
+    # These three are part of a model that is split over ranks.
+    ACTIVATIONS = 4  # within a layer, as under tensor parallelism
+    STAGES = 5  # sends and receives
+    EXPERTS = 6  # all-to-all
+    OF_A_SPLIT_MODEL = (ACTIVATIONS, STAGES, EXPERTS)
 
 
 class Column(Struct, frozen=True, gc=False):
@@ -112,10 +118,11 @@ CALL = np.dtype(
         ("step", "<u4"),
         ("group", "<u4"),
         ("sequence", "<u4"),
-        ("members", "<u4"),
+        ("members", "<u4"),  # 0 in a row that only counts collectives that never blocked
         ("label", "<u4"),
+        ("calls", "<f4"),  # One row of each source in a step has the number and the bytes of them all.
         ("bytes", "<f4"),
-        ("ms", "<f4"),
+        ("ms", "<f4"),  # for which the rank was blocked
         ("arrival_ms", "<f4"),  # since the group's last symmetric collective ended; NaN before the first
         ("shape", "u1"),
         ("purpose", "u1"),
@@ -124,7 +131,7 @@ CALL = np.dtype(
     ]
 )
 
-# The collectives of one source in one step, as means over the ranks that recorded the step.
+# The collectives of one source in one group and step, as means over all ranks that recorded the step.
 SYNC = np.dtype(
     [
         ("row", "<u4"),  # index of the step in its block
@@ -133,6 +140,9 @@ SYNC = np.dtype(
         ("calls", "<f4"),
         ("bytes", "<f4"),
         ("comm_ms", "<f4"),
+        ("group", "<u4"),
+        ("stalls", "<f4"),  # how many of them blocked a rank; DDP's buckets do so together, once
+        ("wait_ms", "<f4"),
     ]
 )
 
@@ -171,3 +181,8 @@ class Block:
 
 def has(rows: Array, flag: int) -> Array:
     return np.not_equal(rows["flags"] & flag, 0)  # type: ignore[no-any-return]
+
+
+def is_estimated(rows: Array) -> Array:
+    """For each step, whether any rank did not time its collectives."""
+    return np.asarray(has(rows, Flag.ESTIMATED).any(axis=1))

@@ -15,8 +15,8 @@ from ..analyse.series import Series
 from ..errors import ScaleGuardError
 from ..paths import local_path
 from ..records.meta import DEFAULT_OUTPUT_DIR, RunMeta
-from ..records.steps import CORE_COLUMNS, DEVICE_COLUMNS, Block, Column, row_type
-from . import format_1, frames
+from ..records.steps import CORE_COLUMNS, DEVICE_COLUMNS, SYNC, Block, Column, row_type
+from . import format_1, format_2, frames
 from .documents import MAX_JSON_BYTES, read_document, require_plain_file
 from .fate import Fate, fate_of, last_heard
 from .segments import damaged, read_frames, segment_paths
@@ -176,10 +176,14 @@ class RunFolder:
             )
 
     def _decode(self, header: frames.Header, payload: bytes) -> Block:
-        if self.meta.format == 1:
-            block = frames.decode(header, payload, self.meta.world_size, row_type(format_1.COLUMNS))
-            return replace(block, rows=format_1.upgrade(block.rows, block.first_step))
-        return frames.decode(header, payload, self.meta.world_size, row_type(self.meta.columns))
+        version = self.meta.format
+        row = row_type(format_1.COLUMNS if version == 1 else self.meta.columns)
+        block = frames.decode(
+            header, payload, self.meta.world_size, row, SYNC if version > 2 else format_2.SYNC_ROW
+        )
+        if version == 1:
+            block = replace(block, rows=format_1.upgrade(block.rows, block.first_step))
+        return block if version > 2 else replace(block, syncs=format_2.upgrade(block.syncs))
 
     def _notice(self, text: str) -> None:
         if text not in self.notices:

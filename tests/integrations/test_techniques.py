@@ -202,27 +202,6 @@ def test_waits_are_followed_through_several_groups(tmp_path):
     assert "unsharded-data" not in [finding.rule for finding in report.findings]
 
 
-def untimed(rank, output_dir):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-
-    plan = {"first": ColwiseParallel(), "second": RowwiseParallel()}
-    split = parallelize_module(Network(), init_device_mesh("cpu", (2,)), plan)
-    reports = {"tensor": measure(plain_step(split), output_dir, seed=0)}
-    # Neither runs on a CPU. What ScaleGuard knows them by is the name of their class.
-    for name in ("FullyShardedDataParallel", "DeepSpeedEngine"):
-        model = type(name, (Network,), {})()
-        reports[name] = measure(plain_step(model, after_backward=dist.barrier), output_dir)
-    return reports
-
-
-def test_communication_that_cannot_be_timed_is_no_source_of_findings(tmp_path):
-    for name, report in run_ranks(untimed, 2, tmp_path)[0].items():
-        assert report.healthy is None and not report.findings, name
-        assert report.ranks[0].phases_ms["wait"] is None and report.unmeasured["comm"], name
-        assert report.ranks[0].phases_ms["forward"] > 4, name
-
-
 def profiled(rank, job, output_dir):
     training = build(job, rank, output_dir)
     strategy = training.pl.strategies.DDPStrategy(static_graph=True)

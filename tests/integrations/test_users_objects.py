@@ -288,8 +288,8 @@ def test_a_wrapped_class_of_the_users_still_pickles(tmp_path):
         def log_metrics(self, *_):
             return "mine"
 
-    patches, held = Patches(print), pl.Trainer
-    patches.wrap(Mine, "log_metrics", lambda original: lambda *args: held and f"{original(*args)}, timed")
+    patches, held = Patches(lambda: True, print), pl.Trainer
+    patches.wrap(Mine, "log_metrics", lambda original, *args: held and f"{original(*args)}, timed")
     assert Mine(tmp_path).log_metrics() == "mine, timed"
     assert b"timed" not in cloudpickle.dumps(Mine)
     patches.undo()

@@ -5,15 +5,10 @@ import time
 
 import numpy as np
 import pytest
-import torch
-import torch.distributed as dist
 
-import scaleguard
-from scaleguard.diagnose.stored import diagnose_folder
 from scaleguard.measure.core.tape import Call
 from scaleguard.measure.gpu.clock import DeviceClock
-from scaleguard.records.phases import BACKWARD, DATA, FORWARD, OTHER
-from scaleguard.storage.reader import RunFolder
+from scaleguard.records.phases import BACKWARD, FORWARD, OTHER
 from tests.support.device import Device
 from tests.support.gpu_jobs import use
 from tests.support.ranks import run_ranks
@@ -47,27 +42,23 @@ def test_phases_are_the_devices_while_the_host_runs_ahead(device):
     assert np.median(steps["phases"][:, [FORWARD, BACKWARD]], axis=0) == pytest.approx([10, 20], abs=4)
 
 
-def test_only_what_stalls_the_compute_stream_counts(device):
-    recorder = new_recorder(device=DeviceClock(device, 0))
-    for _ in range(7):
-        recorder.fetch_begins()
-        recorder.enter(DATA)
-        time.sleep(0.01)  # hidden behind the device's backlog
+def test_a_mark_on_another_stream_ends_an_entry_when_that_stream_is_done(device):
+    recorder, opened = new_recorder(device=DeviceClock(device, 0)), []
+    device.compute.add(after=lambda _: opened[0] if opened else None)
+    for side_ms in (50, 20):
         recorder.batch_begins(1, 1)
         recorder.enter(BACKWARD)
         device.side.wait_for(device.compute)
-        device.current = device.side
-        recorder.enter(Call("launch", "launch", 1, 2, blocked=True))
-        device.side.launch(50)
-        recorder.enter(BACKWARD)
-        device.current = device.compute
+        device.side.launch(side_ms)
         device.compute.launch(30)
-        recorder.enter(Call("wait", "wait", 1, 2, blocked=True))
+        recorder.enter(Call("first", "first", 1, 2))
+        recorder.device.mark_next_on(device.side)
+        recorder.enter(Call("second", "second", 2, 2))
         device.compute.wait_for(device.side)
+        device.compute.launch(5)
         recorder.enter(OTHER)
-    steps, calls, _ = finish(recorder)
-    assert np.median(steps["phases"][:, [DATA, BACKWARD]], axis=0) == pytest.approx([0, 30], abs=4)
-    assert np.median(calls["ms"].reshape(-1, 2), axis=0) == pytest.approx([0, 20], abs=5)
+    opened.append(time.perf_counter())
+    assert finish(recorder)[1]["ms"] == pytest.approx([20, 5, 0, 5], abs=0.1)
 
 
 def test_events_are_pooled(device):
@@ -76,7 +67,7 @@ def test_events_are_pooled(device):
         recorder.batch_begins(1, 1)
         recorder.enter(FORWARD)
         recorder.enter(OTHER)
-        device.synchronize()
+        device.item()
     assert len(finish(recorder)[0]) == 200 and device.events_made < 15
 
 
@@ -119,39 +110,3 @@ def capturing_in_another_thread(rank, kind, output_dir):
 def test_a_capture_in_another_thread_is_left_alone_and_no_event_outlives_the_run(kind, tmp_path):
     [(steps, events_a_step, left)] = run_ranks(capturing_in_another_thread, 1, kind, tmp_path)
     assert (steps, left) == (12, 0) and 3 <= events_a_step <= 12
-
-
-def train_with_fsdp2(rank, output_dir):
-    """The real FSDP2 runs on the CPU, with the simulated compute stream. Each of its waits stalls that by 5
-    ms."""
-    from torch.distributed.fsdp import fully_shard
-    from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
-
-    def slowed(copy):
-        return lambda *args: device.compute.launch(20) or copy(*args)
-
-    use(device := Device())
-    device.foreign_wait = lambda stream: stream.launch(5)
-    torch.cpu.current_stream = lambda *_: device.compute
-    torch.cpu.Stream.record_event = torch.cpu.Event
-    type(device.compute).wait_stream = lambda *_: None
-    collectives.foreach_reduce_scatter_copy_in = slowed(collectives.foreach_reduce_scatter_copy_in)
-    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
-    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    for module in (*model, model):
-        fully_shard(module, mesh=mesh)
-    with scaleguard.watch(model, output_dir=output_dir, sinks=[]) as guard:
-        for batch in guard.steps(torch.rand(10, 4, 8)):
-            model(batch).sum().backward()
-    return guard.report
-
-
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch has no FSDP2 on a CPU")
-def test_fsdp2s_waits_are_communication_and_its_copies_are_not(tmp_path):
-    report = run_ranks(train_with_fsdp2, 2, tmp_path)[0]
-    run, _ = diagnose_folder(RunFolder(tmp_path))
-    waits = {run.name(label): one.comm_ms / run.totals.job_steps for label, one in run.totals.sources.items()}
-    # Each of four layers waits for its weights twice, and all but the first for the gradients before it.
-    assert waits["FSDP's wait for weights"] == pytest.approx(8 * 5, abs=2)
-    assert waits["FSDP's wait for gradients"] == pytest.approx(3 * 5, abs=2)
-    assert report.ranks[0].phases_ms["backward"] >= 4 * 20 - 1 and "comm" not in report.unmeasured

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from scaleguard import read_report
 from scaleguard.measure.core import meter
+from scaleguard.measure.facts import collector
 from scaleguard.measure.facts.model import main_device
 from scaleguard.measure.samplers import Sampled, Sampler
 from scaleguard.measure.samplers.gpu import Gpu
@@ -40,7 +41,7 @@ def found_loop_without_set_device(folder, on_gpu):
     switch_on(folder, summary=0)
     chosen, model = [], torch.nn.Linear(8, 1)
     meter.device_clock = lambda device: chosen.append(str(device))
-    meter.describe_device = lambda _: facts.Device()
+    collector.describe_device = lambda _: facts.Device()
     with FakeTensorMode():
         moved = torch.nn.Parameter(torch.empty(1, device="cuda:2"))
     optimizer = torch.optim.SGD([moved] if on_gpu else model.parameters())
@@ -59,7 +60,7 @@ def found_loop_with_offloaded_weights(folder):
     switch_on(folder, summary=0)
     chosen, optimizer = [], torch.optim.SGD(torch.nn.Linear(8, 1).parameters())
     meter.device_clock = lambda device: chosen.append(str(device))
-    meter.describe_device = lambda _: facts.Device()
+    collector.describe_device = lambda _: facts.Device()
     with FakeTensorMode():
         loss = torch.empty((), device="cuda:2")
     next(iter(DataLoader(torch.ones(8, 8), 4)))

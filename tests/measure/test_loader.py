@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 from torch.utils.data import DataLoader
 
-from scaleguard.measure.facts.loader import Prefetching
+from scaleguard.measure.checks.prefetching import Prefetching
 from tests.support.ranks import run_ranks
+from tests.support.tapes import new_rank
 
 
 def share_ahead(rank, workers, prefetch_factor, worker_s, step_s):
@@ -19,11 +20,11 @@ def share_ahead(rank, workers, prefetch_factor, worker_s, step_s):
     iterator = iter(
         DataLoader(range(12), num_workers=workers, prefetch_factor=prefetch_factor, collate_fn=collate)
     )
-    prefetching = Prefetching(lambda: iterator)
+    prefetching = Prefetching(new_rank(), lambda: iterator)
     for _ in iterator:
-        prefetching.look()
+        prefetching.step_begins(None)
         time.sleep(step_s)
-    return prefetching.ahead_share
+    return prefetching.counters()["workers_ahead"]
 
 
 @pytest.mark.parametrize(("workers", "prefetch_factor"), [(1, 2), (3, 2)])
@@ -39,13 +40,13 @@ def test_batches_count_on_both_sides_of_the_pinning_thread(unpinned, pinned, sha
     before.queue.extend(range(unpinned))
     after.queue.extend(range(pinned))
     iterator = SimpleNamespace(_tasks_outstanding=4, _worker_result_queue=before, _data_queue=after)
-    prefetching = Prefetching(lambda: iterator)
-    prefetching.look()
-    assert prefetching.ahead_share == share
+    prefetching = Prefetching(new_rank(), lambda: iterator)
+    prefetching.step_begins(None)
+    assert prefetching.counters()["workers_ahead"] == share
 
 
 @pytest.mark.parametrize("iterator", [None, lambda: None, lambda: iter([1]), lambda: 1 / 0])
 def test_an_iterator_of_another_kind_tells_nothing(iterator):
-    prefetching = Prefetching(iterator)
-    prefetching.look()
-    assert prefetching.ahead_share is None
+    prefetching = Prefetching(new_rank(), iterator)
+    prefetching.step_begins(None)
+    assert prefetching.counters()["workers_ahead"] is None

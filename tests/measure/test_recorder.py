@@ -41,8 +41,8 @@ class Tape:
         return rows_of(self.recorder, self.pauses)
 
 
-def call(shape=Shape.SYMMETRIC, blocked=True, phase=OTHER):
-    return Call("all_reduce", "here", 1, 2, shape, phase=phase, blocked=blocked)
+def call(shape=Shape.SYMMETRIC, phase=OTHER):
+    return Call("all_reduce", "here", 1, 2, shape, phase=phase)
 
 
 phases = st.sampled_from([*OWN, BEFORE_FORWARD])
@@ -50,7 +50,7 @@ events = st.one_of(
     st.tuples(st.just("enter"), phases, st.booleans()),
     st.tuples(st.sampled_from(["epoch_begins", "fetch_begins"])),
     st.tuples(st.just("batch_begins"), st.just(8), st.just(64)),
-    st.tuples(st.just("enter"), st.builds(call, st.integers(0, 2), st.booleans(), st.sampled_from(OWN))),
+    st.tuples(st.just("enter"), st.builds(call, st.integers(0, 2), st.sampled_from(OWN))),
     st.tuples(st.just("callback"), st.sampled_from("abc")),
     st.tuples(st.just("collecting"), st.sampled_from(["start", "stop"]), st.just({})),
 )

@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pynvml
 
@@ -40,14 +40,27 @@ class Stream:
         self._queued.append(self.add(ms / 1000, after, is_kernel=True, spins=True))
 
     def wait_for(self, other):
-        awaited = other.last
+        """A wait that torch makes in C++, where no wrapper sees it."""
+        self.wait_for_work(other.last)
+
+    def wait_for_work(self, awaited):
         self.add(after=lambda _: awaited.end)
 
     def query(self):
         return self._device.has_done(self.last)
 
     def wait_event(self, event):
-        self._device.foreign_wait(self)
+        event.wait(self)
+
+    def wait_stream(self, other):
+        self.wait_event(other.record_event())
+
+    def record_event(self):
+        (event := self._device.Event()).record(self)
+        return event
+
+    def synchronize(self):
+        self._device.wait_on_host(self.last)
 
     def add(self, seconds=0.0, after=None, is_kernel=False, spins=False):
         with self._device.lock:
@@ -77,10 +90,11 @@ class Stream:
         return len(self._queued)
 
 
-class Device:
+class Device(ModuleType):
     Stream = Stream
 
     def __init__(self, now=time.perf_counter, queue_limit=1024):
+        super().__init__("cuda")
         self.now, self.queue_limit, self.lock = now, queue_limit, threading.RLock()
         self.streams, self.kernels = [], []
         self.streams += [Stream(self), Stream(self)]
@@ -90,7 +104,7 @@ class Device:
         self.events, self.events_made, self.events_recorded = weakref.WeakSet(), 0, 0
         self.threads = set()  # that have touched an event or the allocator
         self.retries = 0
-        self.foreign_wait = lambda stream: None  # what a stream does to wait for an event of torch's own
+        self.synchronize = lambda: [self.wait_on_host(stream.last) for stream in self.streams]
         device = self
 
         class CUDAGraph:
@@ -103,6 +117,19 @@ class Device:
                 device.capturing_thread = None
 
         self.CUDAGraph = CUDAGraph
+        self.Event = type("Event", (_Event,), {"_device": self})
+
+    def new_stream(self, **_):
+        self.streams.append(Stream(self))
+        return self.streams[-1]
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        before, self.current = self.current, stream
+        try:
+            yield
+        finally:
+            self.current = before
 
     def current_stream(self, _=None):
         return self.current
@@ -118,15 +145,12 @@ class Device:
         self.threads.add(threading.get_ident())
         return {"num_alloc_retries": self.retries}
 
-    def Event(self, enable_timing):
-        assert enable_timing
-        self.events_made += 1
-        self.events.add(event := _Event(self))
-        return event
+    def item(self):
+        """What `.item()` does: it waits for the compute stream, in C++."""
+        self.wait_on_host(self.compute.last)
 
-    def synchronize(self):
-        """What `.item()` does. It spins for the last moment, so that the host goes on as the device ends."""
-        last = self.compute.last
+    def wait_on_host(self, last):
+        """It spins for the last moment, so that the host goes on as the device ends."""
         while not self.has_done(last):
             time.sleep(0.0005 if last.end is None else max(last.end - self.now() - 0.003, 0))
 
@@ -181,15 +205,27 @@ class Device:
 
 
 class _Event:
-    """It has no `synchronize`, and fails where CUDA would."""
+    """It fails where CUDA would, and where one that is made for timing is waited for."""
 
-    def __init__(self, device):
-        self._device, self._work = device, None
+    def __init__(self, enable_timing=False):
+        self._work, self._is_for_timing = None, enable_timing
+        if enable_timing:
+            self._device.events_made += 1
+            self._device.events.add(self)
 
-    def record(self, stream):
-        assert self.query(), "recorded again before it was reached"
-        self._device.events_recorded += 1
-        self._work = stream.add()
+    def record(self, stream=None):
+        if self._is_for_timing:
+            assert self.query(), "recorded again before it was reached"
+            self._device.events_recorded += 1
+        self._work = (stream or self._device.current).add()
+
+    def wait(self, stream=None):
+        assert not self._is_for_timing
+        (stream or self._device.current).wait_for_work(self._work)
+
+    def synchronize(self):
+        assert not self._is_for_timing
+        self._device.wait_on_host(self._work)
 
     def query(self):
         self._device.threads.add(threading.get_ident())

@@ -1,11 +1,9 @@
 """Real processes, with real DDP and autograd, that train on simulated GPUs.
 
-As under NCCL, no collective holds up a host: torch's fake backend returns at once, and the devices meet
-through a file of arrival times. Backward runs on a thread of its own.
+Backward runs on a thread of its own.
 """
 
 import contextlib
-import itertools
 import sys
 import time
 from collections.abc import Mapping
@@ -13,15 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 import scaleguard
 from scaleguard.measure.core import meter
-from scaleguard.measure.facts import job as jobs
+from scaleguard.measure.facts import collector
 from scaleguard.measure.gpu.clock import DeviceClock
 from scaleguard.records import facts
+from tests.support import nccl
 from tests.support.device import Device
 from tests.support.jobs import WARMUP_STEPS, Delay
 from tests.support.ranks import Ranks
@@ -52,7 +50,7 @@ class GpuJob:
 def use(device, rank=0, nvml=True):
     """Have ScaleGuard take `device` for this process's GPU."""
     described = facts.Device(kind="cuda", index=0, name="Simulated GPU", uuid=str(rank))
-    meter.device_clock, meter.describe_device = lambda _: DeviceClock(device, 0), lambda _: described
+    meter.device_clock, collector.describe_device = lambda _: DeviceClock(device, 0), lambda _: described
     if nvml:
         sys.modules["pynvml"] = device.nvml
 
@@ -66,8 +64,6 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def backward(context, gradient):
         context.training.work("backward")
-        if context.training.job.world_size > 1:
-            torch.autograd.Variable._execution_engine.queue_callback(context.training.reduce)
         return gradient, None
 
 
@@ -75,8 +71,9 @@ class GpuTraining(torch.nn.Module):
     def __init__(self, job, rank, folder):
         super().__init__()
         self.job, self.rank, self.folder, self.step = job, rank, folder, 0
-        self.gpu, self.reductions = Device(queue_limit=job.queue_limit), itertools.count()
-        self.arrivals = np.memmap(folder / "arrivals", "f8", "r+").reshape(-1, job.world_size)
+        self.gpu = Device(queue_limit=job.queue_limit)
+        if job.world_size > 1:
+            self.nccl = nccl.Nccl(self.gpu, folder, rank, job.world_size, job.transfer_ms, self.launched)
         self.weight = torch.nn.Parameter(torch.zeros(job.gradient_bytes // 4))
         if job.unused:
             self.spare = torch.nn.Parameter(torch.zeros(1))
@@ -92,7 +89,7 @@ class GpuTraining(torch.nn.Module):
             for delays in (job.host, job.device)
         )
         if phase in job.synchronises_first:
-            self.gpu.synchronize()
+            self.gpu.item()
         for delay in host:
             time.sleep(delay.ms / 1000)
             if delay.action:
@@ -104,19 +101,17 @@ class GpuTraining(torch.nn.Module):
                     time.sleep(left_s)
                 self.gpu.compute.launch(ms / LAUNCHES)
         if phase in job.synchronises:
-            self.gpu.synchronize()
+            self.gpu.item()
 
-    def reduce(self):
-        def all_have_arrived(turn):
-            arrivals[self.rank] = turn
-            return arrivals.max() if arrivals.all() else None
+    def launched(self):
+        if torch._C._current_graph_task_id() >= 0:
+            torch.autograd.Variable._execution_engine.queue_callback(self.finish_reduction)
 
-        gpu, arrivals = self.gpu, self.arrivals[next(self.reductions)]
-        gpu.side.wait_for(gpu.compute)
-        gpu.side.launch(self.job.transfer_ms, all_have_arrived)
-        gpu.compute.wait_for(gpu.side)
+    def finish_reduction(self):
+        """What DDP's own final callback does to the device."""
+        self.nccl.wait()
         if not self.job.ddp.get("gradient_as_bucket_view"):
-            gpu.compute.launch(self.job.gradient_bytes / 10**5)
+            self.gpu.compute.launch(self.job.gradient_bytes / 10**5)
 
     def batches(self):
         for step in range(self.job.steps):
@@ -130,7 +125,7 @@ class GpuTraining(torch.nn.Module):
         use(gpu, self.rank, job.nvml)
         if job.world_size > 1:
             model = torch.nn.parallel.DistributedDataParallel(self, init_sync=False, **job.ddp)
-            model.register_comm_hook(None, _unchanged)
+            model.register_comm_hook(None, _reduce)
         optimizer = torch.optim.SGD(self.parameters(), 0.0)
         optimizer.register_step_pre_hook(lambda *_: self.work("optimizer"))
         options = {"output_dir": self.folder, "sinks": [], **job.options}
@@ -145,7 +140,8 @@ class GpuTraining(torch.nn.Module):
         return guard.report, 1000 * (ends[-1].end - ends[WARMUP_STEPS].end) / (job.steps - 1 - WARMUP_STEPS)
 
 
-def _unchanged(_, bucket):
+def _reduce(_, bucket):
+    dist.all_reduce(bucket.buffer(), async_op=True)
     (future := torch.futures.Future()).set_result(bucket.buffer())
     return future
 
@@ -159,12 +155,6 @@ def _autograd_thread():
 
 
 def train(rank, job, folder):
-    if job.world_size > 1:
-        from torch.testing._internal.distributed import fake_pg  # noqa: F401
-
-        store = dist.FileStore(str(folder / "store"), job.world_size)
-        dist.init_process_group("fake", store=store, rank=rank, world_size=job.world_size)
-        jobs.Job.backend_for = lambda *_: "nccl"
     torch.manual_seed(rank)
     training = GpuTraining(job, rank, folder)
     report, step_ms = training.run()
@@ -182,8 +172,7 @@ class Trained:
 
 
 def started(job, folder: Path):
-    folder.mkdir(exist_ok=True)
-    np.zeros((job.steps, job.world_size)).tofile(folder / "arrivals")
+    nccl.prepare(folder, job.world_size)
     return Ranks(train, job.world_size, job, folder, group=False)
 
 

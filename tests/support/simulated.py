@@ -325,7 +325,7 @@ class Job:
                     label_of(collective.name),
                     collective.bytes,
                 )
-                call["shape"], call["purpose"] = collective.shape, collective.purpose
+                call["calls"], call["shape"], call["purpose"] = 1, collective.shape, collective.purpose
                 call["ms"], call["arrival_ms"], call["phase"] = (
                     ms,
                     since,

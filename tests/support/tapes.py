@@ -1,9 +1,13 @@
 """A recorder without a trainer, and its tape as rows."""
 
+from types import SimpleNamespace
+
 import numpy as np
 
+from scaleguard.measure.core.instrument import Rank
 from scaleguard.measure.core.recorder import Recorder
 from scaleguard.measure.core.rows import RowBuilder
+from scaleguard.measure.facts.job import Job
 from scaleguard.measure.step.collector_pauses import CollectorPauses
 from scaleguard.records.steps import CALL, CORE_COLUMNS, row_type
 
@@ -13,6 +17,11 @@ def new_recorder(**clocks):
         raise AssertionError("the recorder failed") from error
 
     return Recorder(failed, lambda: None, **clocks)
+
+
+def new_rank():
+    """What an instrument needs of a rank, without any facts."""
+    return Rank(Job(), new_recorder(), SimpleNamespace(missing=print), print)
 
 
 def rows_of(recorder, pauses=None):

@@ -20,6 +20,10 @@ ALWAYS_LATENCY_BYTES = 16 * 1024
 # A batch over this many times the present one is unlikely to fit, and so much more work for each update would
 # be another training recipe.
 MAX_BATCH_FACTOR, MAX_WORK_FACTOR = 16, 128
+SPLIT_FIX = (
+    "Split the model over fewer ranks, and keep those on one host or on the fastest links. Accumulating "
+    "gradients does not help here. `scaleguard probe` tests the links."
+)
 
 
 class CommunicationBound(Rule):
@@ -75,13 +79,24 @@ class CommunicationBound(Rule):
             fix += " A model this small may well train faster in one process."
         else:
             fix += f"{_fewer_bytes(run)} `scaleguard probe` tests the links."
+        why, split = _why(run, moved, calls, latency), run.sources(*Purpose.OF_A_SPLIT_MODEL).values()
+        if 2 * sum(one.comm_ms for one in split) > sum(one.comm_ms for one in run.totals.sources.values()):
+            calls, size = (
+                sum(getattr(one, name) for one in split) / run.totals.job_steps for name in ("calls", "bytes")
+            )
+            why = (
+                f"Most of it is between the parts of the model: {wording.count(round(calls), 'collective')} "
+                f"a step, which move {wording.size(size)} of activations."
+            )
+            fix = SPLIT_FIX
+            evidence |= {"limit": "activations", "accumulation": None, "batch_size": None}
         yield Cause(
             phase="comm",
             cost=cost,
             sustained=steady_share(run, comm),
             message=f"Communication takes {wording.milliseconds(comm_ms)} of a "
             f"{wording.milliseconds(rounds.step_ms)} step, apart from any waiting for late ranks. "
-            f"{_why(run, moved, calls, latency)} {costs(run, cost)}{busy_gpu_note(run)}",
+            f"{why} {costs(run, cost)}{busy_gpu_note(run)}",
             evidence=evidence,
             fix=fix,
         )

@@ -29,7 +29,7 @@ class NoGradientSync(Rule):
         trained = (run.ever(Flag.UPDATED) > 0) & (run.ever(Flag.BACKWARD) > 0)
         if run.world_size == 1 or not trained.all() or run.ever(Flag.REDUCED).any():
             return
-        if run.communication_gap or run.ever(Flag.UNOBSERVED).max() > run.warmed_up:
+        if run.model_parallel or run.ever(Flag.UNOBSERVED).max() > run.warmed_up:
             return
         model = run.facts().model
         sources = [*run.warmup.sources.values(), *run.totals.sources.values()]

@@ -17,6 +17,7 @@ from ...records.steps import Array
 from ..batches.contents import contents_of, measure_batch
 from ..batches.lengths import length_of
 from ..core import passive
+from ..core.instrument import Instrument, Rank
 from ..core.passive import attribute, is_a, items, stored_length
 from ..facts.loader import data_loader_in
 
@@ -63,6 +64,28 @@ class Fingerprinter:
             samples=(*before.samples, *(zlib.crc32(b"".join(row)) for row in by_sample))[: self._samples],
         )
         self.wanted = len(self.result.batches) < self._batches
+
+
+class BatchChecksums(Instrument):
+    def __init__(self, rank: Rank, loader: Any) -> None:
+        super().__init__(rank)
+        self.prints = prints = Fingerprinter(rank.job.world_size)
+        self._read_in = -1  # the step before the latest batch that was read
+        workers = rank.facts.latest.loader.workers
+        rank.facts.attempt("read the data set", lambda: prints.add_loader(loader, workers), None)
+
+    def batch_comes(self, batch: Any) -> None:
+        recorder, prints = self.recorder, self.prints
+        if prints.wanted and self._read_in != recorder.steps:
+            self._read_in = recorder.steps
+            try:
+                # A second epoch repeats the first one's samples, as it should.
+                prints.wanted = recorder.epochs <= 1
+                if prints.wanted:
+                    prints.add_batch(batch, measure_batch(batch)[0])
+            except Exception as error:  # A batch that cannot be read tells nothing, and that is no fault.
+                reraise_if_the_jobs(error)
+                prints.wanted = False
 
 
 def batch_checksum(batch: Any) -> int | None:

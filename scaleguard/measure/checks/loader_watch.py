@@ -1,21 +1,18 @@
 """Sees every DataLoader's batches on the training thread, and tells training's from validation's."""
 
 import time
-from collections.abc import Callable
-from threading import get_ident
 from typing import Any
 
 from msgspec.structs import replace
-from torch.compiler import is_dynamo_compiling
 from torch.utils.data import IterableDataset, dataloader
 
 from ...records.facts import Loader, Passes
 from ...records.phases import ASIDE, DATA, VALIDATION
 from ..batches.lengths import length_of
+from ..core.instrument import Instrument, Rank
 from ..core.passive import attribute, is_a
-from ..core.patches import Function, Patches
-from ..core.recorder import Recorder
 from ..core.tape import UNMARKED_VALIDATION, phase_of
+from ..core.wrapping import Function
 from ..facts.loader import data_loader_in, describe_sampling, samplers_in, whole_number
 from ..loop import Setting
 from .passes import TrainingPasses
@@ -26,14 +23,13 @@ MAX_VALIDATION_LOADERS = 4
 MIN_STEPS = 8
 
 
-class LoaderWatch:
+class LoaderWatch(Instrument):
     """It holds no loader, iterator or data set. A data set is known again by its class and its length."""
 
-    def __init__(
-        self, recorder: Recorder, setting: Setting, world_size: int, warn: Callable[[str, Exception], None]
-    ) -> None:
+    def __init__(self, rank: Rank, setting: Setting) -> None:
+        super().__init__(rank)
         self.validation: list[ValidationPasses] = []
-        self._recorder, self._world_size, self._warn = recorder, world_size, warn
+        self._world_size = rank.job.world_size
         # Lightning counts the batches of a pass, and so never asks for the one after the last.
         self._training = TrainingPasses(setting.trainer == "lightning" and not setting.limits_batches)
         loader = data_loader_in(setting.loader)
@@ -44,14 +40,13 @@ class LoaderWatch:
         self._validation: dict[tuple[object, Loader], ValidationPasses] = {}
         self._validating: dict[int, tuple[ValidationPasses | None, int]] = {}  # by iterator: its last place
 
-    def install(self, patches: Patches) -> None:
+    def install(self) -> None:
         iterator = getattr(dataloader, "_BaseDataLoaderIter", None)
-        patches.require(iterator, "_next_index", self._noting_indices)
-        patches.require(iterator, "__next__", self._noting_batch)
+        self.patches.require(iterator, "_next_index", self._next_index)
+        self.patches.require(iterator, "__next__", self._next_batch)
 
-    def passes(self) -> Passes | None:
-        """This may be called on any thread."""
-        training, steps = self._training, self._recorder.steps
+    def counters(self) -> dict[str, Any]:
+        training, steps = self._training, self.recorder.steps
         coverage = None if self._validates_on_the_rest else training.coverage
         passes = replace(
             coverage.result if coverage else Passes(),
@@ -60,58 +55,45 @@ class LoaderWatch:
             if training.is_whole and steps >= MIN_STEPS
             else 1,
         )
-        return None if self._failed or passes == Passes() else passes
+        return {
+            "passes": None if self._failed or passes == Passes() else passes,
+            "validation": tuple(one.result() for one in self.validation),
+        }
 
-    def _noting_indices(self, original: Function) -> Function:
-        recorder = self._recorder
+    def _next_index(self, original: Function, iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            indices = original(iterator, *args, **kwargs)
+        except StopIteration:
+            if id(iterator) == self._iterator:
+                self._training.ends()
+            raise
+        try:
+            place = getattr(iterator, "_send_idx", iterator._num_yielded)  # Workers are asked ahead.
+            if not place or self._began_in < 0:
+                self._pass_begins(iterator, place)
+            if self._training.is_looking and id(iterator) == self._iterator:
+                self._training.drawn(place, indices)
+        except Exception as error:
+            self._fail(error)
+        return indices
 
-        def next_index(iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or recorder.thread != get_ident() or self._failed:
-                return original(iterator, *args, **kwargs)
-            try:
-                indices = original(iterator, *args, **kwargs)
-            except StopIteration:
-                if id(iterator) == self._iterator:
-                    self._training.ends()
-                raise
-            try:
-                place = getattr(iterator, "_send_idx", iterator._num_yielded)  # Workers are asked ahead.
-                if not place or self._began_in < 0:
-                    self._pass_begins(iterator, place)
-                if self._training.is_looking and id(iterator) == self._iterator:
-                    self._training.drawn(place, indices)
-            except Exception as error:
-                self._fail(error)
-            return indices
-
-        return next_index
-
-    def _noting_batch(self, original: Function) -> Function:
-        recorder = self._recorder
-
-        def next_batch(iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or recorder.thread != get_ident() or self._failed:
-                return original(iterator, *args, **kwargs)
-            asked_at = time.perf_counter()
-            batch = original(iterator, *args, **kwargs)
-            try:
-                if recorder.current in (VALIDATION, UNMARKED_VALIDATION):
-                    if self._world_size > 1:
-                        self._validation_batch(iterator, batch, asked_at)
-                elif id(iterator) == self._iterator:
-                    self._fetches += recorder.current == DATA
-                    if self._training.is_looking:
-                        self._training.fetched(
-                            iterator._num_yielded - 1, batch, recorder.steps - self._began_in
-                        )
-            except Exception as error:
-                self._fail(error)
-            return batch
-
-        return next_batch
+    def _next_batch(self, original: Function, iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        recorder, asked_at = self.recorder, time.perf_counter()
+        batch = original(iterator, *args, **kwargs)
+        try:
+            if recorder.current in (VALIDATION, UNMARKED_VALIDATION):
+                if self._world_size > 1:
+                    self._validation_batch(iterator, batch, asked_at)
+            elif id(iterator) == self._iterator:
+                self._fetches += recorder.current == DATA
+                if self._training.is_looking:
+                    self._training.fetched(iterator._num_yielded - 1, batch, recorder.steps - self._began_in)
+        except Exception as error:
+            self._fail(error)
+        return batch
 
     def _pass_begins(self, iterator: Any, place: int) -> None:
-        recorder = self._recorder
+        recorder = self.recorder
         if id(iterator) == self._iterator:  # Another iterator may have taken the address.
             self._iterator = None
         aside = recorder.held is not None or phase_of(recorder.current) in ASIDE
@@ -151,7 +133,8 @@ class LoaderWatch:
 
     def _fail(self, error: Exception) -> None:
         self._failed = True
-        self._warn("stopped watching the loaders", error)
+        self.close()
+        self.rank.warn("stopped watching the loaders", error)
 
 
 def _identity(dataset: Any) -> tuple[int, int | None]:

@@ -12,6 +12,7 @@ from torch import nn
 
 from ...records.facts import Unreduced
 from ...records.wording import MAX_LISTED, printable
+from ..core.instrument import Instrument, Rank
 from ..core.passive import attribute, bytes_in, class_names, named_modules, unobserved
 from ..step.buckets import gradient_nodes
 
@@ -27,21 +28,26 @@ SEARCHED_PASSES = 8
 _MARKS = {"allreduce": False, "tensor_model_parallel": True, "expert": True, "dp_comm": "none"}
 
 
-class UnreducedParameters:
-    """It runs on the training thread, and keeps only the ids of parameters."""
+class UnreducedParameters(Instrument):
+    """It keeps only the ids of parameters."""
 
-    def __init__(
-        self, wrappers: Callable[[], Sequence[nn.Module]], models: Callable[[], Sequence[nn.Module]]
-    ) -> None:
+    def __init__(self, rank: Rank, wrappers: Callable[[], Sequence[nn.Module]]) -> None:
+        super().__init__(rank)
         self.unfrozen: Unreduced | None = None
         self.unwrapped: Unreduced | None = None
         self.suspects: dict[int, tuple[str, int]] = {}  # those outside the wrappers: their names and bytes
-        self._wrappers, self._models = wrappers, models
+        self._wrappers, self._models = wrappers, rank.facts.models
         self._updates: dict[int, int] = {}  # by optimizer
         self._judged: set[int] = set()
         self._searches_left = self._epoch = 0
 
-    def optimizer_stepped(self, optimizer: Any, step: int, epoch: int) -> None:
+    def counters(self) -> dict[str, Any]:
+        return {"unfrozen": self.unfrozen, "unwrapped": self.unwrapped}
+
+    def optimizer_stepped(self, optimizer: Any) -> None:
+        step, epoch = self.recorder.steps, self.recorder.epochs
+        if self.recorder.held is not None or not hasattr(nn.Parameter, "_use_count"):
+            return
         if epoch != self._epoch or len(self._updates) > MAX_OPTIMIZERS:
             self._epoch = epoch
             self._updates.clear()
@@ -52,11 +58,13 @@ class UnreducedParameters:
                 if found := self._unjudged(optimizer):
                     self._judge(found, wrappers, step)
 
-    def backward_begins(self, tensors: Any, step: int) -> None:
+    def backward_begins(self, tensors: Any) -> None:
+        if not self.suspects:
+            return
         with unobserved():
             reached = [id(node.variable) for node in gradient_nodes(tensors)]
         if found := [self.suspects.pop(one) for one in reached if one in self.suspects]:
-            self.unwrapped = _with(self.unwrapped, sorted(found), step)
+            self.unwrapped = _with(self.unwrapped, sorted(found), self.recorder.steps)
         self._searches_left -= 1
         if self._searches_left <= 0:
             self.suspects.clear()

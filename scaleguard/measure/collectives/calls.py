@@ -1,170 +1,254 @@
-"""Times the collectives that pass through Python, by wrapping `ProcessGroup`'s methods and `Work.wait`."""
+"""Records each collective as it is launched, and the time for which the rank is then blocked on it."""
 
-from threading import get_ident
+import time
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.compiler import is_dynamo_compiling
 
+from ...jobs_errors import reraise_if_the_jobs
 from ...records.phases import ASIDE
-from ...records.steps import Flag, Purpose, Shape
-from ..core.passive import bytes_in
-from ..core.patches import Function, Patches, Wrap
-from ..core.recorder import Recorder
-from ..core.tape import Call, Entry, phase_of
-from .callers import source_of
-from .groups import Groups
+from ...records.steps import Flag, Shape, label_of
+from ..core.instrument import Instrument, Rank
+from ..core.passive import unobserved
+from ..core.recorder import graph_task
+from ..core.tape import Call, phase_of
+from ..core.wrapping import Function
+from .budget import Budget
+from .callers import BUFFERS, GRADIENTS, Callers
+from .dispatcher import KERNELS, Operator
+from .groups import Groups, Sequence
+from .streams import SideStreams
 
-# Each operation's shape, and its methods in the torch versions that we know.
-OPERATIONS = {
-    "all_reduce": (Shape.SYMMETRIC, "allreduce allreduce_coalesced"),
-    "all_gather": (
-        Shape.SYMMETRIC,
-        "allgather allgather_coalesced _allgather_base allgather_into_tensor_coalesced all_gather_single "
-        "all_gather_single_coalesced",
-    ),
-    "reduce_scatter": (
-        Shape.SYMMETRIC,
-        "reduce_scatter _reduce_scatter_base reduce_scatter_tensor_coalesced reduce_scatter_single "
-        "reduce_scatter_single_coalesced",
-    ),
-    "all_to_all": (Shape.SYMMETRIC, "alltoall alltoall_base all_to_all_single"),
-    "barrier": (Shape.SYMMETRIC, "barrier monitored_barrier"),
-    "broadcast": (Shape.ROOTED, "broadcast"),
-    "reduce": (Shape.ROOTED, "reduce"),
-    "gather": (Shape.ROOTED, "gather"),
-    "scatter": (Shape.ROOTED, "scatter"),
-    "send": (Shape.PAIR, "send"),
-    "recv": (Shape.PAIR, "recv recv_anysource"),
-}
-# An all-reduce no larger than this carries a loss or a counter, not gradients.
-SCALARS_BYTES = 64
-# Work that nobody waits for is forgotten once there is this much of it.
-MAX_UNWAITED = 4096
-
-_in_graph_task = getattr(torch._C, "_current_graph_task_id", lambda: 0)
+# Collectives that nobody waits for are forgotten once there are this many.
+MAX_UNAWAITED = 4096
+IN_PYTHON = "a process group that is written in Python does not pass torch's dispatcher"
 
 
-class Collectives:
-    def __init__(self, recorder: Recorder, groups: Groups) -> None:
-        self.fresh_gradients = False  # backward has run, and neither DDP nor an optimizer has used the result
-        self.launched_bytes = 0  # by calls in backward that nobody has waited for, as a communication hook's
-        self._recorder = recorder
-        self._groups = groups
-        self._unwaited: dict[int, Call] = {}  # by the Work's id: holding the Work would hold its tensors
-        self._gradient_source = ""
+class Collectives(Instrument):
+    def __init__(self, rank: Rank, warmup_steps: int) -> None:
+        super().__init__(rank)
+        self.reduction: Call | None = None  # what the end of this backward pass waits for, as DDP's does
+        self._groups = Groups(lambda described: rank.facts.update(groups=described))
+        self._sequence, self._callers = Sequence(), Callers()
+        self._streams = SideStreams(rank.recorder, rank.recorder.device) if rank.recorder.device else None
+        # Holding a Work would hold its tensors, so only the latest is held, until it has reached its caller.
+        self._by_work: dict[int, tuple[weakref.ref[Any], Call]] = {}
+        self._by_address: dict[int, Call] = {}  # of the tensors that it writes
+        self._latest_work: object = None
+        self._coalesced: Call | None = None  # the latest one that has no Work of its own
+        self._is_in_native_wait = self._sees_buffers = False
+        self._bracketed_task = -1
 
-    def install(self, patches: Patches) -> bool:
-        """Returns whether torch has all that this needs."""
-        for operation, (shape, methods) in OPERATIONS.items():
-            for method in methods.split():
-                patches.wrap(dist.ProcessGroup, method, self._timed_call(operation, shape))
-        work = getattr(dist, "Work", None)
-        return (
-            patches.require(
-                dist.ProcessGroup, "allreduce", self._timed_call("all_reduce", Shape.SYMMETRIC), "comm"
-            )
-            and patches.require(work, "wait", self._timed_wait, "comm")
-            and patches.require(work, "get_future", self._noting_future, "comm")
-        )
+        self._budget, self._warmup_steps = Budget(), warmup_steps
+        self._is_timing = self._times_next = self._has_other_threads = self._has_updated = False
+        self._decided_in, self._update_began, self._calls = 0, 0.0, 0
 
-    def on_training_thread(self) -> bool:
-        """On a GPU, autograd's own thread runs backward while the training thread stands still."""
-        recorder = self._recorder
-        if recorder.thread == get_ident():
-            return True
-        return recorder.backward_depth > 0 and recorder.thread is not None and _in_graph_task() >= 0
-
-    def _timed_call(self, operation: str, shape: int) -> Wrap:
-        recorder = self._recorder
-
-        def make(original: Function) -> Function:
-            def timed(process_group: Any, /, *args: Any, **kwargs: Any) -> Any:
-                if is_dynamo_compiling() or not self.on_training_thread():
-                    return original(process_group, *args, **kwargs)
-                call = None
-                try:
-                    group = self._groups.of(process_group)
-                    if group.members > 1:
-                        group.before_call()
-                        call = Call(operation, "", group.label, group.members, shape)
-                        self._describe(call, args)
-                except Exception as error:
-                    recorder.fail(error)
-                if call is None:
-                    return original(process_group, *args, **kwargs)
-                previous = recorder.enter(call)
-                try:
-                    work = original(process_group, *args, **kwargs)
-                finally:
-                    recorder.enter(previous)
-                try:
-                    call.sequence = group.after_call(pair=shape == Shape.PAIR)
-                    self._expect(work, call)
-                except Exception as error:
-                    recorder.fail(error)
-                return work
-
-            return timed
-
-        return make
-
-    def _describe(self, call: Call, args: tuple[Any, ...]) -> None:
-        recorder = self._recorder
-        call.phase = phase_of(recorder.current)
-        call.source, call.purpose, own = source_of(call.name)
-        call.bytes = max(map(bytes_in, args[:2]), default=0)
-        # Gradients averaged by hand: an all-reduce of the user's, between backward and the optimizer.
-        by_hand = own and self.fresh_gradients and call.name == "all_reduce" and call.phase not in ASIDE
-        if by_hand and (call.bytes > SCALARS_BYTES or call.source == self._gradient_source):
-            call.purpose, self._gradient_source = Purpose.GRADIENTS, call.source
-        if call.purpose == Purpose.GRADIENTS:
-            recorder.flags |= Flag.REDUCED
-
-    def _expect(self, work: Any, call: Call) -> None:
-        if work is None:  # the call itself blocked, or stalled the stream
-            call.blocked, clock = True, self._recorder.device
-            call.only_launches = bool(
-                clock and not clock.is_compute_stream(clock.cuda.current_stream(clock.index))
-            )
+    def install(self) -> None:
+        if type(dist.group.WORLD) is not dist.ProcessGroup:
+            self.rank.facts.cannot_measure(IN_PYTHON, "comm")
             return
-        if len(self._unwaited) >= MAX_UNWAITED:
-            self._unwaited.clear()
-        self._unwaited[id(work)] = call
-        if self._recorder.backward_depth:
-            self.launched_bytes += call.bytes
+        patches, work = self.patches, getattr(dist, "Work", None)
+        patches.on_undo(self._stop_timing)
+        patches.on_undo(KERNELS.stop_listening)
+        try:
+            self._start_timing()
+        except Exception as error:
+            reraise_if_the_jobs(error)
+            self.rank.facts.missing(f"A kernel for torch's collectives ({error})", ("comm",))
+            self.close()
+            return
+        self._times_next = True
+        patches.when = lambda: self._is_timing and self.recorder.is_training()
+        patches.require(work, "wait", self._wait, "comm")
+        patches.wrap(work, "get_future", self._get_future)
+        patches.wrap(dist.ProcessGroup, "_end_coalescing", self._end_coalescing)
+        patches.wrap(getattr(dist, "Reducer", None), "_rebuild_buckets", self._native_wait)
+        self._sees_buffers = patches.require(dist, "_broadcast_coalesced", self._native_wait)
+        if self._streams:
+            self._streams.install(patches)
 
-    def _timed_wait(self, original: Function) -> Function:
-        recorder = self._recorder
+    # A step that is timed is so from its fetch to the next step's batch.
 
-        def wait(work: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not self.on_training_thread():
-                return original(work, *args, **kwargs)
-            call = self._unwaited.pop(id(work), None)
-            if call is None:
-                return original(work, *args, **kwargs)
-            if recorder.backward_depth:
-                self.launched_bytes -= call.bytes
-            if not recorder.just_left(call):  # the call may lie in a step that is gone
-                call = call.again()
-                call.phase = phase_of(recorder.current)
-            call.blocked = True
-            previous: Entry = recorder.enter(call)
-            try:
-                return original(work, *args, **kwargs)
-            finally:
-                recorder.enter(previous)
+    def fetch_begins(self) -> None:
+        recorder = self.recorder
+        if self._decided_in == recorder.steps or not (self._is_timing or self._update_began):
+            return
+        self._decided_in, now = recorder.steps, time.perf_counter()
+        self._has_updated |= bool(recorder.flags & Flag.UPDATED)
+        if self._has_updated and recorder.flags & (Flag.BACKWARD | Flag.UPDATED) == Flag.BACKWARD:
+            return  # The gradients are being accumulated.
+        if recorder.steps > self._warmup_steps and self._update_began:
+            self._times_next = self._budget.times_next(now - self._update_began, self._calls)
+        self._update_began, self._calls = now, 0
+        if self._times_next and not self._is_timing:
+            self._start_timing()
 
-        return wait
+    def step_ends(self) -> None:
+        self.fetch_begins()
+        self._latest_work = None
 
-    def _noting_future(self, original: Function) -> Function:
-        recorder = self._recorder
+    def step_begins(self, batch: Any) -> None:
+        if self._update_began and not self._times_next:
+            self.recorder.flag(Flag.ESTIMATED)
+            self._stop_timing()
 
-        def get_future(*args: Any, **kwargs: Any) -> Any:
-            # In backward, DDP waits for the future where that is timed. Elsewhere the wait is out of sight.
-            if not is_dynamo_compiling() and recorder.thread == get_ident() and not recorder.backward_depth:
-                recorder.flags |= Flag.UNOBSERVED
+    def backward_begins(self, tensors: Any) -> None:
+        self._callers.gradients_are_fresh = True
+        if self.recorder.backward_depth == 1:
+            self.reduction = None
+
+    def optimizer_stepped(self, optimizer: Any) -> None:
+        self._callers.gradients_are_fresh = False
+
+    def _start_timing(self) -> None:
+        KERNELS.listen(self._launch, self._wait_tensor)
+        self._is_timing = True
+
+    def _stop_timing(self) -> None:
+        self._is_timing, self._latest_work, self._by_work, self._by_address = False, None, {}, {}
+        # torch does not guard its table of kernels against a thread that reads it meanwhile.
+        KERNELS.stop_listening(take_out=not self._has_other_threads)
+        if self._streams:
+            self._streams.forget()
+
+    def _launch(self, run: Callable[[], Any], operator: Operator, args: tuple[Any, ...]) -> Any:
+        recorder, call, blocks = self.recorder, None, False
+        try:
+            if recorder.thread is not None and (call := self._record(operator, args)):
+                blocks = not (operator.has_work and operator.argument("async_op", args, True))
+                blocks = (blocks or self._is_in_native_wait) and self._stalls_here(call)
+        except Exception as error:
+            recorder.fail(error)
+        if call is None:
+            return run()
+        if self._is_in_native_wait and blocks:
+            recorder.enter(call)
+        result = recorder.within(call, run) if blocks else run()
+        try:
+            if operator.has_work:
+                self._expect(call, dist.Work.unbox(result[-1] if type(result) is tuple else result), args[0])
+        except Exception as error:
+            recorder.fail(error)
+        return result
+
+    def _record(self, operator: Operator, args: tuple[Any, ...]) -> Call | None:
+        """Count the collective, and return it if it can block the training."""
+        recorder, at = self.recorder, operator.places["process_group"]
+        process_group = dist.ProcessGroup.unbox(args[at])
+        if process_group.size() == 1:
+            return None
+        group, name = self._groups.of(process_group), operator.name
+        call = Call(name, "", group.label, group.members, operator.shape, phase=phase_of(recorder.current))
+        with unobserved():
+            call.bytes = 0 if name == "barrier" else max(map(_size, args[:at]))
+            are_counts = name == "all_reduce" and any(one.dtype == torch.int32 for one in args[0][:1])
+        call.source, call.purpose = self._callers.describe(name, call.bytes, are_counts, call.phase in ASIDE)
+        call.name = GRADIENTS if call.source == GRADIENTS else name
+        recorder.launched(call)
+        self._calls += 1
+        if not recorder.is_training():  # A save in the background holds nobody up, but unseen backward does.
+            self._has_other_threads = True
+            recorder.flag(Flag.UNOBSERVED * bool(call.name == GRADIENTS and not recorder.backward_depth))
+            return None
+        if operator.shape == Shape.PAIR:
+            sender, receiver = operator.argument("src", args, -1), operator.argument("dst", args, group.place)
+            kind = (group.place if name == "send" else sender, receiver, operator.argument("tag", args, 0))
+            call.members = 2
+        else:
+            kind = (-2, label_of(name), call.bytes if name == "all_reduce" else 0)
+        call.sequence = self._sequence.next(recorder.steps, group.label, *kind)
+        if call.source == BUFFERS and not self._sees_buffers:
+            recorder.flag(Flag.UNOBSERVED)
+        return call
+
+    def _expect(self, call: Call, work: Any, outputs: Any) -> None:
+        """Prepare to know the collective again when the rank waits for it."""
+        if work is None:
+            self._coalesced = call
+            return
+        if len(self._by_work) + len(self._by_address) >= MAX_UNAWAITED:
+            self._by_work, self._by_address = {}, {}
+        self._latest_work, self._coalesced = work, None
+        self._by_work[id(work)] = weakref.ref(work), call
+        self._by_address |= dict.fromkeys(_addresses(outputs), call)
+        if call.name == GRADIENTS and not call.awaited:
+            self._bracket_end_of_backward(call)
+
+    def _stalls_here(self, call: Call) -> bool:
+        if self._streams and self._streams.takes(call):
+            return False
+        call.awaited, call.phase = True, phase_of(self.recorder.current)
+        return True
+
+    def _blocked_on(self, call: Call | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        self._latest_work = None
+        try:
+            call = call if call and self._stalls_here(call) else None
+        except Exception as error:
+            self.recorder.fail(error)
+        return self.recorder.within(call, function, *args, **kwargs) if call else function(*args, **kwargs)
+
+    def _wait(self, original: Function, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        known, call = self._by_work.pop(id(work), (None, None))
+        call = call if known and known() is work else self._coalesced
+        return self._blocked_on(call, original, work, *args, **kwargs)
+
+    def _wait_tensor(self, run: Callable[[], Any], tensor: torch.Tensor) -> Any:
+        if not self.recorder.is_training():
+            return run()
+        return self._blocked_on(self._by_address.pop(next(_addresses(tensor), 0), None), run)
+
+    def _end_coalescing(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """NCCL launches a batch of collectives only here, and gives one Work for all of them."""
+        return self._blocked_on(self._coalesced, original, *args, **kwargs)
+
+    def _native_wait(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """These functions of torch's wait in C++ for what they launch, so each launch lasts to the next."""
+        previous, self._is_in_native_wait = self.recorder.current, True
+        try:
             return original(*args, **kwargs)
+        finally:
+            self._is_in_native_wait, self._latest_work = False, None
+            self.recorder.enter(previous)
 
-        return get_future
+    def _get_future(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        # In backward, DDP waits for the future where that is timed. Elsewhere the wait is out of sight.
+        self.recorder.flag(Flag.UNOBSERVED * (not self.recorder.backward_depth))
+        return original(*args, **kwargs)
+
+    def _bracket_end_of_backward(self, call: Call) -> None:
+        """DDP waits in C++, in a final callback that it queues after its last launch. Ours run around it."""
+        queue = getattr(getattr(torch.autograd.Variable, "_execution_engine", None), "queue_callback", None)
+        if queue is None or graph_task is None:
+            self.rank.facts.missing("autograd's queue_callback or _current_graph_task_id", ("comm",))
+            return
+        if self.reduction is None or self.reduction.awaited or not self.recorder.backward_depth:
+            self.reduction = call
+        if (task := graph_task()) not in (-1, self._bracketed_task):
+            self._bracketed_task = task
+            queue(lambda: self._compute_ends(queue))
+
+    def _compute_ends(self, queue: Function) -> None:
+        call, recorder, self._latest_work = self.reduction, self.recorder, None
+        if call and not call.awaited and recorder.current is not call:
+            previous = recorder.enter(call)
+            queue(lambda: recorder.enter(previous))
+
+
+def _size(value: Any) -> int:
+    if type(value) is list:
+        return sum(map(_size, value))
+    return 0 if value.is_sparse else int(value.nbytes)
+
+
+def _addresses(value: Any) -> Iterator[int]:
+    """Where the memory begins that each tensor lies in. That is the same for all its views."""
+    for tensor in value if type(value) is list else [value]:
+        if type(tensor) is not list:
+            with unobserved():
+                is_dense = tensor.layout == torch.strided
+                address = is_dense and tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
+            yield address

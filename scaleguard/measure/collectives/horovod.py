@@ -1,23 +1,20 @@
 """Times Horovod and BytePS, which have no process group and reduce in the optimizer's `synchronize`."""
 
 import sys
-from threading import get_ident
+from collections.abc import Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any
 
-from torch.compiler import is_dynamo_compiling
-
-from ...records.steps import Flag, Purpose
+from ...records.steps import Purpose, label_of
+from ..core.instrument import Instrument, Rank
 from ..core.passive import bytes_in, class_attribute
-from ..core.patches import Function, Patches, Wrap
-from ..core.recorder import Recorder
 from ..core.tape import Call, phase_of
+from ..core.wrapping import Function, always
 from ..facts.model import gradient_bytes
-from .callers import source_of
-from .gradients import GRADIENTS
-from .groups import Group
+from . import groups
+from .callers import GRADIENTS, caller_of
 
-LIBRARIES = ("horovod.torch", "byteps.torch")
 # The private functions that start Horovod's collectives and return their handles. Without them a collective
 # is still timed, but has no name, size or process set.
 LAUNCHERS = {
@@ -36,125 +33,88 @@ MAX_LAUNCHED = 65_536
 _UNKNOWN = "a collective", None, 0
 
 
-def running_library() -> ModuleType | None:
-    for name in LIBRARIES:
-        try:
-            if sys.modules[name].size() > 0:
-                return sys.modules[name]
-        except (KeyError, AttributeError, ValueError):  # not imported, not built, or not initialised
-            continue
-    return None
-
-
-class Horovod:
+class Horovod(Instrument):
     """Horovod starts nothing until every member has asked for it, so even a broadcast is symmetric here."""
 
-    def __init__(self, recorder: Recorder, patches: Patches, library: ModuleType) -> None:
-        self._recorder, self._patches, self._size = recorder, patches, library.size()
-        self._groups: dict[tuple[int, bool], Group] = {}
+    def __init__(self, rank: Rank, library: ModuleType, optimizers: Sequence[Any]) -> None:
+        super().__init__(rank)
+        self._library, self._optimizers = library, list(optimizers)
+        self._sequence = groups.Sequence()
         self._launched: dict[Any, tuple[str, Any, int]] = {}  # by handle: operation, process set and bytes
+        self._optimizer_type: type | None = None
         self._reduced_bytes = 0
+
+    def install(self) -> None:
         # The library's modules import these functions from each other by name.
         for name, module in list(sys.modules.items()):
-            if name.startswith(library.__name__):
-                patches.wrap(module, "synchronize", self._timed_wait(name.endswith(".optimizer")))
-                patches.wrap(module, "barrier", self._timed_barrier)
+            if name.startswith(self._library.__name__):
+                self.patches.wrap(module, "synchronize", partial(self._wait, name.endswith(".optimizer")))
+                self.patches.wrap(module, "barrier", self._barrier)
                 for launcher, operation in LAUNCHERS.items():
-                    patches.wrap(module, launcher, self._noting_launch(operation))
+                    self.patches.wrap(module, launcher, partial(self._launch, operation), always)
+        while self._optimizers:
+            self.optimizer_steps(self._optimizers.pop())
 
-    def watch(self, optimizer: Any) -> None:
-        if not class_attribute(optimizer, "synchronize"):
-            return
-        size = gradient_bytes(p for group in optimizer.param_groups for p in group["params"])
-
-        def make(original: Function) -> Function:
-            def synchronize(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-                call = self._call(GRADIENTS, getattr(owner, "process_set", None), gradients=True)
-                self._reduced_bytes = 0
-                result = self._inside(call, original, owner, *args, **kwargs)
-                if call:  # what really moved is less than the parameters under compression
-                    call.bytes = self._reduced_bytes or size
-                return result
-
-            return synchronize
-
+    def optimizer_steps(self, optimizer: Any) -> None:
         # Horovod makes a class for each optimizer that it wraps.
-        self._patches.require(type(optimizer), "synchronize", make, "comm")
+        if type(optimizer) is not self._optimizer_type and class_attribute(optimizer, "synchronize"):
+            self._optimizer_type = type(optimizer)
+            size = gradient_bytes(p for group in optimizer.param_groups for p in group["params"])
+            self.patches.require(type(optimizer), "synchronize", partial(self._reduce, size), "comm")
 
-    def _noting_launch(self, operation: str) -> Wrap:
-        def make(original: Function) -> Function:
-            def launch(*args: Any, **kwargs: Any) -> Any:
-                handle = original(*args, **kwargs)
-                if not is_dynamo_compiling():
-                    if len(self._launched) >= MAX_LAUNCHED:
-                        self._launched.clear()
-                    self._launched[handle] = operation, _process_set(args, kwargs), bytes_in(args[:1])
-                return handle
+    def _reduce(self, size: int, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = self._call(GRADIENTS, getattr(optimizer, "process_set", None), size)
+        self._reduced_bytes = 0
+        result = self._inside(call, original, optimizer, *args, **kwargs)
+        if call:  # What really moved is less than the parameters under compression.
+            call.bytes = self._reduced_bytes or size
+        return result
 
-            return launch
+    def _launch(self, operation: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        handle = original(*args, **kwargs)
+        if len(self._launched) >= MAX_LAUNCHED:
+            self._launched.clear()
+        self._launched[handle] = operation, _process_set(args, kwargs), bytes_in(args[:1])
+        return handle
 
-        return make
-
-    def _timed_wait(self, gradients: bool) -> Wrap:
+    def _wait(self, gradients: bool, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         """`gradients` is for Adasum's optimizer, which waits for each handle past its own `synchronize`."""
+        operation, process_set, size = self._launched.pop(args[0] if args else kwargs.get("handle"), _UNKNOWN)
+        self._reduced_bytes += size
+        call = self._call(GRADIENTS if gradients else operation, process_set, size)
+        return self._inside(call, original, *args, **kwargs)
 
-        def make(original: Function) -> Function:
-            def synchronize(*args: Any, **kwargs: Any) -> Any:
-                if is_dynamo_compiling():
-                    return original(*args, **kwargs)
-                handle = args[0] if args else kwargs.get("handle")
-                operation, process_set, size = self._launched.pop(handle, _UNKNOWN)
-                self._reduced_bytes += size
-                call = self._call(GRADIENTS if gradients else operation, process_set, gradients, size)
-                return self._inside(call, original, *args, **kwargs)
+    def _barrier(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return self._inside(self._call("barrier", _process_set(args, kwargs), 0), original, *args, **kwargs)
 
-            return synchronize
-
-        return make
-
-    def _timed_barrier(self, original: Function) -> Function:
-        def barrier(*args: Any, **kwargs: Any) -> Any:
-            return self._inside(self._call("barrier", _process_set(args, kwargs)), original, *args, **kwargs)
-
-        return barrier
-
-    def _call(self, name: str, process_set: Any, gradients: bool = False, size: int = 0) -> Call | None:
-        """Returns None on another thread, and inside a call that is being timed already."""
-        recorder = self._recorder
-        if is_dynamo_compiling() or recorder.thread != get_ident() or isinstance(recorder.current, Call):
+    def _call(self, name: str, process_set: Any, size: int) -> Call | None:
+        """Returns None inside a call that is being timed already."""
+        recorder, facts = self.recorder, self.rank.facts
+        if isinstance(recorder.current, Call):
             return None
         try:
-            group = self._group(process_set, gradients)
-            if group.members < 2:
+            number = getattr(process_set, "process_set_id", None) or 0
+            members = (
+                (process_set.size() if process_set.included() else 0) if number else self._library.size()
+            )
+            if members < 2:
                 return None
-            call = Call(name, name, group.label, group.members, phase=phase_of(recorder.current))
-            call.blocked, call.sequence, call.bytes = True, group.after_call(), size
-            if gradients:
+            call = Call(name, name, label_of(f"horovod {number}"), members, phase=phase_of(recorder.current))
+            call.bytes, call.sequence = size, self._sequence.next(recorder.steps, number, label_of(name))
+            if name == GRADIENTS:
                 call.purpose = Purpose.GRADIENTS
-                recorder.flags |= Flag.REDUCED
             else:
-                call.source = source_of(name)[0]
+                call.source = caller_of(name)[1]
+            if call.group not in facts.latest.groups:
+                facts.update(groups=facts.latest.groups | {call.group: ""})
+            recorder.launched(call)
         except Exception as error:
             recorder.fail(error)
             return None
         return call
 
-    def _group(self, process_set: Any, gradients: bool) -> Group:
-        # Gradients are numbered by themselves, so that no oddity among the user's calls can mismatch them.
-        number = getattr(process_set, "process_set_id", None) or 0
-        if (number, gradients) not in self._groups:
-            members = (process_set.size() if process_set.included() else 0) if number else self._size
-            self._groups[number, gradients] = Group(f"horovod {number} {gradients}", members)
-        return self._groups[number, gradients]
-
     def _inside(self, call: Call | None, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if call is None:
-            return original(*args, **kwargs)
-        previous = self._recorder.enter(call)
-        try:
-            return original(*args, **kwargs)
-        finally:
-            self._recorder.enter(previous)
+        return self.recorder.within(call, original, *args, **kwargs) if call else original(*args, **kwargs)
 
 
 def _process_set(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """Makes a rank's packets from what its meter has noted. Only the constructor runs on the training thread."""
 
+import threading
 import time
 
 from msgspec.structs import replace
@@ -7,22 +8,23 @@ from msgspec.structs import replace
 from ...records.facts import Counters, Machine, RankFacts
 from ...records.packet import Fingerprints, Packet
 from ...records.steps import Column
+from ..facts.collector import Warn
 from ..facts.machine import describe_machine, verbs_loaded
-from ..hangs.progress import Progress
+from ..hangs.watcher import Watcher
 from ..samplers import Sampled
 from ..samplers.sampling import Sampling, all_samplers
 from ..samplers.workers import shared_cores
-from .meter import Meter, Warn
+from .meter import Meter
 from .rows import RowBuilder
 
 
 class Packets:
     def __init__(self, meter: Meter, warmup_steps: int, hang_timeout_s: float, warn: Warn) -> None:
         self._meter, self._warmup_steps, self._warn = meter, warmup_steps, warn
-        self._rows = RowBuilder(meter.recorder, meter.pauses, [Column(one.name) for one in meter.columns])
+        given = [Column(one.name) for one in meter.columns.all]
+        self._rows = RowBuilder(meter.recorder, meter.pauses.seen, given)
         self.columns = self._rows.columns
-        started = meter.groups.world.started if meter.groups else lambda: None
-        self._progress = Progress(meter.recorder, hang_timeout_s, started, time.monotonic())
+        self._watcher = Watcher(threading.get_ident(), hang_timeout_s, time.monotonic())
         self._machine: Machine | None = None
         self._facts: RankFacts | None = None
         self._fingerprints = Fingerprints()
@@ -43,17 +45,17 @@ class Packets:
             readings=self._readings(now, last),
             counters=self._new_counters(),
             fingerprints=self._new_fingerprints(),
-            status=self._progress.status(now),
+            status=self._watcher.in_training(self._meter.recorder, now),
         )
 
     def _new_fingerprints(self) -> Fingerprints | None:
         meter, before = self._meter, self._fingerprints
-        validation = tuple(one.checksums for one in meter.loaders.validation) if meter.loaders else ()
-        self._fingerprints = prints = replace(meter.fingerprints.result, validation=validation)
+        validation = tuple(one.checksums for one in meter.loaders.validation)
+        self._fingerprints = prints = replace(meter.checksums.prints.result, validation=validation)
         return prints if prints != before and (prints.batches or validation) else None
 
     def _new_facts(self) -> RankFacts | None:
-        meter, facts = self._meter, self._meter.facts
+        meter, facts = self._meter, self._meter.facts.latest
         if facts is self._facts:
             return None
         self._facts = facts
@@ -72,44 +74,25 @@ class Packets:
         elif meter.recorder.steps > self._warmup_steps and not last:
             allocator = meter.allocator
             rank = Sampled(
-                meter.native_thread, meter.facts.device, lambda: allocator.latest if allocator else None
+                meter.native_thread,
+                meter.facts.latest.device,
+                lambda: allocator.latest if allocator else None,
             )
             self._sampling = Sampling(self._samplers, rank, now, self._warn)
         done = self._rows.steps if last else meter.recorder.steps - 1
         return self._sampling.latest(now, done) if self._sampling else None
 
     def _new_counters(self) -> Counters | None:
-        """What the meter knows beside the samplers' numbers, if that has changed."""
+        """What the instruments know beside the samplers' numbers, if that has changed."""
         meter, before = self._meter, self._counters
-        ahead = meter.prefetching.ahead_share if meter.prefetching else None
         cores, verbs = shared_cores(), before.verbs_loaded
         if verbs is None and self._sampling and self._machine and self._machine.rdma_devices:
             verbs = verbs_loaded()
-        counters = Counters(
-            anomaly_detection=meter.training.anomaly_detection,
-            bucket_bytes=meter.default_buckets,
-            workers_ahead=ahead and round(ahead, 2),
+        counted = {name: value for one in meter.rank.instruments for name, value in one.counters().items()}
+        self._counters = counters = Counters(
             worker_cores=before.worker_cores if cores is None else cores,
             verbs_loaded=verbs,
+            **counted,
             **(self._sampling.counters() if self._sampling else {}),
         )
-        sizes, ready = meter.training.bucket_times.buckets if meter.training.bucket_times else ((), ())
-        # A backward that reached only part of the model, as under reentrant checkpointing, tells too little.
-        if sizes and sum(sizes) == sum(meter.default_buckets):
-            counters = replace(counters, bucket_bytes=sizes, bucket_ready=ready)
-        if times := meter.training.bucket_times:
-            counters = replace(counters, backward_passes=times.passes[0], backward_bytes=times.passes[1])
-        if ddp := meter.gradients:
-            counters = replace(
-                counters,
-                unused_parameters=ddp.unused_parameters,
-                bucket_bytes=ddp.bucket_bytes,
-                overlap_ms=ddp.overlap_ms,
-            )
-        if unreduced := meter.training.unreduced:
-            counters = replace(counters, unfrozen=unreduced.unfrozen, unwrapped=unreduced.unwrapped)
-        if loaders := meter.loaders:
-            validation = tuple(one.result() for one in loaders.validation)
-            counters = replace(counters, passes=loaders.passes(), validation=validation)
-        self._counters = counters
         return None if counters == before else counters

@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterator
 from threading import get_ident
 from typing import Any
 
+import torch
+
 from ...jobs_errors import is_kernel_fault, reraise_if_the_jobs
-from ...records.phases import CALLBACKS, CHECKPOINT, OTHER, VALIDATION
+from ...records.phases import BACKWARD, CALLBACKS, CHECKPOINT, FORWARD, OTHER, VALIDATION
 from ...records.steps import Flag, Purpose
 from ...records.wording import printable
 from ..gpu.clock import DeviceClock
-from .tape import PHASE_BITS, PHASE_MASK, Call, Entry, TapePart, end_of_training, phase_of
+from .tape import PHASE_BITS, PHASE_MASK, Call, Entry, TapePart, end_of_training
 
 # A tape this long is handed over before its step ends, as in a long validation full of collectives.
 MAX_TAPE = 8192
@@ -29,14 +31,23 @@ YIELD_AT_PARTS, YIELD_S = range(1024, 4096), 0.00002
 MAX_PARTS = 16_384
 # Names are the user's, and could be new on every step.
 MAX_NAMES = 256
+MAX_LAUNCHES = 65_536
+# These flags of a nested trainer hold for the step around it too.
+_KEPT_FLAGS = Flag.UNOBSERVED | Flag.ESTIMATED
+
+# This gives -1 outside a backward pass.
+graph_task: Callable[[], int] | None = getattr(torch._C, "_current_graph_task_id", None)
 
 
 class Recorder:
+    """Its attributes are read everywhere, and written only here."""
+
     def __init__(
         self,
         failed: Callable[[Exception], None],
         wake: Callable[[], None],
         device: DeviceClock | None = None,
+        open_ended: bool = False,
         now: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.device = device
@@ -51,10 +62,11 @@ class Recorder:
         self.backward_depth = 0
         self.backward_thread: int | None = None  # the one that runs backward, once it has been seen
         self.held: int | None = None  # the slot that a nested trainer's time goes to, while one runs
-        self.open_ended = False  # Nothing says when training is over.
+        self.open_ended = open_ended  # Nothing says when training is over.
         self.device_has_failed = False  # A kernel of the job's has.
         self.names = [""]
         self.parts: deque[TapePart] = deque()  # for the background thread
+        self.launches: deque[tuple[float, Call]] = deque(maxlen=MAX_LAUNCHES)  # for the same
         self._failed, self._wake, self._now = failed, wake, now
         self._tape: list[Any] = []
         self._slots: dict[str, int] = {}
@@ -72,6 +84,22 @@ class Recorder:
         """Whether the next step has begun, but its batch has not come."""
         return (self._cut is not None or not self.steps) and not self.out_of_batches
 
+    def is_own_thread(self) -> bool:
+        return self.thread == get_ident()
+
+    def is_training(self) -> bool:
+        """Whether this is the training thread, or autograd's, which runs backward for it on a GPU."""
+        if self.thread == get_ident():
+            return True
+        return self.backward_depth > 0 and self.thread is not None and (not graph_task or graph_task() >= 0)
+
+    def is_measuring(self) -> bool:
+        """Whether this is the training thread, outside any nested trainer. A call is a sign of progress."""
+        if self.thread != get_ident():
+            return False
+        self.beats += 1
+        return self.held is None
+
     def entry_at(self, ago_s: float) -> Entry:
         """The entry that was open a moment ago. Another thread may ask."""
         tape, moment = self._tape, self._now() - ago_s
@@ -86,8 +114,9 @@ class Recorder:
         An `inner` entry does not interrupt validation or a checkpoint, whose time it is then part of.
         """
         previous = self.current
-        if self.held is not None:
-            entry = self._as_nested(entry, self.held)
+        if self.held is not None:  # A nested trainer's collectives are still timed, since ranks wait in them.
+            self.beats += 1
+            entry = self.held if type(entry) is int and entry != CHECKPOINT else entry
         if inner and (previous == CHECKPOINT or (previous == VALIDATION and entry != CHECKPOINT)):
             self.beats += 1
         elif entry != previous and self.thread is not None:
@@ -103,6 +132,51 @@ class Recorder:
                 self.fail(error)
         return previous
 
+    def within(self, entry: Entry, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `function`, and book its time to `entry`."""
+        previous = self.enter(entry, type(entry) is int)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.enter(previous)
+
+    def launched(self, call: Call) -> None:
+        """Count a collective. The time for which it blocks the rank is entered like a phase."""
+        if self.held is not None and call.purpose == Purpose.GRADIENTS:
+            call.source, call.purpose = "a nested trainer", Purpose.TRAINER
+        self.flags |= Flag.REDUCED * (call.purpose == Purpose.GRADIENTS)
+        self.launches.append((self._now(), call))
+
+    def flag(self, flags: int) -> None:
+        self.flags |= flags
+
+    def forward_begins(self, inner: bool = False) -> Entry:
+        self.flags &= ~Flag.NO_FORWARD
+        return self.enter(FORWARD, inner)
+
+    def backward_begins(self) -> Entry:
+        self.flags |= Flag.BACKWARD
+        previous = self.enter(BACKWARD)
+        self.backward_depth += 1
+        return previous
+
+    def backward_runs_here(self, *_: object) -> None:
+        self.backward_thread = get_ident()
+
+    def backward_ends(self, following: Entry) -> None:
+        self.backward_depth -= 1
+        self.enter(following)
+
+    def optimizer_stepped(self) -> None:
+        self.flags |= Flag.UPDATED
+        if self.device:
+            self.device.work_launched()
+
+    def step_done(self, trainer_step: int | None, columns: list[float]) -> None:
+        if trainer_step is not None:
+            self.values[0] = trainer_step & 0xFFFFFFFF
+        self.values += columns
+
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
         """Keep the current entry open while another trainer runs inside this one's step or callback."""
@@ -111,12 +185,7 @@ class Recorder:
             self.held = self.current if isinstance(self.current, int) else self.current.phase
             yield
         finally:
-            self.held, self.flags, self.backward_depth = held, flags | self.flags & Flag.UNOBSERVED, depth
-
-    def just_left(self, call: Call) -> bool:
-        """Whether `call` can be entered again and still lie within one part of the tape."""
-        tape = self._tape
-        return 4 <= len(tape) < MAX_TAPE and tape[-3] is call and self._cut != len(tape) - 2
+            self.held, self.flags, self.backward_depth = held, flags | self.flags & _KEPT_FLAGS, depth
 
     def callback_slot(self, name: str) -> int:
         """The slot of a callback, logger or handler."""
@@ -137,6 +206,9 @@ class Recorder:
         self._next_flags = Flag.EPOCH_START
         self._cut = None if here else self._cut
         self.fetch_begins()
+
+    def epoch_ends(self) -> None:
+        self.out_of_batches = True
 
     def fetch_begins(self, phase: int | None = None) -> None:
         """The next step begins here, with `phase`, unless it has begun already or no batch comes."""
@@ -192,6 +264,10 @@ class Recorder:
             if self.device:
                 self.device.close()
 
+    def abandon(self) -> None:
+        """Stop without a word or a last step. Any thread may call this."""
+        self.thread = None
+
     def fail(self, error: Exception) -> None:
         was_running = self.thread is not None
         if is_kernel_fault(error):  # Every later call into CUDA would raise it again.
@@ -200,15 +276,6 @@ class Recorder:
         if was_running and not self.device_has_failed:
             self.thread = None
             self._failed(error)
-
-    def _as_nested(self, entry: Entry, held: int) -> Entry:
-        """A nested trainer's collectives are still timed, since a rank may wait in them."""
-        self.beats += 1
-        if isinstance(entry, int):
-            return entry if entry == CHECKPOINT else held
-        if entry.purpose == Purpose.GRADIENTS:
-            entry.source, entry.purpose, entry.phase = "a nested trainer", Purpose.TRAINER, phase_of(held)
-        return entry
 
     def _here(self, entry: Entry | None = None, on_device: bool = False) -> int:
         """Note the time, go on with `entry` or the current one, and return that place on the tape."""

@@ -5,6 +5,7 @@ import operator
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ class _OpenStep:
     """The sums of the step whose tape is being read. Lists go by phase, with the tape's own ones at the
     end."""
 
-    __slots__ = ("calls", "further", "gc", "meeting", "phases", "spans", "surplus")
+    __slots__ = ("calls", "further", "gc", "launched", "meeting", "phases", "spans", "surplus")
 
     def __init__(self) -> None:
         self.phases = [0.0] * _SLOTS
@@ -47,6 +48,7 @@ class _OpenStep:
         self.spans: dict[int, float] = {}  # by slot
         self.gc = 0.0
         self.calls: dict[Call, list[float]] = {}  # the time in it, the arrival, and the end
+        self.launched: dict[tuple[int, str], tuple[Call, int, int]] = {}  # by group and source: calls, bytes
         self.surplus: dict[int, Call] = {}  # by phase: what stands for the calls past MAX_CALLS
         # At the step's last meeting of most ranks, this holds their number, the time, and the sums so far.
         self.meeting: tuple[int, float, list[float], float] | None = None
@@ -108,6 +110,7 @@ class RowBuilder:
         for start, end in self._pauses.until(part.times[-1]):
             if (at := bisect_right(part.times, start) - 1) >= 0:
                 paused[at] = paused.get(at, 0.0) + min(end, part.times[at + 1]) - start
+        self._count_launches(part.times[-1])
         if self._device:
             self._add_on_device(self._device, part, paused)
         else:
@@ -131,7 +134,7 @@ class RowBuilder:
             step.add("synced_phases", entry, stretch.synced_s)
             step.add("exposed_phases", entry, max(stretch.host_s - stretch.lag_s, 0.0))
             if not isinstance(entry, int):
-                starved_s = stretch.starved_s * (entry.only_launches or not entry.blocked)
+                starved_s = stretch.starved_s * entry.only_launches
                 local_s = min(max(entry.copies_s, starved_s), seconds)
                 step.add("starved_phases", entry, starved_s)
                 self._add_slot(entry.phase, local_s, 0.0, 0.0)
@@ -155,11 +158,18 @@ class RowBuilder:
             step.add("gc_phases", slot, min(paused_s, seconds))
             step.gc += min(paused_s, seconds) * 1000
 
+    def _count_launches(self, until: float) -> None:
+        step, launches = self._step, self._recorder.launches
+        while launches and launches[0][0] < until:
+            call = launches.popleft()[1]
+            _, calls, size = step.launched.get(key := (call.group, call.source), (call, 0, 0))
+            step.launched[key] = call, calls + 1, size + call.bytes
+            # The other side of a send needs a row to be matched with, even if this side never waits.
+            if call.shape == Shape.PAIR and len(step.calls) < MAX_CALLS:
+                step.calls.setdefault(call, [0.0, math.nan, 0.0])
+
     def _add_call(self, call: Call, start: float, end: float) -> None:
         step = self._step
-        if not call.blocked:
-            step.phases[call.phase] += (end - start) * 1000
-            return
         if call.shape == Shape.SYMMETRIC and (not step.meeting or call.members >= step.meeting[0]):
             step.meeting = call.members, end, step.phases[:], step.gc
         arrival_ms = (start - self._met_at.get(call.group, math.nan)) * 1000
@@ -180,7 +190,7 @@ class RowBuilder:
             self._set("tail", _by_phase(list(map(operator.sub, step.phases, head)), flags))
             if step.gc:
                 self._set("gc_tail", step.gc - gc_head)
-        if self._device and (excess := self._host_pace.step_ends(step.meeting is not None)):
+        if self._device and (excess := self._host_pace.step_ends(bool(flags & (Flag.MET | Flag.ESTIMATED)))):
             self._set("covered_phases", excess)
         for column, sums in step.further.items():
             self._set(column, _by_phase(sums, flags))
@@ -189,12 +199,22 @@ class RowBuilder:
         self._flags.append(flags)
         self._phases.append(_by_phase(step.phases, flags))
         self._values.append(values)
-        for call, (ms, arrival_ms, end) in step.calls.items():
-            identity = self.steps, call.group, call.sequence, call.members, self._label(call.source)
-            kind = call.shape, call.purpose, call.phase, end > met_at
-            self._calls.append((*identity, call.bytes, ms, arrival_ms, *kind))
+        # The first row of each source carries all its launches. One that never blocked has a row for that.
+        for call, sums in step.calls.items():
+            _, calls, size = step.launched.pop((call.group, call.source), (call, 0, 0))
+            self._add_row(call, calls, size, sums[0], sums[1], sums[2] > met_at)
+        for call, calls, size in step.launched.values():
+            self._add_row(replace(call, members=0, sequence=0), calls, size, 0.0, math.nan, False)
         self.steps += 1
         self._step = _OpenStep()
+
+    def _add_row(
+        self, call: Call, calls: int, size: int, ms: float, arrival_ms: float, in_tail: bool
+    ) -> None:
+        identity = self.steps, call.group, call.sequence, call.members, self._label(call.source)
+        self._calls.append(
+            (*identity, calls, size, ms, arrival_ms, call.shape, call.purpose, call.phase, in_tail)
+        )
 
     def _name_slowest(self, spans: dict[int, float]) -> None:
         labels, times = [0, 0], [0.0, 0.0]

@@ -4,7 +4,7 @@ An entry is a slot or a `Call`. A slot holds a phase in its low four bits, and a
 callback's name.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec import Struct
@@ -23,26 +23,21 @@ _SHOWN_AS = {BEFORE_FORWARD: OTHER, UNMARKED_VALIDATION: VALIDATION}
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """One rank's part in one collective. It is on the tape twice if it is first started and then awaited."""
+    """One rank's part in one collective. It is on the tape whenever the rank is blocked on it."""
 
     name: str  # the operation, for explaining a hang
     source: str  # where in the code it comes from
     group: int
-    members: int
+    members: int  # how many ranks take part
     shape: int = Shape.SYMMETRIC
     purpose: int = Purpose.EXTRA
     phase: int = OTHER  # the phase around it
-    sequence: int = 0
+    sequence: int = 0  # equal on all those ranks
     bytes: int = 0
+    awaited: bool = False
     # DDP copies the gradients back while it waits for them, which on a GPU takes at least this long.
     copies_s: float = 0.0
-    only_launches: bool = (
-        False  # The host is known not to wait in it, so time at the host's pace is local work.
-    )
-    blocked: bool = False  # Until the rank is known to have waited in it, its time belongs to `phase`.
-
-    def again(self) -> "Call":
-        return replace(self)
+    only_launches: bool = False  # The host does not wait in it, so time at the host's pace is local work.
 
 
 Entry = int | Call

@@ -1,11 +1,12 @@
 """Which job this process is part of."""
 
+import sys
 from dataclasses import dataclass
 from types import ModuleType
 
 import torch.distributed as dist
 
-from ..collectives.horovod import running_library
+LIBRARIES = ("horovod.torch", "byteps.torch")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,16 @@ class Job:
         return by_kind.get(device_kind) or self.backend
 
 
+def _running_library() -> ModuleType | None:
+    for name in LIBRARIES:
+        try:
+            if sys.modules[name].size() > 0:
+                return sys.modules[name]
+        except (KeyError, AttributeError, ValueError):  # not imported, not built, or not initialised
+            continue
+    return None
+
+
 def find_job() -> Job:
     """Asks torch and Horovod themselves: Ignite's first `idist.get_rank()` can be a collective."""
     if dist.is_available() and dist.is_initialized():
@@ -28,6 +39,6 @@ def find_job() -> Job:
         if backend == "undefined":  # The job named none, and torch has chosen one for each kind of device.
             backend = dist.get_backend_config()
         return Job(dist.get_rank(), dist.get_world_size(), backend)
-    if library := running_library():
+    if library := _running_library():
         return Job(library.rank(), library.size(), library.__name__.partition(".")[0], library)
     return Job()

@@ -1,7 +1,6 @@
 """What a data loader's stored attributes say about it."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,6 @@ from torch.utils.data import (
     default_collate,
 )
 
-from ...jobs_errors import reraise_if_the_jobs
 from ...records.facts import Loader
 from ..batches.lengths import length_of
 from ..checks import instructions
@@ -181,42 +179,3 @@ def _start_of(dataset: Any, sampler: Any, length: int | None) -> int | None:
                 if length and size * (length + 1) >= 2 * tensor.numel() * length > 0:
                     return int(tensor.storage_offset())
     return None
-
-
-class Prefetching:
-    """Counts how often a loader's workers are ahead of training.
-
-    It runs on the training thread, after a fetch. Another thread might drop the last reference to the
-    iterator, and would then have to shut its workers down.
-    """
-
-    def __init__(self, iterator: Callable[[], Any] | None) -> None:
-        self._iterator = iterator
-        self._looks = self._ahead = 0
-
-    @property
-    def ahead_share(self) -> float | None:
-        return self._ahead / self._looks if self._looks else None
-
-    def close(self) -> None:
-        self._iterator = None
-
-    def look(self) -> None:
-        if self._iterator is None:
-            return
-        try:
-            iterator = self._iterator()
-            asked = attribute(iterator, "_tasks_outstanding")
-            if (
-                type(asked) is not int or asked < 2
-            ):  # The iterator is of another kind, or the epoch is ending.
-                return
-            pinned = iterator._data_queue is not iterator._worker_result_queue
-            ready = iterator._worker_result_queue.qsize() + (iterator._data_queue.qsize() if pinned else 0)
-        except Exception as error:  # Some systems cannot count the items in a queue.
-            reraise_if_the_jobs(error)
-            self._iterator = None
-            return
-        self._looks += 1
-        # One batch has only just been asked for, and the pinning thread may hold another.
-        self._ahead += ready >= max(asked - 1 - pinned, 1)

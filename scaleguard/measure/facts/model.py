@@ -25,11 +25,6 @@ from ..gpu.properties import uuid_of
 WRAPPERS = {"FSDPModule": "fsdp2", "FullyShardedDataParallel": "fsdp1", "DeepSpeedEngine": "deepspeed"}
 # DDP and torch.compile keep the module that they wrap under one of these names.
 _WRAPPED = {"module", "_orig_mod"}
-UNTIMED = {
-    "fsdp1": "FSDP1 communicates on streams of its own, where its stalls cannot be told from compute",
-    "deepspeed": "DeepSpeed communicates on streams of its own, where its stalls cannot be told from compute",
-    "xla": "XLA compiles its collectives into the step",
-}
 FIRST_BUCKET_BYTES, BUCKET_BYTES = 2**20, 25 * 2**20  # DDP's defaults
 
 

@@ -2,7 +2,9 @@
 
 import time
 from dataclasses import dataclass
-from typing import Any
+
+from ..core.instrument import Instrument, Rank
+from .clock import DeviceClock
 
 # Reading the allocator's statistics builds a large dictionary, so it is done only this often.
 PAUSE_S = 2.0
@@ -17,18 +19,20 @@ class AllocatorReading:
     device_bytes: int = 0
 
 
-class Allocator:
+class Allocator(Instrument):
     """torch holds the GIL while it waits for the allocator's lock. From a background thread that would
     freeze the process for as long as the training thread is stuck in the allocator, so the training thread
     asks, between two steps.
     """
 
-    def __init__(self, cuda: Any, index: int | None) -> None:
+    def __init__(self, rank: Rank, clock: DeviceClock) -> None:
+        super().__init__(rank)
+        cuda, index = clock.cuda, clock.index
         self.latest: AllocatorReading | None = None
         self._cuda, self._index, self._due = cuda, index, 0.0
         self._device_bytes = getattr(cuda.get_device_properties(index), "total_memory", 0)
 
-    def look(self) -> None:
+    def step_ends(self) -> None:
         if (now := time.monotonic()) >= self._due:
             self._due = now + PAUSE_S
             stats = self._cuda.memory_stats_as_nested_dict(self._index)

@@ -2,12 +2,12 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 
+from ...jobs_errors import is_kernel_fault
 from ...records.phases import CALLBACKS, DATA, OPTIMIZER, OTHER
 from ..core.tape import PHASE_MASK, Entry
 
@@ -37,37 +37,25 @@ class DeviceClock:
 
     def __init__(self, cuda: Any, index: int | None) -> None:
         self.reached: deque[Mark] = deque()  # for the background thread to take
-        self.launched = False  # whether the open entry is known to have launched work, however brief it is
         self.cuda, self.index = cuda, index
         self._stream = cuda.current_stream(index)
         self._pending: deque[Mark] = deque()
         self._spare: list[Any] = []
         self._last_event: Any = None  # the latest one that has been read
         self._device_s = self._entry_began_s = 0.0
-        self._step = 0
+        self._step, self._launched = 0, False
+        self._other_stream: Any = None
 
     def is_compute_stream(self, stream: Any) -> bool:
         return bool(stream == self._stream)
 
-    def capture_begins(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def capture_begin(graph: Any, /, *args: Any, **kwargs: Any) -> Any:
-            self.captures.add(id(graph))
-            try:
-                return original(graph, *args, **kwargs)
-            except BaseException:
-                self.captures.discard(id(graph))
-                raise
+    def work_launched(self) -> None:
+        """The open entry has launched work, however brief it is."""
+        self._launched = True
 
-        return capture_begin
-
-    def capture_ends(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def capture_end(graph: Any, /, *args: Any, **kwargs: Any) -> Any:
-            try:
-                return original(graph, *args, **kwargs)
-            finally:
-                self.captures.discard(id(graph))
-
-        return capture_end
+    def mark_next_on(self, stream: Any) -> None:
+        """The open entry ends when `stream` has done what it has now, and not when the compute stream has."""
+        self._other_stream = stream
 
     def next_step(self) -> None:
         # The stream that a step starts on is the compute stream. FSDP and prefetchers switch only inside it.
@@ -77,10 +65,11 @@ class DeviceClock:
 
     def entry_ends(self, entry: Entry, now: float) -> None:
         brief, self._entry_began_s = now - self._entry_began_s < BRIEF_S, now
-        if self.launched or not (brief and isinstance(entry, int) and entry & PHASE_MASK in MOSTLY_ON_HOST):
+        if self._launched or not (brief and isinstance(entry, int) and entry & PHASE_MASK in MOSTLY_ON_HOST):
             self.mark(entry, now)
 
     def mark(self, entry: Entry, now: float) -> None:
+        other, self._other_stream = self._other_stream, None
         # An event that is recorded during a capture would become part of the graph.
         if self._is_capturing():
             return
@@ -88,9 +77,9 @@ class DeviceClock:
         if len(self._pending) >= MAX_PENDING:
             raise RuntimeError(f"the GPU has not reached the last {MAX_PENDING} marks")
         event = self._spare.pop() if self._spare else self.cuda.Event(enable_timing=True)
-        event.record(self._stream)
+        event.record(self._stream if other is None else other)
         self._pending.append(Mark(entry, self._step, event, now, now))
-        self.launched = False
+        self._launched = False
 
     def poll(self, now: float) -> None:
         """Read the marks that the device has reached."""
@@ -106,10 +95,15 @@ class DeviceClock:
             if not (event := pending[0].event).query():
                 pending[0].unreached_at_s = now
                 return
-            if self._last_event is not None:
-                self._device_s += max(self._last_event.elapsed_time(event), 0.0) / 1000
+            if self._last_event is None:
+                self._last_event = event
+            elif (ms := self._last_event.elapsed_time(event)) >= 0:
+                self._device_s += ms / 1000
                 self._spare.append(self._last_event)
-            mark, self._last_event = pending.popleft(), event
+                self._last_event = event
+            else:  # Another stream has reached it before the compute stream reached the mark before.
+                self._spare.append(event)
+            mark = pending.popleft()
             mark.event, mark.device_s = None, self._device_s
             self.reached.append(mark)
 
@@ -120,17 +114,20 @@ class DeviceClock:
             self.poll(self._pending[0].unreached_at_s)
             time.sleep(0.001 * bool(self._pending))
 
-    def first_unreached(self) -> Mark | None:
-        """Where the device stands. Another thread may ask, once the training thread has stopped moving."""
-        for mark in list(self._pending):
-            if not self.captures and (event := mark.event) is not None and not event.query():
-                return mark
-        return None
+    def standing(self) -> tuple[Mark | None, bool]:
+        """The first mark that the device has not reached, or else whether it has work left.
 
-    def is_busy(self) -> bool:
-        """Whether work is left behind the last mark. Like `first_unreached`, this is for a run that stands
-        still."""
-        return not self.captures and (stream := self._stream) is not None and not stream.query()
+        Another thread may ask, once the training thread has stopped moving.
+        """
+        try:
+            for mark in list(self._pending):
+                if not self.captures and (event := mark.event) is not None and not event.query():
+                    return mark, False
+            return None, not self.captures and (stream := self._stream) is not None and not stream.query()
+        except RuntimeError as error:
+            if not is_kernel_fault(error):
+                raise
+            return None, False  # The training thread gets the same error from its next call.
 
     def close(self) -> None:
         """Destroy every event now. One that a forked child destroys later would abort that child."""

@@ -54,6 +54,13 @@ def timeout_of_wait(unfinished: Unfinished | None, frames: list[FrameType], is_w
     return max(_timeouts_s(lambda c10d: [given["group"] or c10d.GroupMember.WORLD]), default=0.0)
 
 
+def collectives_begun() -> int:
+    """The backend's own count, in the group of all ranks."""
+    with contextlib.suppress(Exception):  # There is no process group, or its backend keeps no count.
+        return int(sys.modules[C10D].GroupMember.WORLD._get_sequence_number_for_group())
+    return 0
+
+
 def shortest_timeout_s() -> float:
     return min(_timeouts_s(lambda c10d: c10d._world.pg_map), default=math.inf)
 

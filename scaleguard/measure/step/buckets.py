@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from ...records.phases import BACKWARD
+from ..core.instrument import Instrument, Rank
 from ..core.passive import bytes_in, is_a, root_nodes
-from ..facts.model import BUCKET_BYTES, FIRST_BUCKET_BYTES
+from ..facts.model import BUCKET_BYTES, FIRST_BUCKET_BYTES, default_buckets
 from ..gpu.clock import DeviceClock
 
 # The first steps allocate and tune. The median of these three shrugs off one hiccup.
@@ -29,38 +30,67 @@ MAX_NODES = 50_000
 MAX_PASSES = 64
 
 
-class BucketTimes:
-    def __init__(self, device: DeviceClock | None) -> None:
+class BucketTimes(Instrument):
+    def __init__(self, rank: Rank, device: DeviceClock | None) -> None:
         """`device` is for this alone, since reading its marks uses them up."""
-        self.buckets: tuple[tuple[int, ...], tuple[float, ...]] = (), ()  # bytes, and shares of backward
+        super().__init__(rank)
+        self._hooks: list[Any] = []
+        self._default: tuple[int, ...] = ()  # the buckets that the order of the parameters gives
+        self._described: object = None  # the description of the model that those were made for
+        self._buckets: tuple[tuple[int, ...], tuple[float, ...]] = (), ()  # bytes, and shares of backward
         self._device = device
         self._times: list[float] = []  # on the host
         self._sizes: list[int] = []  # of the buckets so far
         self._readings: list[list[float]] = []
         self._open = False
-        self.passes = 0.0, 0.0  # as `backward_passes` and `backward_bytes` in Counters
+        self._passes = 0.0, 0.0  # as `backward_passes` and `backward_bytes` in Counters
         self._reached: dict[int, list[tuple[int, int]]] = {}  # by step and pass: which parameters, and bytes
 
-    def backward_begins(self, tensors: Any, step: int) -> list[Any]:
-        """Returns the hooks' handles, to remove when backward ends."""
+    def backward_begins(self, tensors: Any) -> None:
+        recorder, step = self.recorder, self.recorder.steps
+        if step > LAST_STEP or recorder.backward_depth > 1 or recorder.held is not None:
+            return
         if self._times:
             self._read()
-        if step >= TIMED_STEPS.stop and (step > COUNTED_STEPS or not self.passes[0]):
-            return []
+        if step >= TIMED_STEPS.stop and (step > COUNTED_STEPS or not self._passes[0]):
+            return
         nodes = gradient_nodes(tensors)
         if len(self._reached.get(step, ())) < MAX_PASSES:
             self._count_pass(nodes, step)
-        if step not in TIMED_STEPS or self._times:
-            return []
-        handles = [node.register_hook(partial(self._stored, bytes_in(node.variable))) for node in nodes]
-        if handles:
+        if nodes and step in TIMED_STEPS and not self._times:
+            self._hooks = [
+                node.register_hook(partial(self._stored, bytes_in(node.variable))) for node in nodes
+            ]
             if self._device:
                 self._device.next_step()
             self._sizes, self._open = [], False
-            self.mark()
-        return handles
+            self._mark()
 
-    def mark(self) -> None:
+    def backward_ends(self) -> None:
+        if self._hooks and not self.recorder.backward_depth:
+            while self._hooks:
+                self._hooks.pop().remove()
+            self._mark()
+
+    def step_ends(self) -> None:
+        if (facts := self.rank.facts).latest.model is not self._described:
+            self._described = facts.latest.model
+            self._default = facts.attempt("describe the model", lambda: default_buckets(facts.models()), ())
+
+    def counters(self) -> dict[str, Any]:
+        sizes, ready = self._buckets
+        # A backward that reached only part of the model, as under reentrant checkpointing, tells too little.
+        if sum(sizes) != sum(self._default):
+            sizes, ready = self._default, ()
+        passes, size = self._passes
+        return {
+            "bucket_bytes": sizes,
+            "bucket_ready": ready,
+            "backward_passes": passes,
+            "backward_bytes": size,
+        }
+
+    def _mark(self) -> None:
         self._times.append(time.perf_counter())
         if self._device:
             self._device.mark(BACKWARD, self._times[-1])
@@ -79,9 +109,9 @@ class BucketTimes:
         takes_turns = len({passes[0] for passes in steps}) == 2
         if takes_turns or max(map(len, steps)) > 1:
             sizes = [size for passes in steps for _, size in passes]
-            self.passes = len(sizes) / len(steps), sum(sizes) / len(steps)
+            self._passes = len(sizes) / len(steps), sum(sizes) / len(steps)
         else:
-            self.passes = 0.0, 0.0
+            self._passes = 0.0, 0.0
 
     def _stored(self, bytes_: int, *_: Any) -> None:
         if not self._open:
@@ -89,7 +119,7 @@ class BucketTimes:
         self._sizes[-1] += bytes_
         self._open = self._sizes[-1] < (BUCKET_BYTES if len(self._sizes) > 1 else FIRST_BUCKET_BYTES)
         if not self._open:
-            self.mark()
+            self._mark()
 
     def _read(self) -> None:
         times = self._times
@@ -101,9 +131,9 @@ class BucketTimes:
         self._times = []
         if times[-1] > times[0]:
             shares = [(at - times[0]) / (times[-1] - times[0]) for at in times[1 : len(self._sizes) + 1]]
-            alike = self._readings if tuple(self._sizes) == self.buckets[0] else []
+            alike = self._readings if tuple(self._sizes) == self._buckets[0] else []
             self._readings = [*alike, shares]
-            self.buckets = (
+            self._buckets = (
                 tuple(self._sizes),
                 tuple(map(statistics.median, zip(*self._readings, strict=True))),
             )

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from ..core.patches import Patches
+from ..core.instrument import Instrument, Rank
 
 # The youngest generation's collections are shorter than this, and happen all the time.
 MIN_PAUSE_S = 0.0005
@@ -29,10 +29,6 @@ class CollectorPauses:
         stages = {"start": property(partial(next, starts)), "stop": property(partial(next, stops))}
         self.callback = partial(getattr, type("Stages", (), stages)())
 
-    def install(self, patches: Patches) -> None:
-        gc.callbacks.append(self.callback)
-        patches.on_undo(lambda: gc.callbacks.remove(self.callback) if self.callback in gc.callbacks else None)
-
     def update(self) -> None:
         """Pair the readings that have come, and keep the pauses that are long enough to matter."""
         for _ in range(len(self._readings)):
@@ -45,3 +41,16 @@ class CollectorPauses:
         """Take out the pauses that began before `moment`, each as its start and its end."""
         while self._pauses and self._pauses[0][0] < moment:
             yield self._pauses.popleft()
+
+
+class PauseTimer(Instrument):
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank)
+        self.seen = CollectorPauses()
+
+    def install(self) -> None:
+        gc.callbacks.append(self.seen.callback)
+
+    def close(self) -> None:
+        if self.seen.callback in gc.callbacks:
+            gc.callbacks.remove(self.seen.callback)

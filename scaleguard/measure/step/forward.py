@@ -2,20 +2,18 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable
-from threading import get_ident
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from ...records.phases import BEFORE_FORWARD, FORWARD, OPTIMIZER, OTHER
+from ...records.phases import BEFORE_FORWARD, OPTIMIZER, OTHER
 from ...records.steps import Flag
+from ..core.instrument import Instrument, Rank
 from ..core.passive import attribute, named_modules, tensors_of
-from ..core.patches import Function, Patches
-from ..core.recorder import Recorder
 from ..core.tape import UNMARKED_VALIDATION
+from ..core.wrapping import Function, always
 from ..facts.model import gradient_bytes
 
 # The search for the model ends after this many steps that called none.
@@ -23,19 +21,18 @@ MAX_SEARCHED_STEPS = 3
 _BESIDE_FORWARD = (BEFORE_FORWARD, OTHER, OPTIMIZER, UNMARKED_VALIDATION)
 
 
-class ModelCalls:
+class ModelCalls(Instrument):
     """Uses torch's hook for all modules, which no model carries into a copy or a pickle.
 
     That hook slows every call of a module, so it is there only while a call could change the phase: it is
     taken out again by the call that begins forward.
     """
 
-    def __init__(
-        self, recorder: Recorder, models: Iterable[torch.nn.Module], found: Callable[[Any], None]
-    ) -> None:
-        """`found` is given a model that the step calls and that is none of `models`."""
-        self._recorder, self._found = recorder, found
-        self._modules = {key: module for model in models for key, module in _weakly(model).items()}
+    def __init__(self, rank: Rank, advice: str) -> None:
+        """`advice` tells the user what to do if no model is seen."""
+        super().__init__(rank)
+        self._advice = advice
+        self._modules = {key: one for model in rank.facts.models() for key, one in _weakly(model).items()}
         self._searched_steps = 0
         self._called_first: Any = None
         self._hooks: Any = {}
@@ -43,16 +40,35 @@ class ModelCalls:
         self._hook, self._compiling = self._called, self.look_away
         self._compiler_callbacks: list[Any] | None = None
 
-    def install(self, patches: Patches) -> None:
-        self._patches = patches
+    def install(self) -> None:
+        self.patches.on_undo(self._remove)
         handle = register_module_forward_pre_hook(self._hook)
         self._hooks, self._key = handle.hooks_dict_ref(), handle.id
         self.look_away()
-        patches.on_undo(self._remove)
+
+    def fetch_begins(self) -> None:
+        self.look_away()
+
+    def step_begins(self, batch: Any) -> None:
+        self.recorder.flag(Flag.NO_FORWARD)
+        self.look()
+
+    def backward_ends(self) -> None:
+        if self.recorder.current in (OTHER, OPTIMIZER):
+            self.look()
+
+    def step_returns(self) -> None:
+        self.look()
+
+    def step_ends(self) -> None:
+        self._searched_steps += 1 if self.recorder.flags & Flag.NO_FORWARD else MAX_SEARCHED_STEPS + 2
+        if self._searched_steps == MAX_SEARCHED_STEPS + 1:
+            unseen = "did not see the step call a model, so forward is counted as `other`"
+            self.rank.warn(f"{unseen}; {self._advice}", None)
 
     def look(self) -> None:
         """Watch for the next call of the model."""
-        if self._recorder.thread is not None and (self._modules or self._is_searching()):
+        if self.recorder.thread is not None and (self._modules or self._is_searching()):
             if not self._compiler_callbacks and "torch._dynamo.eval_frame" in sys.modules:
                 self._keep_from_compiler()
             self._hooks[self._key] = self._hook
@@ -67,21 +83,15 @@ class ModelCalls:
         inner = (attribute(model, "_modules") or {}).get("module")
         return attribute(model, "training") is False or attribute(inner, "training") is False
 
-    def gives_up(self, flags: int) -> bool:
-        """Take note of a step that has ended. Returns whether the search has just ended without a model."""
-        self._searched_steps += 1 if flags & Flag.NO_FORWARD else MAX_SEARCHED_STEPS + 2
-        return self._searched_steps == MAX_SEARCHED_STEPS + 1
-
     def _is_searching(self) -> bool:
         return self._searched_steps <= MAX_SEARCHED_STEPS
 
     def _called(self, module: Any, *_: Any) -> None:
-        recorder = self._recorder
-        if is_dynamo_compiling() or recorder.thread != get_ident():
+        recorder = self.recorder
+        if is_dynamo_compiling() or not recorder.is_measuring():
             return
         known = self._modules.get(id(module))
-        if recorder.held is not None or not ((known and known() is module) or self._adopt(module)):
-            recorder.beats += 1
+        if not ((known and known() is module) or self._adopt(module)):
             return
         current = recorder.current
         after_training = recorder.in_callback() or recorder.out_of_batches or recorder.flags & Flag.UPDATED
@@ -90,22 +100,20 @@ class ModelCalls:
                 recorder.enter(UNMARKED_VALIDATION)
         elif current in _BESIDE_FORWARD:
             # Forward lasts until backward begins, so that it holds the loss too.
-            recorder.flags &= ~Flag.NO_FORWARD
-            recorder.enter(FORWARD)
+            recorder.forward_begins()
             self.look_away()
-        recorder.beats += 1
 
     def _adopt(self, module: Any) -> bool:
-        if self._recorder.current != BEFORE_FORWARD or not self._is_searching():
+        if self.recorder.current != BEFORE_FORWARD or not self._is_searching():
             return False
         try:
             if not gradient_bytes(tensors_of(module)):
                 return False
             self._modules |= _weakly(module)
             self._called_first = self._called_first or weakref.ref(module)
-            self._found(module)
+            self.rank.facts.add_model(module)
         except Exception as error:
-            self._recorder.fail(error)
+            self.recorder.fail(error)
         return True
 
     def _keep_from_compiler(self) -> None:
@@ -118,31 +126,25 @@ class ModelCalls:
             self._compiler_callbacks = callbacks
         compiled = getattr(sys.modules["torch._dynamo.eval_frame"], "OptimizedModule", None)
         if compiled is not None and "__call__" in vars(compiled):
-            self._patches.wrap(compiled, "__call__", self._without_hook)
+            self.patches.wrap(compiled, "__call__", self._without_hook, always)
         # A strict export asks whether there is any hook before the compiler's callbacks run.
         for module in ("torch._dynamo.convert_frame", "torch._dynamo.functional_export"):
-            self._patches.wrap(sys.modules.get(module), "get_traced_fn", self._after_looking_away)
+            self.patches.wrap(sys.modules.get(module), "get_traced_fn", self._after_looking_away, always)
 
-    def _after_looking_away(self, original: Function) -> Function:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self.look_away()
-            return original(*args, **kwargs)
+    def _after_looking_away(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        self.look_away()
+        return original(*args, **kwargs)
 
-        return call
-
-    def _without_hook(self, original: Function) -> Function:
-        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or self._key not in self._hooks:
-                return original(module, *args, **kwargs)
-            self._called(module)
-            still_looking = self._hooks.pop(self._key, None)
-            try:
-                return original(module, *args, **kwargs)
-            finally:
-                if still_looking:
-                    self.look()
-
-        return call
+    def _without_hook(self, original: Function, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._key not in self._hooks:
+            return original(module, *args, **kwargs)
+        self._called(module)
+        still_looking = self._hooks.pop(self._key, None)
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            if still_looking:
+                self.look()
 
     def _remove(self) -> None:
         self.look_away()

@@ -1,4 +1,4 @@
-from scaleguard.measure.hangs.progress import Progress
+from scaleguard.measure.hangs.watcher import Watcher
 from scaleguard.records.phases import FORWARD, OTHER, VALIDATION
 from tests.support.tapes import new_recorder
 
@@ -8,13 +8,16 @@ class Watched:
 
     def __init__(self):
         self.recorder, self.now = new_recorder(), 0
-        self.progress = Progress(self.recorder, 100, lambda: None, 0)
+        self.watcher = Watcher(self.recorder.thread, 100, 0)
+
+    def status(self, now):
+        return self.watcher.in_training(self.recorder, now)
 
     def stalls(self, phase, seconds):
         """Whether a step that spends `seconds` in `phase` passes the limit."""
         self.recorder.batch_begins(1, 1)
         self.recorder.enter(phase)
-        statuses = [self.progress.status(self.now + second) for second in range(1, seconds + 1)]
+        statuses = [self.status(self.now + second) for second in range(1, seconds + 1)]
         self.now += seconds
         self.recorder.enter(OTHER)
         return any(status.idle_s >= status.limit_s for status in statuses)
@@ -40,5 +43,5 @@ def test_a_stall_past_the_limit_is_normal_once_it_has_come_twice():
 def test_a_process_that_was_suspended_has_not_stalled():
     rank = Watched()
     rank.stalls(FORWARD, 1)
-    rank.progress.status(2)
-    assert rank.progress.status(5000).idle_s == 0
+    rank.status(2)
+    assert rank.status(5000).idle_s == 0

@@ -1,0 +1,76 @@
+"""What an instrument is, and what all instruments of a rank share."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..facts.collector import Facts, Warn
+from ..facts.job import Job
+from .patches import Patches
+from .recorder import Recorder
+
+
+@dataclass
+class Rank:
+    job: Job
+    recorder: Recorder
+    facts: Facts
+    warn: Warn
+    instruments: list["Instrument"] = field(default_factory=list)
+    _listeners: dict[str, list[Any]] = field(default_factory=dict)
+
+    def tell(self, event: str, *args: Any) -> None:
+        """Call the method of that name on each instrument that has one. A fault stops the measuring."""
+        if (listeners := self._listeners.get(event)) is None:
+            own = (
+                one for one in self.instruments if getattr(type(one), event) is not getattr(Instrument, event)
+            )
+            listeners = self._listeners[event] = [getattr(one, event) for one in own]
+        try:
+            for listener in listeners:
+                listener(*args)
+        except Exception as error:
+            self.recorder.fail(error)
+
+
+class Instrument:
+    """Measures one thing, with its own state and patches. All but `counters` runs on the training thread."""
+
+    def __init__(self, rank: Rank) -> None:
+        self.rank, self.recorder = rank, rank.recorder
+        self.patches = Patches(rank.recorder.is_own_thread, rank.facts.missing)
+
+    def install(self) -> None:
+        """Put the wrappers and hooks in place."""
+
+    # These are the events of a step, in their usual order.
+
+    def fetch_begins(self) -> None:
+        """The trainer turns to its next batch, which may not come."""
+
+    def batch_comes(self, batch: Any) -> None:
+        """This may be told twice for one batch: before and after it is moved to the device."""
+
+    def step_begins(self, batch: Any) -> None: ...
+
+    def backward_begins(self, tensors: Any) -> None:
+        """Under reentrant checkpointing this is also told inside another backward pass."""
+
+    def backward_ends(self) -> None: ...
+
+    def optimizer_steps(self, optimizer: Any) -> None: ...
+
+    def optimizer_stepped(self, optimizer: Any) -> None: ...
+
+    def step_returns(self) -> None:
+        """The step function or the epoch is over, and callbacks may follow."""
+
+    def step_ends(self) -> None:
+        """The next batch has come, or the run is ending."""
+
+    def counters(self) -> dict[str, Any]:
+        """What has been counted so far, as fields of `Counters`."""
+        return {}
+
+    def close(self) -> None:
+        """Remove the patches, and let go of the user's objects. It must be harmless to run twice."""
+        self.patches.undo()

@@ -1,0 +1,26 @@
+"""Reads the trainer's own count of steps, and the columns that `measure/columns` defines."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...plugins import subclasses_in
+from .. import columns
+from ..core.instrument import Instrument, Rank
+
+
+class StepColumns(Instrument):
+    def __init__(self, rank: Rank, trainer_step: Callable[[], int] | None) -> None:
+        super().__init__(rank)
+        self.all: list[columns.StepColumn] = [kind() for kind in subclasses_in(columns, columns.StepColumn)]
+        self._trainer_step = trainer_step
+
+    def step_begins(self, batch: Any) -> None:
+        for column in self.all:
+            column.step_begins(batch)
+
+    def step_ends(self) -> None:
+        done = int(self._trainer_step()) if self._trainer_step else None
+        self.recorder.step_done(done, [column.step_ends() for column in self.all])
+
+    def close(self) -> None:
+        self._trainer_step = None
