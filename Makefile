@@ -92,7 +92,8 @@ screenshot: $(READY)
 	$(BIN)/python -m tests.benchmarks.screenshot
 
 layouts: $(READY) .venv-deepspeed
-	PYTHONPATH=$(CURDIR)/.venv-deepspeed $(BIN)/pytest tests/extended/layout_jobs.py
+	PYTHONPATH=$(CURDIR)/.venv-deepspeed PATH=$(CURDIR)/.venv-deepspeed/bin:$$PATH \
+		$(BIN)/pytest tests/extended/layout_jobs.py
 
 horovod: $(READY) .venv-horovod
 	PYTHONPATH=$(CURDIR)/.venv-horovod $(BIN)/pytest tests/extended/horovod_jobs.py
@@ -131,7 +132,7 @@ $(READY): pyproject.toml
 # The trainers import DeepSpeed wherever they find it, so it stays out of the development environment.
 .venv-deepspeed: | $(READY)
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --target $@ --no-build-isolation --no-deps \
-		deepspeed==0.20.4 einops hjson msgpack py-cpuinfo || (rm -rf $@; exit 1)
+		deepspeed==0.20.4 einops hjson msgpack ninja py-cpuinfo || (rm -rf $@; exit 1)
 
 .venv-horovod: | $(READY)
 	tests/extended/build_horovod.sh $(abspath $(VENV)) $(CURDIR)/$@

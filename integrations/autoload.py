@@ -50,7 +50,8 @@ class _FindsTheLoop:
 def _is_switched_on() -> bool:
     if not os.environ.get("SCALEGUARD"):
         return False
-    from scaleguard.live.options import switched, unread_variables
+    from scaleguard.live.options import switched
+    from scaleguard.live.unread import unread_variables
 
     if not switched():
         for text in unread_variables():

@@ -10,7 +10,8 @@ from scaleguard.autostart.environment import steps_to_stop_after
 from scaleguard.errors import ScaleGuardError
 from scaleguard.live.faults import LOG, Faults
 from scaleguard.live.lookout import LOOKOUT
-from scaleguard.live.options import read_options, switched, unread_variables
+from scaleguard.live.options import read_options, switched
+from scaleguard.live.unread import unread_variables
 from scaleguard.records.report import Report
 
 from .sinks import before_closing, make_sinks, require_installed

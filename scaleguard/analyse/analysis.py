@@ -5,11 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from ..records.meta import RunMeta
-from ..records.steps import Block, Flag, has
-from .cutting import RoundCutter
-from .recent import RecentSteps
+from ..records.steps import Array, Block, Flag, has, merged
+from .arrays import packed
+from .cutting import CHANNELS, INFO, RoundCutter, as_rounds
+from .rounds import Rounds
 from .run import Run
-from .sample import RecentSample, WholeSample
+from .sample import Sample
 from .series import Series
 from .timeline import TimelineBuilder
 from .totals import Totals
@@ -17,6 +18,12 @@ from .totals import Totals
 # Under accumulation, warm-up lasts through the first optimizer step, where the ranks first meet and the
 # optimizer allocates its state. It is given up on after this many steps.
 MAX_WARMUP_STEPS = 32
+SAMPLE_CELLS = 65_536  # rounds times ranks
+MIN_ROUNDS, MAX_ROUNDS = 32, 1024
+# The recent samples reach back at least about this far, and further where rounds are long.
+RECENT_MS = 30_000
+
+_Round = tuple[tuple[float, ...], Array]  # its INFO and its values
 
 
 class Analysis:
@@ -27,8 +34,12 @@ class Analysis:
         self._warmup = Totals(world_size)
         self._totals = Totals(world_size)
         self._cutter = RoundCutter(world_size)
-        self._whole, self._recent = WholeSample(world_size), RecentSample(world_size)
-        self._recent_steps = RecentSteps(self._recent.capacity, self._recent.threshold)
+        self._world_size = world_size
+        capacity = int(np.clip(SAMPLE_CELLS // world_size, MIN_ROUNDS, MAX_ROUNDS))
+        self._rounds: Sample[_Round] = Sample(capacity)
+        self._recent_rounds: Sample[_Round] = Sample(max(capacity // 2, MIN_ROUNDS), RECENT_MS)
+        # These are for what rounds do not hold, such as the names of callbacks.
+        self._recent_steps: Sample[Block] = Sample(max(capacity // 2, MIN_ROUNDS), RECENT_MS)
         self._timeline = TimelineBuilder(world_size)
         self._first_trainer_step = self._trainer_step = 0
 
@@ -54,14 +65,12 @@ class Analysis:
             self._cutter.cut(warmup, warming_up=True)
             block = replace(block.part(early, len(block.rows)), stands_for=block.stands_for - early)
         if len(block.rows):
-            for summary in (self._totals, self._recent_steps, self._timeline):
-                summary.add(block)
-            rounds = self._cutter.cut(block)
-            self._whole.add(*rounds)
-            self._recent.add(*rounds)
+            self._totals.add(block)
+            self._timeline.add(block)
+            self._sample(block, *self._cutter.cut(block))
 
     def run(self, meta: RunMeta, series: Series | None = None) -> Run:
-        warmup, rounds = self._warmup.snapshot(), self._whole.rounds(self._cutter)
+        warmup, rounds = self._warmup.snapshot(), self._rounds_of(self._rounds)
         return Run(
             meta=meta,
             steps=self._steps,
@@ -74,9 +83,32 @@ class Analysis:
             trainer_step=self._trainer_step,
             series=Series() if series is None else series,
             # While the whole sample has dropped nothing, it is the finer one.
-            recent_rounds=rounds if self._whole.is_complete else self._recent.rounds(),
-            recent_steps=tuple(self._recent_steps.sampled),
+            recent_rounds=rounds if self._rounds.is_complete else self._rounds_of(self._recent_rounds),
+            recent_steps=tuple(zip(*self._recent_steps.items(), strict=True)),
         )
+
+    def _sample(self, block: Block, info: Array, values: Array) -> None:
+        for sample in (self._rounds, self._recent_rounds):
+            sample.add(
+                info["first_step"],
+                info["wall"],
+                info["weight"],
+                lambda at: (info[at].item(), values[at].copy()),
+            )
+        steps = block.first_step + np.arange(len(block.rows))
+        ms = np.einsum("srp->s", packed(block.rows, "phases")) / np.maximum(block.present.sum(axis=1), 1)
+        self._recent_steps.add(
+            steps, ms, np.full(len(ms), block.weight), lambda at: merged([block.part(at, at + 1)])
+        )
+
+    def _rounds_of(self, sample: Sample[_Round]) -> Rounds:
+        held, weights = sample.items()
+        info = np.array([info for info, _ in held], INFO)
+        values = np.array([values for _, values in held], np.float32).reshape(-1, self._world_size, CHANNELS)
+        info["weight"] = weights
+        if sample.is_complete:
+            self._cutter.add_last_pause(info, values)
+        return as_rounds(info, values)
 
     def _warmup_rows(self, block: Block) -> int:
         stop = self._warmup_steps

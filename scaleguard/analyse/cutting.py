@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..records.phases import ASIDE, DATA, PHASES
+from ..records.phases import ASIDE, DATA, PHASES, WAIT
 from ..records.steps import Array, Block, Flag, has
 from .arrays import packed
 from .rounds import Rounds, excess, own_time
@@ -18,9 +18,9 @@ INFO = np.dtype([("first_step", "i8"), ("steps", "i8"), ("weight", "f8"), ("wall
 
 class RoundCutter:
     def __init__(self, world_size: int) -> None:
-        self.open = np.zeros((world_size, CHANNELS), np.float32)  # the round that has not ended yet
-        self.open_steps = 0
-        self.whole = False  # whether the open round was seen from its start
+        self._open = np.zeros((world_size, CHANNELS), np.float32)  # the round that has not ended yet
+        self._open_steps = 0
+        self._is_whole = False  # whether the open round was seen from its start
         self._next_step = 0
         self._left_out = 0.0  # the estimated steps since the last timed round
         self._last_meeting = -MAX_ROUND_STEPS
@@ -29,7 +29,7 @@ class RoundCutter:
         """The INFO and the values of the rounds that end in `block` and were seen whole."""
         rows, steps = block.rows, block.first_step + np.arange(len(block.rows))
         if block.first_step != self._next_step:
-            self.whole = False
+            self._is_whole = False
         self._next_step = int(steps[-1]) + 1
         on_all = np.bitwise_and.reduce(rows["flags"], axis=1)
         met = (on_all & Flag.MET != 0) & (on_all & Flag.SPLIT != 0)
@@ -40,26 +40,26 @@ class RoundCutter:
 
         # Each step has two parts, before and after its meeting. Rounds are sums over runs of those.
         head, last_tail = _channels(rows, met)
-        head[0] += self.open
-        if len(ends) < len(rows) or self.open_steps:
+        head[0] += self._open
+        if len(ends) < len(rows) or self._open_steps:
             head[..., _LATE] += excess(own_time(rows["phases"]))
         closed = int(ends[-1]) + 1 if len(ends) else 0
-        self.open = head[closed:].sum(axis=0)
-        self.open += last_tail
+        self._open = head[closed:].sum(axis=0)
+        self._open += last_tail
         if not closed:
-            self.open_steps += len(rows)
-            self.whole &= not warming_up
+            self._open_steps += len(rows)
+            self._is_whole &= not warming_up
             return np.zeros(0, INFO), head[:0]
         starts = np.r_[0, ends[:-1] + 1]
         values = head[:closed] if len(ends) == closed else np.add.reduceat(head[:closed], starts)
         info = np.zeros(len(ends), INFO)
         info["steps"] = ends + 1 - starts
-        info["steps"][0] += self.open_steps
+        info["steps"][0] += self._open_steps
         info["first_step"], info["weight"] = steps[ends] + 1 - info["steps"], block.weight
         info["wall"] = np.einsum("nrc->nc", values)[:, :_P].sum(axis=1) / values.shape[1]
-        usable = complete[ends] & np.r_[self.whole or steps[0] == 0, complete[ends[:-1]]]
-        self.open_steps = len(rows) - closed
-        self.whole = bool(complete[ends[-1]]) and not (warming_up and self.open_steps)
+        usable = complete[ends] & np.r_[self._is_whole or steps[0] == 0, complete[ends[:-1]]]
+        self._open_steps = len(rows) - closed
+        self._is_whole = bool(complete[ends[-1]]) and not (warming_up and self._open_steps)
         if (estimated := on_all[ends] & Flag.ESTIMATED != 0).any() or self._left_out:
             usable &= self._standing_for_others(info, values, estimated, usable)
         return (info, values) if usable.all() else (info[usable], values[usable])
@@ -77,13 +77,25 @@ class RoundCutter:
         self._left_out = float(left_out[-1] - left_out[timed].max(initial=0))
         return ~(is_ordinary & estimated)  # type: ignore[no-any-return]
 
+    def add_last_pause(self, info: Array, values: Array) -> None:
+        """Add a checkpoint or validation after the last meeting to the last round, as if it were waited for.
 
-def as_rounds(info: Array, values: Array, threshold: float) -> Rounds:
-    """`threshold` is the priority that a round needed to be in the sample."""
+        Epochs end in those, so a short run would otherwise lose a large part of them.
+        """
+        if len(info) and self._is_whole:
+            usual = np.sort(values[..., ASIDE] / info["steps"][:, None, None], axis=0)[(len(info) - 1) // 2]
+            pause = np.maximum(self._open[:, ASIDE] - usual * (self._open_steps + 1), 0)
+            own = pause.sum(axis=1)
+            values[-1][:, ASIDE] += pause
+            values[-1, :, WAIT] += own.max() - own
+            info["wall"][-1] += own.max()
+
+
+def as_rounds(info: Array, values: Array) -> Rounds:
     return Rounds(
         first_step=info["first_step"],
         steps=info["steps"],
-        weight=np.maximum(info["weight"], threshold / np.maximum(info["wall"], 1e-9)),
+        weight=info["weight"],
         wall_ms=info["wall"],
         phases=values[..., :_P],
         gc_phases=values[..., _GC],

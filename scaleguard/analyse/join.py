@@ -98,7 +98,7 @@ class Join:
             records, row, rank = (np.concatenate(parts) if parts[1:] else parts[0] for parts in columns)
             records = records.view(CALL)
             syncs, blocked = book_calls(rows, records, row, rank), records["ms"] > 0
-            self._estimates.note_blocking(rank[blocked], records["phase"][blocked])
+            self._estimates.note_blocking(rows, row[blocked], rank[blocked], records["phase"][blocked])
         syncs = self._estimates.fill(rows, syncs)
         tidy(rows)
         return Block(first, rows, syncs, len(rows))

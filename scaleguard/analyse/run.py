@@ -9,10 +9,10 @@ import numpy as np
 from ..records.facts import Counters, RankFacts
 from ..records.meta import RunMeta
 from ..records.report import Work
-from ..records.steps import Array, Flag, Purpose
+from ..records.steps import Array, Block, Flag, Purpose, merged
 from .efficiency import Pace
 from .host_cores import CoreUse, core_use
-from .recent import SampledSteps, totals_since, window_start
+from .recent import window_start
 from .rounds import Rounds
 from .series import Series, with_readings
 from .timeline import Timeline
@@ -47,7 +47,7 @@ class Run:
     trainer_step: int = 0  # the trainer's own count after the last recorded step
     series: Series = field(default_factory=Series)  # the samplers' readings by name, each as [reading, rank]
     recent_rounds: Rounds | None = None
-    recent_steps: tuple[SampledSteps, ...] = ()
+    recent_steps: tuple[tuple[Block, float], ...] = ()  # single ones, each with how many it stands for
     whole: "Run | None" = None  # Where this is the recent window of a run, that is the run.
 
     @property
@@ -77,7 +77,10 @@ class Run:
 
     def totals_since(self, step: int) -> Totals:
         """An estimate of the totals from `step` on, which reaches back no further than the recent sample."""
-        return totals_since(self.recent_steps, step, self.world_size)
+        totals = Totals(self.world_size)
+        if since := [one for one in self.recent_steps if one[0].first_step >= step]:
+            totals.add(merged([block for block, _ in since]), np.array([weight for _, weight in since]))
+        return totals
 
     @cached_property
     def window(self) -> "Run | None":
@@ -240,7 +243,7 @@ class Run:
             if "comm" in facts.unmeasured:
                 return facts.unmeasured["comm"]
         if self.totals.count(Flag.UNOBSERVED).max() > min(MAX_UNOBSERVED_STEPS, self.totals.job_steps / 2):
-            return "some collectives are waited for where that cannot be timed, such as through a future"
+            return "some collectives are waited for where that cannot be timed"
         if self.totals.unsplit_ms.sum() > NEGLIGIBLE_UNSPLIT * self.totals.phases_ms.sum():
             return "collectives that not every member waited for in the same step cannot be split"
         return None

@@ -26,7 +26,8 @@ def run(command: tuple[str, ...]) -> None:
     """
     from ..autostart.command import become
     from ..autostart.marker import remove_marker
-    from ..live.options import SAID, read_options, switched, unread_variables
+    from ..live.options import read_options, switched
+    from ..live.unread import SAID, unread_variables
     from ..trial.undo import undo_abandoned
 
     if not command or not command[0]:

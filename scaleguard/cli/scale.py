@@ -74,7 +74,8 @@ def scale(
     The exit status is 1 if a size fails.
     """
     from ..autostart.environment import switched_on
-    from ..live.options import read_options, switched, unread_variables
+    from ..live.options import read_options, switched
+    from ..live.unread import unread_variables
     from ..present.study_table import print_study
     from ..scaling.study import make_study
     from ..trial.undo import undo_abandoned

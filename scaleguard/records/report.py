@@ -88,9 +88,9 @@ class GroupReport(Struct, frozen=True, kw_only=True):
     """One process group. Its figures are those of a mean member in a mean step."""
 
     ranks: list[int]
-    role: Role
-    calls: float
-    bytes: float
+    role: Role  # data, tensor, pipeline, expert, context or other
+    calls: float  # A send and a receive count as one each.
+    bytes: float  # For each call this is the larger of its input and its output.
     comm_ms: float | None
     wait_ms: float | None
 

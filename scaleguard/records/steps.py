@@ -4,6 +4,7 @@ They are NumPy rows with named columns, so that rank 0 handles a thousand ranks 
 """
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Any, Literal
@@ -177,6 +178,17 @@ class Block:
         return Block(
             self.first_step + start, self.rows[start:stop], syncs, round((stop - start) * self.weight)
         )
+
+
+def merged(blocks: Sequence[Block]) -> Block:
+    """A new block with the steps of all. Joining bytes is much faster than joining structured rows."""
+    first = blocks[0]
+    syncs = np.frombuffer(bytearray().join(block.syncs.tobytes() for block in blocks), SYNC)
+    offsets = np.cumsum([0, *(len(block.rows) for block in blocks[:-1])], dtype=np.uint32)
+    syncs["row"] += offsets.repeat([len(block.syncs) for block in blocks])
+    rows = np.frombuffer(b"".join(block.rows.tobytes() for block in blocks), first.rows.dtype)
+    stands_for = sum(block.stands_for for block in blocks)
+    return Block(first.first_step, rows.reshape(-1, first.rows.shape[1]), syncs, stands_for)
 
 
 def has(rows: Array, flag: int) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..analyse.words import are_sound
-from ..records.steps import Array, Block
+from ..records.steps import SYNC, Array, Block
 
 MAGIC = b"SG"
 # Magic, payload bytes, first step, steps, steps it stands for, SYNC rows; then a CRC-32 of all.
@@ -85,7 +85,9 @@ def is_intact(raw_header: bytes, payload: bytes) -> bool:
     return checksum == int.from_bytes(raw_header[_FIELDS.size :], "little")
 
 
-def decode(header: Header, payload: bytes, world_size: int, row: np.dtype[Any], sync: np.dtype[Any]) -> Block:
+def decode(
+    header: Header, payload: bytes, world_size: int, row: np.dtype[Any], sync: np.dtype[Any] = SYNC
+) -> Block:
     """Raises ValueError, saying what is wrong."""
     cells, sync_bytes = header.steps * world_size, header.syncs * sync.itemsize
     mask_bytes = (row.itemsize + 7) // 8
@@ -104,7 +106,7 @@ def decode(header: Header, payload: bytes, world_size: int, row: np.dtype[Any], 
     planes[used] = body[mask_bytes:end].reshape(len(used), cells)
     rows = np.ascontiguousarray(planes.T).view(row).reshape(header.steps, world_size)
     syncs = np.ascontiguousarray(body[end:].reshape(sync.itemsize, header.syncs).T).view(sync).reshape(-1)
-    sums = np.array([syncs[field] for field in sync.names or ()])
+    sums = np.array([syncs[field] for field in sync.names or () if sync[field].kind == "f"])
     if not (are_sound(rows) and np.isfinite(sums).all() and (syncs["row"] < header.steps).all()):
         raise ValueError("a record holds an impossible value, such as a negative time")
     return Block(header.first_step, rows, syncs, header.stands_for)

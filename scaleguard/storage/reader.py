@@ -15,7 +15,7 @@ from ..analyse.series import Series
 from ..errors import ScaleGuardError
 from ..paths import local_path
 from ..records.meta import DEFAULT_OUTPUT_DIR, RunMeta
-from ..records.steps import CORE_COLUMNS, DEVICE_COLUMNS, SYNC, Block, Column, row_type
+from ..records.steps import CORE_COLUMNS, DEVICE_COLUMNS, SYNC, Block, Column, merged, row_type
 from . import format_1, format_2, frames
 from .documents import MAX_JSON_BYTES, read_document, require_plain_file
 from .fate import Fate, fate_of, last_heard
@@ -101,12 +101,12 @@ class RunFolder:
                 and block.weight == held[-1].weight
             )
             if not follows or cells >= MERGED_CELLS:
-                yield _merged(held)
+                yield merged(held)
                 held, cells = [], 0
             held.append(block)
             cells += block.rows.size
         if held:
-            yield _merged(held)
+            yield merged(held)
 
     def series(self) -> Series:
         """What the samplers read. A file that cannot be read costs only that, with a notice."""
@@ -232,15 +232,3 @@ def _unusable(columns: tuple[Column, ...]) -> str | None:
         (f"its column {one.name} is missing or of another shape" for one in wanted if one not in columns),
         None,
     )
-
-
-def _merged(blocks: list[Block]) -> Block:
-    if len(blocks) == 1:
-        return blocks[0]
-    first = blocks[0]
-    syncs = np.frombuffer(bytearray().join(block.syncs.tobytes() for block in blocks), first.syncs.dtype)
-    offsets = [block.first_step - first.first_step for block in blocks]
-    syncs["row"] += np.repeat(offsets, [len(block.syncs) for block in blocks]).astype(np.uint32)
-    rows = np.frombuffer(b"".join(block.rows.tobytes() for block in blocks), first.rows.dtype)
-    stands_for = sum(block.stands_for for block in blocks)
-    return Block(first.first_step, rows.reshape(-1, first.rows.shape[1]), syncs, stands_for)

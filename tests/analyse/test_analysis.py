@@ -4,8 +4,8 @@ import msgspec
 import numpy as np
 import pytest
 
+from scaleguard.analyse.analysis import MAX_ROUNDS
 from scaleguard.analyse.join import MAX_STEPS_AHEAD, Join
-from scaleguard.analyse.sample import MAX_ROUNDS
 from scaleguard.analyse.timeline import MAX_INTERVALS
 from scaleguard.records.packet import Packet
 from scaleguard.records.phases import COMM, FORWARD, WAIT
@@ -32,10 +32,10 @@ def test_late_root_is_wait_and_not_a_slow_network():
     assert job.run().phases_ms[:, [COMM, WAIT]] == pytest.approx(expected, abs=0.01)
 
 
-def test_send_and_receive_stay_in_the_phase_around_them():
-    run = Job(2, noise=0).collective("send", 10, "forward", shape=Shape.PAIR).run()
-    assert run.phases_ms[:, FORWARD] == pytest.approx(25, abs=0.01)
-    assert "send/recv" in run.communication_gap and run.efficiency is None
+def test_the_earlier_of_a_send_and_its_receive_waits_for_the_other():
+    run = Job(2, noise=0).add("forward", 7, [1]).collective("send", 10, "forward", shape=Shape.PAIR).run()
+    assert run.phases_ms[:, [FORWARD, COMM, WAIT]].ravel() == pytest.approx([15, 11, 7, 22, 11, 0], abs=0.01)
+    assert run.communication_gap is None
 
 
 @pytest.mark.parametrize("seed", range(10))

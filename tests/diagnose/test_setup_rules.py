@@ -3,7 +3,7 @@
 import pytest
 
 from scaleguard.records.facts import DataParallelUse, Duplicates
-from scaleguard.records.steps import Flag, Shape
+from scaleguard.records.steps import Flag, Purpose, Shape
 from tests.support.simulated import Job
 
 
@@ -105,7 +105,7 @@ def test_stream_repeated_by_workers():
 
 
 def test_pipeline_stages_may_share_a_batch():
-    job = Job(2, reduce_every=0).collective("send", 5, "forward", shape=Shape.PAIR)
+    job = Job(2, reduce_every=0).collective("send", 1, "forward", purpose=Purpose.STAGES, shape=Shape.PAIR)
     assert found(job.set(duplicates=Duplicates(groups=((0, 1),), evidence="batches"))) == []
 
 

@@ -17,7 +17,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from scaleguard.measure.batches.contents import measure_batch
+from scaleguard.measure.batches.contents import contents_of, guess_samples
 from tests.support.jobs import Delay, Job, run_job
 from tests.support.leftovers import leftovers, wrappers
 from tests.support.ranks import run_ranks
@@ -215,7 +215,7 @@ def test_the_work_on_a_batch_does_not_grow_with_what_it_carries(large):
         before = sys.gettrace()
         sys.settrace(trace)
         try:
-            assert measure_batch(batch) == (4, 32)
+            assert (guess_samples(contents := contents_of(batch)), contents.elements) == (4, 32)
         finally:
             sys.settrace(before)
         return len(lines)
@@ -310,7 +310,7 @@ def signatures(rank, job, output_dir):
 @pytest.mark.parametrize("trainer", LOOPS)
 def test_every_wrapper_takes_any_arguments(trainer, tmp_path):
     found = run_job(Job(trainer, steps=3), tmp_path, signatures).ranks[0]
-    assert len(found) > 20
+    assert {"backward", "Optimizer.zero_grad", "_BaseDataLoaderIter.__next__"} <= found.keys()
     assert {name for name, kinds in found.items() if kinds != ["VAR_POSITIONAL", "VAR_KEYWORD"]} == set()
 
 

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from scaleguard import ScaleGuardError
-from scaleguard.live.options import Options, read_options, switched, unread_variables
+from scaleguard.live.options import Options, read_options, switched
+from scaleguard.live.unread import unread_variables
 
 
 @pytest.mark.parametrize(

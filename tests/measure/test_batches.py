@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, Subset, TensorDataset
 
 from scaleguard.analyse.duplicates import find_duplicates
-from scaleguard.measure.batches.contents import measure_batch
+from scaleguard.measure.batches.contents import contents_of, guess_samples
 from scaleguard.measure.checks.fingerprints import Fingerprinter
 from scaleguard.measure.facts.loader import describe_loader
 from scaleguard.records.facts import RankFacts
@@ -44,12 +44,12 @@ class Pair:
     ids=lambda batch: type(batch).__name__,
 )
 def test_the_batch_size_is_found(batch):
-    assert measure_batch(batch)[0] == 6
+    assert guess_samples(contents_of(batch)) == 6
 
 
 @pytest.mark.parametrize("batch", [None, 3, object(), [], {}, torch.tensor(1.0)])
 def test_no_size_is_made_up(batch):
-    assert measure_batch(batch)[0] == 0
+    assert guess_samples(contents_of(batch)) == 0
 
 
 def duplicates(loader_of, collate=lambda batch: batch):
@@ -59,7 +59,7 @@ def duplicates(loader_of, collate=lambda batch: batch):
         reader.add_loader(loader, 0)
         for batch in map(collate, loader):
             if reader.wanted:
-                reader.add_batch(batch, measure_batch(batch)[0])
+                reader.add_batch(batch)
         prints[rank], facts[rank] = reader.result, RankFacts(loader=describe_loader(loader))
     return find_duplicates(prints, facts).groups
 

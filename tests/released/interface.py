@@ -1,4 +1,4 @@
-"""Lists the public names, arguments and flags. Run on the first release, it printed `interface.txt`."""
+"""Lists the public names, arguments and flags. `interface.txt` holds those that a released manual shows."""
 
 import importlib
 import inspect

@@ -60,3 +60,9 @@ def leftovers():
         "a callback of the collector" for callback in gc.callbacks if type(callback) is functools.partial
     ]
     return found + [thread.name for thread in running.copy().values()]
+
+
+def has_kernels():
+    import torch
+
+    return torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect")

@@ -13,7 +13,6 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset
 
-from ...jobs_errors import reraise_if_the_jobs
 from ..core import passive
 from ..core.passive import attribute, is_a, items, stored_length
 
@@ -43,6 +42,7 @@ class Contents:
     arrays: list[tuple[Any, tuple[int, ...]]] = field(default_factory=list)  # each with its shape
     lists: list[Any] = field(default_factory=list)  # of numbers or strings
     list_lengths: list[int] = field(default_factory=list)  # of the inner lists of arrays or of objects
+    parts: int = 0  # of a batch that is a list, and so may be the list of its samples
     declared_samples: int = 0  # for a batch whose first dimension is not the sample
     hidden: bool = False  # whether some of it can be had only by running the user's code
 
@@ -50,14 +50,18 @@ class Contents:
     def elements(self) -> int:
         return sum(math.prod(shape) for _, shape in self.arrays)
 
-    def sizes(self, axis: int = 0) -> list[int]:
-        """Every number that could be the batch's samples, if its arrays have those along `axis`."""
-        return [
-            *filter(None, [self.declared_samples]),
-            *(shape[min(axis, len(shape) - 1)] for _, shape in self.arrays),
-            *map(stored_length, self.lists),
-            *self.list_lengths,
-        ]
+    def sizes(self, expected: int = 0) -> set[int]:
+        """Every number that could be the batch's samples.
+
+        Sequences may have theirs in the second dimension, which is trusted only to confirm `expected`.
+        Several crops of each image have their channels there.
+        """
+        shapes = [shape for _, shape in self.arrays]
+        second = expected and any(
+            s[1:2] == (expected,) and (len(s) < 4 or s[0] % expected) for s in shapes[:1]
+        )
+        found = {self.declared_samples, *(s[0] for s in shapes), *map(stored_length, self.lists)}
+        return {*found, *self.list_lengths, self.parts, expected * bool(second)} - {0}
 
     @property
     def common_length(self) -> int:
@@ -66,21 +70,8 @@ class Contents:
         return lengths.pop() if len(lengths) == 1 else 0
 
 
-def measure_batch(batch: Any) -> tuple[int, int]:
-    """The numbers of samples and of elements, from the batch alone. It has 0 samples where there is no
-    telling."""
-    try:
-        if (sizes := measure_plain(batch))[0]:
-            return sizes
-        contents = contents_of(batch)
-        return guess_samples(contents), contents.elements
-    except Exception as error:
-        reraise_if_the_jobs(error)
-        return 0, 0
-
-
-def measure_plain(batch: Any, axis: int = 0) -> tuple[int, int]:
-    """The length and the elements of a few tensors that are equally long along `axis`, or else zeros.
+def measure_plain(batch: Any) -> tuple[int, int]:
+    """The length and the elements of a few tensors that are equally long, or else zeros.
 
     Most batches are of this kind, which is quick to see.
     """
@@ -103,9 +94,9 @@ def measure_plain(batch: Any, axis: int = 0) -> tuple[int, int]:
             if type(part) is not torch.Tensor or part.is_nested:
                 return 0, 0
             shape = part.shape
-            if len(shape) <= axis or (length and shape[axis] != length):
+            if not shape or (length and shape[0] != length):
                 return 0, 0
-            length, elements = shape[axis], elements + shape.numel()
+            length, elements = shape[0], elements + shape.numel()
     return length, elements
 
 
@@ -151,6 +142,7 @@ def guess_samples(contents: Contents, time_first: bool = False, steady: Collecti
 
 def contents_of(batch: Any) -> Contents:
     contents = Contents(declared_samples=_declared_samples(batch))
+    contents.parts = stored_length(batch) if is_a(batch, list, tuple) else 0
     queue: list[tuple[Any, int]] = [(batch, 0)]
     for value, depth in queue:
         if is_a(value, torch.Tensor, np.ndarray):

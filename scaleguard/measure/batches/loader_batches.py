@@ -20,16 +20,12 @@ class LoaderBatches:
     per_epoch: int = 0  # the samples that this rank trains on in an epoch; 0 where it is unknown
 
     @property
-    def first(self) -> int:
-        return min(self.size, self.per_epoch or self.size)
-
-    @property
     def last(self) -> int:
-        return self.per_epoch % self.size or self.size
+        return self.size and (self.per_epoch % self.size or self.size)
 
     def size_of(self, index: int) -> int:
-        """The samples in the batch that comes after `index` others."""
-        batches = -(-self.per_epoch // self.size)
+        """The samples in the batch that comes after `index` others, or 0 where that is unknown."""
+        batches = self.size and -(-self.per_epoch // self.size)
         return self.last if batches and index % batches == batches - 1 else self.size
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, IterableDataset
 from ...jobs_errors import reraise_if_the_jobs
 from ...records.packet import Fingerprints
 from ...records.steps import Array
-from ..batches.contents import contents_of, measure_batch
+from ..batches.contents import contents_of, guess_samples
 from ..batches.lengths import length_of
 from ..core import passive
 from ..core.instrument import Instrument, Rank
@@ -42,9 +42,9 @@ class Fingerprinter:
         self._batches = max(MIN_BATCHES, 2 * (workers or 0))
         self.result = Fingerprints(dataset=dataset_checksum(attribute(data_loader_in(loader), "dataset")))
 
-    def add_batch(self, batch: Any, samples: int) -> None:
+    def add_batch(self, batch: Any) -> None:
         """Read the batch now, since the step may change it in place."""
-        contents = contents_of(batch)
+        samples = guess_samples(contents := contents_of(batch))
         views = [_memory_of(array) for array, _ in contents.arrays]
         arrays = [view for view in views if view is not None]
         # The part of a batch that can be read may be the same on all ranks by design.
@@ -82,7 +82,7 @@ class BatchChecksums(Instrument):
                 # A second epoch repeats the first one's samples, as it should.
                 prints.wanted = recorder.epochs <= 1
                 if prints.wanted:
-                    prints.add_batch(batch, measure_batch(batch)[0])
+                    prints.add_batch(batch)
             except Exception as error:  # A batch that cannot be read tells nothing, and that is no fault.
                 reraise_if_the_jobs(error)
                 prints.wanted = False
@@ -92,7 +92,7 @@ def batch_checksum(batch: Any) -> int | None:
     """A checksum of a batch's first samples, or None where they cannot be read."""
     prints = Fingerprinter(JOB_SAMPLES)
     try:
-        prints.add_batch(batch, measure_batch(batch)[0])
+        prints.add_batch(batch)
     except Exception as error:
         reraise_if_the_jobs(error)
     return next(iter(prints.result.batches), None)

@@ -10,7 +10,7 @@ from collections import deque
 
 BUDGET = 0.002
 # This is what one timed collective costs, as `make bench` measures it.
-CALL_S = 0.00006
+CALL_S = 0.00012
 # A close look times every update. It lasts for this many, and then until its credit is used up. A run begins
 # with one, and has another when its pace falls by `SLOWER`, if the credit is not overdrawn.
 LOOK_UPDATES, CREDIT_S, SLOWER = 12, 0.25, 1.1

@@ -1,6 +1,5 @@
 """Records each collective as it is launched, and the time for which the rank is then blocked on it."""
 
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +15,6 @@ from ..core.passive import unobserved
 from ..core.recorder import graph_task
 from ..core.tape import Call, phase_of
 from ..core.wrapping import Function
-from .budget import Budget
 from .callers import BUFFERS, GRADIENTS, Callers
 from .dispatcher import KERNELS, Operator
 from .groups import Groups, Sequence
@@ -28,8 +26,9 @@ IN_PYTHON = "a process group that is written in Python does not pass torch's dis
 
 
 class Collectives(Instrument):
-    def __init__(self, rank: Rank, warmup_steps: int) -> None:
+    def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
+        self.calls = 0  # that have been recorded
         self.reduction: Call | None = None  # what the end of this backward pass waits for, as DDP's does
         self._groups = Groups(lambda described: rank.facts.update(groups=described))
         self._sequence, self._callers = Sequence(), Callers()
@@ -39,61 +38,37 @@ class Collectives(Instrument):
         self._by_address: dict[int, Call] = {}  # of the tensors that it writes
         self._latest_work: object = None
         self._coalesced: Call | None = None  # the latest one that has no Work of its own
+        self._with_future: Call | None = None  # the latest one whose future was taken
         self._is_in_native_wait = self._sees_buffers = False
         self._bracketed_task = -1
-
-        self._budget, self._warmup_steps = Budget(), warmup_steps
-        self._is_timing = self._times_next = self._has_other_threads = self._has_updated = False
-        self._decided_in, self._update_began, self._calls = 0, 0.0, 0
+        self._is_timing = self._has_other_threads = False
 
     def install(self) -> None:
         if type(dist.group.WORLD) is not dist.ProcessGroup:
             self.rank.facts.cannot_measure(IN_PYTHON, "comm")
             return
         patches, work = self.patches, getattr(dist, "Work", None)
-        patches.on_undo(self._stop_timing)
+        patches.on_undo(self.stop_timing)
         patches.on_undo(KERNELS.stop_listening)
         try:
-            self._start_timing()
+            self.start_timing()
         except Exception as error:
             reraise_if_the_jobs(error)
             self.rank.facts.missing(f"A kernel for torch's collectives ({error})", ("comm",))
             self.close()
             return
-        self._times_next = True
         patches.when = lambda: self._is_timing and self.recorder.is_training()
         patches.require(work, "wait", self._wait, "comm")
         patches.wrap(work, "get_future", self._get_future)
+        patches.wrap(torch._C.Future, "wait", self._wait_for_future)
         patches.wrap(dist.ProcessGroup, "_end_coalescing", self._end_coalescing)
         patches.wrap(getattr(dist, "Reducer", None), "_rebuild_buckets", self._native_wait)
         self._sees_buffers = patches.require(dist, "_broadcast_coalesced", self._native_wait)
         if self._streams:
             self._streams.install(patches)
 
-    # A step that is timed is so from its fetch to the next step's batch.
-
-    def fetch_begins(self) -> None:
-        recorder = self.recorder
-        if self._decided_in == recorder.steps or not (self._is_timing or self._update_began):
-            return
-        self._decided_in, now = recorder.steps, time.perf_counter()
-        self._has_updated |= bool(recorder.flags & Flag.UPDATED)
-        if self._has_updated and recorder.flags & (Flag.BACKWARD | Flag.UPDATED) == Flag.BACKWARD:
-            return  # The gradients are being accumulated.
-        if recorder.steps > self._warmup_steps and self._update_began:
-            self._times_next = self._budget.times_next(now - self._update_began, self._calls)
-        self._update_began, self._calls = now, 0
-        if self._times_next and not self._is_timing:
-            self._start_timing()
-
     def step_ends(self) -> None:
-        self.fetch_begins()
         self._latest_work = None
-
-    def step_begins(self, batch: Any) -> None:
-        if self._update_began and not self._times_next:
-            self.recorder.flag(Flag.ESTIMATED)
-            self._stop_timing()
 
     def backward_begins(self, tensors: Any) -> None:
         self._callers.gradients_are_fresh = True
@@ -103,12 +78,13 @@ class Collectives(Instrument):
     def optimizer_stepped(self, optimizer: Any) -> None:
         self._callers.gradients_are_fresh = False
 
-    def _start_timing(self) -> None:
+    def start_timing(self) -> None:
         KERNELS.listen(self._launch, self._wait_tensor)
         self._is_timing = True
 
-    def _stop_timing(self) -> None:
+    def stop_timing(self) -> None:
         self._is_timing, self._latest_work, self._by_work, self._by_address = False, None, {}, {}
+        self._coalesced = self._with_future = self.reduction = None
         # torch does not guard its table of kernels against a thread that reads it meanwhile.
         KERNELS.stop_listening(take_out=not self._has_other_threads)
         if self._streams:
@@ -148,7 +124,7 @@ class Collectives(Instrument):
         call.source, call.purpose = self._callers.describe(name, call.bytes, are_counts, call.phase in ASIDE)
         call.name = GRADIENTS if call.source == GRADIENTS else name
         recorder.launched(call)
-        self._calls += 1
+        self.calls += 1
         if not recorder.is_training():  # A save in the background holds nobody up, but unseen backward does.
             self._has_other_threads = True
             recorder.flag(Flag.UNOBSERVED * bool(call.name == GRADIENTS and not recorder.backward_depth))
@@ -174,7 +150,7 @@ class Collectives(Instrument):
         self._latest_work, self._coalesced = work, None
         self._by_work[id(work)] = weakref.ref(work), call
         self._by_address |= dict.fromkeys(_addresses(outputs), call)
-        if call.name == GRADIENTS and not call.awaited:
+        if call.name == GRADIENTS:
             self._bracket_end_of_backward(call)
 
     def _stalls_here(self, call: Call) -> bool:
@@ -191,9 +167,14 @@ class Collectives(Instrument):
             self.recorder.fail(error)
         return self.recorder.within(call, function, *args, **kwargs) if call else function(*args, **kwargs)
 
+    def _call_of(self, work: Any) -> Call | None:
+        known, call = self._by_work.get(id(work), (None, None))
+        return call if known and known() is work else self._coalesced
+
     def _wait(self, original: Function, work: Any, /, *args: Any, **kwargs: Any) -> Any:
-        known, call = self._by_work.pop(id(work), (None, None))
-        call = call if known and known() is work else self._coalesced
+        # One that was launched before the timing began has no match, and so leaves comm and wait in doubt.
+        call = self._call_of(work) or Call("a collective", "an earlier collective", 0, 0, Shape.ROOTED)
+        self._by_work.pop(id(work), None)
         return self._blocked_on(call, original, work, *args, **kwargs)
 
     def _wait_tensor(self, run: Callable[[], Any], tensor: torch.Tensor) -> Any:
@@ -214,10 +195,16 @@ class Collectives(Instrument):
             self._is_in_native_wait, self._latest_work = False, None
             self.recorder.enter(previous)
 
-    def _get_future(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        # In backward, DDP waits for the future where that is timed. Elsewhere the wait is out of sight.
-        self.recorder.flag(Flag.UNOBSERVED * (not self.recorder.backward_depth))
-        return original(*args, **kwargs)
+    def _get_future(self, original: Function, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._with_future = self._call_of(work)
+        return original(work, *args, **kwargs)
+
+    def _wait_for_future(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Futures are chained, so the wait goes to the latest collective that has one, or to DDP's."""
+        call = self._with_future
+        return self._blocked_on(
+            self.reduction if call and call.name == GRADIENTS else call, original, *args, **kwargs
+        )
 
     def _bracket_end_of_backward(self, call: Call) -> None:
         """DDP waits in C++, in a final callback that it queues after its last launch. Ours run around it."""
@@ -225,7 +212,7 @@ class Collectives(Instrument):
         if queue is None or graph_task is None:
             self.rank.facts.missing("autograd's queue_callback or _current_graph_task_id", ("comm",))
             return
-        if self.reduction is None or self.reduction.awaited or not self.recorder.backward_depth:
+        if self.reduction is None or not self.recorder.backward_depth:
             self.reduction = call
         if (task := graph_task()) not in (-1, self._bracketed_task):
             self._bracketed_task = task
@@ -233,7 +220,7 @@ class Collectives(Instrument):
 
     def _compute_ends(self, queue: Function) -> None:
         call, recorder, self._latest_work = self.reduction, self.recorder, None
-        if call and not call.awaited and recorder.current is not call:
+        if call and recorder.current is not call:
             previous = recorder.enter(call)
             queue(lambda: recorder.enter(previous))
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ...records.steps import Shape
+from ..core.compiler import unseen_by_compiler
 
 # Each operation's shape, and its operators in the namespace `c10d`.
 OPERATIONS = {
@@ -91,8 +92,10 @@ class Kernels:
         def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
             run = partial(overload.redispatch, keys & keys_below, *args, **kwargs)
             if (listeners := self._listeners) is None or keys.has(meta):  # The compiler traces with those.
-                return run()
-            return listeners[0](run, operator, args) if operator else listeners[1](run, args[0])
+                return unseen_by_compiler(run)
+            if operator:
+                return unseen_by_compiler(listeners[0], run, operator, args)
+            return unseen_by_compiler(listeners[1], run, args[0])
 
         self._libraries[library].impl(overload, kernel, "BackendSelect", with_keyset=True)
         self._operators.append(overload)

@@ -1,11 +1,14 @@
 """Keeps torch.compile away from our code."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
+
+_frames: Any = getattr(torch._C._dynamo, "eval_frame", None)
+_watch_frames = getattr(_frames, "set_eval_frame", lambda _: None)
 
 
 def hide_from_compiler(*packages: str) -> None:
@@ -13,7 +16,7 @@ def hide_from_compiler(*packages: str) -> None:
 
     Those that it meets while tracing see `is_dynamo_compiling()` and step aside by themselves.
     """
-    frames: Any = getattr(torch._C._dynamo, "eval_frame", None)
+    frames = _frames
     if hasattr(frames, "set_code_exec_strategy"):
         skip_self = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
 
@@ -38,6 +41,15 @@ def _code_in(values: list[Any], module: str) -> Iterator[CodeType]:
             yield from _code_in([value.__code__], module)
         elif isinstance(value, type) and value.__module__ == module:
             yield from _code_in(list(vars(value).values()), module)
+
+
+def unseen_by_compiler(function: Callable[..., Any], /, *args: Any) -> Any:
+    """Call `function`, and hide all that it calls too. `torch.compiler.disable` would import the compiler."""
+    watching = _watch_frames(None)
+    try:
+        return function(*args)
+    finally:
+        _watch_frames(watching)
 
 
 def compiled_autograd() -> bool:

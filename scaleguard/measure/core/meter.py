@@ -14,6 +14,7 @@ from ..checks.unreduced import UnreducedParameters
 from ..collectives.calls import Collectives
 from ..collectives.ddp import Ddp
 from ..collectives.horovod import Horovod
+from ..collectives.schedule import Schedule
 from ..facts.collector import Facts, Warn
 from ..facts.job import Job
 from ..facts.model import main_device
@@ -70,8 +71,13 @@ class Meter:
         elif device.type == "xla":
             self.facts.cannot_measure("XLA compiles its collectives into the step", "comm")
         else:
-            ddp = Ddp(rank, collectives := Collectives(rank, warmup_steps))
-            chosen += collectives, ddp, UnreducedParameters(rank, ddp.wrappers)
+            ddp = Ddp(rank, collectives := Collectives(rank))
+            chosen += (
+                collectives,
+                Schedule(rank, collectives, warmup_steps),
+                ddp,
+                UnreducedParameters(rank, ddp.wrappers),
+            )
         rank.instruments += filter(None, chosen)
 
     def start(self) -> None:

@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import psutil
 
-PARTS = ("steps", "ddp", "samplers", "memory", "scale", "commands", "short_fit", "cuda")
+PARTS = ("steps", "ddp", "collectives", "samplers", "memory", "scale", "commands", "short_fit", "cuda")
 # A module named cuda would hide the real one from the scripts beside it.
 MODULES = {"cuda": "on_gpu"}
 

@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+from scaleguard.measure.collectives.budget import BUDGET, CALL_S, CREDIT_S, LOOK_UPDATES, Budget
+
+
+def timed(walls_s, calls):
+    """Which updates are timed. Timing one makes it longer."""
+    budget, chosen = Budget(), [True]
+    for wall_s in walls_s[:-1]:
+        chosen.append(budget.times_next(wall_s + chosen[-1] * calls * CALL_S, chosen[-1] * calls))
+    return np.array(chosen)
+
+
+def test_what_the_budget_covers_is_always_timed():
+    assert timed([0.2] * 50_000, 5).all()
+
+
+@pytest.mark.parametrize(("wall_s", "calls"), [(1.0, 400), (0.1, 10), (0.005, 2), (0.02, 400)])
+def test_a_long_run_keeps_to_the_budget_without_long_gaps(wall_s, calls):
+    walls_s = wall_s * np.random.default_rng(0).lognormal(0, 0.2, 100_000)
+    chosen = timed(walls_s, calls)
+    spent_s, opening_s = chosen.sum() * calls * CALL_S, CREDIT_S + LOOK_UPDATES * calls * CALL_S
+    assert BUDGET * walls_s.sum() / 2 < spent_s < 1.02 * BUDGET * walls_s.sum() + opening_s
+    assert chosen[:LOOK_UPDATES].all()
+    assert np.diff(np.flatnonzero(chosen)).max() < 4 * calls * CALL_S / (BUDGET * wall_s)
+
+
+def test_a_rank_with_fewer_collectives_times_every_update_that_the_others_do():
+    fewer, more = (timed([1.0] * 5000, calls) for calls in (150, 400))
+    assert (fewer >= more).all() and fewer.sum() > 2 * more.sum()
+
+
+@pytest.mark.parametrize("period", [2, 4, 10, 16])
+def test_the_timed_updates_share_no_rhythm_with_the_job(period):
+    counts = np.bincount(np.flatnonzero(timed([1.0] * 50_000, 400)) % period)
+    assert len(counts) == period and counts.max() < 1.2 * counts.min()
+
+
+def test_a_job_that_turns_slower_gets_a_close_look():
+    chosen = timed([1.0] * 2000 + [1.3] * 100, 400)
+    assert chosen[1900:2000].mean() < 0.1 and chosen[2003 : 2002 + LOOK_UPDATES].all()
