@@ -113,7 +113,7 @@ def run_workload(run: Run, gradient_bytes: float | None = None) -> Workload:
     """`gradient_bytes` stands in where the run recorded none."""
     if not run.step_ms:
         raise ScaleGuardError("the run has no steps to forecast from")
-    if run.ranks_per_replica > 1 or run.sources(*Purpose.OF_A_SPLIT_MODEL):
+    if run.ranks_per_replica > 1:
         raise ScaleGuardError("the run splits its model over ranks; a forecast covers data parallelism only")
     moved = _all_reduced_bytes(run) or gradient_bytes
     if not moved:

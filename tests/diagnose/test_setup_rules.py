@@ -109,6 +109,12 @@ def test_pipeline_stages_may_share_a_batch():
     assert found(job.set(duplicates=Duplicates(groups=((0, 1),), evidence="batches"))) == []
 
 
+@pytest.mark.parametrize(("steps", "rules"), [(1, []), (2, ["unsharded-data"])])
+def test_shared_batches_are_judged_only_once_a_whole_step_is_known(steps, rules):
+    job = Job(2, steps).set(state="running", duplicates=Duplicates(groups=((0, 1),), evidence="batches"))
+    assert [rule for rule, *_ in found(job)] == rules
+
+
 def test_unused_parameter_search():
     def searching():
         return Job().facts(model={"find_unused_parameters": True}).counters(unused_parameters=False)

@@ -152,7 +152,7 @@ def with_unseen_buffers():
 
 def test_a_wait_that_cannot_be_timed_leaves_the_rest_and_keeps_the_job_from_being_called_healthy(tmp_path):
     def report(is_slow):
-        return run_ranks(trained, 2, with_unseen_buffers, tmp_path, is_slow)[0]
+        return run_ranks(trained, 2, with_unseen_buffers, tmp_path / str(is_slow), is_slow)[0]
 
     assert report(False).healthy is None
     assert layouts.blamed(report(True)) == [("straggler", [layouts.CULPRIT])]

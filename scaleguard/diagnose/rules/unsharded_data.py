@@ -36,7 +36,9 @@ class UnshardedData(Rule):
 
     def check(self, run: Run) -> Iterator[Cause]:
         duplicates, loader = run.meta.duplicates, run.facts().loader
-        groups = () if run.model_parallel else duplicates.groups
+        # Ranks that share one model also share its batches, which shows only once a whole step is known.
+        is_known = run.steps > 1 or run.meta.state != "running"
+        groups = duplicates.groups if is_known and not run.model_parallel else ()
         if not groups and not duplicates.repeated_by_workers:
             return
         ranks = sorted({*duplicates.repeated_by_workers, *(rank for group in groups for rank in group)})
