@@ -22,7 +22,7 @@ class RoundCutter:
         self._open_steps = 0
         self._is_whole = False  # whether the open round was seen from its start
         self._next_step = 0
-        self._left_out = 0.0  # the estimated steps since the last timed round
+        self._left_out: dict[int, float] = {}  # by length: the estimated rounds since the last timed one
         self._last_meeting = -MAX_ROUND_STEPS
 
     def cut(self, block: Block, warming_up: bool = False) -> tuple[Array, Array]:
@@ -65,16 +65,21 @@ class RoundCutter:
         return (info, values) if usable.all() else (info[usable], values[usable])
 
     def _standing_for_others(self, info: Array, values: Array, estimated: Array, usable: Array) -> Array:
-        """Which rounds to keep. An estimate shows no culprit, so the next timed round takes its weight.
+        """Which rounds to keep. An estimate shows no culprit, so the next timed round of about the same
+        length takes its weight.
 
         A round that is mostly loading, callbacks, validation or a checkpoint may be too rare for that. It is
         always kept, and stands only for itself.
         """
         is_ordinary = usable & (values[..., [DATA, *ASIDE]].sum(axis=2).max(axis=1) < info["wall"] / 2)
-        left_out = self._left_out + np.cumsum(info["steps"] * info["weight"] * (is_ordinary & estimated))
-        timed = np.flatnonzero(is_ordinary & ~estimated)
-        info["weight"][timed] += np.diff(left_out[timed], prepend=0) / info["steps"][timed]
-        self._left_out = float(left_out[-1] - left_out[timed].max(initial=0))
+        lengths = np.log2(np.maximum(info["wall"], 1e-3)).astype(int)
+        for length in set(lengths[is_ordinary].tolist()):
+            alike = is_ordinary & (lengths == length)
+            left_out = self._left_out.pop(length, 0) + np.cumsum(info["weight"] * (alike & estimated))
+            timed = np.flatnonzero(alike & ~estimated)
+            info["weight"][timed] += np.diff(left_out[timed], prepend=0)
+            if rest := float(left_out[-1] - left_out[timed].max(initial=0)):
+                self._left_out[length] = rest
         return ~(is_ordinary & estimated)  # type: ignore[no-any-return]
 
     def add_last_pause(self, info: Array, values: Array) -> None:

@@ -25,7 +25,7 @@ class Join:
         self._world_size = world_size
         self._row = row_type(columns)
         self._further_columns = columns[len(CORE_COLUMNS) :]
-        self._estimates = Estimates(world_size)
+        self._estimates = Estimates()
         self._next = 0  # the first step not yet in a block
         self._reached = [0] * world_size  # by rank: the first step not yet received
         # For each packet: its rank, its first step, its number of steps, and the rows of steps and of calls.
@@ -90,16 +90,16 @@ class Join:
         if not steps:
             return None
         rows = _laid_out(steps, stop - first, self._world_size).view(self._row)
-        syncs = np.zeros(0, SYNC)
+        syncs, blocked = np.zeros(0, SYNC), np.zeros(rows["phases"].shape, bool)
         if calls:
             columns = zip(
                 *((part.rows.take(part.places), part.row, part.rank) for part in calls), strict=True
             )
             records, row, rank = (np.concatenate(parts) if parts[1:] else parts[0] for parts in columns)
             records = records.view(CALL)
-            syncs, blocked = book_calls(rows, records, row, rank), records["ms"] > 0
-            self._estimates.note_blocking(rows, row[blocked], rank[blocked], records["phase"][blocked])
-        syncs = self._estimates.fill(rows, syncs)
+            syncs, stalled = book_calls(rows, records, row, rank), records["ms"] > 0
+            blocked[row[stalled], rank[stalled], records["phase"][stalled]] = True
+        syncs = self._estimates.fill(rows, syncs, blocked)
         tidy(rows)
         return Block(first, rows, syncs, len(rows))
 

@@ -26,7 +26,7 @@ def split_calls(calls: Array) -> tuple[Array, Array]:
     recorded = np.bincount(collective).take(collective)
     # One side of a pair has a second row if it waits only in a later step.
     matched = np.where(shape == Shape.PAIR, recorded >= calls["members"], recorded == calls["members"])
-    wait = ms - over_members(np.minimum, ms)
+    wait = np.maximum(ms - over_members(np.minimum, np.maximum(ms, calls["batch_ms"])), 0)
     if (shape == Shape.ROOTED).any():
         until_last = over_members(np.maximum, calls["arrival_ms"]) - calls["arrival_ms"]
         wait = np.where((shape == Shape.ROOTED) & ~np.isnan(until_last), np.minimum(until_last, ms), wait)

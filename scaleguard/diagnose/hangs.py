@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import msgspec
 
 from ..records import wording
-from ..records.packet import RENDEZVOUS, Rendezvous, Stall, Status
+from ..records.packet import RENDEZVOUS, SOME_COLLECTIVE, Rendezvous, Stall, Status
 from ..records.report import Code, Finding
 from .rendezvous import why_they_do_not_meet, why_torchrun_waits
 
@@ -63,6 +63,7 @@ def _seen_together(
         places = wording.listed(dict.fromkeys(hosts[rank] for rank in ranks if rank in hosts))
         return wording.sentence(wording.ranks(ranks)) + (f" ({places})" if places else "")
 
+    known = {rank: status for rank, status in live.items() if status.collective != SOME_COLLECTIVE}
     culprits: Sequence[int] = []
     outside = next((status.stage for status in live.values() if status.stage), None)
     phase = None
@@ -109,7 +110,7 @@ def _seen_together(
         if live[elsewhere[0]].device_stuck:
             cause = "The GPU is stuck in a kernel, or in a collective that cannot be timed."
         fix = "Start from the stacks."
-    elif len(groups := _grouped(live, _collective)) > 1:
+    elif len(groups := _grouped(known, _collective)) > 1:
         kind = "different-collectives"
         # With a clear majority, the few that went elsewhere are the ones to look at.
         if 2 * len(groups[0]) > len(live):

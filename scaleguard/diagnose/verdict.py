@@ -3,7 +3,7 @@
 from ..analyse.run import Run
 from ..records import wording
 from ..records.phases import OTHER, WAIT
-from ..records.steps import Purpose
+from ..records.steps import Flag, Purpose
 from .endings import ending_sentence
 from .engine import Diagnosis
 from .grading import limits
@@ -47,6 +47,13 @@ def _unknown(run: Run, diagnosis: Diagnosis, rules_failed: bool) -> str | None:
         return f"No fault found, but communication was not fully measured: {run.communication_gap}."
     if not timed(run):
         return f"Too short to judge: {wording.count(run.steps, 'step')} recorded."
+    if run.totals.count(Flag.ESTIMATED).any() and run.step_ms:
+        unseen = 1 - run.rounds.step_ms / run.step_ms
+        if unseen >= limits("", run.meta.thresholds)[0]:
+            return (
+                f"No fault found, but {wording.percent(unseen)} of the run went into slow steps whose "
+                "collectives were not timed."
+            )
     if rules_failed:
         return "No fault found, but a rule failed."
     for finding in diagnosis.findings:

@@ -13,6 +13,7 @@ from .stacks import Frame
 from .steps import CORE_COLUMNS, Column, row_type
 
 RENDEZVOUS, AGENTS_RENDEZVOUS = "the rendezvous", "torchrun's rendezvous of the machines"
+SOME_COLLECTIVE = "a collective"  # of which nothing more is known
 # A wait is explained at this share of its process group's timeout at the latest.
 SHARE_OF_TIMEOUT = 2 / 3
 

@@ -124,6 +124,7 @@ CALL = np.dtype(
         ("calls", "<f4"),  # One row of each source in a step has the number and the bytes of them all.
         ("bytes", "<f4"),
         ("ms", "<f4"),  # for which the rank was blocked
+        ("batch_ms", "<f4"),  # the same for the batch that it was launched in, if there was one
         ("arrival_ms", "<f4"),  # since the group's last symmetric collective ended; NaN before the first
         ("shape", "u1"),
         ("purpose", "u1"),

@@ -29,6 +29,10 @@ FAULTS = {
     "slow loader": lambda job: job.add("data", 30, [3]),
     "uneven load": uneven,
     "rare checkpoints": lambda job: job.add("checkpoint", 4000, [0], slice(240, None, 251)),
+    "a rank that stalls now and then": lambda job: job.add("backward", 400, [1], slice(7, None, 20)),
+    "a barrier after rare checkpoints": lambda job: job.add(
+        "checkpoint", 4000, [0], slice(243, None, 252)
+    ).collective("barrier", 0.1, "checkpoint", slice(243, None, 252)),
     "slow links": lambda job: job.collective("all_reduce in log (train.py)", 20, "callbacks"),
 }
 
@@ -51,8 +55,15 @@ def test_the_verdict_the_price_and_the_figures_hold(fault, accumulate):
     assert report.step_ms == pytest.approx(full.step_ms, rel=1e-3)
     assert report.gradient_bytes == full.gradient_bytes
     assert 0.1 < report.measured_in_full < 0.15 and any("estimated" in note for note in report.notes)
-    for rank, truth in zip(report.ranks, full.ranks, strict=True):
+    # Within a phase in which all ranks block, a step that is not timed cannot show whose the excess is.
+    for rank, truth in zip(report.ranks, full.ranks, strict=True) if "stalls" not in fault else ():
         assert rank.phases_ms == pytest.approx(truth.phases_ms, abs=0.08 * full.step_ms)
+
+
+def test_slow_steps_that_were_never_timed_keep_the_job_from_being_called_healthy():
+    job = thinned(Job(4, STEPS))
+    report = job.add("backward", 400, [1], np.flatnonzero(job.flags[:, 0] & Flag.ESTIMATED)[::20]).report()
+    assert report.healthy is None and not verdicts(report) and "not timed" in report.verdict
 
 
 def test_a_step_that_only_some_ranks_timed_is_estimated_on_all():

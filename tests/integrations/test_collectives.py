@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -117,17 +118,36 @@ def through_a_future():
     return layouts.Layout(model, step, dist.get_rank())
 
 
+def with_a_group_of_one():
+    alone = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
+    return with_each_step(layouts.ddp(), lambda: dist.all_reduce(torch.ones(2**20), group=alone))
+
+
+def from_anyone():
+    receive = dist.recv
+    dist.recv = lambda tensor, _: receive(tensor)
+    return layouts.pipeline()
+
+
 def trained(rank, make, folder, slow=True):
     return layouts.train(make, folder, slow).report
 
 
 @pytest.mark.parametrize(
     ("make", "role"),
-    [(by_hand, "tensor"), (compressed, "data"), (renamed, "data"), (through_a_future, "data")],
+    [
+        (by_hand, "tensor"),
+        (compressed, "data"),
+        (renamed, "data"),
+        (through_a_future, "data"),
+        (with_a_group_of_one, "data"),
+        (from_anyone, "pipeline"),
+    ],
 )
 def test_a_slow_rank_is_named_and_its_peer_is_seen_to_wait(make, role, tmp_path):
     report = run_ranks(trained, 2, make, tmp_path)[0]
     assert layouts.blamed(report) == [("straggler", [layouts.CULPRIT])] and not report.unmeasured
+    assert not any("incomplete" in note for note in report.notes)
     assert report.ranks[0].phases_ms["wait"] > 0.8 * layouts.BLOCKS * layouts.SLOW_MS
     assert [group.role for group in report.groups] == [role]
 
@@ -142,11 +162,10 @@ def in_python():
 
 
 def with_unseen_buffers():
-    layout, broadcast = layouts.ddp(), dist._broadcast_coalesced
+    """DDP still has the function that broadcasts them, but ScaleGuard does not find it."""
+    layout = layouts.ddp()
+    torch.nn.parallel.distributed.dist = SimpleNamespace(**vars(dist))
     del dist._broadcast_coalesced
-    DistributedDataParallel._distributed_broadcast_coalesced = lambda model, *args: broadcast(
-        model.process_group, *args
-    )
     return layout
 
 
@@ -154,7 +173,7 @@ def test_a_wait_that_cannot_be_timed_leaves_the_rest_and_keeps_the_job_from_bein
     def report(is_slow):
         return run_ranks(trained, 2, with_unseen_buffers, tmp_path / str(is_slow), is_slow)[0]
 
-    assert report(False).healthy is None
+    assert "cannot be timed" in report(False).verdict
     assert layouts.blamed(report(True)) == [("straggler", [layouts.CULPRIT])]
 
 
@@ -165,7 +184,7 @@ def test_a_process_group_in_python_leaves_comm_unknown(tmp_path):
 
 
 def time_one_step_in_four(step_s, calls):
-    budget.CREDIT_S, budget.LOOK_UPDATES = 0.0, 3
+    budget.CREDIT_S, budget.LOOK_UPDATES, budget.SWITCH_S = 0.0, 3, 0.0
     budget.CALL_S = 4 * budget.STEADY_SHARE * budget.BUDGET * step_s / calls
 
 

@@ -1,19 +1,19 @@
 import numpy as np
 import pytest
 
-from scaleguard.measure.collectives.budget import BUDGET, CALL_S, CREDIT_S, LOOK_UPDATES, Budget
+from scaleguard.measure.collectives.budget import BUDGET, CALL_S, CREDIT_S, LOOK_UPDATES, SWITCH_S, Budget
 
 
-def timed(walls_s, calls):
+def timed(walls_s, calls, first_step=1):
     """Which updates are timed. Timing one makes it longer."""
     budget, chosen = Budget(), [True]
-    for wall_s in walls_s[:-1]:
-        chosen.append(budget.times_next(wall_s + chosen[-1] * calls * CALL_S, chosen[-1] * calls))
+    for step, wall_s in enumerate(walls_s[:-1], first_step):
+        chosen.append(budget.times_next(step, wall_s + chosen[-1] * calls * CALL_S, chosen[-1] * calls))
     return np.array(chosen)
 
 
 def test_what_the_budget_covers_is_always_timed():
-    assert timed([0.2] * 50_000, 5).all()
+    assert timed([0.2] * 50_000, 3).all()
 
 
 @pytest.mark.parametrize(("wall_s", "calls"), [(1.0, 400), (0.1, 10), (0.005, 2), (0.02, 400)])
@@ -21,14 +21,29 @@ def test_a_long_run_keeps_to_the_budget_without_long_gaps(wall_s, calls):
     walls_s = wall_s * np.random.default_rng(0).lognormal(0, 0.2, 100_000)
     chosen = timed(walls_s, calls)
     spent_s, opening_s = chosen.sum() * calls * CALL_S, CREDIT_S + LOOK_UPDATES * calls * CALL_S
-    assert BUDGET * walls_s.sum() / 2 < spent_s < 1.02 * BUDGET * walls_s.sum() + opening_s
+    assert opening_s < spent_s < 1.02 * BUDGET * walls_s.sum() + opening_s
     assert chosen[:LOOK_UPDATES].all()
-    assert np.diff(np.flatnonzero(chosen)).max() < 4 * calls * CALL_S / (BUDGET * wall_s)
+    assert np.diff(np.flatnonzero(chosen)).max() < 4 * (calls * CALL_S + SWITCH_S) / (BUDGET * wall_s)
 
 
 def test_a_rank_with_fewer_collectives_times_every_update_that_the_others_do():
     fewer, more = (timed([1.0] * 5000, calls) for calls in (150, 400))
     assert (fewer >= more).all() and fewer.sum() > 2 * more.sum()
+
+
+def test_ranks_that_count_updates_differently_still_time_the_same_steps():
+    whole, one_fewer = timed([1.0] * 5000, 400), timed([1.0] * 4999, 400, first_step=2)
+    assert (whole[101:] == one_fewer[100:]).all() and whole[101:].any()
+
+
+@pytest.mark.parametrize(
+    ("wall_s", "calls", "are_out"), [(1.0, 400, True), (0.05, 2, False), (1.0, 5, False)]
+)
+def test_the_kernels_go_out_only_where_passing_calls_on_would_cost_more(wall_s, calls, are_out):
+    budget, is_timed = Budget(), True
+    for step in range(5000):
+        is_timed = budget.times_next(step, wall_s, calls * is_timed)
+    assert budget.takes_kernels_out == are_out
 
 
 @pytest.mark.parametrize("period", [2, 4, 10, 16])

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from scaleguard.analyse.split import split_calls
 from scaleguard.measure.core.recorder import MAX_PARTS, MAX_TAPE, Recorder
 from scaleguard.measure.core.rows import MAX_CALLS, RowBuilder
 from scaleguard.measure.core.tape import Call
@@ -118,6 +119,21 @@ def test_what_follows_the_last_meeting_is_the_tail_and_slow_callbacks_are_named(
     assert step["tail"].sum() == step["tail"][CALLBACKS] == pytest.approx(33.1)
     assert [labels[label] for label in step["span_labels"]] == ["slow", "middling"]
     assert calls["in_tail"].tolist() == [0, 1] and calls["arrival_ms"][1] == pytest.approx(33.1)
+
+
+def test_a_send_and_a_receive_that_are_awaited_together_share_their_transfer():
+    def rank(me, ms):
+        tape = Tape()
+        tape.step()
+        send, receive = (Call("", "", 1, 2, Shape.PAIR, sequence=sender) for sender in (me, 1 - me))
+        for one in (send, receive):
+            one.batch = receive
+            tape.recorder.launched(one)
+        tape.spend(receive, ms)
+        return tape.rows()[1]
+
+    matched, wait = split_calls(np.concatenate([rank(0, 30), rank(1, 4)]))
+    assert matched.all() and wait == pytest.approx([0, 26, 0, 0], abs=0.01)
 
 
 def test_an_endless_step_is_handed_over_in_bounded_pieces():

@@ -329,7 +329,7 @@ class Job:
                 call["ms"], call["arrival_ms"], call["phase"] = (
                     ms,
                     since,
-                    PHASES.index(collective.after or "other"),
+                    PHASES.index("other" if collective.after in (None, "checkpoint") else collective.after),
                 )
                 clock, since, at = clock + ms, since + ms, at + 1
                 if collective.shape == Shape.SYMMETRIC:

@@ -1,5 +1,6 @@
 """Records each collective as it is launched, and the time for which the rank is then blocked on it."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ...jobs_errors import reraise_if_the_jobs
+from ...records.packet import SOME_COLLECTIVE
 from ...records.phases import ASIDE
 from ...records.steps import Flag, Shape, label_of
 from ..core.instrument import Instrument, Rank
@@ -38,6 +40,10 @@ class Collectives(Instrument):
         self._by_address: dict[int, Call] = {}  # of the tensors that it writes
         self._latest_work: object = None
         self._coalesced: Call | None = None  # the latest one that has no Work of its own
+        self._batch: list[Call] = []  # the sends and receives among those, until NCCL launches them together
+        self._from_anyone: tuple[Call, int, int] | None = (
+            None  # a receive, with this rank's place and its tag
+        )
         self._with_future: Call | None = None  # the latest one whose future was taken
         self._is_in_native_wait = self._sees_buffers = False
         self._bracketed_task = -1
@@ -82,11 +88,11 @@ class Collectives(Instrument):
         KERNELS.listen(self._launch, self._wait_tensor)
         self._is_timing = True
 
-    def stop_timing(self) -> None:
+    def stop_timing(self, take_out: bool = False) -> None:
         self._is_timing, self._latest_work, self._by_work, self._by_address = False, None, {}, {}
         self._coalesced = self._with_future = self.reduction = None
         # torch does not guard its table of kernels against a thread that reads it meanwhile.
-        KERNELS.stop_listening(take_out=not self._has_other_threads)
+        KERNELS.stop_listening(take_out and not self._has_other_threads)
         if self._streams:
             self._streams.forget()
 
@@ -114,8 +120,8 @@ class Collectives(Instrument):
         """Count the collective, and return it if it can block the training."""
         recorder, at = self.recorder, operator.places["process_group"]
         process_group = dist.ProcessGroup.unbox(args[at])
-        if process_group.size() == 1:
-            return None
+        if process_group.size() == 1:  # It is not counted, but its Work must be known again.
+            return Call(operator.name, "", 0, 1) if recorder.is_training() else None
         group, name = self._groups.of(process_group), operator.name
         call = Call(name, "", group.label, group.members, operator.shape, phase=phase_of(recorder.current))
         with unobserved():
@@ -133,6 +139,7 @@ class Collectives(Instrument):
             sender, receiver = operator.argument("src", args, -1), operator.argument("dst", args, group.place)
             kind = (group.place if name == "send" else sender, receiver, operator.argument("tag", args, 0))
             call.members = 2
+            self._from_anyone = (call, *kind[1:]) if kind[0] < 0 else self._from_anyone
         else:
             kind = (-2, label_of(name), call.bytes if name == "all_reduce" else 0)
         call.sequence = self._sequence.next(recorder.steps, group.label, *kind)
@@ -144,6 +151,7 @@ class Collectives(Instrument):
         """Prepare to know the collective again when the rank waits for it."""
         if work is None:
             self._coalesced = call
+            self._batch += [call] * (call.shape == Shape.PAIR and len(self._batch) < MAX_UNAWAITED)
             return
         if len(self._by_work) + len(self._by_address) >= MAX_UNAWAITED:
             self._by_work, self._by_address = {}, {}
@@ -154,7 +162,7 @@ class Collectives(Instrument):
             self._bracket_end_of_backward(call)
 
     def _stalls_here(self, call: Call) -> bool:
-        if self._streams and self._streams.takes(call):
+        if call.members == 1 or (self._streams and self._streams.takes(call)):
             return False
         call.awaited, call.phase = True, phase_of(self.recorder.current)
         return True
@@ -169,13 +177,19 @@ class Collectives(Instrument):
 
     def _call_of(self, work: Any) -> Call | None:
         known, call = self._by_work.get(id(work), (None, None))
-        return call if known and known() is work else self._coalesced
+        return call if known and known() is work else None
 
     def _wait(self, original: Function, work: Any, /, *args: Any, **kwargs: Any) -> Any:
         # One that was launched before the timing began has no match, and so leaves comm and wait in doubt.
-        call = self._call_of(work) or Call("a collective", "an earlier collective", 0, 0, Shape.ROOTED)
+        call = self._call_of(work) or Call(SOME_COLLECTIVE, "an earlier collective", 0, 0, Shape.ROOTED)
         self._by_work.pop(id(work), None)
-        return self._blocked_on(call, original, work, *args, **kwargs)
+        result = self._blocked_on(call, original, work, *args, **kwargs)
+        if (receive := self._from_anyone) and receive[0] is call:
+            self._from_anyone = None
+            with contextlib.suppress(AttributeError, RuntimeError):  # It then has no match.
+                kind = (work._source_rank(), *receive[1:])
+                call.sequence = self._sequence.next(self.recorder.steps, call.group, *kind)
+        return result
 
     def _wait_tensor(self, run: Callable[[], Any], tensor: torch.Tensor) -> Any:
         if not self.recorder.is_training():
@@ -184,7 +198,13 @@ class Collectives(Instrument):
 
     def _end_coalescing(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         """NCCL launches a batch of collectives only here, and gives one Work for all of them."""
-        return self._blocked_on(self._coalesced, original, *args, **kwargs)
+        call, batch, self._batch = self._coalesced, self._batch, []
+        for member in batch:
+            member.batch = call
+        work = self._blocked_on(call, original, *args, **kwargs)
+        if call and work is not None:
+            self._by_work[id(work)] = weakref.ref(work), call
+        return work
 
     def _native_wait(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         """These functions of torch's wait in C++ for what they launch, so each launch lasts to the next."""

@@ -26,18 +26,19 @@ class Groups:
     def __init__(self, found: Callable[[dict[int, str]], None]) -> None:
         """`found` is given the descriptions of this rank's groups, by label, whenever there is a new one."""
         self._found = found
-        self._known: dict[tuple[str, int], Group] = {}
+        self._known: dict[tuple[str, int, int], Group] = {}
         self._described: dict[int, str] = {}
 
     def of(self, process_group: Any) -> Group:
         try:
-            key = process_group.group_name, process_group.size()
+            name = process_group.group_name
         except RuntimeError as error:  # The group was made by hand, past torch's registry.
             reraise_if_the_jobs(error)
-            key = "", process_group.size()
+            name = ""
+        key = name, process_group.size(), process_group.rank()
         if (group := self._known.get(key)) is None:
             lowest = min(dist.get_process_group_ranks(process_group)) if _is_registered(process_group) else -1
-            group = Group(label_of(f"{key} {lowest}"), key[1], process_group.rank())
+            group = Group(label_of(f"{key[:2]} {lowest}"), *key[1:])
             if len(self._known) < MAX_GROUPS:
                 self._known[key] = group
                 self._described = self._described | {group.label: printable(process_group.group_desc)}

@@ -30,7 +30,7 @@ class Schedule(Instrument):
         if recorder.steps > self._warmup_steps:
             was_timed = self._times_next
             self._times_next = self._budget.times_next(
-                now - self._began, collectives.calls - self._calls_before
+                recorder.steps, now - self._began, collectives.calls - self._calls_before
             )
             if self._times_next and not was_timed:
                 collectives.start_timing()
@@ -42,4 +42,4 @@ class Schedule(Instrument):
     def step_begins(self, batch: Any) -> None:
         if not self._times_next:
             self.recorder.flag(Flag.ESTIMATED)
-            self._collectives.stop_timing()
+            self._collectives.stop_timing(self._budget.takes_kernels_out)

@@ -211,9 +211,10 @@ class RowBuilder:
     def _add_row(
         self, call: Call, calls: int, size: int, ms: float, arrival_ms: float, in_tail: bool
     ) -> None:
+        batch_ms = self._step.calls.get(call.batch, [0.0])[0] if call.batch else 0.0
         identity = self.steps, call.group, call.sequence, call.members, self._label(call.source)
         self._calls.append(
-            (*identity, calls, size, ms, arrival_ms, call.shape, call.purpose, call.phase, in_tail)
+            (*identity, calls, size, ms, batch_ms, arrival_ms, call.shape, call.purpose, call.phase, in_tail)
         )
 
     def _name_slowest(self, spans: dict[int, float]) -> None:

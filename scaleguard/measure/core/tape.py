@@ -35,6 +35,7 @@ class Call:
     sequence: int = 0  # equal on all those ranks
     bytes: int = 0
     awaited: bool = False
+    batch: "Call | None" = None  # Where several are launched and awaited together, this one has their time.
     # DDP copies the gradients back while it waits for them, which on a GPU takes at least this long.
     copies_s: float = 0.0
     only_launches: bool = False  # The host does not wait in it, so time at the host's pace is local work.

@@ -41,7 +41,6 @@ WAITING_CALLS = (
     *("all_", "barrier", "monitored_barrier", "broadcast", "gather", "reduce", "scatter"),
     *("send", "recv", "new_group", "destroy_process_group"),
 )
-NATIVE_CALLERS = ("torch.autograd", "torch._ops", "torch.distributed", "scaleguard.")
 DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd", "IPython.terminal.embed")
 
 
@@ -52,7 +51,7 @@ class Position:
     in_trainer: bool
     in_debugger: bool
     compiling: bool
-    in_native_call: bool  # It is in a function of torch's that may wait for a collective in C++.
+    innermost_module: str
     importing: bool  # It runs a library's import, and none of the user's code within that.
     # Inside `init_process_group`, these are its method, rank and world size.
     meeting: tuple[object, ...] | None
@@ -81,7 +80,7 @@ def position_of(frames: list[FrameType]) -> Position:
         in_trainer=in_trainer,
         in_debugger=any(module_of(frame).startswith(DEBUGGERS) for frame in frames),
         compiling=is_compiling(frames) and (innermost is None or is_own(innermost)),
-        in_native_call=bool(frames) and module_of(frames[0]).startswith(NATIVE_CALLERS),
+        innermost_module=module_of(frames[0]) if frames else "",
         importing=innermost is not None and not is_own(innermost),
         meeting=meeting,
         timeout_s=timeout.total_seconds() if type(timeout) is timedelta else 0.0,

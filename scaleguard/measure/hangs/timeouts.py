@@ -41,6 +41,17 @@ def unfinished_collective(thread: int) -> Unfinished | None:
     return None
 
 
+def has_flight_recorder() -> bool:
+    """Whether it has recorded the collectives of a backend that blocks the host."""
+    with contextlib.suppress(Exception):  # This torch has no such recorder, or another format.
+        return bool(
+            json.loads(getattr(sys.modules["torch._C._distributed_c10d"], _DUMPS[1])(False, False))[
+                "pg_status"
+            ]
+        )
+    return False
+
+
 def timeout_of_wait(unfinished: Unfinished | None, frames: list[FrameType], is_waiting: bool) -> float:
     """After how long torch ends the rank's wait. It is 0 where there is no wait, or that is not known."""
     if unfinished or not is_waiting:

@@ -4,7 +4,7 @@ import math
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from ...records.packet import Status
+from ...records.packet import SOME_COLLECTIVE, Status
 from ...records.phases import BEFORE_FORWARD, FORWARD, OTHER, PHASES, VALIDATION
 from ...records.steps import Flag
 from ..core.tape import UNMARKED_VALIDATION, Call, phase_of
@@ -13,6 +13,7 @@ from .position import Position, position_of
 from .timeouts import (
     Unfinished,
     collectives_begun,
+    has_flight_recorder,
     shortest_timeout_s,
     timeout_of_wait,
     unfinished_collective,
@@ -78,8 +79,8 @@ class Watcher:
         may_be_done = bool(recorder.open_ended and after_a_step and not is_loading(frames))
         if not collective and not position.compiling and (may_be_done or is_estimated):
             # No entry shows a wait here. The host may also wait for its device, as in `.item()`.
-            is_blocked = is_estimated and position.in_native_call and not (recorder.device or may_be_done)
-            collective = unfinished.name if unfinished else "a collective" if is_blocked else None
+            is_blocked = is_estimated and not (recorder.device or may_be_done) and _seems_blocked(position)
+            collective = unfinished.name if unfinished else SOME_COLLECTIVE if is_blocked else None
         may_be_done &= not (collective or unreached)
         return self._status(
             frames,
@@ -152,3 +153,13 @@ class Watcher:
         if idle_s >= max(self.timeout_s, STRETCH * self._normal_s.get(place, 0)):
             idle_s, self._unusual_s[place] = min(idle_s, self._unusual_s.get(place, 0)), idle_s
         self._normal_s[place] = max(self._normal_s.get(place, 0), idle_s)
+
+
+def _seems_blocked(position: Position) -> bool:
+    """Our innermost frame is the wrapper of a wait. Backward and operators also compute, so they count only
+    where the flight recorder cannot tell.
+    """
+    module = position.innermost_module
+    return module.startswith("scaleguard.") or (
+        module.startswith(("torch.autograd", "torch._ops")) and not has_flight_recorder()
+    )
