@@ -27,6 +27,7 @@ arguments = TrainingArguments(
     num_train_epochs=3,
     learning_rate=0.003,
     save_strategy="no",
+    report_to="none",
     ddp_find_unused_parameters=False,
     use_cpu=not torch.cuda.is_available(),
 )

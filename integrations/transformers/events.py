@@ -85,7 +85,11 @@ def watch_trainer(
     wrap(trainer, "get_batch_samples", fetch, "data")
     wrap(trainer, "training_step", step, "forward")
     wrap(trainer.callback_handler, "call_event", event)
-    wrap(trainer, "_run_epoch" if hasattr(trainer, "_run_epoch") else "_maybe_log_save_evaluate", as_it_is)
+    if hasattr(trainer, "_run_epoch"):
+        wrap(trainer, "_run_epoch", as_it_is)
+    else:  # Older versions run the epochs in a method that has begun already.
+        wrap(trainer, "_maybe_log_save_evaluate", as_it_is)
+        wrap(trainer.optimizer, "step", as_it_is)
     loop.wrap(trainer, "train", nested, always=True)
     loop.time_calls(trainer, "_prepare_inputs", TO_DEVICE, "to_device")
     loop.time_calls(trainer.accelerator, "clip_grad_norm_", OPTIMIZER)

@@ -64,6 +64,15 @@ function layOutNarrow(data, layout) {
   }
 }
 
+// Older versions of plotly.js let a legend at the top of the figure reach into the plot.
+async function makeRoomForLegend(plot) {
+  const [legend, area] = [".legend", ".nsewdrag"].map((part) => plot.querySelector(part)?.getBoundingClientRect());
+  if (!legend || legend.bottom <= area.top) return;
+  const height = plot.layout.height + legend.bottom - area.top;
+  plot.style.height = `${height}px`;
+  await Plotly.relayout(plot, { height, "margin.t": legend.height + 8 });
+}
+
 export async function drawPlots() {
   const page = getComputedStyle(document.body);
   const colour = (name) => page.getPropertyValue(name).trim();
@@ -81,7 +90,10 @@ export async function drawPlots() {
     layout.hoverlabel = { bgcolor: colour("--page"), font: { color: page.color } };
     layout.modebar = { bgcolor: "rgba(0,0,0,0)", color: colour("--muted"), activecolor: page.color };
     layout.uirevision = true; // keeps the reader's zoom while a live run redraws
+    // Older versions of plotly.js keep the margins of the other layout when they only update a plot.
+    if (plot.layout && plot.layout.width !== layout.width) Plotly.purge(plot);
     await Plotly.react(plot, data, layout, { ...CONFIG, displayModeBar: narrow ? false : "hover" });
+    if (narrow) await makeRoomForLegend(plot);
   }
   document.body.dataset.drawn = "yes";
 }

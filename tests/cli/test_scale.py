@@ -62,7 +62,9 @@ def wait_for(condition):
 @pytest.fixture
 def scale(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return lambda *words: CliRunner().invoke(app, ["scale", *map(str, words)], catch_exceptions=False)
+    # click 8.1 mixes the two streams unless it is told not to.
+    runner = CliRunner(**{"mix_stderr": False} if hasattr(CliRunner(), "mix_stderr") else {})
+    return lambda *words: runner.invoke(app, ["scale", *map(str, words)], catch_exceptions=False)
 
 
 def test_an_endless_job_with_a_straggler_is_measured_as_by_a_stopwatch(tmp_path):

@@ -48,10 +48,14 @@ def test_a_backends_error_reaches_the_job_unchanged(tmp_path):
     assert report.steps == 12 and len(errors) == 1
 
 
+# torch 2.4 hangs if a group is destroyed while one of its threads frees a tensor, so this one is never freed.
+saved = torch.zeros(100)
+
+
 def with_a_thread(rank, folder):
     def in_background():
         time.sleep(0.05 * rank)  # Rank 0's thread waits for far longer than a step.
-        dist.all_reduce(torch.ones(100), group=group)
+        dist.all_reduce(saved, group=group)
 
     group = dist.new_group()
     with ThreadPoolExecutor(1) as thread:

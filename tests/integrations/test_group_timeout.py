@@ -61,6 +61,9 @@ def hangs_after_training(rank, folder, way):
     read_the_result(dist.all_reduce(torch.ones(1), async_op=True)) if rank == 0 else time.sleep(600)
 
 
+@pytest.mark.skipif(
+    not hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json"), reason="no flight recorder on gloo"
+)
 @pytest.mark.parametrize("way", ["watch", "found"])
 def test_a_host_that_spins_on_an_unfinished_collective_after_training_is_waiting(way, tmp_path):
     with Ranks(hangs_after_training, 2, tmp_path, way) as ranks:

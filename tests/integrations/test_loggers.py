@@ -138,6 +138,7 @@ def in_wandb_and_mlflow(folder, kind):
 
 
 def wandb_rows(folder):
+    pytest.importorskip("wandb", "0.32", reason="this wandb has no command that reads an offline run")
     [run] = folder.glob("wandb/offline-run-*")
     keys = "*loss,scaleguard/step/*,scaleguard/trainer_step"
     return json.loads(

@@ -46,7 +46,10 @@ def preempt_once(*_):
 def comes_through(kind, output_dir, handler, **options):
     """Whether the handler's exception ends the training. Lightning turns a Ctrl-C into an exit."""
     gc.collect()  # An earlier trainer's own `__del__` would drop the signal, with or without ScaleGuard.
-    signal.signal(signal.SIGALRM, handler)
+    swallows_ctrl_c = kind == "lightning" and sys.modules["lightning"].__version__.startswith(
+        ("2.2.", "2.3.")
+    )
+    signal.signal(signal.SIGALRM, preempt if swallows_ctrl_c else handler)
     try:
         fit(kind, output_dir=output_dir, **options)
     except (Preempted, KeyboardInterrupt, SystemExit):

@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import pytest
+import torch.distributed as dist
+
 from scaleguard import read_report
 from tests.launchers.launching import on_machines, runs_under, torchrun
 from tests.support.ranks import free_port
@@ -9,6 +12,7 @@ from tests.support.ranks import free_port
 JOB = Path(__file__).with_name("elastic_job.py")
 
 
+@pytest.mark.skipif(not hasattr(dist.Store, "list_keys"), reason="the job cannot clear this torch's store")
 def test_the_attempt_after_a_kill_is_heard_in_full_and_has_no_hang(tmp_path):
     meeting = "--rdzv-backend=c10d", f"--rdzv-endpoint=localhost:{free_port()}", "--local-addr=localhost"
     arguments = *meeting, "--nnodes=2", "--max-restarts=1", JOB, tmp_path, 0

@@ -94,6 +94,7 @@ def offloaded(rank):
     return str(on_cpus), str(main_device([model])), str(main_device([], list(model.parameters())))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch has no FSDP2 on a CPU")
 def test_fsdp2_with_cpu_offload_is_a_gpu_job():
     assert run_ranks(offloaded, 2) == [("cpu", "cuda:3", "cuda:3")] * 2
 

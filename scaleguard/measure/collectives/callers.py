@@ -40,7 +40,7 @@ _MODULES = (
     ("torch.distributed.pipelining", PIPELINE),
     ("torch.distributed.tensor", DTENSOR),
     ("torch.distributed._tensor", DTENSOR),
-    *((name, COMPILED) for name in ("torch._inductor.runtime.compile_tasks", "<eval_with_key")),
+    *((name, COMPILED) for name in ("torch._inductor", "torch._functorch._aot_autograd", "<eval_with_key")),
     ("torch.distributed.optim", SHARDED_OPTIMIZER),
     ("torch.distributed.checkpoint", "torch.distributed.checkpoint"),
     ("torch.distributed.algorithms.join", "Join"),

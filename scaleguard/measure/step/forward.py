@@ -37,7 +37,8 @@ class ModelCalls(Instrument):
         self._called_first: Any = None
         self._hooks: Any = {}
         self._key = 0
-        self._hook, self._compiling = self._called, self.look_away
+        self._hook, self._compiling = self._called, self._compilation_begins
+        self._causes_recompiles = False
         self._compiler_callbacks: list[Any] | None = None
 
     def install(self) -> None:
@@ -68,12 +69,16 @@ class ModelCalls(Instrument):
 
     def look(self) -> None:
         """Watch for the next call of the model."""
-        if self.recorder.thread is not None and (self._modules or self._is_searching()):
+        if (
+            self.recorder.thread is not None
+            and not self._causes_recompiles
+            and (self._modules or self._is_searching())
+        ):
             if not self._compiler_callbacks and "torch._dynamo.eval_frame" in sys.modules:
                 self._keep_from_compiler()
             self._hooks[self._key] = self._hook
 
-    def look_away(self, *_: object) -> None:
+    def look_away(self) -> None:
         self._hooks.pop(self._key, None)
 
     def is_in_evaluation_mode(self) -> bool | None:
@@ -130,6 +135,12 @@ class ModelCalls(Instrument):
         # A strict export asks whether there is any hook before the compiler's callbacks run.
         for module in ("torch._dynamo.convert_frame", "torch._dynamo.functional_export"):
             self.patches.wrap(sys.modules.get(module), "get_traced_fn", self._after_looking_away, always)
+
+    def _compilation_begins(self, *_: object) -> None:
+        """Older torch compiles a function again whenever it finds the hook there that was not at first."""
+        is_in_the_way = self._key in self._hooks and self.recorder.current != OPTIMIZER
+        self._causes_recompiles |= is_in_the_way and torch.__version__ < "2.13"
+        self.look_away()
 
     def _after_looking_away(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         self.look_away()

@@ -1,5 +1,7 @@
 """Wasted and wrong work in scripts that know nothing of ScaleGuard, on two ranks."""
 
+import importlib
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, Subset
@@ -67,6 +69,8 @@ def sound_and_then_wrong(rank, kind, folder):
         if not module.training:
             module.requires_grad_(True)
 
+    if kind is transformers:  # `scaleguard run` would see this import by itself.
+        importlib.import_module("transformers.trainer")
     switch_on(folder)
     for wrong in (False, True):
         network, training = Network(False), rows(12)
