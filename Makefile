@@ -43,7 +43,7 @@ demo: $(READY)
 
 test: lint
 	$(PYTEST) -n 3 $(UNTIMED)
-	$(PYTEST) -n 2 $(addprefix --ignore=,$(UNTIMED) $(ALONE))
+	$(PYTEST) -n 3 $(addprefix --ignore=,$(UNTIMED) $(ALONE))
 	$(PYTEST) $(ALONE)
 
 test-quick: $(READY)
