@@ -11,7 +11,6 @@ from ..errors import ScaleGuardError
 from . import frames
 from .documents import replace_file, require_plain_file
 
-DEFAULT_CAP_MB = 256
 # The cap is shared by about this many files, so that thinning one is quick.
 SEGMENTS = 32
 # Compressed data does not end in this many zeros.

@@ -80,7 +80,8 @@ class Kernels:
     def _put_in(self) -> None:
         self._libraries = [torch.library.Library(space, "IMPL") for space in ("c10d", "_c10d_functional")]
         for name, (shape, operators) in OPERATIONS.items():
-            for overload in (getattr(torch.ops.c10d, one).default for one in operators.split()):
+            found = (getattr(torch.ops.c10d, one, None) for one in operators.split())
+            for overload in (one.default for one in found if one):
                 places = {argument.name: at for at, argument in enumerate(overload._schema.arguments)}
                 self._add(0, overload, Operator(name, shape, places, bool(overload._schema.returns)))
         self._add(1, torch.ops._c10d_functional.wait_tensor.default, None)
