@@ -187,6 +187,20 @@ def test_a_process_group_in_python_leaves_comm_unknown(tmp_path):
     assert not any(0 in finding.ranks for finding in report.findings)
 
 
+def with_a_frozen_layer(rank, when, folder):
+    network = layouts.network()
+    network[0].requires_grad_(when == "after")
+    model = DistributedDataParallel(network, find_unused_parameters=True)
+    network[0].requires_grad_(False)
+    return watched(layouts.plainly(model), folder, steps=14)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_only_a_layer_that_is_frozen_after_the_wrapping_needs_ddps_search(when, tmp_path):
+    report = run_ranks(with_a_frozen_layer, 2, when, tmp_path)[0]
+    assert ("unused-parameter-search" in [finding.rule for finding in report.findings]) == (when == "before")
+
+
 def time_one_step_in_four(step_s, calls):
     budget.CREDIT_S, budget.LOOK_UPDATES, budget.SWITCH_S = 0.0, 3, 0.0
     budget.CALL_S = 4 * budget.STEADY_SHARE * budget.BUDGET * step_s / calls

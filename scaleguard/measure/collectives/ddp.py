@@ -58,8 +58,9 @@ class Ddp(Instrument):
         searching = [one for one in self._armed_modules() if one.find_unused_parameters]
         if searching and (nodes := gradient_nodes(tensors)):
             reached = {id(node.variable) for node in nodes}
-            missed = [one for module in searching for one in tensors_of(module) if id(one) not in reached]
-            self._counters = self._counters | {"unused_parameters": gradient_bytes(missed) > 0}
+            self._counters = self._counters | {
+                "unused_parameters": any(_has_unused(module, reached) for module in searching)
+            }
 
     def backward_ends(self) -> None:
         if self.recorder.backward_depth or not (modules := self._armed_modules()):
@@ -107,3 +108,15 @@ class Ddp(Instrument):
         except Exception as error:  # The report then calls the bandwidth an upper bound.
             reraise_if_the_jobs(error)
         self._counters = self._counters | found
+
+
+def _has_unused(module: Any, reached: set[int]) -> bool:
+    """A parameter that was frozen after the wrapping is still in DDP's buckets, and so counts as unused."""
+    parameters = tensors_of(module)
+    used = gradient_bytes(one for one in parameters if id(one) in reached)
+    try:
+        in_buckets = int(module._get_ddp_logging_data()["total_parameter_size_bytes"])
+    except Exception as error:  # The use is unknown, so nobody is told to turn the search off.
+        reraise_if_the_jobs(error)
+        return True
+    return used < max(in_buckets, gradient_bytes(parameters))
