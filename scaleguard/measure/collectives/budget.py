@@ -9,7 +9,7 @@ import statistics
 from collections import deque
 
 BUDGET = 0.002
-# These bound the costs of timing one collective, of passing one on, and of taking the kernels out and in again.
+# These are the costs of timing one collective, of passing one on, and of taking the kernels out and in again.
 CALL_S, PASS_S, SWITCH_S = 0.00012, 0.000015, 0.001
 # A close look times every update. It lasts for this many, and then until its credit is used up. A run begins
 # with one, and has another when its pace falls by `SLOWER`, if the credit is not overdrawn.

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ..core.passive import attribute, named_modules, tensors_of
 from ..core.tape import UNMARKED_VALIDATION
 from ..core.wrapping import Function, always
 from ..facts.model import gradient_bytes
+from ..stacks.frames import frames_of, module_of
 
 # The search for the model ends after this many steps that called none.
 MAX_SEARCHED_STEPS = 3
@@ -137,9 +139,14 @@ class ModelCalls(Instrument):
             self.patches.wrap(sys.modules.get(module), "get_traced_fn", self._after_looking_away, always)
 
     def _compilation_begins(self, *_: object) -> None:
-        """Older torch compiles a function again whenever it finds the hook there that was not at first."""
+        """Older torch compiles a function again whenever it finds the hook there that was not at first.
+
+        An export is never run again.
+        """
         is_in_the_way = self._key in self._hooks and self.recorder.current != OPTIMIZER
-        self._causes_recompiles |= is_in_the_way and torch.__version__ < "2.13"
+        if is_in_the_way and torch.__version__ < "2.13":
+            modules = map(module_of, frames_of(get_ident()))
+            self._causes_recompiles |= not any(one.startswith("torch.export") for one in modules)
         self.look_away()
 
     def _after_looking_away(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
