@@ -12,6 +12,7 @@ from .rounds import Rounds
 from .run import Run
 from .sample import Sample
 from .series import Series
+from .stretches import numbered_stretches
 from .timeline import TimelineBuilder
 from .totals import Totals
 
@@ -70,20 +71,18 @@ class Analysis:
             self._sample(block, *self._cutter.cut(block))
 
     def run(self, meta: RunMeta, series: Series | None = None) -> Run:
-        warmup, rounds = self._warmup.snapshot(), self._rounds_of(self._rounds)
+        warmup = self._warmup.snapshot()
         return Run(
             meta=meta,
             steps=self._steps,
             steps_without_records=self._reached - self._steps,
             warmup=warmup,
             totals=self._totals.snapshot() if self.warmed_up else warmup,
-            rounds=rounds,
+            rounds=self._sampled_rounds(),
             timeline=self._timeline.timeline(),
             first_trainer_step=self._first_trainer_step,
             trainer_step=self._trainer_step,
             series=Series() if series is None else series,
-            # While the whole sample has dropped nothing, it is the finer one.
-            recent_rounds=rounds if self._rounds.is_complete else self._rounds_of(self._recent_rounds),
             recent_steps=tuple(zip(*self._recent_steps.items(), strict=True)),
         )
 
@@ -101,14 +100,20 @@ class Analysis:
             steps, ms, np.full(len(ms), block.weight), lambda at: merged([block.part(at, at + 1)])
         )
 
-    def _rounds_of(self, sample: Sample[_Round]) -> Rounds:
-        held, weights = sample.items()
+    def _sampled_rounds(self) -> Rounds:
+        """The sample of the whole run, which ends in the recent sample once that is the finer one."""
+        held, weights = self._rounds.items()
+        if self._recent_rounds.is_finer_than(self._rounds):
+            recent, recent_weights = self._recent_rounds.items()
+            older = sum(info[0] < recent[0][0][0] for info, _ in held) if recent else len(held)
+            held, weights = [*held[:older], *recent], np.r_[weights[:older], recent_weights]
         info = np.array([info for info, _ in held], INFO)
         values = np.array([values for _, values in held], np.float32).reshape(-1, self._world_size, CHANNELS)
         info["weight"] = weights
-        if sample.is_complete:
+        if self._rounds.is_complete:
             self._cutter.add_last_pause(info, values)
-        return as_rounds(info, values)
+        rounds = as_rounds(info, values)
+        return replace(rounds, stretch=numbered_stretches(rounds))
 
     def _warmup_rows(self, block: Block) -> int:
         stop = self._warmup_steps

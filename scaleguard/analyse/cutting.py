@@ -102,6 +102,7 @@ def as_rounds(info: Array, values: Array) -> Rounds:
         steps=info["steps"],
         weight=info["weight"],
         wall_ms=info["wall"],
+        stretch=np.zeros(len(info), int),
         phases=values[..., :_P],
         gc_phases=values[..., _GC],
         # In a round of one step, the phases give the same.

@@ -17,6 +17,8 @@ from .run import Run
 MIN_SAMPLES = 3
 # Without NVML, the busy share is given only where the marks leave less than this share of a step in doubt.
 MAX_DOUBT = 0.05
+# A host's own time explains an idle device if it is this share of the idle time.
+MOST_OF_THE_LOSS = 0.8
 # These are the phases of the step itself. An idle device in any other has a rule of its own.
 IN_STEP = [TO_DEVICE, *COMPUTE, OTHER]
 
@@ -85,7 +87,21 @@ def main_host_phase(ms: Array) -> int:
     return max((DATA, TO_DEVICE, CALLBACKS, OTHER), key=ms.__getitem__)
 
 
-def waits_for_host(run: Run, ranks: list[int], peers: Array, phases: list[int]) -> bool:
+def stalling_phase(
+    run: Run, ranks: list[int], peers: list[int], phase: int, lost_ms: float
+) -> tuple[int, Array | None]:
+    """The phase in which the hosts of `ranks` lose the time for which their GPUs stand idle in `phase`.
+
+    Where that is an earlier one, the hosts' own times by rank and phase come with it.
+    """
+    hidden = hidden_host_ms(run)
+    hidden = hidden[ranks].mean(axis=0) - hidden[peers].mean(axis=0)
+    earlier = main_host_phase(hidden)
+    is_earlier = phase in COMPUTE and hidden[earlier] >= MOST_OF_THE_LOSS * lost_ms
+    return (earlier, run.column("host_phases")) if is_earlier else (phase, None)
+
+
+def waits_for_host(run: Run, ranks: list[int], peers: list[int], phases: list[int]) -> bool:
     """Whether much of the time that `ranks` spend in `phases` beyond their `peers` is an idle GPU's."""
     if not (use := device_use(run)):
         return False

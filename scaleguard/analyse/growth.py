@@ -10,6 +10,8 @@ from .series import Series
 # The stretches that are tried end now, and begin after these shares of the run. The longest that fits counts.
 STARTS = (0.0, 0.2, 0.4, 0.6, 0.75, 0.85, 0.92, 0.96)
 MIN_READINGS, MIN_STEPS, MIN_SECONDS = 5, 20, 2.0
+# Allocators, loggers and trackers take up to this much as a run settles.
+MIN_BYTES = 40e6
 # Each quarter of a stretch grows by this share of the usual one, and the last by this share of the first two.
 EVERY_QUARTER, LAST_QUARTER = 0.5, 0.7
 # The growth is this many times the height of the usual swing.
@@ -33,7 +35,7 @@ class Growth:
         return self.per_step * self.steps / np.maximum(self.seconds, 1e-9)  # type: ignore[no-any-return]
 
 
-def steady_growth(series: Series, name: str, least: float) -> Growth | None:
+def steady_growth(series: Series, name: str, least: float = MIN_BYTES) -> Growth | None:
     """Growth by `least` or more that neither levels off nor falls back. None where no rank has any."""
     if name not in series.names or len(series) < MIN_READINGS:
         return None
@@ -45,7 +47,7 @@ def steady_growth(series: Series, name: str, least: float) -> Growth | None:
     if not len(ranks):
         return None
     values, steps, seconds = columns[..., ranks]
-    # What is given back later was only borrowed, so each reading counts as the lowest from then on.
+    # Memory that is freed later does not count, so each reading is taken as the lowest from then on.
     floor = np.minimum.accumulate(values[::-1])[::-1]
     found = np.zeros((4, len(everyone)))
     for start in STARTS:

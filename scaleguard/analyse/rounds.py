@@ -1,16 +1,25 @@
-"""Rounds: the stretches between two meetings of all ranks, and the replay that prices a fix.
+"""Rounds, which reach from one meeting of all ranks to the next, and their replay without some of the time.
 
 A step is the wrong unit for blame. A slow callback at the end of one step is waited for in the next, and
 under accumulation the wait comes several steps later. Within a round, cause and wait lie together.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
-from ..records.phases import COMM, DATA, OWN, WAIT
+from ..records.phases import CHECKPOINT, COMM, DATA, OWN, VALIDATION, WAIT
 from ..records.steps import Array
+
+# With fewer rounds than this, one stall looks like a pattern.
+MIN_ROUNDS = 4
+# A serious fault is to be announced within 20 s or 30 steps, so the present is a little shorter than both.
+PRESENT_MS, PRESENT_ROUNDS = 15_000, 24
+
+ByPhase = Mapping[int, Array]  # for some phases, milliseconds as [round, rank]
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,7 @@ class Rounds:
     steps: Array  # [round]
     weight: Array  # [round]: how many rounds of the run each one stands for
     wall_ms: Array  # [round], as measured; a replay leaves it alone
+    stretch: Array  # [round]: the number of the stretch that it lies in
     phases: Array  # [round, rank, phase], ms
     gc_phases: Array  # [round, rank, phase]: the part of `phases` that went into garbage collection
     late: Array  # the time over the peers' pace, taken step by step
@@ -33,66 +43,92 @@ class Rounds:
     def __len__(self) -> int:
         return len(self.steps)
 
+    def __getitem__(self, part: slice) -> "Rounds":
+        return Rounds(**{column.name: getattr(self, column.name)[part] for column in fields(self)})
+
     @cached_property
     def own(self) -> Array:
         """Each rank's time outside comm and wait."""
         return self.of(OWN)
 
     @cached_property
+    def training_ms(self) -> Array:
+        """By round, the wall time without validation and checkpoints, which come and go by design."""
+        return self.wall_ms - self.of([VALIDATION, CHECKPOINT]).max(axis=1)  # type: ignore[no-any-return]
+
+    @cached_property
     def step_ms(self) -> float:
         return float(self.per_step(self.wall_ms))
 
     @cached_property
-    def gc(self) -> Array:
-        return self.gc_phases.sum(axis=2)  # type: ignore[no-any-return]
+    def means(self) -> Array:
+        """The mean per step, as [rank, phase]."""
+        return self.per_step(self.phases)
 
-    def since(self, step: int) -> "Rounds":
-        """The rounds from `step` on, which is counted from 0."""
-        first = int(np.searchsorted(self.first_step, step))
-        return Rounds(**{column.name: getattr(self, column.name)[first:] for column in fields(self)})
+    @cached_property
+    def total_steps(self) -> float:
+        """How many steps of the run these rounds stand for."""
+        return float(self.weight @ self.steps)
+
+    @cached_property
+    def stretches(self) -> list[slice]:
+        edges = [0, *(np.flatnonzero(np.diff(self.stretch)) + 1).tolist(), len(self)]
+        return [slice(start, stop) for start, stop in pairwise(edges)]
+
+    @cached_property
+    def present(self) -> slice:
+        """The last seconds. A fault that hits only a few rounds shows there, though it makes no stretch."""
+        left_ms = np.cumsum((self.wall_ms * self.weight)[::-1])
+        return slice(
+            max(min(int((left_ms >= PRESENT_MS).sum()) - 1, len(self) - PRESENT_ROUNDS), 0), len(self)
+        )
+
+    @cached_property
+    def parts(self) -> list[slice]:
+        """Where a fault may show: the whole run, each stretch, and the present."""
+        parts = slice(0, len(self)), *self.stretches, self.present
+        return [slice(*ends) for ends in dict.fromkeys((part.start, part.stop) for part in parts)]
 
     def of(self, phases: list[int]) -> Array:
         chosen = np.zeros(self.phases.shape[2], self.phases.dtype)
         chosen[phases] = 1
         return np.einsum("nrp,p->nr", self.phases, chosen)  # type: ignore[no-any-return]
 
-    def per_step(self, values: Array) -> Array:
+    def per_step(self, values: Array, part: slice = slice(None)) -> Array:
         """The mean per step of `values`, whose first axis is the round."""
-        weight = (self.weight / (self.weight * self.steps).sum()).astype(np.float32)
-        return np.einsum("n,n...->...", weight, values.astype(np.float32, copy=False))  # type: ignore[no-any-return]
+        weight = (self.weight[part] / (self.weight[part] @ self.steps[part])).astype(np.float32)
+        return np.einsum("n,n...->...", weight, values[part].astype(np.float32, copy=False))  # type: ignore[no-any-return]
 
-    def gain_ms(self, removed: Array, in_turns: bool = False) -> Array:
+    def share(self, ms: Array, part: slice = slice(None)) -> float:
+        """The share of wall time that `ms` are, which go by round."""
+        return float(self.weight[part] @ ms[part] / max(self.weight[part] @ self.wall_ms[part], 1e-9))
+
+    def gain_ms(self, removed: Array, in_turns: bool = False, wait: Array | None = None) -> Array:
         """How much shorter each round gets if each rank has `removed` ms less to do.
 
         A rank can finish earlier by what it is spared plus what it spent waiting, and the round ends with
         the last rank. So nothing is gained from a rank that nobody was seen to wait for. With `in_turns`
-        the ranks are spared their time on different steps of the round, so the savings may add up.
+        the ranks are spared their time on different steps of the round, so the savings may add up. `wait`
+        stands in for the measured waiting after an earlier replay.
         """
-        slack, most = (self.phases[..., WAIT] + removed).min(axis=1), removed.max(axis=1)
+        wait = self.phases[..., WAIT] if wait is None else wait
+        slack, most = (wait + removed).min(axis=1), removed.max(axis=1)
         if in_turns:
             most = np.minimum(removed.sum(axis=1), most * self.steps)
         return np.minimum(slack, most)  # type: ignore[no-any-return]
 
-    def price(self, removed: Array, spikes: int = 0, in_turns: bool = False) -> float:
-        """The share of wall time won by `removed`, with the `spikes` largest gains cut to the next one."""
-        gain = self.gain_ms(removed, in_turns)
-        if spikes:
-            gain = np.minimum(gain, np.sort(gain)[-min(spikes + 1, len(gain))])
-        return float(self.per_step(gain)) / self.step_ms if self.step_ms else 0.0
-
-    def in_phases(self, removed: Array, phases: list[int]) -> Array:
-        """Spread `removed` over `phases` in proportion to their time, as [round, rank, phase]."""
-        spread = np.zeros_like(self.phases)
+    def in_phases(self, removed: Array, phases: list[int]) -> dict[int, Array]:
+        """Spread `removed` over `phases` in proportion to their time."""
         share = np.minimum(removed / np.maximum(self.of(phases), 1e-9), 1)
-        for phase in phases:
-            spread[..., phase] = self.phases[..., phase] * share
-        return spread
+        return {phase: self.phases[..., phase] * share for phase in phases}
 
-    def without(self, removed: Array) -> "Rounds":
-        """The rounds as they would be without `removed`, which is [round, rank, phase]."""
-        removed = np.minimum(removed, self.phases)
-        spared = removed.sum(axis=2)
-        phases = self.phases - removed
+    def without(self, removed: ByPhase) -> "Rounds":
+        """The rounds as they would be without `removed`."""
+        phases, spared = self.phases.copy(), np.zeros_like(self.late)
+        for phase, ms in removed.items():
+            ms = np.minimum(ms, phases[..., phase])
+            phases[..., phase] -= ms
+            spared += ms
         phases[..., WAIT] += spared - self.gain_ms(spared)[:, None]
         first_fetch = np.minimum(self.first_fetch, phases[..., DATA])
         return replace(self, phases=phases, first_fetch=first_fetch, late=np.maximum(self.late - spared, 0))
@@ -112,3 +148,9 @@ def peers_pace(values: Array) -> Array:
 def excess(values: Array) -> Array:
     """How far each rank is above its peers' pace in each round."""
     return np.maximum(values - peers_pace(values), 0)  # type: ignore[no-any-return]
+
+
+def lower_quartile(values: Array, axis: int = 0) -> Array:
+    """Over ranks, this is the peers' pace even when most ranks are the slow ones."""
+    at = (values.shape[axis] - 1) // 4
+    return np.partition(values, at, axis=axis).take(at, axis=axis)  # type: ignore[no-any-return]

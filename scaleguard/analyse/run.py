@@ -1,5 +1,6 @@
 """An analysed run: everything that a rule or a figure may look at."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -12,7 +13,6 @@ from ..records.report import Work
 from ..records.steps import Array, Block, Flag, Purpose, merged
 from .efficiency import Pace
 from .host_cores import CoreUse, core_use
-from .recent import window_start
 from .rounds import Rounds
 from .series import Series, with_readings
 from .timeline import Timeline
@@ -24,8 +24,8 @@ MAX_UNOBSERVED_STEPS = 2
 NEGLIGIBLE_UNSPLIT = 0.02
 # Batches that average this share of the largest are full ones with a short one at the end of each epoch.
 MOSTLY_FULL = 0.6
-# The present is judged by itself once some rank's phase has grown by this share of a step.
-NOTABLE_GROWTH = 0.03
+# The kernel's counters are too coarse for a part of the run that is shorter than this.
+MIN_COUNTED_MS = 1000
 # Reductions of at most this share of the gradients' size have been compressed.
 HALVED = 0.55
 
@@ -46,9 +46,10 @@ class Run:
     first_trainer_step: int = 0  # the trainer's own count after the first recorded step
     trainer_step: int = 0  # the trainer's own count after the last recorded step
     series: Series = field(default_factory=Series)  # the samplers' readings by name, each as [reading, rank]
-    recent_rounds: Rounds | None = None
     recent_steps: tuple[tuple[Block, float], ...] = ()  # single ones, each with how many it stands for
-    whole: "Run | None" = None  # Where this is the recent window of a run, that is the run.
+    whole: "Run | None" = None  # Where this is a part of a run, that is the run.
+    # The parts that were asked for, by their steps. A replay of this run shares them.
+    _parts: dict[tuple[int, float], tuple[RunMeta, Totals]] = field(default_factory=dict)
 
     @property
     def world_size(self) -> int:
@@ -75,32 +76,27 @@ class Run:
         """By rank, the mean per step of a column beyond the core ones. It is None where the run has none."""
         return self.totals.per_step(self.totals.columns[name]) if name in self.totals.columns else None
 
-    def totals_since(self, step: int) -> Totals:
-        """An estimate of the totals from `step` on, which reaches back no further than the recent sample."""
+    def totals_between(self, step: int, stop: float = math.inf) -> Totals:
+        """An estimate of the totals of those steps. Before the recent sample it is that of the whole run."""
+        if not (chosen := [one for one in self.recent_steps if step <= one[0].first_step < stop]):
+            return self.totals
         totals = Totals(self.world_size)
-        if since := [one for one in self.recent_steps if one[0].first_step >= step]:
-            totals.add(merged([block for block, _ in since]), np.array([weight for _, weight in since]))
+        totals.add(merged([block for block, _ in chosen]), np.array([weight for _, weight in chosen]))
         return totals
 
-    @cached_property
-    def window(self) -> "Run | None":
-        """The last seconds as a run of their own. It is None where they are no slower in any way."""
-        recent = self.recent_rounds
-        if recent is None or len(recent) < 2 or self.whole:
-            return None
-        first_step = int(recent.first_step[window_start(recent)])
-        rounds = recent.since(first_step)
-        grown_ms = (rounds.per_step(rounds.phases) - self.rounds.per_step(self.rounds.phases)).max()
-        if (
-            grown_ms < NOTABLE_GROWTH * rounds.step_ms
-            or not (totals := self.totals_since(first_step)).job_steps
-        ):
-            return None
-        counters = {
-            rank: with_readings(self.counters(rank), grown)
-            for rank, grown in self.series.since(first_step).items()
-        }
-        meta = msgspec.structs.replace(self.meta, counters=counters or self.meta.counters)
+    def part(self, part: slice) -> "Run":
+        """Some of the rounds as a run of their own, with the totals and the counters of that time."""
+        if len(rounds := self.rounds[part]) == len(self.rounds):
+            return self
+        first = int(rounds.first_step[0])
+        stop = int(self.rounds.first_step[part.stop]) if part.stop < len(self.rounds) else math.inf
+        if (first, stop) not in self._parts:
+            is_counted = rounds.step_ms * rounds.total_steps >= MIN_COUNTED_MS
+            grown = self.series.between(first, stop) if is_counted else {}
+            counters = {rank: with_readings(self.counters(rank), own) for rank, own in grown.items()}
+            meta = msgspec.structs.replace(self.meta, counters=counters or self.meta.counters)
+            self._parts[first, stop] = meta, self.totals_between(first, stop)
+        meta, totals = self._parts[first, stop]
         return replace(self, meta=meta, totals=totals, rounds=rounds, whole=self)
 
     @cached_property
@@ -114,6 +110,12 @@ class Run:
     @cached_property
     def on_one_cpu_host(self) -> bool:
         return len(self.hosts) == 1 and self.facts().device.kind == "cpu"
+
+    @cached_property
+    def on_one_cpu_machine(self) -> bool:
+        """Its hosts may be containers, which have links between them but share the cores."""
+        machines = {facts.machine.kernel_id or facts.host for facts in self.meta.ranks.values()}
+        return len(machines) == 1 and self.facts().device.kind == "cpu"
 
     @cached_property
     def recorded(self) -> Array:

@@ -32,6 +32,9 @@ class Sample(Generic[T]):
     def is_complete(self) -> bool:
         return not self._threshold
 
+    def is_finer_than(self, other: "Sample[T]") -> bool:
+        return self._threshold < other._threshold
+
     def add(self, steps: Array, ms: Array, weights: Array, item: Callable[[int], T]) -> None:
         """Offer some items, each with its first step. `item(index)` is asked only for those that enter."""
         priorities = _priority(ms * weights, steps)

@@ -37,13 +37,13 @@ class Series:
         """One number as [reading, rank]. It is NaN where a rank had not read it."""
         return self.readings[name] if name in self.names else np.full(self.readings.shape, np.nan)
 
-    def since(self, step: int) -> dict[int, dict[str, float]]:
-        """By rank, how much each number has grown from about `step` to the end of the last step."""
+    def between(self, step: int, stop: float) -> dict[int, dict[str, float]]:
+        """By rank, how much each number has grown from about `step` to `stop`, or to the last step's end."""
         if len(self) < 2:
             return {}
         steps = self["step"]
         # The first reading from `step` on is best, but there must be a later one.
-        end, ranks = (steps >= steps[-1]).argmax(axis=0), np.arange(steps.shape[1])
+        end, ranks = (steps >= np.minimum(steps[-1], stop)).argmax(axis=0), np.arange(steps.shape[1])
         before = np.minimum((~(steps >= step)).sum(axis=0), end - 1)
         first, last = self.readings[np.maximum(before, 0), ranks], self.readings[end, ranks]
         grown = np.stack([last[name] - np.nan_to_num(first[name]) for name in self.names], axis=1).tolist()

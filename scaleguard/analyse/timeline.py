@@ -6,13 +6,10 @@ import numpy as np
 
 from ..records.phases import PHASES
 from ..records.steps import Array, Block
-from .rounds import Rounds, excess, own_time
+from .rounds import excess, own_time
 
 TIMELINE_CELLS = 32_768  # intervals times ranks: about 2 MB
 MIN_INTERVALS, MAX_INTERVALS = 16, 256
-# This many of the last intervals give way to single rounds when a change is looked for.
-FINE_INTERVALS = 4
-
 _P = len(PHASES)
 _STEPS, _SAMPLES, _INPUT, _LATE, _CHANNELS = range(_P, _P + 5)
 
@@ -38,27 +35,6 @@ class Timeline:
     @property
     def step_ms(self) -> Array:
         return self.over_ranks(self.phases_ms.sum(axis=2))
-
-    def ending_in(self, rounds: Rounds) -> "Timeline":
-        """This timeline with its last few intervals replaced by the recent `rounds`, where those are
-        finer."""
-        if len(self) <= FINE_INTERVALS or not len(rounds):
-            return self
-        rounds = rounds.since(self.first_step[-FINE_INTERVALS])
-        if len(rounds) < 4 * FINE_INTERVALS:
-            return self
-        kept = int(np.searchsorted(self.first_step, rounds.first_step[0]))
-        steps = self.steps[:kept].copy()
-        steps[-1:] = np.minimum(steps[-1:], rounds.first_step[0] - self.first_step[kept - 1])
-        per_round = rounds.steps[:, None]
-        return Timeline(
-            first_step=np.r_[self.first_step[:kept], rounds.first_step],
-            steps=np.r_[steps, np.broadcast_to(per_round * rounds.weight[:, None], rounds.own.shape)],
-            phases_ms=np.r_[self.phases_ms[:kept], rounds.phases / per_round[..., None]],
-            samples=np.r_[self.samples[:kept], np.broadcast_to(self.samples[-1], rounds.own.shape)],
-            input_size=np.r_[self.input_size[:kept], rounds.input_size / per_round],
-            late_ms=np.r_[self.late_ms[:kept], np.maximum(rounds.late, excess(rounds.own)) / per_round],
-        )
 
 
 class TimelineBuilder:

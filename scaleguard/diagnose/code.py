@@ -1,19 +1,18 @@
-"""Gives a finding about time the functions that the time goes into, and tells code from machine."""
+"""Finds the functions that a loss goes into, and tells code from machine."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
-
-from msgspec.structs import replace
 
 from ..analyse.functions import Samples, Time, samples_of
 from ..analyse.run import Run
 from ..records import wording
-from ..records.phases import COMPUTE, DATA, OTHER, PHASES, TO_DEVICE
-from ..records.report import Code, Finding, FunctionTime
+from ..records.phases import COMPUTE, DATA, PHASES
+from ..records.report import Code, FunctionTime
 from ..records.stacks import WORKERS
+from .model.claims import Loss
 from .naming import Named, by_function, other_phases
 
-NAMING_RULES = ("straggler", "slowdown", "slow-callback", "input-bound", "host-bound")
 # A function is named from this many samples on, and from this share of the time in question.
 MIN_SAMPLES, MIN_SHARE = 4, 0.1
 # Code is at fault if what only the culprit runs makes up this much of its extra time.
@@ -21,39 +20,56 @@ MOST_OF_EXTRA = 0.4
 # A machine does not make a phase this many times as long, so the peers need no samples in it to compare.
 BEYOND_SLOWNESS = 5
 MAX_NAMED, MAX_SHOWN_A_PHASE = 5, 6
-UNDECIDED_FIX = (
-    "There are too few stack samples yet to tell that rank's code from its machine. The report of a longer "
-    "run says which it is."
-)
 
 
-def with_code(run: Run, finding: Finding) -> Finding:
-    if (
-        finding.rule not in NAMING_RULES
-        or not finding.cost
-        or finding.phase not in PHASES
-        or not run.meta.profiles
-    ):
-        return finding
-    # The fix for samples that are thrown away is to make fewer, however they are made.
-    if finding.explained_by is not None or finding.evidence.get("cause") == "discarded-samples":
-        return finding
-    first, creeps = finding.since_step or 1, "slope_ms_per_step" in finding.evidence
-    ranks, phase = finding.ranks or range(run.world_size), PHASES.index(finding.phase)
-    own = samples_of(run.meta.profiles, ranks, max(first, run.steps // 2 * creeps), finding.until_step)
-    in_workers = phase == DATA and own.total(WORKERS).samples >= MIN_SAMPLES
-    place = WORKERS if in_workers else phase
-    if finding.rule == "straggler":
-        usual = samples_of(run.meta.profiles, _peers(run, ranks), first, finding.until_step)
-    elif finding.rule == "slowdown" and not creeps:
-        usual = samples_of(run.meta.profiles, ranks, 1, _last_whole_period(run, ranks, first))
-    else:
-        return _naming(finding, main_functions(own, place), own.total(place).ms, in_workers, "")
-    # A GPU that is slow by itself shows nothing of that in its host's stacks.
-    on_device = run.facts().clock != "host" and phase in COMPUTE and not finding.evidence.get("on_host")
-    return (
-        finding if on_device or "input_ratio" in finding.evidence else _compared(finding, own, usual, place)
-    )
+@dataclass(frozen=True)
+class Functions:
+    """What the stack samples say of a loss."""
+
+    code: list[Code] = field(default_factory=list)
+    sentence: str = ""
+    start: str = ""  # where to begin with the fix
+    library_start: str = ""  # the same in a library, where it is worth saying only for want of better advice
+    # This is set where the samples were compared with others. It is "unknown" where there were too few.
+    at_fault: Literal["code", "machine", "unknown"] | None = None
+
+    @property
+    def evidence(self) -> dict[str, str]:
+        return {"at_fault": self.at_fault} if self.at_fault in ("code", "machine") else {}
+
+    def fix(self, general: str) -> str:
+        return f"{self.start} {general}".strip() or self.library_start
+
+
+def functions_in(loss: Loss, ranks: Sequence[int], phase: int, first_step: int = 1) -> Functions:
+    """The largest functions of a phase, or of the loader's workers."""
+    own, place = _sampled(loss, ranks, phase, first_step)
+    return _naming(main_functions(own, place), own.total(place).ms, place == WORKERS, "")
+
+
+def functions_beside_peers(loss: Loss, ranks: Sequence[int], phase: int, extra_ms: float) -> Functions:
+    """The functions that only `ranks` run. The clocks have measured `extra_ms` more for them in the phase."""
+    own, place = _sampled(loss, ranks, phase)
+    usual = samples_of(loss.run.meta.profiles, _peers(loss.run, ranks), loss.since_step, loss.until_step)
+    return _compared(own, usual, place, extra_ms, "which the other ranks do not run", "on the other ranks")
+
+
+def functions_beside_the_past(loss: Loss, ranks: Sequence[int], phase: int) -> Functions:
+    """The functions that did not run before the loss began."""
+    own, place = _sampled(loss, ranks, phase)
+    usual = samples_of(loss.run.meta.profiles, ranks, 1, _last_whole_period(loss.run, ranks, loss.since_step))
+    return _compared(own, usual, place, 0, "which did not run before", "before")
+
+
+def is_on_device(run: Run, phase: int) -> bool:
+    """A GPU that is slow by itself shows nothing of that in its host's stacks."""
+    return run.facts().clock != "host" and phase in COMPUTE
+
+
+def _sampled(loss: Loss, ranks: Sequence[int], phase: int, first_step: int = 1) -> tuple[Samples, int]:
+    """The samples of `ranks` while the loss lasted, and the place in them that stands for `phase`."""
+    own = samples_of(loss.run.meta.profiles, ranks, max(loss.since_step, first_step), loss.until_step)
+    return own, WORKERS if phase == DATA and own.total(WORKERS).samples >= MIN_SAMPLES else phase
 
 
 def main_functions(samples: Samples, phase: int) -> list[Named]:
@@ -103,13 +119,15 @@ def _last_whole_period(run: Run, ranks: Sequence[int], before_step: int) -> int:
     return max((end for end in ends if end + 1 < before_step), default=0)
 
 
-def _compared(finding: Finding, own: Samples, usual: Samples, phase: int) -> Finding:
+def _compared(
+    own: Samples, usual: Samples, phase: int, measured_ms: float, aside: str, than: str
+) -> Functions:
     """`usual` are the samples of the peers, or those from before a change."""
+    if not own.by_phase and not usual.by_phase:
+        return Functions()
     slow, normal = own.total(phase), usual.total(phase)
-    extra_ms = slow.ms - normal.ms
-    if phase != WORKERS and "rank_ms" in finding.evidence:  # The clocks know the gap better than few samples.
-        measured_ms = finding.evidence["rank_ms"] - finding.evidence["peers_ms"]
-        extra_ms = max(extra_ms, measured_ms / 2)
+    # The clocks know the gap better than few samples do.
+    extra_ms = max(slow.ms - normal.ms, measured_ms / 2 * (phase != WORKERS))
     elsewhere = [usual.by_phase.get(phase, {}), *other_phases(usual, phase)]
     could_be_slowness = slow.ms < BEYOND_SLOWNESS * normal.ms or not usual.by_phase
     unseen = by_function(own.by_phase.get(phase, {}), elsewhere, only_new=True)
@@ -121,28 +139,19 @@ def _compared(finding: Finding, own: Samples, usual: Samples, phase: int) -> Fin
         # Had the peers run it as well, they would have been seen in it so often.
         and (not could_be_slowness or normal.samples * named.time.ms / slow.ms >= MIN_SAMPLES)
     ]
-    is_straggler = finding.rule == "straggler"
     if new and sum(named.time.ms for named in new) >= MOST_OF_EXTRA * extra_ms > 0:
-        aside = "which the other ranks do not run" if is_straggler else "which did not run before"
-        finding = replace(finding, evidence=finding.evidence | {"at_fault": "code"})
-        blames_hardware = not is_straggler or phase in (*COMPUTE, TO_DEVICE, OTHER)
-        blames_hardware &= not finding.evidence.get("on_host")
-        return _naming(
-            replace(finding, fix="") if blames_hardware else finding, new, extra_ms, phase == WORKERS, aside
-        )
-    if phase not in COMPUTE or "memory_grows" in finding.evidence:
-        return finding
+        return replace(_naming(new, extra_ms, phase == WORKERS, aside), at_fault="code")
+    if phase not in COMPUTE:
+        return Functions()
     may_be_code = bool(unseen) and unseen[0].time.ms >= MOST_OF_EXTRA * extra_ms
     if may_be_code or min(slow.samples, normal.samples) < 2 * MIN_SAMPLES:
-        return replace(finding, fix=UNDECIDED_FIX) if is_straggler else finding
-    than = "on the other ranks" if is_straggler else "before"
-    message = f"{finding.message} The same code runs as {than}, only more slowly."
-    return replace(finding, message=message, evidence=finding.evidence | {"at_fault": "machine"})
+        return Functions(at_fault="unknown")
+    return Functions(sentence=f"The same code runs as {than}, only more slowly.", at_fault="machine")
 
 
-def _naming(finding: Finding, found: list[Named], of_ms: float, in_workers: bool, aside: str) -> Finding:
+def _naming(found: list[Named], of_ms: float, in_workers: bool, aside: str) -> Functions:
     if not found:
-        return finding
+        return Functions()
     of_ms = max(of_ms, sum(named.time.ms for named in found))
     found = sorted(found[:MAX_NAMED], key=lambda named: not named.frame.own)
     first, largest = found[0], max(found, key=lambda named: named.time.ms)
@@ -152,18 +161,12 @@ def _naming(finding: Finding, found: list[Named], of_ms: float, in_workers: bool
     message += f"; it {doing}." if (doing := _doing(first.time)) else "."
     if largest is not first:
         message += f" {wording.percent(largest.time.ms / of_ms)} goes into {largest.frame}."
+    named = Functions([as_code(one, of_ms) for one in found], message)
     if _activity(first.time) == "blocked":
-        start = f"Start at {first.frame}: find what it waits for."
-    elif first.frame.own:
-        start = f"Start at {first.frame}: make it cheaper or keep its result."
-    else:  # A user cannot edit a library's function.
-        start = "" if finding.fix else f"Find what calls {first.frame}, and have it do so less often."
-    return replace(
-        finding,
-        message=f"{finding.message} {message}",
-        fix=f"{start} {finding.fix}".strip(),
-        code=[as_code(named, of_ms) for named in found],
-    )
+        return replace(named, start=f"Start at {first.frame}: find what it waits for.")
+    if first.frame.own:
+        return replace(named, start=f"Start at {first.frame}: make it cheaper or keep its result.")
+    return replace(named, library_start=f"Find what calls {first.frame}, and have it do so less often.")
 
 
 def as_code(named: Named, of_ms: float) -> Code:

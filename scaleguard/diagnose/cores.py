@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..analyse.device_use import device_use
-from ..analyse.rounds import excess
+from ..analyse.rounds import excess, lower_quartile
 from ..analyse.run import Run
 from ..records import wording
-from ..records.phases import COMM, DATA, OWN
+from ..records.phases import DATA, OWN
 from ..records.steps import Array
 from .evidence import mask
 
@@ -38,41 +38,38 @@ class Pool:
         return self.threads + self.workers > self.cores + 0.25 and self.used >= SATURATED * self.cores
 
 
-@dataclass(frozen=True)
-class Queueing:
-    """What some ranks lose by waiting for a core."""
-
-    share: Array  # by rank: of the training thread's time, as far as no GPU hides it
-    data_cost: float  # of starved loader workers
-    removed: Array  # [round, rank, phase]
-
-
 def is_queueing(run: Run) -> bool:
     return any(c.run_queue_s or c.throttled_s or c.worker_queue_s for c in run.meta.counters.values())
 
 
-def queueing(run: Run, ranks: Sequence[int]) -> Queueing:
-    rounds, chosen, share = run.rounds, mask(run, ranks), run.run_queue_share.copy()
-    starved = np.zeros(run.world_size)
-    for rank in ranks:
-        counters = run.counters(rank)
-        starved[rank] = starvation(run, rank)
+def queue_share(run: Run) -> Array:
+    """By rank, the share of time that the training thread waits for a core, as far as no GPU hides that."""
+    share = run.run_queue_share.copy()
+    for rank, counters in run.meta.counters.items():
         if counters.seconds and not counters.run_queue_s:  # This kernel keeps no scheduler statistics.
             share[rank] = min(counters.throttled_s / counters.seconds, 1)
-    if use := device_use(run):
-        share = np.minimum(share, use.idle_share)
-    share *= chosen
-    # Ranks that take turns on a core also look late, and slow to reduce. Those symptoms belong here. A rank
-    # that is always late belongs here only as far as it queues more than its peers do.
-    own_ms = rounds.per_step(rounds.own)
-    unexplained = np.maximum(own_ms - own_ms.min() - (share - share.min()) * rounds.step_ms, 0)
-    late = np.maximum(excess(rounds.own) - unexplained * rounds.steps[:, None], 0)
-    symptoms = np.minimum(late, 2 * share * rounds.wall_ms[:, None])
-    # Beyond that only the share common to all ranks goes, or the peers would be left looking slow.
-    removed = rounds.in_phases(symptoms + share.min() * (rounds.own - symptoms), OWN)
-    removed[..., COMM] = np.minimum(rounds.phases[..., COMM], share.max() * rounds.wall_ms[:, None])
-    removed[..., DATA] = np.maximum(removed[..., DATA], rounds.phases[..., DATA] * (starved >= STARVED))
-    return Queueing(share, rounds.price(rounds.phases[..., DATA] * starved * (starved >= STARVED)), removed)
+    return np.minimum(share, use.idle_share) if (use := device_use(run)) else share
+
+
+def queueing(run: Run, ranks: Sequence[int]) -> dict[int, Array]:
+    """The time that `ranks` and their loader workers lose by waiting for a core, by phase."""
+    rounds, steps = run.rounds, run.rounds.steps[:, None]
+    own_ms = np.maximum(rounds.per_step(rounds.own), 1e-9)
+    queued_ms = np.minimum(queue_share(run) * mask(run, ranks) * rounds.step_ms, own_ms)
+    cpu_ms = run.column("cpu_ms") if run.facts().device.kind == "cpu" else None
+    work_ms = np.maximum(own_ms - queued_ms if cpu_ms is None else cpu_ms, 1e-9)
+    # Work that only one rank has also has to queue, and both go when that work does.
+    queued_ms *= np.minimum(lower_quartile(work_ms) / work_ms, 1)
+    # The kernel gives only sums. Ranks take turns on a core, so those go first where a rank was late.
+    steady_ms = (own_ms - queued_ms) - (own_ms - queued_ms).min()
+    late = np.clip(excess(rounds.own) - steady_ms * steps, 0, 2 * queued_ms * steps)
+    late *= np.minimum(queued_ms / np.maximum(rounds.per_step(late), 1e-9), 1)
+    ms = rounds.in_phases(late + (queued_ms - rounds.per_step(late)) * rounds.own / own_ms, OWN)
+    # Workers with a core of their own would be quicker by their share of waiting, for all of the step.
+    starved = np.array([starvation(run, rank) for rank in range(run.world_size)]) * mask(run, ranks)
+    sooner = starved * (starved >= STARVED) * rounds.step_ms / np.maximum(rounds.means[:, DATA], 1e-9)
+    ms[DATA] = np.maximum(ms[DATA], rounds.phases[..., DATA] * np.minimum(sooner, 1))
+    return ms
 
 
 def starvation(run: Run, rank: int) -> float:

@@ -8,9 +8,11 @@ import msgspec
 import numpy as np
 
 from ..records.report import SEVERITIES, Finding, Severity
-from .rule import COST_DIGITS, Cause
+from .rule import Cause
 
 THRESHOLDS: dict[Severity, float] = {"info": 0.05, "warning": 0.10, "critical": 0.30}
+# Costs are stored to a hundredth of a percent.
+COST_DIGITS = 4
 
 
 def limits(rule: str, thresholds: Mapping[str, float]) -> list[float]:
@@ -24,12 +26,9 @@ def limits(rule: str, thresholds: Mapping[str, float]) -> list[float]:
     return found
 
 
-def level(cause: Cause, starts: list[float]) -> int:
-    """The index of the cause's severity, or -1 where it has none."""
-    index = sum(cause.cost is not None and cause.cost >= start for start in starts) - 1
-    if cause.sustained is not None and cause.sustained < starts[1]:
-        index = min(index, 0)
-    return max(index, SEVERITIES.index(cause.at_least)) if cause.at_least else index
+def least_cost(thresholds: Mapping[str, float]) -> float:
+    """The cost under which no rule has anything to say."""
+    return min([THRESHOLDS["info"], *thresholds.values()])
 
 
 def grade(rule: str, cause: Cause | Finding, thresholds: Mapping[str, float]) -> Finding | None:
@@ -38,18 +37,22 @@ def grade(rule: str, cause: Cause | Finding, thresholds: Mapping[str, float]) ->
         # The way through JSON keeps a user's rule from putting in the report what could not be written.
         plain = msgspec.json.decode(msgspec.json.encode(cause, enc_hook=_plain), type=Finding)
         return _regraded(rule, msgspec.structs.replace(plain, explained_by=None), thresholds)
-    if (index := level(cause, limits(rule, thresholds))) < 0:
+    cost = None if cause.cost is None else rounded_cost(cause.cost)
+    index = sum(cost is not None and cost >= start for start in limits(rule, thresholds)) - 1
+    if (index := max(index, SEVERITIES.index(cause.at_least) if cause.at_least else -1)) < 0:
         return None
     return Finding(
         rule=rule,
         severity=SEVERITIES[index],
         ranks=sorted(map(int, cause.ranks)),
         phase=cause.phase,
-        cost=None if cause.cost is None else rounded_cost(cause.cost),
+        cost=cost,
+        cost_low=cost,
+        cost_high=cost,
         cost_bound=cause.bound if cause.cost is not None else None,
         since_step=cause.since_step,
         message=cause.message,
-        evidence=_rounded(cause.evidence),
+        evidence=rounded_evidence(cause.evidence),
         fix=cause.fix,
         code=list(cause.code),
     )
@@ -80,13 +83,13 @@ def _plain(value: object) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
-def _rounded(value: Any) -> Any:
+def rounded_evidence(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):
-        return {str(key): _rounded(item) for key, item in value.items()}
+        return {str(key): rounded_evidence(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_rounded(item) for item in value]
+        return [rounded_evidence(item) for item in value]
     if isinstance(value, float):
         return float(f"{value:.5g}") if math.isfinite(value) else None
     return value

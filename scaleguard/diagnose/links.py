@@ -68,7 +68,7 @@ class Link:
 class SlowLinks:
     links: list[Link]
     places: list[Place]  # those whose own link is at fault; where there are none, only pairs can be named
-    others_bits_per_s: float  # at least
+    others: list[Link]
     likely_bits_per_s: float  # what the slow ones would deliver once mended
 
 
@@ -183,7 +183,7 @@ def _compared(slow: list[Link], others: list[Link], at_best: float, places: list
     confirmed = sampled >= SAMPLED_APART * max(at_best, min(link.sampled_bits_per_s for link in slow))
     if at_best >= (SLOW_IF_CONFIRMED if confirmed else SLOW) * usual:
         return None
-    return SlowLinks(slow, places, usual, max(usual, sampled))
+    return SlowLinks(slow, places, others, max(usual, sampled))
 
 
 def speed_of(links: list[Link]) -> float:

@@ -1,40 +1,36 @@
 """What a report says beside its findings: lost time that is nobody's fault, or that the figures leave out."""
 
-from ..analyse.rounds import excess
+import numpy as np
+
 from ..analyse.run import Run
 from ..records import wording
 from ..records.phases import OWN, PHASES, VALIDATION
-from .grading import THRESHOLDS
-from .rule import hiccups, timed
+from ..records.steps import Array
+from .grading import limits
+from .model.interval import Price
+from .rule import timed
 
 # Warm-up, or validation on all ranks, is worth a word from this share of the run on...
 LARGE_SHARE = 0.25
 # ...and warm-up only if it is this much slower than later steps, since every job takes a moment to start.
 LONG_WARMUP_MS = 3000
+# Many quick callbacks, or a trainer's own loop, take up to this long, and nothing in them is to blame.
+UNNAMED_MS = 5.0
 
 
-def stall_cost(run: Run) -> float:
-    """The share of the run that went into waiting too rare to be anyone's fault, where that is worth a
-    word."""
-    rounds = run.rounds
-    late = excess(rounds.own)
-    cost = rounds.price(late)
-    return 0.0 if cost < THRESHOLDS["warning"] or rounds.price(late, hiccups(rounds)) > cost / 2 else cost
-
-
-def stall_note(run: Run) -> str | None:
-    if not timed(run) or not (cost := stall_cost(run)):
+def unexplained_note(run: Run, lost_ms: Array, price: Price) -> str | None:
+    """`lost_ms` is the time of each round that no finding accounts for."""
+    if price.cost < limits("", run.meta.thresholds)[0]:
         return None
-    rounds = run.rounds
-    late = excess(rounds.own)
-    gain = rounds.gain_ms(late)
-    worst = int(gain.argmax())
-    rank = int(late[worst].argmax())
+    share = wording.price(price.cost, price.low, price.high)
+    if not price.is_mostly_stalls:
+        return f"{share} of this run is unexplained: time is lost for no reason that a rule can name."
+    rounds, worst = run.rounds, int(lost_ms.argmax())
     phases = rounds.phases[worst][:, OWN]
-    phase = PHASES[OWN[int((phases[rank] - phases.min(axis=0)).argmax())]]
+    rank, phase = np.unravel_index((phases - phases.min(axis=0)).argmax(), phases.shape)
     return (
-        f"A few stalls cost {wording.percent(cost)} of this run, too few to blame anyone. The longest was "
-        f"{wording.milliseconds(float(gain[worst]))} in {phase} on rank {rank}, near step "
+        f"A few stalls cost {wording.percent(price.cost)} of this run, too few to blame anyone. The longest was "
+        f"{wording.milliseconds(float(lost_ms[worst]))} in {PHASES[OWN[phase]]} on rank {rank}, near step "
         f"{int(rounds.first_step[worst]) + 1:,}."
     )
 

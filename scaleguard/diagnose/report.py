@@ -10,11 +10,14 @@ from ..records.phases import PHASES
 from ..records.report import RankReport, Report
 from ..records.steps import Flag
 from .baseline import SCALES_WELL, measured_scaling, mismatch_note
-from .code import function_times, with_code
+from .code import function_times
 from .engine import Failed, diagnose
 from .figures import with_figures
-from .notes import lost_steps_note, stall_note, validation_note, warmup_note
-from .rule import Rule
+from .grading import rounded_cost
+from .model.interval import price_of
+from .model.judging import RESOLUTION_MS
+from .notes import lost_steps_note, unexplained_note, validation_note, warmup_note
+from .rule import Rule, timed
 from .verdict import verdict
 
 NO_MODEL = (
@@ -39,15 +42,19 @@ def make_report(
             failed(rule, error)
 
     diagnosis = diagnose(run, note_failure, own_rules)
-    findings, unmeasured = [with_code(run, finding) for finding in diagnosis.findings], _unmeasured(run)
+    findings, unmeasured = diagnosis.findings, _unmeasured(run)
+    unexplained = run.rounds.share(diagnosis.unexplained_ms)
+    notable = price_of(
+        run.rounds, diagnosis.unexplained_ms * (unexplained * (run.step_ms or 0) >= RESOLUTION_MS)
+    )
     culprits = next((f.ranks for f in findings if f.cost and f.phase and f.severity != "info"), [])
-    healthy, sentence = verdict(run, diagnosis, bool(broken))
+    healthy, sentence = verdict(run, diagnosis, notable, bool(broken))
     remarks = warmup_note(run), validation_note(run), mismatch_note(run), lost_steps_note(run)
     notes = [*notes, *dict.fromkeys(broken), *filter(None, remarks)]
     if run.communication_gap and run.communication_measured:
         notes.append(f"comm and wait are incomplete: {run.communication_gap}.")
-    if healthy is not False and not any(f.cost for f in (*findings, *diagnosis.ignored)):
-        notes += filter(None, [stall_note(run)])
+    if timed(run):
+        notes += filter(None, [unexplained_note(run, diagnosis.unexplained_ms, notable)])
     if scaling := measured_scaling(run):
         notes.append(scaling.note)
         if healthy and scaling.efficiency < SCALES_WELL:
@@ -65,6 +72,7 @@ def make_report(
         samples_per_s=None,
         ranks=_ranks(run, unmeasured),
         findings=findings,
+        unexplained=rounded_cost(unexplained) if timed(run) else None,
         functions=function_times(run, culprits) if run.meta.profiles else [],
         function_ranks=culprits if run.meta.profiles else [],
         wall_time_s=wall_time_s(run),

@@ -1,63 +1,35 @@
 """What a rule is, and what it hands back."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from ..analyse.rounds import Rounds
+from ..analyse.rounds import MIN_ROUNDS
 from ..analyse.run import Run
 from ..records import wording
-from ..records.report import Bound, Code, Finding, Severity
-from ..records.steps import Array
-
-# With fewer rounds than this, one hiccup looks like a pattern.
-MIN_ROUNDS = 4
-# Handing over a batch or calling a callback takes up to this long per step however well it is done.
-FLOOR_MS = 1.0
-# Many quick callbacks, or a trainer's own loop, take up to this long, and nothing in them is to blame.
-UNNAMED_MS = 5 * FLOOR_MS
-# A busy machine stalls any rank in any phase. More stalls than this in one place are not its doing.
-HICCUPS_IN_ONE_PLACE = 2
-# Costs are stored to a hundredth of a percent.
-COST_DIGITS = 4
+from ..records.report import Finding, Severity
+from .model.claims import Claim, Description, Symptom
 
 
 class Stage(IntEnum):
-    """Rules run in this order, each on the rounds with the earlier causes replayed away."""
+    """Where two rules could claim the same time, it goes to the one with the more direct evidence."""
 
-    SETUP = 0  # facts alone
-    SPECIFIC = 1  # a named mechanism
-    CONTENTION = 2
-    STRAGGLER = 3
-    PHASE = 4  # one phase, whoever is in it
-    REMAINDER = 5
-    CHANGE = 6  # sees the run as measured, and stands beside its cause
+    FACTS = 0  # It takes no time, and sees the run as it was measured.
+    COUNTED = 1  # A timer or a counter says what the time is.
+    PEERS = 2  # The same ranks take longer than their peers.
+    PHASE = 3  # The time is what remains of a phase.
+    REST = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cause:
-    """A finding before it is graded."""
+class Cause(Description):
+    """A finding from facts, before it is graded."""
 
-    message: str
-    fix: str
-    ranks: Sequence[int] = ()
-    phase: str | None = None
-    evidence: dict[str, Any] = field(default_factory=dict)
-    code: Sequence[Code] = ()  # Findings about a step's time get theirs from the stack samples instead.
-    cost: float | None = None
-    bound: Bound | None = None  # set where `cost` is only a bound
-    sustained: float | None = None  # the cost without one-off spikes; a warning needs this much
+    cost: float | None = None  # It is counted and not estimated, so it has no interval to speak of.
     at_least: Severity | None = None  # for a setup that is wrong whatever it costs
-    # Where a user could not act on this as mere information, this says what is unknown instead. It then
-    # becomes a finding only if it is serious.
-    doubt: str | None = None
-    since_step: int | None = None  # set by a rule that knows when it began; otherwise that is worked out
-    # It only adds to a finding about the same time, and stands by itself only where there is none.
-    is_detail: bool = False
-    removed: Array | None = None  # [round, rank, phase]: the time this cause takes from later rules
+    since_step: int | None = None
 
 
 class Rule(ABC):
@@ -72,22 +44,17 @@ class Rule(ABC):
     fix: ClassVar[str] = ""
     false_alarms: ClassVar[str] = ""
     unseen_on_hardware: ClassVar[str] = ""  # the part, if any, that was tested on simulated facts only
-    stage: ClassVar[Stage] = Stage.SETUP
+    stage: ClassVar[Stage] = Stage.FACTS
     immediate: ClassVar[bool] = False  # said at first sight, rather than once it has lasted
 
     @abstractmethod
-    def check(self, run: Run) -> Iterable[Finding | Cause]:
+    def check(self, run: Run) -> Iterable[Finding | Cause | Claim | Symptom]:
         """Yield what is wrong with `run`, if anything."""
 
 
 def timed(run: Run) -> bool:
     """Whether there are enough rounds to draw conclusions from timings."""
     return len(run.rounds) >= MIN_ROUNDS and run.rounds.step_ms > 0
-
-
-def hiccups(rounds: Rounds) -> int:
-    """How many of the worst rounds a busy machine could account for."""
-    return 1 + min(len(rounds) // 25, math.isqrt(len(rounds)) // 3)
 
 
 def host_name(run: Run, rank: int) -> str:
@@ -118,8 +85,3 @@ def for_trainer(run: Run, otherwise: str, **by_trainer: str) -> str:
     `otherwise` speaks of plain torch, which every trainer's user can fall back on.
     """
     return by_trainer.get(run.facts().trainer, otherwise)
-
-
-def costs(run: Run, cost: float, bound: Bound | None = None) -> str:
-    share = " ".join(filter(None, [bound, wording.percent(round(cost, COST_DIGITS))]))
-    return f"That costs {share} of {'each step now' if run.whole else 'this run'}."

@@ -5,13 +5,14 @@ from ..records import wording
 from ..records.phases import OTHER, WAIT
 from ..records.steps import Flag, Purpose
 from .endings import ending_sentence
-from .engine import Diagnosis
 from .grading import limits
-from .notes import LARGE_SHARE, stall_cost
-from .rule import UNNAMED_MS, timed
+from .model.interval import Price
+from .model.ledger import Balance
+from .notes import LARGE_SHARE, UNNAMED_MS
+from .rule import timed
 
 
-def verdict(run: Run, diagnosis: Diagnosis, rules_failed: bool) -> tuple[bool | None, str]:
+def verdict(run: Run, diagnosis: Balance, unexplained: Price, rules_failed: bool) -> tuple[bool | None, str]:
     """Whether the run is healthy, which is None where that is not known, and the sentence."""
     serious = [f for f in diagnosis.findings if f.severity != "info" and f.explained_by is None]
     ending = ending_sentence(run)
@@ -21,7 +22,7 @@ def verdict(run: Run, diagnosis: Diagnosis, rules_failed: bool) -> tuple[bool | 
             False,
             f"{serious[0].severity.capitalize()}: {serious[0].headline}{more}.{ending and ' '}{ending}",
         )
-    unknown = _unknown(run, diagnosis, rules_failed)
+    unknown = _unknown(run, diagnosis, unexplained, rules_failed)
     if ending:
         return None, f"{ending} {unknown or 'No fault was found before that.'}"
     if unknown:
@@ -32,12 +33,12 @@ def verdict(run: Run, diagnosis: Diagnosis, rules_failed: bool) -> tuple[bool | 
         return True, f"Healthy: no lasting fault, but a passing one cost {wording.percent(cost)}."
     if cost:
         return True, "Healthy: no lasting fault, only the smaller points below."
-    if stall_cost(run):
-        return True, "Healthy: no lasting fault, only the stalls below."
+    if unexplained.cost >= limits("", run.meta.thresholds)[1]:
+        return True, "Healthy: no lasting fault, only the unexplained time below."
     return True, "Healthy: nothing is holding this job back."
 
 
-def _unknown(run: Run, diagnosis: Diagnosis, rules_failed: bool) -> str | None:
+def _unknown(run: Run, diagnosis: Balance, unexplained: Price, rules_failed: bool) -> str | None:
     """What stands in the way of calling a run without a serious finding healthy."""
     for rank, facts in run.meta.ranks.items():
         if facts.stopped_at_step is not None:
@@ -61,24 +62,28 @@ def _unknown(run: Run, diagnosis: Diagnosis, rules_failed: bool) -> str | None:
             return (
                 f"Not known to be healthy: {finding.headline}, but that is too little evidence for a warning."
             )
-    stalls = stall_cost(run)
-    for cause in diagnosis.doubts:
-        if (cause.cost or 0) - stalls >= limits("", run.meta.thresholds)[1]:
-            return (
-                f"No fault found, but {wording.percent(cause.cost or 0)} of the run is lost: {cause.doubt}."
-            )
+    warning = limits("", run.meta.thresholds)[1]
+    for one in diagnosis.doubts:
+        if one.doubted >= warning:
+            of = "of the run" if one.doubted == one.over_run.steady else "of each step now"
+            lost = wording.percent(max(one.doubted, one.over_run.cost))
+            return f"No fault found, but {lost} {of} is lost: {one.label.doubt}."
     waited = float(run.phases_ms[run.recorded, WAIT].min()) / (run.step_ms or 1)
-    if run.sources(Purpose.STAGES) and waited >= limits("", run.meta.thresholds)[1]:
+    if run.sources(Purpose.STAGES) and waited >= warning:
         return (
             f"No fault found, but every pipeline stage waits for {wording.percent(waited)} of a step or more."
         )
-    if stalls >= LARGE_SHARE and not any(f.cost for f in (*diagnosis.findings, *diagnosis.ignored)):
-        return f"No lasting fault found, but a few stalls of unknown cause cost {wording.percent(stalls)}."
-    for part in filter(None, (run, run.window)):
-        other_ms = float(part.phases_ms[part.recorded, OTHER].min())
-        if other_ms >= max(UNNAMED_MS, LARGE_SHARE * (part.step_ms or 0)):
+    if unexplained.steady >= warning:
+        return (
+            f"No fault found, but {wording.percent(unexplained.cost)} of the run is lost for no known reason."
+        )
+    if unexplained.cost >= LARGE_SHARE:
+        share = wording.percent(unexplained.cost)
+        return f"No lasting fault found, but a few stalls of unknown cause cost {share}."
+    for part in (run.rounds, run.rounds[run.rounds.stretches[-1]]):
+        if (other_ms := float(part.means[:, OTHER].min())) >= max(UNNAMED_MS, LARGE_SHARE * part.step_ms):
             return (
-                f"No fault found, but {wording.percent(part.share(OTHER))} of each step is in `other`, and "
+                f"No fault found, but {wording.percent(other_ms / part.step_ms)} of each step is in `other`, and "
                 "what it goes into is not known."
             )
     return None

@@ -10,10 +10,10 @@ from ..analyse.functions import those_read
 from ..analyse.run import Run
 from ..background import left_until
 from ..diagnose.catalogue import built_in_rules
-from ..diagnose.ended import EndedFaults
+from ..diagnose.model.words import WHILE_IT_LASTED
 from ..diagnose.report import make_report
 from ..present.update import Update
-from ..records.report import Report
+from ..records.report import Finding, Report
 from .announcer import Announcer
 from .faults import Faults
 from .folder_outlet import FolderOutlet
@@ -22,6 +22,7 @@ from .sink_outlet import SinkOutlet
 
 # At the end of the run, the sinks wait this long at most for the folder, whose files they may upload.
 DISK_WAIT_S = 1.0
+MAX_ENDED = 8
 
 
 class Publisher:
@@ -31,7 +32,7 @@ class Publisher:
         self.folder = FolderOutlet(options.output_dir, name, round(options.max_disk_mb * 2**20), faults)
         self.announcer = Announcer(options.rules)
         self._rules, self._sinks, self._faults = options.rules, sinks, faults
-        self._ended = EndedFaults()
+        self._ended: tuple[Finding, ...] = ()
 
     def publish(self, run: Run, now: float, deadline: float | None = None) -> None:
         """A `deadline` makes this the last time."""
@@ -39,19 +40,19 @@ class Publisher:
         if deadline is not None:
             self.folder.flush(min(DISK_WAIT_S, left_until(deadline)))
         report = self._report(run)
-        if self._ended.update(run, report.findings):
-            report = self._report(run)
+        # A short fault that has ended will drop out of the sample of rounds, so it is recorded.
+        ended = [f for f in report.findings if WHILE_IT_LASTED in f.evidence and f.rule in built_in_rules()]
+        self._ended = tuple(sorted(ended, key=lambda finding: finding.until_step or 0)[-MAX_ENDED:])
         self.run, self.report = run, report
         own = [finding for finding in report.findings if finding.rule not in built_in_rules()]
         meta = replace(
             run.meta,
             heard_at=round(time.time(), 1),
             profiles=those_read(run.meta.profiles),
-            recorded=(*self._ended.findings, *own),
+            recorded=(*self._ended, *own),
         )
         self.folder.write(meta, run.series, report)
         said = self.announcer.announce(report, run, now, final)
-        self._ended.watch(run, said)
         if deadline is not None:
             self.folder.flush(min(DISK_WAIT_S, left_until(deadline)))
         update = Update(report=report, step=run.steps, scalars={}, new_findings=said, final=final, run=run)
@@ -59,8 +60,8 @@ class Publisher:
             sink.write(update)
 
     def _report(self, run: Run) -> Report:
-        if ended := self._ended.findings:
-            run = dataclasses.replace(run, meta=replace(run.meta, recorded=ended))
+        if self._ended:
+            run = dataclasses.replace(run, meta=replace(run.meta, recorded=self._ended))
         return make_report(
             run,
             own_rules=self._rules,

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..background import Worker, left_until
 from ..diagnose.grading import grade
 from ..diagnose.hangs import explain
-from ..diagnose.rules.missing_ranks import MissingRanks, missing
+from ..diagnose.rules.setup.missing_ranks import MissingRanks, missing
 from ..exchange.sender import Sender
 from ..exchange.stores import Store
 from ..measure.facts.job import Job

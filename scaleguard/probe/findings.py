@@ -7,7 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..diagnose.rules.slow_link import SlowLink
+from ..diagnose.rules.timing.slow_link import SlowLink
+from ..diagnose.rules.timing.straggler import Straggler
 from ..records import wording
 from ..records.links import DeviceSpeed, Link, ProbedHost, ProbeResult
 from ..records.report import SEVERITIES, Finding, Severity
@@ -234,7 +235,7 @@ def _device_findings(result: ProbeResult) -> list[Finding]:
     worst = min(slow, key=lambda device: device.gflops)
     return [
         Finding(
-            rule="straggler",
+            rule=Straggler.name,
             severity=_severity(worst.gflops / usual),
             ranks=ranks,
             message=f"{wording.sentence(wording.ranks(ranks))} ({hosts}) {wording.agree(ranks, 'computes')} "

@@ -47,6 +47,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     ranks: list[int] = field(default_factory=list)  # the culprits; empty when the whole job is at fault
     phase: str | None = None
     cost: float | None = None  # the share of wall time that the fix would win back
+    cost_low: float | None = None  # With `cost_high`, this is a 95% interval for `cost`.
+    cost_high: float | None = None
     cost_bound: Bound | None = None  # set where `cost` is only a bound
     # This is set for a fault that is too new to weigh on the whole run. `cost` is then what it costs now.
     cost_over_run: float | None = None
@@ -67,7 +69,7 @@ class Finding(Struct, frozen=True, kw_only=True):
         if self.phase:
             text += f", in {self.phase}"
         if self.cost is not None:
-            share = " ".join(filter(None, [self.cost_bound, wording.percent(self.cost)]))
+            share = wording.price(self.cost, self.cost_low, self.cost_high, self.cost_bound)
             of = "of the run" if self.cost_over_run is None else f"since step {self.since_step or 1:,}"
             text += f"{',' if self.phase else ''} {'cost' if self.until_step else 'costs'} {share} {of}"
         return f"{text}, until step {self.until_step:,}" if self.until_step else text
@@ -130,6 +132,9 @@ class Report(Struct, frozen=True, kw_only=True):
     groups: list[GroupReport] = field(default_factory=list)  # those that ran collectives after warm-up
     measured_in_full: float = 1.0  # the share of the steps whose collectives were timed
     findings: list[Finding]
+    # This is the share of wall time that is lost for a reason that no finding names, as when ranks wait for
+    # each other by chance. It is None where the run is too short to say.
+    unexplained: float | None = None
     functions: list[FunctionTime] = field(default_factory=list)  # by phase, and then the largest first
     function_ranks: list[int] = field(default_factory=list)  # the culprits, or empty for all ranks
     # These are the parts of rank 0's wall time since its process started: imports, setup, rendezvous,

@@ -7,10 +7,20 @@ from functools import lru_cache
 
 # More than this many ranks or names are counted rather than listed.
 MAX_LISTED = 6
+# A cost's interval is shown where it is wider than both of these: a share of the run, and one of the cost.
+WIDE, WIDE_FOR_ITS_COST = 0.04, 0.25
 
 
 def percent(share: float) -> str:
     return f"{round(100 * share)}%" if math.isfinite(share) else "-"
+
+
+def price(cost: float, low: float | None, high: float | None, bound: str | None = None) -> str:
+    """ "38%", "at least 38%", or "12% (7 to 18%)" where the interval is wide."""
+    text = " ".join(filter(None, [bound, percent(cost)]))
+    if low is None or high is None or high - low <= max(WIDE, WIDE_FOR_ITS_COST * cost):
+        return text
+    return f"{text} ({percent(low).rstrip('%')} to {percent(high)})"
 
 
 def milliseconds(ms: float) -> str:

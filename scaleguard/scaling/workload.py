@@ -8,7 +8,7 @@ import numpy as np
 from ..analyse.host_cores import CoreUse
 from ..analyse.run import Run
 from ..errors import ScaleGuardError
-from ..records.phases import BACKWARD, CHECKPOINT, COMM, OPTIMIZER, OWN, VALIDATION, WAIT
+from ..records.phases import BACKWARD, COMM, OPTIMIZER, OWN, WAIT
 from ..records.steps import Array, Purpose
 from .spread import Spread, measured_spread, normal_spread
 
@@ -172,7 +172,7 @@ def _standard_error(run: Run) -> float:
     rounds = run.rounds
     if len(rounds) < 2 or not rounds.step_ms:
         return 0.0
-    training_ms = (rounds.wall_ms - rounds.of([VALIDATION, CHECKPOINT]).max(axis=1)) / rounds.steps
+    training_ms = rounds.training_ms / rounds.steps
     return min(float(training_ms.std()) / math.sqrt(len(rounds)) / rounds.step_ms, 0.25)
 
 

@@ -63,4 +63,4 @@ def test_nobody_is_told_to_exclude_their_only_machine():
 
 def test_a_straggler_says_why_its_time_differs_from_the_table():
     job = Job(2).add("forward", 100, ranks=[1]).collect_garbage(50, ranks=[1])
-    assert "Other findings account for 50 ms more" in first(job).message
+    assert "165 ms a step" in first(job).message and "account for 50 ms of that time" in first(job).message

@@ -101,6 +101,7 @@ def test_a_card_is_compared_with_its_own_past(slower_ms):
     for sample in range(1, 21):
         summed += 0.9 if sample <= 10 else 0.5
         series.latest[0] = {"step": 10 * sample, "gpu.samples": sample, "gpu.clock_share": summed}
+        series.latest[0]["gpu.throttled.the power cap"] = max(sample - 10, 0)
         series.keep(sample)
     problems = make_report(replace(job.run(), series=series.series())).problems
     assert [finding.rule for finding, _ in problems] == ["gpu-throttled"] * bool(slower_ms)

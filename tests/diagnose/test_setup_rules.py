@@ -181,7 +181,6 @@ def crowded(**machine):
 )
 def test_cpu_oversubscribed(machine, counters, limit):
     job = crowded(**machine).counters(**counters)
-    job.add("forward", job.random.uniform(0, 20, job.samples.shape))
     (finding,) = job.report().findings
     assert (finding.rule, finding.evidence["limit"]) == ("cpu-oversubscribed", limit)
     assert finding.cost == pytest.approx(0.4, abs=0.01)

@@ -84,10 +84,13 @@ def test_one_stall_blames_nobody_and_is_still_accounted_for():
     assert Job().add("backward", 500, [1], [30]).report().verdict.startswith("Healthy: no lasting fault")
 
 
-def test_progress_bar_beside_tiny_steps_is_no_warning():
-    job = Job(2, phases_ms={"forward": 2, "backward": 3, "optimizer": 1}, comm_ms=0.1)
-    report = job.add("callbacks", 1.5, [0], name="ProgressBar").report()
-    assert [finding.severity for finding in report.findings] == ["info"] and report.healthy is None
+@pytest.mark.parametrize(("late_ms", "severities"), [(0.7, ["warning"]), (0.4, [])])
+def test_a_late_rank_in_tiny_steps_counts_from_half_a_millisecond(late_ms, severities):
+    job = Job(2, phases_ms={"forward": 0.5, "backward": 1, "optimizer": 0.2}, comm_ms=0.1)
+    report = job.add("callbacks", late_ms, [0], name="ProgressBar").report()
+    assert [finding.severity for finding in report.findings] == severities and report.healthy == (
+        not severities
+    )
 
 
 def test_slow_first_step_is_warm_up():
@@ -148,7 +151,8 @@ def test_workers_that_are_ahead_are_not_waiting_for_storage(ahead, every, cause)
 
 
 def test_handing_over_a_batch_in_a_tiny_step_is_not_input_bound():
-    assert rules(Job(1, phases_ms={"data": 0.8, "forward": 0.5, "backward": 1, "optimizer": 0.2})) == []
+    job = Job(1, phases_ms={"data": 0.8, "forward": 0.5, "backward": 1, "optimizer": 0.2})
+    assert rules(job.computing()) == [] and job.report().healthy
 
 
 def test_worker_restart_takes_the_cost_from_input_bound():

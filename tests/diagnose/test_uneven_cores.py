@@ -31,10 +31,9 @@ def test_a_rank_that_is_slower_in_everything(steps, ranks_per_host, computing, w
     assert report.healthy is (False if warned else None) and (warned or "cores" in report.verdict)
 
 
-@pytest.mark.parametrize(("late_steps", "shown"), [(3, False), (5, True)])
-def test_a_slight_straggler_is_shown_only_if_it_is_steady(late_steps, shown):
-    job = Job(2, ranks_per_host=2)
-    job.add("forward", 20 / late_steps, ranks=[1], steps=[s for s in range(60) if s % 5 < late_steps])
+@pytest.mark.parametrize(("every", "shown"), [(20, False), (2, True), (1, True)])
+def test_a_slight_straggler_is_shown_only_if_its_cost_is_fairly_sure(every, shown):
+    job = Job(2, ranks_per_host=2).add("forward", 4 * every, ranks=[1], steps=slice(6, None, every))
     assert found(job) == [("straggler", "info", [1])] * shown and job.report().healthy
 
 
@@ -67,10 +66,11 @@ def test_a_slow_loader_beside_a_slow_machine_is_a_problem_of_its_own(rank):
     assert blamed == {("backward", 1), ("data", rank)}
 
 
-@pytest.mark.parametrize(("steps", "late_ms", "warned"), [(60, 15, False), (600, 15, True), (60, 90, True)])
+@pytest.mark.parametrize(("steps", "late_ms", "warned"), [(60, 15, False), (1200, 15, True), (60, 90, True)])
 def test_a_model_that_is_slower_on_most_steps(steps, late_ms, warned):
     job = Job(2, steps, ranks_per_host=2).computing()
-    report = job.add("backward", late_ms, [1], [step for step in range(steps) if step % 4]).report()
+    late = [step for step in range(steps) if step % 4]
+    report = job.add("forward", late_ms / 3, [1], late).add("backward", 2 * late_ms / 3, [1], late).report()
     blamed = [one.ranks for one in report.findings if one.rule == "straggler" and one.severity != "info"]
     assert blamed == [[1]] * warned and not report.healthy
 
@@ -80,16 +80,16 @@ def test_a_slow_rank_that_leaks_is_sent_to_the_leak_before_the_hardware(leaking)
     job = Job(2, 200, ranks_per_host=2).computing().add("backward", 20, [1])
     job.readings(memory_bytes=1e9 + np.outer(np.arange(200), np.eye(2)[leaking]) * 2e6)
     [straggler] = [one for one in job.report().findings if one.rule == "straggler"]
-    assert straggler.ranks == [1] and ("memory-growth" in straggler.fix) == (leaking == 1)
+    assert straggler.ranks == [1] and ("Stop that growth" in straggler.fix) == (leaking == 1)
 
 
 @pytest.mark.parametrize(
     ("steps", "computing", "background_s", "warned"),
     [
-        (12, True, (0.12, 0.01), False),
-        (12, True, (0.01, 0.01), True),
-        (12, True, (0.12, 0.12), True),
-        (12, False, (0.12, 0.01), True),
+        (20, True, (0.2, 0.01), False),
+        (20, True, (0.01, 0.01), True),
+        (20, True, (0.2, 0.2), True),
+        (20, False, (0.2, 0.01), True),
         (120, True, (0.25, 0.03), True),
     ],
 )

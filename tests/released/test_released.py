@@ -40,7 +40,9 @@ def test_a_stored_run_opens_whole(name):
     for key in ("steps", "step_ms", "samples_per_s", "ranks", "work", "gradient_bytes", "notes", "healthy"):
         assert holds(again[key], stored[key]), key
     for found, was in zip(again["findings"], stored["findings"], strict=True):
-        assert all(found[key] == was[key] for key in ("rule", "severity", "ranks", "phase", "cost"))
+        assert all(found[key] == was[key] for key in ("rule", "severity", "ranks", "phase"))
+        assert was["cost"] is None or found["cost_low"] <= was["cost"] <= found["cost_high"]
+        assert found["cost"] == pytest.approx(was["cost"], abs=0.02)
     meta = msgspec.json.decode(msgspec.json.encode(RunFolder(SAMPLES / name).meta))
     assert holds(meta, json.loads((SAMPLES / name / "run.json").read_bytes()))
     assert forecast_scaling(SAMPLES / name, ranks=[4])

@@ -9,8 +9,9 @@ Every method that changes the job returns it, so calls chain. The arrays `own_ms
 `samples` and `input_size` [step, rank] and `comm_ms` [step] may also be written directly.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise, repeat
 from pathlib import Path
 
 import msgspec
@@ -219,13 +220,16 @@ class Job:
             **self._meta,
         )
 
-    def packets(self, steps_per_packet: int = 20) -> Iterator[list[tuple[int, Packet]]]:
-        """What the ranks send, one list of (rank, packet) for each exchange."""
+    def packets(self, steps_per_packet: int | Sequence[int] = 20) -> Iterator[list[tuple[int, Packet]]]:
+        """What the ranks send, one list of (rank, packet) for each exchange. Each may have its own size."""
         rows, calls = self._simulate()
         senders, further = sorted(self.meta.ranks), tuple(map(Column, self._columns))
-        for first in range(0, self.steps, steps_per_packet):
-            part = rows[first : first + steps_per_packet].T.copy()
-            within = slice(*np.searchsorted(calls["step"][:, 0], [first, first + steps_per_packet]))
+        sizes = repeat(steps_per_packet) if isinstance(steps_per_packet, int) else steps_per_packet
+        for first, stop in pairwise(accumulate(sizes, initial=0)):
+            if first >= self.steps:
+                return
+            part = rows[first:stop].T.copy()
+            within = slice(*np.searchsorted(calls["step"][:, 0], [first, stop]))
             own = calls[within].T.copy()
             yield [
                 (
@@ -240,17 +244,17 @@ class Job:
                 for rank in senders
             ]
 
-    def blocks(self, steps_per_packet: int = 20) -> Iterator[Block]:
+    def blocks(self, steps_per_packet: int | Sequence[int] = 20) -> Iterator[Block]:
         join = Join(self.world_size, self.meta.columns)
         for exchange in self.packets(steps_per_packet):
             for rank, packet in exchange:
                 join.add(rank, packet)
             yield from join.blocks(self._meta.get("absent", ()))
 
-    def run(self) -> Run:
+    def run(self, steps_per_packet: int = 20) -> Run:
         meta = self.meta
         analysis = Analysis(self.world_size, meta.warmup_steps)
-        for block in self.blocks():
+        for block in self.blocks(steps_per_packet):
             analysis.add(block)
         series, step_s = (
             SeriesBuilder(self.world_size),
@@ -263,9 +267,9 @@ class Job:
             series.keep(step * step_s)
         return analysis.run(meta, series.series())
 
-    def report(self, **options) -> Report:
+    def report(self, steps_per_packet: int = 20, **options) -> Report:
         """A rule that raises fails the test, unless `failed` says otherwise."""
-        return make_report(self.run(), **{"failed": _reraise} | options)
+        return make_report(self.run(steps_per_packet), **{"failed": reraise} | options)
 
     def write(
         self,
@@ -282,7 +286,7 @@ class Job:
             analysis.add(block)
             writer.append(block)
         writer.write_meta(meta)
-        writer.write_report(make_report(analysis.run(meta), run_dir=str(writer.folder), failed=_reraise))
+        writer.write_report(make_report(analysis.run(meta), run_dir=str(writer.folder), failed=reraise))
         return writer.folder
 
     def _spread(self, ms, ranks, steps) -> np.ndarray:
@@ -353,5 +357,5 @@ def _changed(record, changes):
     return msgspec.structs.replace(record, **{k: merged(getattr(record, k), v) for k, v in changes.items()})
 
 
-def _reraise(rule: str, error: Exception) -> None:
+def reraise(rule: str, error: Exception) -> None:
     raise error

@@ -1,5 +1,6 @@
 """A simulated job as a sink sees it: an update after each exchange, with a run folder that grows."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +13,9 @@ from scaleguard.analyse.series import Series
 from scaleguard.diagnose.report import make_report
 from scaleguard.present.scalars import scalars_since
 from scaleguard.present.update import Update
-from scaleguard.records.report import Code, Finding, FunctionTime
+from scaleguard.records.report import Code, Finding, FunctionTime, Report
 from scaleguard.storage.writer import RunWriter, new_folder
-from tests.support.simulated import Job
+from tests.support.simulated import Job, reraise
 
 
 def updates(
@@ -39,6 +40,15 @@ def updates(
         scalars = scalars_since(earlier, run, report)
         earlier = run.totals if run.warmed_up else None
         yield Update(report=report, step=run.steps, scalars=scalars, new_findings=new, final=final, run=run)
+
+
+def looks(job: Job) -> Iterator[Report]:
+    """The reports of a live run that is looked at whenever it has grown by a tenth, and at its end."""
+    analysis = Analysis(job.world_size, job.meta.warmup_steps)
+    running = msgspec.structs.replace(job.meta, state="running")
+    for block in job.blocks([math.ceil(1.1**look) for look in range(200)]):
+        analysis.add(block)
+        yield make_report(analysis.run(running), failed=reraise)
 
 
 def feed(sink, job: Job, output_dir: Path | None, **options) -> Update:

@@ -17,7 +17,7 @@ RULES = {
     "hang": {"hang"},
 }
 FUNCTIONS = {"rank": None, "function": "rebuild_index", "loader": "read_remote_file", "hang": "wait_for_lock"}
-MIN_RIGHT = 0.95
+MIN_RIGHT, MAX_POINTS = 0.95, 10
 
 
 @dataclass
@@ -140,6 +140,6 @@ def summarise(scores):
         if errors := [abs(error) for error in known(name)]:
             median, worst = statistics.median(errors), max(errors)
             print(f"{label}, {len(errors)} jobs: median {median:.1{unit}}, worst {worst:.1{unit}}")
-    return (
-        sum(known("right")) >= MIN_RIGHT * len(known("right")) and not alarmed and all(known("same_weights"))
-    )
+    is_priced = all(abs(points) <= MAX_POINTS for points in known("price_points") + known("paired_points"))
+    is_right = sum(known("right")) >= MIN_RIGHT * len(known("right"))
+    return is_right and is_priced and not alarmed and all(known("same_weights"))

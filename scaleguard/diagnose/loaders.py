@@ -1,0 +1,158 @@
+"""Works out why a loader is slow, and what its user can set."""
+
+import math
+
+import numpy as np
+
+from ..analyse.run import Run
+from ..records import wording
+from ..records.phases import DATA
+from .cores import MIN_OBSERVED_S
+from .rule import for_trainer
+
+# Workers that compute for less than this share of their time are waiting for something else.
+BUSY_WORKER = 0.5
+# A rank that computes for this share of its time is not waiting for storage.
+BUSY_RANK = 0.8
+# Workers that have the next batches ready after this share of the fetches are not what training waits for.
+MOSTLY_AHEAD = 0.7
+DISCARDED = "discarded-samples"
+
+
+def why_slow(run: Run, cost: float) -> tuple[str, str, str]:
+    """The cause's name, sentences about it, and the fix. `cost` is the share of time spent waiting."""
+    return _with_discarding(run, *_cause(run, cost))
+
+
+def _cores_per_rank(run: Run) -> float:
+    """Rank 0's part of the cores that it may use. It is infinite where those are not known."""
+    facts = run.facts()
+    own, neighbours = facts.machine, [run.facts(rank).machine for rank in run.hosts.get(facts.host, ())]
+    limits = (
+        (own.host_cores, len(neighbours)),
+        (wording.core_count(own.cores), sum(other.cores == own.cores for other in neighbours)),
+        (own.quota_cores, sum(other.cgroup == own.cgroup for other in neighbours)),
+    )
+    return min((cores / max(sharing, 1) for cores, sharing in limits if cores), default=math.inf)
+
+
+def _no_core_to_spare(run: Run) -> bool:
+    """Whether rank 0 computes all the time, loading included, and has one core at most."""
+    counters = run.counters()
+    computing = counters.seconds >= MIN_OBSERVED_S and counters.cpu_s >= BUSY_RANK * counters.seconds
+    return computing and _cores_per_rank(run) <= 1
+
+
+def _setting(run: Run, workers: int, persistent: bool = False) -> str:
+    """How this trainer's user asks for that many workers on each rank."""
+    names = [f"num_workers={workers}", *["persistent_workers=True"] * persistent]
+    plain = f"{' and '.join(names)} on each rank's DataLoader"
+    divided = workers and run.world_size > len(run.hosts)
+    return for_trainer(
+        run,
+        plain,
+        ignite=f"{plain} (idist.auto_dataloader divides it among a host's ranks)" if divided else plain,
+        transformers=f"{' and '.join(f'dataloader_{name}' for name in names)} in TrainingArguments",
+    )
+
+
+def _with_discarding(run: Run, cause: str, detail: str, fix: str) -> tuple[str, str, str]:
+    """More workers are the wrong fix where each rank throws away most of what it has prepared."""
+    loader, passes = run.facts().loader, run.counters().passes
+    replicas = round(run.world_size / run.ranks_per_replica)
+    skips = passes and passes.batches_per_step == replicas and run.meta.duplicates.distinct_batches
+    split = (
+        "Split the data before it is prepared: give each rank its own files or indices, and read and decode "
+        "only those."
+    )
+    if replicas == 1:
+        return cause, detail, fix
+    if skips:
+        where, split = "the loop", "Split the data before it is prepared, with a DistributedSampler."
+    elif loader.discards == "yes" and loader.splitters:
+        where = loader.splitters[0]
+        split = (
+            "Split the data before it is prepared: use a data set with an index, or a `datasets` stream that "
+            f"has at least {replicas:,} shards, or do the costly work in the collate function."
+        )
+    elif loader.discards == "yes":
+        where = "the stream's __iter__"
+    elif loader.discards:
+        doubt = " The stream's __iter__ may prepare every sample before it keeps its rank's share."
+        return cause, detail + doubt, f"{split} If it does so already: {fix[0].lower()}{fix[1:]}"
+    else:
+        return cause, detail, fix
+    detail = (
+        f" Every rank prepares each sample, and {where} then keeps only 1 in {replicas:,}, so loading gets "
+        "no quicker with more ranks."
+    )
+    return DISCARDED, detail, split
+
+
+def _slow_to_hand_over(run: Run) -> bool:
+    """Whether the workers are ahead, and the usual fetch is slow all the same. Storage that stalls now and
+    then also leaves them ahead most of the time, but its usual fetch is quick."""
+    ahead = [c.workers_ahead for c in run.meta.counters.values() if c.workers_ahead is not None]
+    fetches = run.rounds.phases[..., DATA] / run.rounds.steps[:, None]
+    return bool(ahead and np.mean(ahead) >= MOSTLY_AHEAD and np.median(fetches) >= fetches.mean() / 2)
+
+
+def _cause(run: Run, cost: float) -> tuple[str, str, str]:
+    workers = run.facts().loader.workers
+    if workers is None:
+        return (
+            "unknown",
+            "",
+            "Prepare batches ahead in other processes, as a DataLoader with num_workers does.",
+        )
+    # This many workers would deliver a batch in the time that the rest of the step takes.
+    enough = max(math.ceil(max(workers, cost) / max(1 - cost, 0.02)), workers + 1, 2)
+    possible = int(min(enough, max(_cores_per_rank(run), 1)))
+    more = _setting(run, possible, persistent=not workers) if possible > workers else None
+    if workers == 0:
+        detail = " The loader has no workers, so each batch is prepared while training stands still."
+        fix = f"Set {more}."
+        if _no_core_to_spare(run):
+            fix = (
+                "Make each sample cheaper (cache or precompute it): loading is computation, and the ranks "
+                "leave no core for workers."
+            )
+        elif possible < enough:
+            fix += " A rank has no cores for more, so make each sample cheaper if that is not enough."
+        return "no-workers", detail, fix
+    if _slow_to_hand_over(run):
+        return (
+            "hand-over",
+            " The loader's workers have the batches ready, so the time goes in handing them over.",
+            "Collate a batch into a few compact tensors: each one passes between processes by itself. "
+            f"If samples are cheap to prepare, try {_setting(run, 0)}.",
+        )
+    observed = [c for c in run.meta.counters.values() if c.seconds >= MIN_OBSERVED_S and c.worker_samples]
+    subject = f"The loader's {wording.count(workers, 'worker')} per rank"
+    if not observed:
+        fix = (
+            f"Try {more}, and check the storage."
+            if more
+            else "Check the storage, and make each sample cheaper."
+        )
+        return "unknown", f" {subject} cannot keep up.", fix
+    busy = float(np.mean([(c.worker_cpu_s + c.worker_queue_s) / c.seconds / workers for c in observed]))
+    if busy >= BUSY_WORKER:
+        detail = (
+            f" {subject} {'is' if workers == 1 else 'are'} computing {wording.percent(min(busy, 1))} of the "
+            "time: too few workers."
+        )
+        return (
+            "too-few-workers",
+            detail,
+            f"Set {more}, or make each sample cheaper."
+            if more
+            else "Make each sample cheaper, or give each rank more cores: it has none for another worker.",
+        )
+    detail = (
+        f" {subject} {'is' if workers == 1 else 'are'} blocked {wording.percent(1 - busy)} of the time, "
+        "which points at slow storage or a remote source."
+    )
+    overlap = f"overlap reads with {more}" if more else "overlap reads with threads in each worker"
+    fix = f"Copy or cache the data on a local disk, read it in larger pieces, or {overlap}."
+    return "slow-storage", detail, fix

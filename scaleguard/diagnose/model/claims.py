@@ -1,0 +1,130 @@
+"""What a timing rule and the model hand each other."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...analyse.rounds import ByPhase, Rounds
+from ...analyse.run import Run
+from ...records.phases import PHASES
+from ...records.report import Bound, Code, Severity
+from ...records.steps import Array
+from .interval import Price
+
+# A rank is named beside a worse one if it has this share of that one's time.
+BESIDE_THE_WORST = 1 / 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What a rule says of a fault."""
+
+    message: str
+    fix: str
+    ranks: Sequence[int] = ()
+    phase: str | None = None
+    evidence: dict[str, Any] = field(default_factory=dict)
+    code: Sequence[Code] = ()
+    bound: Bound | None = None  # set where the cost is only a bound
+
+
+@dataclass(frozen=True, kw_only=True)
+class Label(Description):
+    """What a loss is. Its cost and its steps are put between `message` and `details`."""
+
+    details: Sequence[str] = ()
+    # This much of the loss in a step may be the machine's doing. It lowers the interval's lower end.
+    chance_ms: float = 0.0
+    # Where a user could not act on this as mere information, this says what is unknown. The loss then
+    # counts as unexplained, unless it is worth a warning.
+    doubt: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss:
+    """A claim once it is priced. Everything in it is of the part of the run in which the fault shows."""
+
+    run: Run  # Its rounds are those that the rule saw, without the time of earlier claims.
+    measured: Rounds
+    ms: ByPhase
+    price: Price
+    cost_alone: float  # if no other fault is fixed
+    since_step: int
+    until_step: int | None
+    is_explained: bool  # It is a symptom, and another finding names its cause.
+
+    @property
+    def step_ms(self) -> float:
+        """What the fix would win in a step."""
+        return self.price.cost * self.measured.step_ms
+
+    @cached_property
+    def means(self) -> Array:
+        """The claimed time in a step, as [rank, phase]."""
+        return means_of(self.measured, self.ms)
+
+    @property
+    def ranks(self) -> list[int]:
+        return main_ranks(self.means.sum(axis=1))
+
+    @property
+    def phase(self) -> int:
+        return int(self.means.sum(axis=0).argmax())
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Time that a rule knows the reason for. No later rule sees it."""
+
+    ms: ByPhase  # what each rank would be spared
+    label: Callable[[Loss], Label]  # It is called only for a loss that is worth a word.
+    error_ms: Array | None = None  # by round: where `ms` is an estimate, the noise that went into that
+    recurs: bool = False  # It comes in episodes by design, as checkpoints do, so their number is no chance.
+    is_certain: bool = False  # The setup shows that it will recur, so one episode is enough.
+    in_turns: bool = False  # as for `Rounds.gain_ms`
+    at_least: Severity | None = None  # for a setup that is wrong whatever it costs
+
+    @cached_property
+    def spared(self) -> Array:
+        return sum(self.ms.values())  # type: ignore[return-value]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Symptom:
+    """Lost time that a claim may own, such as a slowdown. It stands by itself only where none does."""
+
+    lost_ms: Array  # by round
+    grown_ms: Array  # [rank, phase]: where that time went, in a mean step from `start` on
+    label: Callable[[Loss], Label]
+    start: int = 0  # its first round
+    trend_ms: Array | None = None  # by round: for a loss that grows steadily, the line that it follows
+
+
+def main_ranks(per_rank: Array) -> list[int]:
+    """The ranks that hold a real part of `per_rank`."""
+    return np.flatnonzero(per_rank >= BESIDE_THE_WORST * per_rank.max()).tolist()
+
+
+def means_of(rounds: Rounds, ms: ByPhase, part: slice = slice(None)) -> Array:
+    """The mean per step, as [rank, phase]."""
+    means = np.zeros((rounds.phases.shape[1], len(PHASES)))
+    for phase, values in ms.items():
+        means[:, phase] = rounds.per_step(values, part)
+    return means
+
+
+def by_stretch(run: Run, claim_in: Callable[[Run], Claim | None]) -> Iterator[Claim]:
+    """One claim from those of the stretches, for a rule whose evidence is means or counters."""
+    found = [(part, claim) for part in run.rounds.stretches if (claim := claim_in(run.part(part)))]
+    if not found:
+        return
+    ms: dict[int, Array] = {}
+    for part, claim in found:
+        for phase, values in claim.ms.items():
+            ms.setdefault(phase, np.zeros_like(run.rounds.late))[part] = values
+    sizes = [run.rounds[part].per_step(claim.spared).max() for part, claim in found]
+    # The label is that of the latest stretch that holds a real part of the loss.
+    yield replace(found[main_ranks(np.array(sizes))[-1]][1], ms=ms)

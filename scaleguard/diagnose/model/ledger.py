@@ -1,0 +1,165 @@
+"""Keeps the rules' claims on a run, so that each millisecond has one owner, and judges them all."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+
+import msgspec
+import numpy as np
+
+from ...analyse.run import Run
+from ...records.report import Finding
+from ...records.steps import Array
+from ..grading import badness, least_cost, limits
+from .claims import Claim, Symptom, means_of
+from .judging import INFO, WARNING, Judged, is_notable, judge
+from .peers import in_turns
+from .replay import gains
+from .words import finding_of
+
+# Claims explain a symptom if they own this share of its time.
+MOST = 0.5
+
+# It is entered with a rule's name around that rule's code, and keeps the code from raising.
+Guard = Callable[[str], AbstractContextManager[None]]
+
+
+@dataclass
+class _Problem:
+    rule: str
+    claim: Claim | Symptom
+    judged: Judged
+    symptoms: list["_Problem"] = field(default_factory=list)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.judged.level < WARNING and self.judged.label.doubt is not None
+
+    def explain(self, symptom: "_Problem") -> None:
+        """The two are the same lost time, so the symptom is made no worse than its cause."""
+        own, its = self.judged, symptom.judged
+        if isinstance(symptom.claim, Symptom) and symptom.claim.trend_ms is not None:
+            # A fault that grows steadily has no moment at which it set in.
+            self.judged = replace(own, since_step=min(own.since_step, its.since_step), has_worsened=False)
+        if (its.level, its.price.cost) > (own.level, own.price.cost):
+            symptom.judged = replace(own, label=its.label, since_step=its.since_step)
+        self.symptoms.append(symptom)
+
+    def findings(self) -> list[Finding]:
+        own = finding_of(self.rule, self.judged, is_dated=isinstance(self.claim, Symptom))
+        return [
+            own,
+            *(finding_of(one.rule, one.judged, is_dated=True, is_explained=True) for one in self.symptoms),
+        ]
+
+
+@dataclass(frozen=True)
+class Balance:
+    """What the claims come to."""
+
+    findings: list[Finding]  # worst first, each followed by the symptoms that it explains
+    ignored: list[Finding]
+    doubts: list[Judged]  # losses that a user could not act on
+    unexplained_ms: Array  # by round
+
+
+class Ledger:
+    def __init__(self, run: Run, guard: Guard) -> None:
+        self.left = run  # without the time that has been claimed
+        self._run, self._guard = run, guard
+        self._claims: list[tuple[str, Claim, Run]] = []  # each with the run as its rule saw it
+        self._take_the_rest: list[bool] = []
+        self._symptoms: list[tuple[str, Symptom, Run]] = []
+
+    def add(self, rule: str, claim: Claim | Symptom, seen: Run, takes_the_rest: bool) -> None:
+        """An ignored rule's claim counts too, or a more general rule would report the same time."""
+        least = least_cost(seen.meta.thresholds)
+        if isinstance(claim, Symptom):
+            self._symptoms.append((rule, claim, seen))
+        elif claim.at_least or is_notable(seen.rounds, claim.spared.max(axis=1), least):
+            self.left = replace(self.left, rounds=self.left.rounds.without(claim.ms))
+            self._claims.append((rule, claim, seen))
+            self._take_the_rest.append(takes_the_rest)
+
+    def balance(self, others: list[Finding], recorded: Sequence[Finding]) -> Balance:
+        """`others` do not come from timings. The `recorded` findings count unless they are found again."""
+        run, left, ignore = self._run, self.left.rounds, self._run.meta.ignore
+        unexplained_ms = np.zeros(len(left))
+        if len(left) > 1 and not any(self._take_the_rest):
+            unexplained_ms += left.gain_ms(in_turns(left))
+        problems = []
+        won = gains(run, [claim for _, claim, _ in self._claims], self._take_the_rest)
+        for (rule, claim, seen), lost_ms, is_rest in zip(self._claims, won, self._take_the_rest, strict=True):
+            if problem := self._judged(rule, claim, seen, lost_ms):
+                problems.append(problem)
+            if rule not in ignore and (problem.is_in_doubt if problem else is_rest):
+                unexplained_ms += lost_ms
+        causes = [one for one in problems if one.rule not in ignore and not one.is_in_doubt]
+        for rule, symptom, seen in self._symptoms:
+            cause = self._cause_of(symptom, causes)
+            is_explained = cause is not None and cause.judged.level >= WARNING
+            if not (problem := self._judged(rule, symptom, seen, symptom.lost_ms, is_explained)):
+                continue
+            if not cause or cause.judged.level < min(problem.judged.level, WARNING):
+                problems.append(problem)
+            elif rule not in ignore and not problem.is_in_doubt:
+                cause.explain(problem)
+        worded = [one.findings() for one in problems if not one.is_in_doubt] + [[other] for other in others]
+        worded += [[old] for old in recorded if not any(_is_found_again(old, new) for new, *_ in worded)]
+        return Balance(
+            findings=_in_order([some for some in worded if some[0].rule not in ignore]),
+            ignored=[some[0] for some in worded if some[0].rule in ignore],
+            doubts=[one.judged for one in problems if one.is_in_doubt and one.rule not in ignore],
+            unexplained_ms=unexplained_ms,
+        )
+
+    def _judged(
+        self, rule: str, claim: Claim | Symptom, seen: Run, lost_ms: Array, is_explained: bool = False
+    ) -> _Problem | None:
+        with self._guard(rule):
+            starts = limits(rule, seen.meta.thresholds)
+            judged = judge(claim, seen, self._run.rounds, lost_ms, starts, is_explained)
+            if judged and (judged.level >= INFO or judged.label.doubt):
+                return _Problem(rule, claim, judged)
+        return None
+
+    def _cause_of(self, symptom: Symptom, causes: list[_Problem]) -> _Problem | None:
+        """The claim that grew most where the symptom did, if the claims together explain it."""
+        rounds, start = self._run.rounds, symptom.start
+        grown = [
+            (
+                np.maximum(
+                    means_of(rounds, one.claim.ms, slice(start, None))
+                    - (means_of(rounds, one.claim.ms, slice(start)) if start else 0),
+                    0,
+                ),
+                one,
+            )
+            for one in causes
+            if isinstance(one.claim, Claim) and not one.judged.until_step
+        ]
+
+        def covered_ms(ms: Array) -> float:
+            return float(np.minimum(ms, symptom.grown_ms).sum(axis=1).max())
+
+        if not grown or covered_ms(np.sum([ms for ms, _ in grown], axis=0)) <= MOST * covered_ms(
+            symptom.grown_ms
+        ):
+            return None
+        return max(grown, key=lambda one: covered_ms(one[0]))[1]
+
+
+def _is_found_again(old: Finding, new: Finding) -> bool:
+    if not old.until_step or (old.rule, old.phase) != (new.rule, new.phase):
+        return False
+    overlaps = (new.since_step or 1) <= old.until_step and (old.since_step or 1) <= (
+        new.until_step or old.until_step
+    )
+    return overlaps and set(new.ranks or old.ranks) >= set(old.ranks)
+
+
+def _in_order(problems: list[list[Finding]]) -> list[Finding]:
+    findings: list[Finding] = []
+    for first, *explained in sorted(problems, key=lambda problem: badness(problem[0]), reverse=True):
+        findings += [first, *[msgspec.structs.replace(one, explained_by=len(findings)) for one in explained]]
+    return findings

@@ -1,0 +1,127 @@
+"""Excess over the job's own past: where its steps became slower and stayed so."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...analyse.rounds import Rounds
+from ...records.phases import CHECKPOINT, COMM, OWN, VALIDATION, WAIT
+from ...records.steps import Array
+from .claims import main_ranks
+
+# Shared machines drift by less than this without anything being wrong.
+MIN_RATIO = 1.25
+# This many steps must lie before a change and after it, since a loader's queue can make a few look quick.
+MIN_STEPS = 12
+# So many starts are tried for a steady climb. A later one must leave less than this share of the error.
+STARTS, BETTER = 24, 0.8
+# These are the phases in which a step can grow. Validation and checkpoints come and go by design.
+WORK = [phase for phase in (*OWN, COMM) if phase not in (VALIDATION, CHECKPOINT)]
+
+
+@dataclass(frozen=True)
+class Rise:
+    """How a step grew."""
+
+    before_ms: float
+    after_ms: float
+    before: Array  # [rank, phase], in a step
+    after: Array
+    lost_ms: Array  # by round
+    start: int = 0  # its first round
+    steps: float = 0.0  # over which it came about; 0 for a jump
+    trend_ms: Array | None = None  # by round: the line that `lost_ms` follows, unless this is a jump
+
+    @property
+    def grown_ms(self) -> Array:
+        """[rank, phase]: the growth in a mean step since the start."""
+        grown = np.zeros_like(self.after)
+        grown[:, WORK] = np.maximum(self.after - self.before, 0)[:, WORK]
+        return grown / 2 if self.steps else grown
+
+    @property
+    def place(self) -> tuple[int, list[int]]:
+        """The phase and the ranks that the time went into."""
+        grown, everyone = self.after - self.before, list(range(len(self.after)))
+        # Where no rank got slower on average, the ranks take turns being late.
+        if grown[:, WORK].sum(axis=1).max() < (self.after_ms - self.before_ms) / 2:
+            return WAIT, everyone
+        phase = WORK[int(grown[:, WORK].max(axis=0).argmax())]
+        return phase, everyone if phase == COMM else main_ranks(grown[:, phase])
+
+
+def rises(rounds: Rounds) -> list[Rise]:
+    """One steady climb, or else each jump."""
+    if len(rounds.stretches) < 2:
+        return []
+    return list(_climb(rounds)) or list(_jumps(rounds))
+
+
+def _is_slower(pace: tuple[float, float], inputs: tuple[float, float]) -> bool:
+    """Each is before and after. Growth that larger inputs account for does not count."""
+    return pace[1] >= MIN_RATIO * pace[0] * (max(inputs[1] / inputs[0], 1) if inputs[0] > 0 else 1) > 0
+
+
+def _jumps(rounds: Rounds) -> Iterator[Rise]:
+    size, end = rounds.input_size.mean(axis=1), len(rounds)
+
+    def mean(values: Array, start: int, stop: int) -> float:
+        return float(rounds.per_step(values, slice(start, stop)))
+
+    levels = [mean(rounds.training_ms, part.start, part.stop) for part in rounds.stretches]
+    edges = [0]
+    for index, part in enumerate(rounds.stretches[1:], 1):
+        before, after = (edges[-1], part.start), (part.start, end)
+        pace = mean(rounds.training_ms, *before), min(levels[index:])
+        is_long = min(rounds[slice(*side)].total_steps for side in (before, after)) >= MIN_STEPS
+        if is_long and _is_slower(pace, (mean(size, *before), mean(size, *after))):
+            edges.append(part.start)
+    for first, start, stop in zip(edges, edges[1:], [*edges[2:], end], strict=False):
+        earlier, later = rounds[first:start], rounds[start:stop]
+        before_ms, after_ms = mean(rounds.training_ms, first, start), mean(rounds.training_ms, start, stop)
+        lost_ms = (after_ms - before_ms) * rounds.steps * (np.arange(end) >= start)
+        lost_ms[start:stop] = later.training_ms - before_ms * later.steps
+        yield Rise(before_ms, after_ms, earlier.means, later.means, lost_ms, start)
+
+
+def _climb(rounds: Rounds) -> Iterator[Rise]:
+    """Steps climb if they rise within the stretches too, and not only from one to the next."""
+    if rounds.total_steps < 4 * MIN_STEPS:
+        return
+    pace, weight = rounds.training_ms / rounds.steps, rounds.weight * rounds.steps
+    # The median of each three in a row takes single stalls out, and leaves a slope and a jump as they are.
+    pace = np.median([np.r_[pace[1], pace[:-1]], pace, np.r_[pace[1:], pace[-2]]], axis=0)
+    starts = np.linspace(0, len(rounds), STARTS, endpoint=False).astype(int)[: -STARTS // 8]
+    ages = np.maximum(rounds.first_step - rounds.first_step[starts, None], 0)
+    errors = [(pace - np.polyval(_line(age, pace, weight), age)) ** 2 @ weight for age in ages]
+    best = int(np.argmin(errors)) if min(errors) < BETTER * errors[0] else 0
+    start, age = int(starts[best]), ages[best]
+
+    def ends(values: Array) -> tuple[Array, Array]:
+        slope, first = _line(age, values, weight)
+        return np.maximum(first, 0), np.maximum(first + slope * age[-1], 0)
+
+    before_ms, after_ms = map(float, ends(pace))
+    before_size, after_size = map(float, ends(rounds.input_size.mean(axis=1) / rounds.steps))
+    parts = [slice(max(part.start, start), part.stop) for part in rounds.stretches if part.stop > start + 1]
+    within_ms = sum(_line(age[part], pace[part], weight[part])[0] * np.ptp(age[part]) for part in parts)
+    is_steady = (
+        within_ms >= (after_ms - before_ms) / 2 and pace[rounds.stretches[-1]].mean() >= after_ms / MIN_RATIO
+    )
+    if (
+        is_steady
+        and age[-1] >= 2 * MIN_STEPS
+        and _is_slower((before_ms, after_ms), (before_size, after_size))
+    ):
+        lost_ms = (rounds.training_ms - before_ms * rounds.steps) * (age > 0)
+        before, after = ends(rounds.phases / rounds.steps[:, None, None])
+        trend_ms = (after_ms - before_ms) * age / age[-1] * rounds.steps
+        yield Rise(before_ms, after_ms, before, after, lost_ms, start, float(age[-1]), trend_ms)
+
+
+def _line(x: Array, values: Array, weights: Array) -> tuple[Array, Array]:
+    """The slope and the intercept of the best line through `values`, whose first axis goes with `x`."""
+    centred = x - np.average(x, weights=weights)
+    slope = np.einsum("n,n...->...", weights * centred, values) / (weights * centred**2).sum()
+    return slope, np.average(values, axis=0, weights=weights) - slope * np.average(x, weights=weights)

@@ -1,0 +1,195 @@
+"""Excess over the peers: the time for which the same ranks are late, and that for which ranks take turns."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...analyse.rounds import Rounds, lower_quartile, peers_pace
+from ...records.phases import ASIDE, COMPUTE, OWN
+from ...records.steps import Array
+from .claims import BESIDE_THE_WORST, main_ranks
+
+# Under this share of a step, a difference in one phase is not looked into. From the larger share on, a rank
+# counts however much worse another one is.
+NEGLIGIBLE, PLAIN = 0.005, 0.1
+# A rank is late on clearly more than half of the rounds, and a round stands out, by this many deviations.
+DEVIATIONS = 3.0
+# A rank that is late only now and then must be so about this often, and this many times as much as any other.
+MIN_EPISODES, DOMINANCE = 4.5, 5.0
+# Ranks that share this much of their late rounds are late for one reason.
+TOGETHER = 0.8
+# In normal noise, the narrowest quarter of the values spans this many deviations, and half of the differences
+# between neighbours are under so many.
+QUARTER_SPAN, MEDIAN_DIFFERENCE = 0.637, 0.674
+
+
+@dataclass(frozen=True)
+class Late:
+    """Ranks that are late for one reason."""
+
+    ranks: list[int]
+    phase: int  # the main one
+    ms: dict[int, Array]
+    error_ms: Array  # by round
+
+    def compared(self, rounds: Rounds) -> tuple[list[int], float]:
+        """The peers, which are the ranks that are not late in the main phase, and how often these are."""
+        means, values = rounds.means[:, self.phase], rounds.of(list(self.ms))
+        is_peer = means - lower_quartile(means) <= (means[self.ranks].mean() - lower_quartile(means)) / 2
+        is_peer[self.ranks] = False
+        peers = np.flatnonzero(is_peer).tolist() or sorted(set(range(len(means))) - set(self.ranks))
+        behind = values[:, self.ranks].mean(axis=1) - np.median(values[:, peers], axis=1)
+        is_late = behind > max(BESIDE_THE_WORST * float(rounds.per_step(behind)), 0) * rounds.steps
+        return peers, float(rounds.per_step(is_late * rounds.steps))
+
+
+@dataclass(frozen=True)
+class _Excess:
+    """That of one phase. The arrays are [round, rank]."""
+
+    ms: Array
+    error_ms: Array
+    is_steady: Array  # by rank
+
+
+def late_ranks(rounds: Rounds) -> Iterator[Late]:
+    """The time that ranks would be spared if they ran like their peers, noise included."""
+    found = {phase: one for phase in OWN if (one := _excess(rounds, phase))}
+    # By stretch, rank and phase, this is the excess in a step.
+    means = np.zeros((len(rounds.stretches), *rounds.means.shape))
+    for phase, one in found.items():
+        means[..., phase] = [rounds.per_step(one.ms, part) for part in rounds.stretches]
+    groups: dict[tuple[int, int, bool], dict[int, list[int]]] = {}
+    for rank in np.flatnonzero(means.any(axis=(0, 2))).tolist():
+        for phases in _slowed_together(means[:, rank], rounds.means[rank]):
+            last = main_ranks(means[:, rank, phases[0]])[-1]
+            groups.setdefault((phases[0], last, found[phases[0]].is_steady[rank]), {})[rank] = phases
+    for (main, last, _), members in groups.items():
+        sizes = np.array([means[last, rank, phases].sum() for rank, phases in members.items()])
+        ranks = np.array(list(members))[_stand_out(sizes, rounds.step_ms)].tolist()
+        ms, error_ms = {}, np.zeros(len(rounds))
+        for phase, one in found.items():
+            if chosen := [rank for rank in ranks if phase in members[rank]]:
+                ms[phase] = np.zeros_like(one.ms)
+                ms[phase][:, chosen] = one.ms[:, chosen]
+                error_ms += one.error_ms[:, chosen].sum(axis=1) / len(ranks)
+        if ranks:
+            yield Late(ranks, main, ms, error_ms)
+
+
+def in_turns(rounds: Rounds) -> Array:
+    """[round, rank]: the time behind the peers' pace, whoever is late."""
+    pace, steps = peers_pace(rounds.own), rounds.steps[:, None]
+    # The quick ranks are partly just lucky, and no fix makes every rank lucky in every round.
+    luck = np.median(np.abs(np.diff(pace / steps, axis=0))) * steps
+    standard = np.clip(rounds.own.mean(axis=1, keepdims=True), pace, pace + luck)
+    return np.maximum(rounds.own - standard, 0)  # type: ignore[no-any-return]
+
+
+def _slowed_together(excess_ms: Array, phases_ms: Array) -> Iterator[list[int]]:
+    """A rank's phases, in lists that each have one cause, with the main phase first.
+
+    A slow machine slows all of computing from the same stretch on, and other phases by about as much.
+    `excess_ms` is [stretch, phase].
+    """
+    peak_ms = excess_ms.max(axis=0)
+    left = [int(phase) for phase in np.argsort(-peak_ms) if peak_ms[phase]]
+    began = {phase: main_ranks(excess_ms[:, phase])[0] for phase in left}
+    slowing = peak_ms / np.maximum(phases_ms - excess_ms.mean(axis=0), 1e-9)
+    while main := next((phase for phase in left if phase in COMPUTE), None):
+        alike = [
+            phase
+            for phase in left
+            if began[phase] == began[main]
+            and (
+                phase in COMPUTE
+                or (slowing[phase] <= 2 * slowing[main] and peak_ms[phase] <= 2 * peak_ms[main])
+            )
+        ]
+        yield sorted(alike, key=lambda phase: phase != main)
+        left = [phase for phase in left if phase not in alike]
+    yield from ([phase] for phase in left)
+
+
+def _stand_out(excess_ms: Array, step_ms: float) -> Array:
+    least_ms = min(BESIDE_THE_WORST * excess_ms.max(), PLAIN * step_ms)
+    return excess_ms >= max(least_ms, NEGLIGIBLE * step_ms)
+
+
+def _excess(rounds: Rounds, phase: int) -> _Excess | None:
+    """The excess is a steady part and episodes. Medians find the first, so no stall can hide or swell it."""
+    steps = rounds.steps[:, None].astype(np.float32)
+    values = rounds.phases[..., phase] / steps
+    if values.max() < NEGLIGIBLE * rounds.step_ms:
+        return None
+    over = values - lower_quartile(values, axis=1)[:, None]
+    steady, ms, error, rise = (np.zeros_like(values) for _ in range(4))
+    margin = DEVIATIONS * _noise(values)
+    for part in rounds.stretches:
+        rise[part] = values[part] - lower_quartile(values[part])
+        level = np.median(over[part], axis=0)
+        suspects = _stand_out(level - lower_quartile(level), float(rounds.per_step(rounds.wall_ms, part)))
+        if not suspects.any():
+            continue
+        behind = values[:, suspects] - np.median(values[:, ~suspects], axis=1, keepdims=True)
+        is_late = _mostly(rounds, behind > 0, part) | _mostly(rounds, behind > 0, slice(None))
+        behind = behind[part]
+        steady[part, suspects] = usual = np.maximum(np.median(behind, axis=0), 0) * is_late
+        ms[part, suspects] = spared = np.clip(behind + margin, 0, usual)
+        # Each round moves the median by this much, divided by their number.
+        error[part, suspects] = (
+            2 * _quarter_span(behind) * np.sign(behind - usual) * (spared == usual) * is_late
+        )
+    is_steady: Array = steady.max(axis=0) > 0
+    over = values - steady
+    over -= lower_quartile(over, axis=1)[:, None]
+    # An episode is a round in which a rank is behind its peers, and mostly because it has slowed itself.
+    episodes = over * ((np.minimum(over, rise) > margin) & (2 * over > rise)) * steps
+    # Callbacks, validation and checkpoints are meant to come now and then.
+    ms = ms * steps + episodes * _dominant(rounds, episodes, is_steady, only_steady=phase in ASIDE)
+    return _Excess(ms, error * steps, is_steady) if ms.any() else None
+
+
+def _mostly(rounds: Rounds, is_late: Array, part: slice) -> Array:
+    """By rank, whether it is late on more rounds than a coin would make it."""
+    is_late = is_late[part]
+    lead = 2 * np.average(is_late, axis=0, weights=rounds.weight[part]) - 1
+    return is_late.all(axis=0) | (lead * math.sqrt(len(is_late)) >= DEVIATIONS)  # type: ignore[no-any-return]
+
+
+def _dominant(rounds: Rounds, episodes: Array, is_steady: Array, only_steady: bool) -> Array:
+    """[round, rank]: whether episodes are the rank's own, as they are where other ranks hardly have any."""
+    found, always = np.zeros(episodes.shape, bool), rounds.per_step(episodes)
+    for part in rounds.parts:
+        rates = rounds.per_step(episodes, part)
+        worst = episodes[part, rates.argmax()]
+        if not worst.any():
+            continue
+        is_often = worst.sum() ** 2 >= MIN_EPISODES * (worst @ worst) and not only_steady
+        together = np.einsum("n,nr->r", worst, episodes[part] > 0) >= TOGETHER * worst.sum()
+        group = is_steady | (together & is_often & (rates >= BESIDE_THE_WORST * rates.max()))
+        if not group.all() and rates.max() >= DOMINANCE * np.maximum(rates, always)[~group].max():
+            found[part] |= group
+    return found
+
+
+def _noise(values: Array) -> float:
+    """The deviation between two sound ranks in a round.
+
+    The quickest rank's changes overstate it where all ranks vary together, and the gap to the slowest rank
+    does where the fault varies. So it is the smaller of the two.
+    """
+    means = values.mean(axis=0)
+    quickest, slowest = values[:, means.argmin()], values[:, means.argmax()]
+    return min(
+        float(np.median(np.abs(np.diff(quickest)))) / MEDIAN_DIFFERENCE,
+        float(_quarter_span(slowest - quickest)) / QUARTER_SPAN,
+    )
+
+
+def _quarter_span(values: Array) -> Array:
+    """The width of the narrowest range that holds a quarter of the rounds."""
+    ordered, count = np.sort(values, axis=0), len(values) // 4 + 1
+    return (ordered[count:] - ordered[:-count]).min(axis=0)  # type: ignore[no-any-return]

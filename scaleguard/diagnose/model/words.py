@@ -1,0 +1,67 @@
+"""Writes the finding for a loss that has been judged."""
+
+from ...records import wording
+from ...records.report import SEVERITIES, Finding
+from ..grading import rounded_cost, rounded_evidence
+from .interval import Price
+from .judging import Judged
+
+# A fault's present cost is given beside that over the run if it is this many times as high.
+DEARER_NOW = 1.1
+# A fault that was too short to weigh on the run has no cost, and has this in its evidence.
+WHILE_IT_LASTED = "cost_while_it_lasted"
+
+
+def finding_of(rule: str, judged: Judged, is_dated: bool = False, is_explained: bool = False) -> Finding:
+    """`is_dated` says that the rule's own message gives the steps. An explained loss follows its cause's."""
+    label, part, evidence = judged.label, judged.in_part, dict(judged.label.evidence)
+    price: Price | None = judged.price
+
+    def worded(price: Price) -> str:
+        cost, low, high = map(rounded_cost, (price.cost, price.low, price.high))
+        return wording.price(cost, low, high, label.bound)
+
+    costs = (
+        f"That costs {worded(judged.price)} of {'each step now' if judged.is_priced_by_part else 'this run'}."
+    )
+    if part and judged.until_step and judged.is_priced_by_part:
+        price, evidence[WHILE_IT_LASTED] = None, rounded_cost(part.cost)
+        costs = f"While it lasted, that cost {worded(part)} of each step."
+    elif (
+        part
+        and not judged.until_step
+        and (judged.is_priced_by_part or part.cost >= DEARER_NOW * judged.over_run.cost)
+    ):
+        evidence["cost_now"] = rounded_cost(part.cost)
+        costs += f" It costs {worded(part)} of each step now." * (not judged.is_priced_by_part)
+    sentences = [label.message, costs * (not is_explained), *label.details, _when(judged) * (not is_dated)]
+    return Finding(
+        rule=rule,
+        severity=SEVERITIES[judged.level],
+        ranks=sorted(map(int, label.ranks)),
+        phase=label.phase,
+        cost=rounded_cost(price.cost) if price else None,
+        cost_low=rounded_cost(price.low) if price else None,
+        cost_high=rounded_cost(price.high) if price else None,
+        cost_bound=label.bound if price else None,
+        cost_over_run=rounded_cost(judged.over_run.cost) if price and judged.is_priced_by_part else None,
+        since_step=judged.since_step,
+        until_step=judged.until_step,
+        message=" ".join(filter(None, sentences)),
+        evidence=rounded_evidence(evidence),
+        fix=label.fix,
+        code=list(label.code),
+    )
+
+
+def _when(judged: Judged) -> str:
+    since, until = judged.since_step, judged.until_step
+    if until:
+        return (
+            f"It happened at about step {until:,}."
+            if since == until
+            else f"It lasted from about step {since:,} to {until:,}."
+        )
+    return (
+        f"It {'got worse' if judged.has_worsened else 'began'} at about step {since:,}." if since > 1 else ""
+    )

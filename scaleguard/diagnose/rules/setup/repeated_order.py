@@ -1,0 +1,50 @@
+"""A loader that is meant to shuffle gives every epoch the same order."""
+
+from collections.abc import Iterator
+
+from ....analyse.run import Run
+from ...rule import Cause, Rule, for_trainer
+
+
+class RepeatedOrder(Rule):
+    name = "repeated-order"
+    immediate = True
+    detects = (
+        "A shuffling sampler or stream begins one pass after another with the same batches: `set_epoch` is "
+        "never called, or the generator is seeded alike before each epoch. It compares the indices, so "
+        "augmentation does not hide it. A loader that does not shuffle is left alone."
+    )
+    matters = "Every epoch has the same batches, and each rank the same shard, which can cost accuracy."
+    fix = "Call `sampler.set_epoch(epoch)` before each epoch, and seed the generators once."
+    false_alarms = "A loader that shuffles once on purpose, as in a test of overfitting."
+
+    def check(self, run: Run) -> Iterator[Cause]:
+        repeats = {rank: c.passes.same_order for rank, c in run.meta.counters.items() if c.passes}
+        if not any(repeats.values()):
+            return
+        rank = max(repeats, key=repeats.__getitem__)
+        loader = run.facts(rank).loader
+        fix = "Seed the generators once, before training, or add the epoch to the seed of the shuffle."
+        if loader.shard:
+            by_hand = "Call sampler.set_epoch(epoch) before each pass over the loader."
+            itself = (
+                "{} calls set_epoch on the loader's sampler, so have that pass the epoch on to the shuffle. "
+            )
+            fix = for_trainer(
+                run,
+                by_hand,
+                ignite="Call sampler.set_epoch(engine.state.epoch) in a handler of Events.EPOCH_STARTED; "
+                "idist.auto_dataloader does not.",
+                lightning=itself.format("Lightning") + "It does not reach a sampler that another one wraps.",
+                fabric=f"{by_hand} A loader from fabric.setup_dataloaders() does so itself.",
+                transformers=itself.format("The Trainer") + fix,
+                accelerate=f"{by_hand} {fix}",
+            )
+        sampler = f" (sampler: {loader.sampler})" if loader.sampler else ""
+        yield Cause(
+            at_least="warning",
+            message=f"The loader shuffles, but its last {repeats[rank]:,} passes began with the same batches "
+            f"in the same order{sampler}.",
+            evidence={"passes": repeats[rank], "sampler": loader.sampler},
+            fix=fix,
+        )

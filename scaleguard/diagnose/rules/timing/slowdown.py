@@ -1,0 +1,118 @@
+"""The job became lastingly slower while it ran, at one step or steadily."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from ....analyse.run import Run
+from ....records import wording
+from ....records.phases import (
+    CALLBACKS,
+    PHASES,
+)
+from ...chance import is_computing, slower_cores_ms
+from ...code import (
+    Functions,
+    functions_beside_the_past,
+    functions_in,
+    is_on_device,
+)
+from ...model.claims import Label, Loss, Symptom
+from ...model.past import Rise, rises
+from ...rule import Rule, culprits, where
+
+
+class Slowdown(Rule):
+    name = "slowdown"
+    detects = (
+        "Steps became at least a quarter slower and stayed so, either from one step on or by a steady creep. "
+        "It gives the step or the slope, the ranks, the phase and, for a callback or logger, its name. "
+        "Validation and checkpoints are left out, and so is a change that larger inputs account for."
+    )
+    matters = "A mean over the run hides it, and the way that it came about is the best clue to its cause."
+    fix = (
+        "After a jump, find what changed at that step on those machines: another job, heat, memory, or "
+        "storage. For a creep, find what grows on every step: a list, a graph, or hooks."
+    )
+    false_alarms = (
+        "Planned changes, such as unfreezing layers. Where everything in a CPU job slows alike, or forward "
+        "and backward slow alike to at most twice their time, as on a shared machine, the first 3 s that "
+        "it loses do not count towards a warning."
+    )
+
+    def check(self, run: Run) -> Iterator[Symptom]:
+        for rise in rises(run.rounds):
+            label = partial(_label, run, rise)
+            yield Symptom(
+                lost_ms=rise.lost_ms,
+                grown_ms=rise.grown_ms,
+                label=label,
+                start=rise.start,
+                trend_ms=rise.trend_ms,
+            )
+
+
+def _label(run: Run, rise: Rise, loss: Loss) -> Label:
+    (phase, ranks), first = rise.place, loss.since_step
+    before, after = rise.before[ranks].mean(axis=0), rise.after[ranks].mean(axis=0)
+    evidence: dict[str, Any] = {"before_ms": rise.before_ms, "after_ms": rise.after_ms}
+    was, now, place, on_ranks = (
+        wording.milliseconds(rise.before_ms),
+        wording.milliseconds(rise.after_ms),
+        PHASES[phase],
+        where(run, ranks),
+    )
+    if phase == CALLBACKS and (name := _grown_callback(run, ranks, first)):
+        evidence["callback"], place = name, f"{place}, mostly {name}{',' * bool(on_ranks)}"
+    functions = Functions()
+    if rise.steps:
+        evidence["slope_ms_per_step"] = slope_ms = float(after[phase] - before[phase]) / rise.steps
+        per = next((count for count in (1, 100, 1000, 10_000, 100_000) if slope_ms * count >= 1), 1_000_000)
+        opening = (
+            f"Steps grow steadily{f' from about step {first:,} on' * (first > 1)}, from {was} to {now} so far: "
+            f"{PHASES[phase]} gains {wording.milliseconds(slope_ms * per)} "
+            f"{f'every {per:,} steps' if per > 1 else 'on every step'}."
+        )
+        fix = (
+            f"Find what grows on every step in {evidence.get('callback', PHASES[phase])}{on_ranks}: a list that "
+            "is gone through again, a graph that is kept, or hooks that are added each time."
+        )
+        functions = functions if loss.is_explained else functions_in(loss, ranks, phase, run.steps // 2)
+    else:
+        evidence["from_step"] = first
+        is_exact = run.rounds.weight[rise.start] * run.rounds.steps[rise.start] == 1
+        opening = f"From {'about ' * (not is_exact)}step {first:,} on, a step takes {now} instead of {was}."
+        fix = (
+            f"Find what changed around step {first:,}{on_ranks}: another job on the machine or the network, "
+            "heat, memory running short, or slower storage."
+        )
+        if not loss.is_explained and not is_on_device(run, phase):
+            functions = functions_beside_the_past(loss, ranks, phase)
+    may_be_cores = functions.at_fault != "code" and is_computing(loss.run, ranks)
+    chance_ms = slower_cores_ms(loss, before, after, has_changed=True) if may_be_cores else 0
+    return Label(
+        ranks=culprits(run, ranks),
+        phase=PHASES[phase],
+        message=f"{opening} The time went into {place}{on_ranks}: {wording.milliseconds(float(after[phase]))}, "
+        f"up from {wording.milliseconds(float(before[phase]))}.",
+        details=[functions.sentence],
+        code=functions.code,
+        chance_ms=chance_ms,
+        doubt="the machine's cores seem to have slowed, and it is not known whether that will last"
+        if chance_ms
+        else None,
+        evidence=evidence | functions.evidence,
+        fix=functions.fix(fix * (functions.at_fault != "code")),
+    )
+
+
+def _grown_callback(run: Run, ranks: list[int], first: int) -> str | None:
+    """The callback or logger that takes the most more time lately than it has over the run."""
+    lately, whole = run.totals_between(max(first - 1, run.steps * 3 // 4)), run.totals
+    grown = {
+        label: float(
+            (lately.per_step(sums) - whole.per_step(whole.spans_ms.get(label, 0 * sums)))[ranks].mean()
+        )
+        for label, sums in lately.spans_ms.items()
+    }
+    return run.name(max(grown, key=grown.__getitem__)) if grown else None
