@@ -36,7 +36,7 @@ PYTEST := $(BIN)/pytest $(addprefix --deselect=,$(LONG))
 GPU_PACKAGES := pytest pytest-timeout
 GPU_PYTHON_VERSION ?= 3.12
 
-.PHONY: demo test test-quick test-long stress gpu wheels lint docs field accuracy forecast-accuracy bench layouts horovod slurm versions cases screenshot clean
+.PHONY: demo test test-quick test-long stress gpu wheels lint docs field accuracy simulated forecast-accuracy bench layouts horovod slurm versions cases screenshot clean
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -81,6 +81,9 @@ field: .venv-field
 
 accuracy: $(READY)
 	$(BIN)/python -m tests.benchmarks.accuracy $(ARGS)
+
+simulated: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.benchmarks.simulated $(ARGS)
 
 forecast-accuracy: $(READY)
 	$(BIN)/python -m tests.benchmarks.forecast_accuracy $(ARGS)

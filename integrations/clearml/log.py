@@ -72,7 +72,7 @@ class TaskLog:
             self._plots.spent_bytes += self._server.send(self._summary(update))
         if update.final or news:
             self._tag(update)
-        hung = any(finding.rule == "hang" for finding in update.new_findings)
+        hung = any(finding.is_hang for finding in update.new_findings)
         uploaded = False
         for pace, upload in ((self._records, upload_records), (self._reports, upload_report)):
             if update.final or pace.due(now, hung):

@@ -61,6 +61,8 @@ def steady_growth(series: Series, name: str, least: float = MIN_BYTES) -> Growth
         lasted_s = seconds[-1] - _at(marks[:1], steps, seconds)[0]
         readings = 1 + (inside[:-1] & (np.diff(steps, axis=0) > 0)).sum(axis=0)
         swinging = (inside & (OVER_SWINGS * (values - floor) > grown)).sum(axis=0) > inside.sum(axis=0) / 5
+        # A reading may fall anywhere in a swing, so a quarter's growth is known only to within that.
+        swing = np.average(values - floor, axis=0, weights=inside)
         earlier_peak = np.where(inside, -np.inf, values).max(axis=0)
         fits = (
             (found[0, ranks] == 0)
@@ -68,7 +70,7 @@ def steady_growth(series: Series, name: str, least: float = MIN_BYTES) -> Growth
             & (readings >= MIN_READINGS)
             & (length >= MIN_STEPS)
             & (lasted_s >= MIN_SECONDS)
-            & (quarters.min(axis=0) >= EVERY_QUARTER * grown / 4)
+            & (quarters.min(axis=0) + swing >= EVERY_QUARTER * grown / 4)
             & (quarters[-1] >= LAST_QUARTER * quarters[:2].mean(axis=0))
             & ~swinging
             & (

@@ -5,6 +5,7 @@ from functools import cache
 
 from ..errors import ScaleGuardError
 from ..plugins import subclasses_in
+from ..records.report import Finding
 from . import rules
 from .rule import Rule
 
@@ -12,6 +13,12 @@ from .rule import Rule
 @cache
 def built_in_rules() -> dict[str, Rule]:
     return {kind.name: kind() for kind in sorted(subclasses_in(rules, Rule), key=lambda kind: kind.name)}
+
+
+def rule_of(finding: Finding) -> type[Rule]:
+    """A user's rule is not known when a run is read, so it has the defaults."""
+    rule = built_in_rules().get(finding.rule)
+    return type(rule) if rule else Rule
 
 
 def no_such_rule(name: str) -> str:

@@ -28,7 +28,7 @@ def blocked_ms(run: Run) -> Array | None:
 
 
 def is_computing(run: Run, ranks: Sequence[int], peers: Sequence[int] = ()) -> bool:
-    """Whether `ranks` train on a CPU, and are hardly blocked, except as their `peers` are beside the model."""
+    """Whether `ranks` train on a CPU and are hardly blocked. Waits that their `peers` share don't count."""
     if (blocked := blocked_ms(run)) is None:
         return False
     own_ms, chosen = run.phases_ms[:, OWN].sum(axis=1), list(ranks)
@@ -65,6 +65,15 @@ def background_ms(run: Run, ranks: Sequence[int], peers: Sequence[int]) -> float
     return 1000 * max(min(own_s) - max(peers_s), 0.0) / run.rounds.total_steps
 
 
+def our_share(run: Run) -> float:
+    """The share of the run for which ScaleGuard's own threads have kept rank 0 alone from its core."""
+    if run.world_size == 1 or not len(run.rounds) or not is_computing(run, [0], [1]):
+        return 0.0
+    return min(
+        background_ms(run, [0], range(1, run.world_size)) / run.rounds.step_ms, float(run.run_queue_share[0])
+    )
+
+
 def queueing_ms(run: Run) -> float:
     """What a mean rank waits for a core."""
     return float(run.run_queue_share.mean()) * run.rounds.step_ms
@@ -79,4 +88,4 @@ def waking_ms(loss: Loss) -> float:
     ms = (loss.ms[COMM].min(axis=1) / run.rounds.steps)[loss.ms[COMM].any(axis=1)]
     if not run.on_one_cpu_host or not ms.any():
         return queueing_ms(run)
-    return queueing_ms(run) + loss.step_ms * max(1 - float(np.quantile(ms, QUICKEST) / ms.mean()), 0)
+    return max(queueing_ms(run), loss.step_ms * (1 - float(np.quantile(ms, QUICKEST) / ms.mean())))

@@ -48,7 +48,7 @@ def functions_in(loss: Loss, ranks: Sequence[int], phase: int, first_step: int =
 
 
 def functions_beside_peers(loss: Loss, ranks: Sequence[int], phase: int, extra_ms: float) -> Functions:
-    """The functions that only `ranks` run. The clocks have measured `extra_ms` more for them in the phase."""
+    """The functions that only `ranks` run. The clocks have measured `extra_ms` more for them in all."""
     own, place = _sampled(loss, ranks, phase)
     usual = samples_of(loss.run.meta.profiles, _peers(loss.run, ranks), loss.since_step, loss.until_step)
     return _compared(own, usual, place, extra_ms, "which the other ranks do not run", "on the other ranks")

@@ -64,7 +64,10 @@ def queueing(run: Run, ranks: Sequence[int]) -> dict[int, Array]:
     steady_ms = (own_ms - queued_ms) - (own_ms - queued_ms).min()
     late = np.clip(excess(rounds.own) - steady_ms * steps, 0, 2 * queued_ms * steps)
     late *= np.minimum(queued_ms / np.maximum(rounds.per_step(late), 1e-9), 1)
-    ms = rounds.in_phases(late + (queued_ms - rounds.per_step(late)) * rounds.own / own_ms, OWN)
+    lost = late + (queued_ms - rounds.per_step(late)) * rounds.own / own_ms
+    common = rounds.phases.min(axis=1, keepdims=True)
+    lost /= np.maximum(common[..., OWN].sum(axis=2), 1e-9)
+    ms = {phase: np.minimum(lost * common[..., phase], rounds.phases[..., phase]) for phase in OWN}
     # Workers with a core of their own would be quicker by their share of waiting, for all of the step.
     starved = np.array([starvation(run, rank) for rank in range(run.world_size)]) * mask(run, ranks)
     sooner = starved * (starved >= STARVED) * rounds.step_ms / np.maximum(rounds.means[:, DATA], 1e-9)

@@ -6,7 +6,7 @@ import msgspec
 
 from ..records import wording
 from ..records.packet import RENDEZVOUS, SOME_COLLECTIVE, Rendezvous, Stall, Status
-from ..records.report import Code, Finding
+from ..records.report import HANG, Code, Finding
 from .rendezvous import why_they_do_not_meet, why_torchrun_waits
 
 # Groups of equal stacks that a finding keeps.
@@ -137,7 +137,7 @@ def _seen_together(
         cause += f" The process group's timeout will end the job after {overdue.timeout_s:.0f} s."
     places = [_place(ranks, live[ranks[0]], ranks[0] in waiting) for ranks in _grouped(live, _position)]
     return Finding(
-        rule="hang",
+        rule=HANG,
         severity="critical",
         ranks=sorted(culprits),
         phase=None if outside and phase == "other" else phase,
@@ -171,7 +171,7 @@ def _seen_alone(rank: int, status: Status, why: str, blames_rank_0: bool) -> Fin
     """A hang as one rank sees it when rank 0 cannot be asked. `why` says what became of rank 0."""
     is_stuck_itself = bool(status.stage) and not status.collective
     return Finding(
-        rule="hang",
+        rule=HANG,
         severity="critical",
         ranks=[0] if blames_rank_0 else [rank] if is_stuck_itself else [],
         message=f"No progress for {status.idle_s:.0f} s, and {why}. "
@@ -197,7 +197,7 @@ def _in_rendezvous(stall: Stall, rendezvous: Rendezvous, statuses: Mapping[int, 
         (cause, fix), culprits = why_torchrun_waits(rendezvous), []
     idle_s = min(status.idle_s for status in statuses.values())
     return Finding(
-        rule="hang",
+        rule=HANG,
         severity="critical",
         ranks=culprits,
         message=f"No progress for {idle_s:.0f} s. {cause}",

@@ -24,8 +24,8 @@ STANDS_OUT = 10
 MIN_ERRORS, MIN_TICKS_PER_BYTE = 10, 0.1
 MIN_RDMA_BYTES = 10 * 2**20
 CHECKS = (
-    "the cable, the switch port and the negotiated speed (`ethtool`), any traffic shaping, and that the route "
-    "takes the fast interface"
+    "the cable, the switch port and the negotiated speed (`ethtool`), any traffic shaping, and that the "
+    "route takes the fast interface"
 )
 
 
@@ -53,8 +53,8 @@ def link_fault(run: Run, recent: bool) -> LinkFault | None:
 def _beside_the_others(run: Run, links: list[Link], slow: SlowLinks) -> LinkFault:
     if places := slow.places:
         speed = min(speed_of([one for one in slow.links if at in (one.source, one.target)]) for at in places)
-        subject = f"The {wording.agree(places, 'link', 'links')} of {_named(run, places)} {wording.agree(places, 'delivers')}"
-        said = f"{subject} {_rates(slow.links)}, in and out"
+        subject = f"The {wording.agree(places, 'link', 'links')} of {_named(run, places)}"
+        said = f"{subject} {wording.agree(places, 'delivers')} {_rates(slow.links)}, in and out"
         fix = f"On {_named(run, places)}: check {CHECKS}; or run without that host."
     else:
         places = sorted({end for link in slow.links for end in (link.source, link.target)})
@@ -84,7 +84,8 @@ def _only_link(run: Run, links: list[Link]) -> LinkFault | None:
         return None
     return LinkFault(
         _saved(run, slow, expected),
-        f"The link between {_named(run, sorted((slow[0].source, slow[0].target)))} delivers {_rates(slow)}, {beside}.",
+        f"The link between {_named(run, sorted((slow[0].source, slow[0].target)))} delivers {_rates(slow)}, "
+        f"{beside}.",
         f"At both ends, check {CHECKS}.",
         list(run.hosts),
         _evidence(links, speed_of(slow)) | {"expected_bits_per_s": expected},

@@ -6,7 +6,9 @@ from ..analyse.run import Run
 from ..records import wording
 from ..records.phases import OWN, PHASES, VALIDATION
 from ..records.steps import Array
+from .chance import our_share
 from .grading import limits
+from .model.claims import BESIDE_THE_WORST
 from .model.interval import Price
 from .rule import timed
 
@@ -24,14 +26,19 @@ def unexplained_note(run: Run, lost_ms: Array, price: Price) -> str | None:
         return None
     share = wording.price(price.cost, price.low, price.high)
     if not price.is_mostly_stalls:
-        return f"{share} of this run is unexplained: time is lost for no reason that a rule can name."
+        note = f"{share} of this run is unexplained: time is lost for no reason that a rule can name."
+        if (ours := min(our_share(run), price.cost)) >= BESIDE_THE_WORST * price.cost:
+            note += (
+                f" Up to {wording.percent(ours)} went to ScaleGuard's own threads, which share rank 0's core."
+            )
+        return note
     rounds, worst = run.rounds, int(lost_ms.argmax())
     phases = rounds.phases[worst][:, OWN]
     rank, phase = np.unravel_index((phases - phases.min(axis=0)).argmax(), phases.shape)
     return (
-        f"A few stalls cost {wording.percent(price.cost)} of this run, too few to blame anyone. The longest was "
-        f"{wording.milliseconds(float(lost_ms[worst]))} in {PHASES[OWN[phase]]} on rank {rank}, near step "
-        f"{int(rounds.first_step[worst]) + 1:,}."
+        f"A few stalls cost {wording.percent(price.cost)} of this run, too few to blame anyone. The longest "
+        f"was {wording.milliseconds(float(lost_ms[worst]))} in {PHASES[OWN[phase]]} on rank {rank}, near "
+        f"step {int(rounds.first_step[worst]) + 1:,}."
     )
 
 

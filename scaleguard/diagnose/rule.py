@@ -46,6 +46,12 @@ class Rule(ABC):
     unseen_on_hardware: ClassVar[str] = ""  # the part, if any, that was tested on simulated facts only
     stage: ClassVar[Stage] = Stage.FACTS
     immediate: ClassVar[bool] = False  # said at first sight, rather than once it has lasted
+    # In `compare`, these words replace the times of a phase. They may hold {ranks}, {are} and {phase}.
+    in_brief: ClassVar[str] = ""
+    names_a_cause: ClassVar[bool] = True  # False where it only says that the job is slower
+    spoils_speed: ClassVar[bool] = (
+        False  # Such a run may be quicker than a correct one, so it is no baseline.
+    )
 
     @abstractmethod
     def check(self, run: Run) -> Iterable[Finding | Cause | Claim | Symptom]:

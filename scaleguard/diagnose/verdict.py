@@ -4,6 +4,7 @@ from ..analyse.run import Run
 from ..records import wording
 from ..records.phases import OTHER, WAIT
 from ..records.steps import Flag, Purpose
+from .chance import our_share
 from .endings import ending_sentence
 from .grading import limits
 from .model.interval import Price
@@ -63,8 +64,9 @@ def _unknown(run: Run, diagnosis: Balance, unexplained: Price, rules_failed: boo
                 f"Not known to be healthy: {finding.headline}, but that is too little evidence for a warning."
             )
     warning = limits("", run.meta.thresholds)[1]
+    ours = our_share(run)  # The waiting for those threads has a known reason, which is not the job's.
     for one in diagnosis.doubts:
-        if one.doubted >= warning:
+        if one.doubted - ours >= warning:
             of = "of the run" if one.doubted == one.over_run.steady else "of each step now"
             lost = wording.percent(max(one.doubted, one.over_run.cost))
             return f"No fault found, but {lost} {of} is lost: {one.label.doubt}."
@@ -73,7 +75,7 @@ def _unknown(run: Run, diagnosis: Balance, unexplained: Price, rules_failed: boo
         return (
             f"No fault found, but every pipeline stage waits for {wording.percent(waited)} of a step or more."
         )
-    if unexplained.steady >= warning:
+    if unexplained.steady - ours >= warning:
         return (
             f"No fault found, but {wording.percent(unexplained.cost)} of the run is lost for no known reason."
         )
@@ -83,7 +85,7 @@ def _unknown(run: Run, diagnosis: Balance, unexplained: Price, rules_failed: boo
     for part in (run.rounds, run.rounds[run.rounds.stretches[-1]]):
         if (other_ms := float(part.means[:, OTHER].min())) >= max(UNNAMED_MS, LARGE_SHARE * part.step_ms):
             return (
-                f"No fault found, but {wording.percent(other_ms / part.step_ms)} of each step is in `other`, and "
-                "what it goes into is not known."
+                f"No fault found, but {wording.percent(other_ms / part.step_ms)} of each step is in `other`, "
+                "and what it goes into is not known."
             )
     return None

@@ -21,7 +21,7 @@ MAX_REMEMBERED = 256
 
 def say(finding: Finding, changes: Sequence[Finding] = ()) -> None:
     # That a hang is over matters as much as the hang did.
-    quiet = finding.severity == "info" and finding.rule != "hang"
+    quiet = finding.severity == "info" and not finding.is_hang
     if not quiet and LOG.isEnabledFor(logging.WARNING):
         _leave_progress_bar()
     LOG.log(logging.INFO if quiet else logging.WARNING, "%s", finding_text(finding, changes))
@@ -56,7 +56,7 @@ class Announcer:
         held: dict[tuple[object, ...], tuple[float, float]] = {}
         new, self.is_confirming = [], False
         for finding, changes in report.problems:
-            if not (everyone or finding.rule == "hang") or self._was_said(finding, report.findings):
+            if not (everyone or finding.is_hang) or self._was_said(finding, report.findings):
                 continue
             serious = finding.severity != "info"
             key = finding.rule, serious, finding.phase, *finding.ranks
@@ -73,7 +73,7 @@ class Announcer:
         return new
 
     def _was_said(self, finding: Finding, current: Sequence[Finding]) -> bool:
-        if finding.rule == "hang":
+        if finding.is_hang:
             return any(said.finding == finding for said in self._said)
         alike = [said.finding for said in self._said if _may_be_the_same(said, finding, current)]
         return bool(alike) and {rank for one in alike for rank in one.ranks}.issuperset(finding.ranks)

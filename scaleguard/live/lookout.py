@@ -20,6 +20,7 @@ from ..measure.hangs.timeouts import shortest_timeout_s
 from ..measure.stacks.frames import frames_of
 from ..measure.stacks.startup import Startup, runs_a_script
 from ..records.packet import Status
+from ..records.report import HANG
 from . import pace
 from .faults import Faults
 from .meeting import find_meeting, formed_meeting
@@ -133,7 +134,7 @@ class Lookout:
         is_idle = status is not None and status.idle_s >= timeout_s / 2
         if status is not None and not (is_sampling or is_idle or self._hangs):
             return min(LONGEST_PAUSE_S, period_s)
-        is_early = "hang" in self._options.ignore or now - self._since < period_s
+        is_early = HANG in self._options.ignore or now - self._since < period_s
         watches = not is_early and (status is None or is_idle)
         position, seen = self._read_stack(startup if is_sampling else None, watches and status is None, now)
         self._rendezvous_s = position.timeout_s

@@ -144,7 +144,7 @@ class OutsideHangs:
         )
         report = make_report(Analysis(meta.world_size, meta.warmup_steps).run(meta))
         if aloud:
-            say(next(finding for finding in report.findings if finding.rule == "hang"))
+            say(next(finding for finding in report.findings if finding.is_hang))
         self._written_at = time.monotonic()
         with contextlib.suppress(OSError):  # The log has it all.
             if self._stalls.ongoing:

@@ -12,7 +12,7 @@ from ..exchange.sender import Sender
 from ..exchange.stores import Store
 from ..measure.facts.job import Job
 from ..records.packet import Packet, Stall, Status
-from ..records.report import FORMAT
+from ..records.report import FORMAT, HANG
 from ..storage.documents import replace_file, to_json
 from . import pace
 from .announcer import say
@@ -113,7 +113,7 @@ class Reporter:
 
     def _tell_of_stalls(self) -> None:
         """Log a stall that has just begun or ended, and write it to a file of this rank's own."""
-        if self._stalls.records == self._told or "hang" in self._options.ignore:
+        if self._stalls.records == self._told or HANG in self._options.ignore:
             return
         self._told = self._stalls.records
         findings = [explain(stall, {}) for stall in self._told]

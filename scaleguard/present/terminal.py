@@ -89,7 +89,7 @@ class _Stack(msgspec.Struct):
 
 
 def _stack_lines(finding: Finding) -> Iterator[str]:
-    if finding.rule != "hang" or finding.severity == "info":
+    if not finding.is_hang or finding.severity == "info":
         return
     try:
         stacks = msgspec.convert(finding.evidence.get("stacks", []), list[_Stack])

@@ -96,7 +96,7 @@ def run_view(run: Run, report: Report, probe: ProbeResult | None = None) -> View
         forecast_figure(run),
         links_figure(probe) if probe else None,
     ]
-    if any(finding.rule == "memory-growth" for finding in report.findings):
+    if any("grows" in finding.evidence for finding in report.findings):
         figures.sort(key=lambda figure: figure is None or figure.key not in ("phases", "memory"))
     tables = [ranks_table(groups)] if report.step_ms is not None else []
     tables += [functions_table(report), hosts_table(run, report), settings_table(run)]
@@ -141,9 +141,9 @@ def _typed_names(run: Run, report: Report) -> list[str]:
 def card(finding: Finding, prefix: str = "", changes: Sequence[Finding] = ()) -> Card:
     """`changes` are those that the finding explains. Their messages follow its own."""
     evidence = dict(finding.evidence)
-    if finding.rule == "slow-link":
-        evidence.pop("connections", None)  # They have a figure.
-    if finding.rule == "hang":  # Its message has the positions. A list of ranks would read as a count.
+    if isinstance(evidence.get("connections"), list):
+        del evidence["connections"]  # They have a figure.
+    if finding.is_hang:  # Its message has the positions. A list of ranks would read as a count.
         evidence = {
             name: wording.ranks(value) if name in HANG_RANK_LISTS and isinstance(value, list) else value
             for name, value in evidence.items()
@@ -169,7 +169,7 @@ def card(finding: Finding, prefix: str = "", changes: Sequence[Finding] = ()) ->
 
 
 def _is_lasting_hang(finding: Finding) -> bool:
-    return finding.rule == "hang" and finding.severity != "info"
+    return finding.is_hang and finding.severity != "info"
 
 
 def _when(finding: Finding, message: str) -> str:
@@ -180,14 +180,14 @@ def _when(finding: Finding, message: str) -> str:
         for step in (since, until)
         if step and step > 1 and not re.search(rf"(steps?|to) {step:,}\b", message)
     ]
-    if finding.rule == "hang" or not unsaid:
+    if finding.is_hang or not unsaid:
         return ""
     return f"It began at step {since:,} and " + (f"ended at step {until:,}." if until else "has not ended.")
 
 
 def _code_line(code: Code, finding: Finding) -> tuple[str, str]:
     remarks = [f"in {code.function}"]
-    if finding.rule != "hang":
+    if not finding.is_hang:
         remarks += [f"{wording.percent(code.share)} of that time", code.activity or ""]
     remarks.append("" if code.own else "library code")
     return f"{code.file}:{code.line}", ", ".join(filter(None, remarks))

@@ -15,6 +15,8 @@ Severity = Literal["info", "warning", "critical"]
 Bound = Literal["at least", "at most"]
 Role = Literal["data", "tensor", "pipeline", "expert", "context", "other"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+# A job that stands still is watched for, logged and drawn apart from the diagnosis. This is its rule.
+HANG = "hang"
 
 
 class Code(Struct, frozen=True, kw_only=True):
@@ -59,6 +61,11 @@ class Finding(Struct, frozen=True, kw_only=True):
     fix: str
     code: list[Code] = field(default_factory=list)  # the functions at fault, the user's own first
     explained_by: int | None = None  # for a change whose cause is known: that cause's index in the findings
+
+    @property
+    def is_hang(self) -> bool:
+        """Whether it is about a job that stands still, or stood still."""
+        return self.rule == HANG
 
     @property
     def headline(self) -> str:

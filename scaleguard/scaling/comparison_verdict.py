@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..diagnose.baseline import SCALES_WELL
+from ..diagnose.catalogue import rule_of
 from ..records import wording
 from .comparison import REPEATED, ComparedRun
 from .differences import Difference
@@ -17,15 +18,6 @@ KINDS = {
 }
 # A finding is the cause of a loss if it accounts for this share of it.
 EXPLAINS = 1 / 3
-# These causes show in every phase, so the times of one would mislead.
-IN_ANY_PHASE = {
-    "cpu-oversubscribed": "the ranks share too few cores",
-    "cpu-contention": "other processes take the cores",
-    "gc-pauses": "garbage collection holds the ranks up",
-    "unsharded-data": "ranks or workers train on the same samples",
-}
-# These findings say that a run got slower, and not why.
-CHANGES = ("slowdown", "slower-than-before")
 
 
 def verdict(
@@ -67,7 +59,7 @@ def cause(slow: ComparedRun, fast: ComparedRun) -> tuple[str, str] | None:
     new = [
         finding
         for finding in slow.findings
-        if finding.severity != "info" and finding.explained_by is None and finding.rule not in CHANGES
+        if finding.severity != "info" and finding.explained_by is None and rule_of(finding).names_a_cause
         if (finding.cost or 0) - (1 - lost) * before.get(finding.rule, 0) >= EXPLAINS * lost
     ]
     if not (found := max(new, key=lambda finding: finding.cost or 0, default=None)):
@@ -76,15 +68,15 @@ def cause(slow: ComparedRun, fast: ComparedRun) -> tuple[str, str] | None:
         found.phase if found.phase and found.phase in slow.loss else part,
         wording.ranks(found.ranks),
     )
-    if found.rule == "straggler":
-        return part, f"{ranks} {wording.agree(found.ranks, 'is', 'are')} slow in {part} (straggler)"
-    why = IN_ANY_PHASE.get(found.rule) or _in_phase(part, slow, fast)
-    return part, f"{why} ({found.rule}{f' on {ranks}' if found.ranks else ''})"
+    brief = rule_of(found).in_brief
+    why = brief.format(ranks=ranks, are=wording.agree(found.ranks, "is", "are"), phase=part)
+    on_ranks = f" on {ranks}" if found.ranks and "{ranks}" not in brief else ""
+    return part, f"{why or _in_phase(part, slow, fast)} ({found.rule}{on_ranks})"
 
 
 def _in_phase(part: str, slow: ComparedRun, fast: ComparedRun) -> str:
     if part == REPEATED:
-        return IN_ANY_PHASE["unsharded-data"]
+        return "ranks or workers train on the same samples"
     ms, before_ms = slow.phases_ms.get(part) or 0.0, fast.phases_ms.get(part)
     doing = {"comm": "communication", "wait": "waiting for other ranks", "data": "loading data"}.get(
         part, part

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from ..diagnose.catalogue import rule_of
 from ..errors import ScaleGuardError
 from ..paths import local_path
 from ..records.facts import RankFacts
@@ -31,8 +32,6 @@ MAX_RUNS, MAX_SMALLER = 16, 4
 MIN_STEPS = 10
 # A run that did not finish counts once it has trained this long: long jobs often end by preemption.
 MIN_UNFINISHED_MS = 60_000
-# These make a run faster than a correct one can be, or leave its timings incomplete.
-UNSOUND = {"no-gradient-sync", "missing-ranks", "launch-mismatch"}
 MAX_CHANGES = 8
 
 
@@ -124,7 +123,7 @@ def _timed_steps(meta: RunMeta, report: Report) -> int:
 
 def is_telling(meta: RunMeta, report: Report) -> bool:
     steps = _timed_steps(meta, report)
-    if steps < MIN_STEPS or UNSOUND & {finding.rule for finding in report.findings}:
+    if steps < MIN_STEPS or any(rule_of(finding).spoils_speed for finding in report.findings):
         return False
     return meta.state == "finished" or steps * (report.step_ms or 0) >= MIN_UNFINISHED_MS
 

@@ -47,9 +47,7 @@ def together(job: Job, rank: int, last: int) -> Iterator[Row]:
         outcome = job.run(model, fault if rank == culprit else Fault())
         yield _blamed(name, outcome, healthy, "straggler", [culprit], phase)
     hung = job.run(model, Fault(hang_s=4.0, steps=14, hangs=rank == last))
-    hangs = (
-        [finding.ranks for finding in hung.report.findings if finding.rule == "hang"] if hung.report else []
-    )
+    hangs = [finding.ranks for finding in hung.report.findings if finding.is_hang] if hung.report else []
     found = f"hang on {wording.ranks(hangs[0]) if hangs[0] else 'no rank'}" if hangs else "no hang"
     yield "one rank hangs", f"hang on rank {last}", found, hangs == [[last]]
 

@@ -77,6 +77,20 @@ def test_a_neighbour_whose_other_link_reads_as_slow_is_judged_by_its_samples(bet
     assert slow_link(job).ranks == ranks
 
 
+def test_the_words_give_the_figures_of_the_evidence():
+    link, *rest = ring(100, 94, 683, 1050, 1100).report().findings
+    speeds = sorted(one["bits_per_s"] for one in link.evidence["connections"])
+    assert speeds == pytest.approx([94e6, 100e6, 683e6, 1050e6, 1100e6], rel=0.001)
+    assert (
+        "94 Mbit/s to 100 Mbit/s, in and out" in link.message and "683 Mbit/s to 1.1 Gbit/s" in link.message
+    )
+    assert link.evidence["others_bits_per_s"] == speeds[2]
+    assert "about 155 ms of the 170 ms of comm" in link.message and round(link.evidence["comm_ms"]) == 170
+    [bound] = rest
+    assert "takes 170 ms of a 219 ms step" in bound.message and "account for 155 ms" in bound.message
+    assert link.cost + bound.cost == pytest.approx(170 / 219, abs=0.01)
+
+
 def test_a_large_job_lists_only_its_slowest_connections():
     connections = slow_link(ring(90, 90, *[800] * 62)).evidence["connections"]
     assert len(connections) == 16 and {one["to"] for one in connections[:2]} == {"node1", "node2"}

@@ -49,11 +49,13 @@ class Layout:
     replica: int  # Ranks with the same one get the same batches.
 
 
-def plainly(model, replica=None, forward=None):
+def plainly(model, replica=None, forward=None, clips=False):
     optimizer = torch.optim.SGD(model.parameters(), 0.01, foreach=False)
 
     def step(batch):
         (forward or model)(batch).mean().backward()
+        if clips:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -94,7 +96,7 @@ def fsdp1():
 
 
 def fsdp2():
-    return plainly(sharded(network(), mesh_of(dp=dist.get_world_size())))
+    return plainly(sharded(network(), mesh_of(dp=dist.get_world_size())), clips=True)
 
 
 def hsdp():

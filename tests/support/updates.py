@@ -85,7 +85,7 @@ def with_everything(output_dir: Path | None = None, name: str = "20250101-000000
         *update.report.findings[1:],
         Finding(rule="slow-link", ranks=[3], phase="comm", evidence={"connections": ring}, **common),
         Finding(rule="input-bound", since_step=120, until_step=160, **common),
-        Finding(rule="memory-growth", ranks=[2], **common),
+        Finding(rule="memory-growth", ranks=[2], evidence={"grows": "process"}, **common),
     ]
     functions = [
         FunctionTime(phase="forward", function="rebuild_mask", file=MODEL_FILE, line=31, ms=30, peers_ms=0),

@@ -17,6 +17,8 @@ WIDER = 1.2
 BELOW_LOW, BELOW_SURE = 0.025, 0.001
 # This many blocks may hold a stall that says nothing about the rest of the run.
 STALLED_BLOCKS = 2
+# A round that takes this many times as long as usual holds a pause.
+PAUSE = 1.5
 # A loss that hits under this share of the steps is drawn by episode instead, once it has had so many.
 RARE, MIN_EPISODES = 0.25, 5
 
@@ -49,13 +51,17 @@ class Price:
 
 
 def price_of(rounds: Rounds, lost_ms: Array, error_ms: Array | None = None, episodes: int = 0) -> Price:
-    """The arrays go by round. For a loss that recurs by design, `episodes` takes the place of MIN_EPISODES."""
+    """The arrays go by round. For a loss that recurs by design, `episodes` replaces MIN_EPISODES."""
     if (cost := rounds.share(lost_ms)) <= 0:
         return Price(0, 0, 0, 0, 0)
+    # A long pause for another reason says nothing about this loss, so its time is spread over all rounds.
+    other_ms = rounds.wall_ms - lost_ms
+    pause_ms = np.maximum(other_ms - PAUSE * np.median(other_ms / rounds.steps) * rounds.steps, 0)
+    wall_ms = rounds.wall_ms - pause_ms + rounds.per_step(pause_ms) * rounds.steps
     if error_ms is not None:
-        lost_ms = lost_ms + error_ms - rounds.share(error_ms) * rounds.wall_ms
+        lost_ms = lost_ms + error_ms - rounds.share(error_ms) * wall_ms
     block = _blocks(rounds, lost_ms, episodes)
-    lost, wall = (np.bincount(block, rounds.weight * ms) for ms in (lost_ms, rounds.wall_ms))
+    lost, wall = (np.bincount(block, rounds.weight * ms) for ms in (lost_ms, wall_ms))
     lost, wall = lost[wall > 0], wall[wall > 0]
     drawn = _draws(len(wall))
     costs = np.sort(np.einsum("db,b->d", drawn, lost) / np.einsum("db,b->d", drawn, wall))

@@ -10,6 +10,7 @@ from ...analyse.rounds import Rounds, lower_quartile, peers_pace
 from ...records.phases import ASIDE, COMPUTE, OWN
 from ...records.steps import Array
 from .claims import BESIDE_THE_WORST, main_ranks
+from .judging import is_notable
 
 # Under this share of a step, a difference in one phase is not looked into. From the larger share on, a rank
 # counts however much worse another one is.
@@ -20,6 +21,8 @@ DEVIATIONS = 3.0
 MIN_EPISODES, DOMINANCE = 4.5, 5.0
 # Ranks that share this much of their late rounds are late for one reason.
 TOGETHER = 0.8
+# Phases that are slowed within this factor of each other are slowed for one reason.
+ALIKE = 3.0
 # In normal noise, the narrowest quarter of the values spans this many deviations, and half of the differences
 # between neighbours are under so many.
 QUARTER_SPAN, MEDIAN_DIFFERENCE = 0.637, 0.674
@@ -54,6 +57,13 @@ class _Excess:
     is_steady: Array  # by rank
 
 
+def may_be_late(rounds: Rounds, least: float) -> bool:
+    """A quick look for a rank that is behind by the share `least`, in all of its time or phase by phase."""
+    behind = np.maximum(rounds.own - lower_quartile(rounds.own, axis=1)[:, None], 0)
+    by_phase = np.maximum(rounds.means - lower_quartile(rounds.means), 0)[:, OWN].sum(axis=1)
+    return is_notable(rounds, behind, least) or by_phase.max() >= least * rounds.step_ms
+
+
 def late_ranks(rounds: Rounds) -> Iterator[Late]:
     """The time that ranks would be spared if they ran like their peers, noise included."""
     found = {phase: one for phase in OWN if (one := _excess(rounds, phase))}
@@ -75,6 +85,8 @@ def late_ranks(rounds: Rounds) -> Iterator[Late]:
                 ms[phase] = np.zeros_like(one.ms)
                 ms[phase][:, chosen] = one.ms[:, chosen]
                 error_ms += one.error_ms[:, chosen].sum(axis=1) / len(ranks)
+        if ranks and len(set(COMPUTE) & set(ms)) > 1 and len(ranks) < len(rounds.means):
+            ms = _slowed_along(rounds, ranks, main, ms[main]) | ms
         if ranks:
             yield Late(ranks, main, ms, error_ms)
 
@@ -91,7 +103,7 @@ def in_turns(rounds: Rounds) -> Array:
 def _slowed_together(excess_ms: Array, phases_ms: Array) -> Iterator[list[int]]:
     """A rank's phases, in lists that each have one cause, with the main phase first.
 
-    A slow machine slows all of computing from the same stretch on, and other phases by about as much.
+    A slow machine slows computing and other phases from the same stretch on, and by about as much.
     `excess_ms` is [stretch, phase].
     """
     peak_ms = excess_ms.max(axis=0)
@@ -102,15 +114,27 @@ def _slowed_together(excess_ms: Array, phases_ms: Array) -> Iterator[list[int]]:
         alike = [
             phase
             for phase in left
-            if began[phase] == began[main]
-            and (
-                phase in COMPUTE
-                or (slowing[phase] <= 2 * slowing[main] and peak_ms[phase] <= 2 * peak_ms[main])
-            )
+            if began[phase] == began[main] and _is_alike(slowing[phase], slowing[main])
         ]
         yield sorted(alike, key=lambda phase: phase != main)
         left = [phase for phase in left if phase not in alike]
     yield from ([phase] for phase in left)
+
+
+def _is_alike(slowing: float, other: float) -> bool:
+    return other / ALIKE <= slowing <= other * ALIKE
+
+
+def _slowed_along(rounds: Rounds, ranks: list[int], main: int, main_ms: Array) -> dict[int, Array]:
+    """The excess in phases that come only now and then, where they are slowed as much as `main` is."""
+    is_slow, found = main_ms > 0, {}
+    slowing = main_ms.sum() / max((rounds.phases[..., main] - main_ms)[is_slow].sum(), 1e-9)
+    for phase in ASIDE:
+        values = rounds.phases[..., phase]
+        ms = np.maximum(values - np.median(np.delete(values, ranks, axis=1), axis=1)[:, None], 0) * is_slow
+        if _is_alike(ms.sum() / max((values - ms)[is_slow].sum(), 1e-9), slowing):
+            found[phase] = ms
+    return found
 
 
 def _stand_out(excess_ms: Array, step_ms: float) -> Array:

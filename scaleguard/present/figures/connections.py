@@ -21,9 +21,7 @@ class _Connection(Struct):
 
 
 def connections_figure(report: Report) -> Figure | None:
-    finding = next(
-        (f for f in report.findings if f.rule == "slow-link" and "connections" in f.evidence), None
-    )
+    finding = next((f for f in report.findings if "connections" in f.evidence), None)
     if finding is None:
         return None
     measured: list[_Connection] = []

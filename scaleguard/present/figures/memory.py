@@ -17,7 +17,7 @@ KINDS = {
 
 
 def memory_figure(run: Run, report: Report) -> Figure | None:
-    blamed = [rank for f in report.findings if f.rule == "memory-growth" for rank in f.ranks]
+    blamed = [rank for f in report.findings if "grows" in f.evidence for rank in f.ranks]
     steps = run.series["step"]
     data: list[Plotly] = []
     changes = []

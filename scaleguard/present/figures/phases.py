@@ -26,7 +26,7 @@ def phases_figure(report: Report, groups: Sequence[RankGroup]) -> Figure | None:
         None if culprits else next((f for f in report.findings if f.severity != "info" and f.phase), None)
     )
     # A hang's time is in no step, so it has no part of a bar.
-    marks = [None if mark and mark.rule == "hang" else mark for mark in (one or common for one in findings)]
+    marks = [None if mark and mark.is_hang else mark for mark in (one or common for one in findings)]
     figure = stacked_phases(
         [style.row_label(group) for group in groups],
         [group.phases_ms for group in groups],

@@ -90,7 +90,7 @@ def _episodes(report: Report, first_drawn: int) -> list[_Episode]:
     episodes = []
     for finding in [f for f, _ in report.problems if f.severity != "info" or f.until_step][:MAX_MARKS]:
         since, until = finding.since_step or 1, finding.until_step
-        if finding.rule == "hang":
+        if finding.is_hang:
             since = finding.since_step or report.steps + 1
             words = f"at step {since:,}"
         elif until:

@@ -26,9 +26,9 @@ class Outcome:
     code_is_right: bool
 
 
-def run(job, train):
-    with tempfile.TemporaryDirectory() as folder:
-        return run_job(job, Path(folder), train)
+def run(job, train, folder):
+    folder.mkdir(parents=True)
+    return run_job(job, folder, train)
 
 
 def step_ms(result):
@@ -36,8 +36,8 @@ def step_ms(result):
     return statistics.mean(rank.step_ms for rank in result.ranks)
 
 
-def judge(case):
-    result = run(case.job, case.train)
+def judge(case, folder):
+    result = run(case.job, case.train, folder / "faulty")
     first = result.serious[0] if result.serious else None
     # A warning that was said during the run counts, even if the final report takes it back.
     warnings = [text for rank in range(case.job.world_size) for text in result.warnings(rank)]
@@ -53,7 +53,7 @@ def judge(case):
         right = case.ranks in (ANY, tuple(first.ranks)) and first.phase == case.phase
         right &= case.second in (None, *((f.rule, tuple(f.ranks)) for f in result.serious[1:]))
         if case.fixed and first.cost is not None:
-            gain = 1 - step_ms(run(case.fixed, case.train)) / (step_ms(result) * case.work)
+            gain = 1 - step_ms(run(case.fixed, case.train, folder / "fixed")) / (step_ms(result) * case.work)
             error, costs = 100 * (first.cost - gain), f"cost {first.cost:4.0%}, gain {gain:4.0%}"
     found = "; ".join(f"{f.rule} {f.ranks} {f.phase}" for f in result.serious) or said
     if not (code_is_right := case.code in (ANY, named)):
@@ -93,6 +93,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="*", help="run the cases whose name or rule holds one of these")
+    parser.add_argument("--keep", type=Path, help="keep the run folders in this new folder")
     options = parser.parse_args()
     cases = all_cases(options.seed)
     if options.only:
@@ -100,7 +101,9 @@ def main():
     if why := why_no_hosts():
         print(f"Leaving out the jobs on shaped links: {why}")
         cases = [case for case in cases if case.job.rates is None]
-    sys.exit(0 if summarise([judge(case) for case in cases]) else 1)
+    with tempfile.TemporaryDirectory() as folder:
+        outcomes = [judge(case, (options.keep or Path(folder)) / str(at)) for at, case in enumerate(cases)]
+    sys.exit(0 if summarise(outcomes) else 1)
 
 
 if __name__ == "__main__":

@@ -190,6 +190,13 @@ def healthy(draw):
         yield Case(name, draw.job((2, 3), **fields))
 
 
+def small_losses(draw):
+    """A few milliseconds in a short step."""
+    for ms, phase in ((2.3, "forward"), (2.0, "data")):
+        job = draw.job((2,), forward_ms=3, backward_ms=4, steps=400)
+        yield delayed(f"{ms} ms in a short step", job, Delay(phase, ms, draw.rank(job)), "straggler")
+
+
 def all_cases(seed):
     from tests.benchmarks.accuracy import code, links, wasted, whole
 
@@ -202,5 +209,6 @@ def all_cases(seed):
         code.guilty_functions,
         code.slow_machines,
         whole.whole_jobs,
+        small_losses,
     )
     return [case for kind in kinds for case in kind(draw)]

@@ -99,7 +99,7 @@ def scores_of(job, results, forks, faults):
     culprit = list(LIBRARIES).index(job.library) % job.world_size
     trials = [trial for trial in planted(job, bare, culprit) if faults is None or trial.fault in faults]
     for outcome in [as_it_is, *run_all(trials, results, forks)]:
-        result = score(outcome, bare, proven)
+        result = score(outcome, bare, as_it_is, proven)
         print(result, flush=True)
         yield result
 

@@ -62,7 +62,8 @@ class Observer:
         self.planted_s, self.loading_s, self.index = 0.0, 0.0, None
         self.ended = None  # when the latest update, validation batch or checkpoint did
         # For each step: when it began, its samples, the seconds planted before it, the memory held, the
-        # first index that was last fetched, and the seconds spent fetching before it.
+        # first index that was last fetched, the seconds spent fetching before it, and its thread's time on
+        # a core.
         self.steps = []
 
     def plant(self, function):
@@ -75,7 +76,8 @@ class Observer:
         memory = self.process.memory_info()
         samples = self.library.samples(*args, **kwargs)
         held = memory.rss - memory.shared
-        self.steps.append((time.perf_counter(), samples, self.planted_s, held, self.index, self.loading_s))
+        now, cpu_s = time.perf_counter(), time.thread_time()
+        self.steps.append((now, samples, self.planted_s, held, self.index, self.loading_s, cpu_s))
         if self.fault in IN_STEP and (self.fault != "hang" or len(self.steps) == HANGS_AT_STEP):
             self.plant(IN_STEP[self.fault])
 

@@ -31,7 +31,7 @@ class Score:
     step_error: float | None = None  # as a share of the stopwatch's figure
     samples_error: float | None = None  # None also where ScaleGuard says that it does not know
     price_points: float | None = None  # against the planted time, as clocked in the same run
-    paired_points: float | None = None  # against the bare job, so that the machine's drift is in it too
+    paired_points: float | None = None  # against the job without it, so that the machine's drift is in it too
     is_called_healthy: bool | None = None
 
     def __str__(self):
@@ -61,8 +61,8 @@ def warnings_of(outcome):
     return {*live, *(finding["rule"] for finding in outcome.findings), *own}
 
 
-def score(outcome, bare, proven=frozenset()):
-    """`bare` is the same job with no fault and no ScaleGuard. `proven` are the faults that it has anyway."""
+def score(outcome, bare, as_it_is, proven=frozenset()):
+    """`as_it_is` has no planted fault, only those that are `proven`. `bare` has no ScaleGuard either."""
     trial, report = outcome.trial, outcome.report
     if not report or not (outcome.ranks or trial.fault == "hang"):
         return Score(trial.name, "the job failed, or left no report", [], right=False)
@@ -91,17 +91,20 @@ def score(outcome, bare, proven=frozenset()):
         if not waits_anyway:
             result.price_points = 100 * (first["cost"] - outcome.planted_s / outcome.step_s)
     elif result.right and first["cost"] is not None:
-        result.paired_points = 100 * (first["cost"] - (1 - bare.step_s / outcome.step_s))
+        result.paired_points = 100 * (first["cost"] - (1 - as_it_is.step_s / outcome.step_s))
     return result
 
 
 def _is_on_the_stopwatch(outcome, finding):
-    """Whether this is a slow start or a slowdown that really happened, as when the machine gets busy."""
+    """Whether this is a slow start, a slowdown or a rank that its leak slows, which really happened."""
     observed = outcome.ranks[0]
     began = [step[0] for step in observed["steps"]]
     if finding["rule"] == "slow-start":
         start_s = began[1] - observed["launched"]
         return start_s >= max(10, 0.3 * (observed["ended"] - observed["launched"]))
+    if finding["rule"] == "straggler" and outcome.trial.fault == "leak":
+        leaking, other = (outcome.cpu_s(rank) for rank in (outcome.trial.rank, 1 - outcome.trial.rank))
+        return finding["ranks"] == [outcome.trial.rank] and leaking - other >= 0.1 * outcome.step_s
     if finding["rule"] != "slowdown" or not (since := finding["since_step"]):
         return False
     took = [later - earlier for earlier, later in itertools.pairwise(began)]
@@ -135,7 +138,7 @@ def summarise(scores):
         ("Step time against the stopwatch", "step_error", "%"),
         ("Samples a second against the count", "samples_error", "%"),
         ("Price of a function or loader against the stopwatch, in points", "price_points", "f"),
-        ("Price of a rank or link against the bare job, in points", "paired_points", "f"),
+        ("Price of a rank or link against the job without it, in points", "paired_points", "f"),
     ):
         if errors := [abs(error) for error in known(name)]:
             median, worst = statistics.median(errors), max(errors)

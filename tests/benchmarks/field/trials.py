@@ -62,6 +62,11 @@ class Outcome:
         counts = [[step[1] for step in rank["steps"][WARMUP_STEPS:]] for rank in self.ranks]
         return sum(sum(count) / len(count) for count in counts) / self.step_s
 
+    def cpu_s(self, rank):
+        """The time of a mean step that the rank's training thread was on a core."""
+        steps = self.ranks[rank]["steps"][WARMUP_STEPS:]
+        return (steps[-1][6] - steps[0][6]) / (len(steps) - 1)
+
     @property
     def weights(self):
         return [rank["weights"] for rank in self.ranks]

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from ....analyse.run import Run
-from ....records.report import Finding
+from ....records.report import HANG, Finding
 from ...hangs import explain
 from ...rule import Rule
 
 
 class Hang(Rule):
-    name = "hang"
+    name = HANG
     immediate = True
     detects = (
         "No rank has made progress for `hang_timeout`. While the job is still stuck, it says which ranks "

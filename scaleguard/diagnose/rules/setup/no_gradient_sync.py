@@ -15,6 +15,7 @@ SCALARS_BYTES = 64
 class NoGradientSync(Rule):
     name = "no-gradient-sync"
     immediate = True
+    spoils_speed = True
     detects = (
         "Several ranks step their optimizers, but no gradients are ever reduced: the model is not wrapped, "
         "or is called past its wrapper. It stays silent where some communication could not be observed."

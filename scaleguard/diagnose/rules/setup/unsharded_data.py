@@ -20,6 +20,7 @@ STREAM_FIX = (
 class UnshardedData(Rule):
     name = "unsharded-data"
     immediate = True
+    in_brief = "ranks or workers train on the same samples"
     detects = (
         "Data-parallel ranks train on the same samples, or each loader worker yields the whole of a "
         "stream. It inspects the samplers, and compares checksums of the data set's contents and of the "

@@ -46,8 +46,8 @@ class AllocatorRetries(Rule):
             "message": "The CUDA allocator ran out of room and retried "
             f"{wording.count(int(retries.max()), 'time')}{where(run, ranks)}, stopping the device each time.",
             "evidence": {"retries": int(retries.max())},
-            "fix": "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or free memory with a smaller batch "
-            "or activation checkpointing.",
+            "fix": "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or free memory with a smaller "
+            "batch or activation checkpointing.",
         }
         if retries.max() < (1 - USUAL) * run.rounds.weight.sum():
             lost = largest_spikes(run, COMPUTE, retries)

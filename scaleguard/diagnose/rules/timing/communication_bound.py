@@ -71,8 +71,8 @@ def _label(loss: Loss) -> Label:
             sum(getattr(one, name) for one in split) / run.totals.job_steps for name in ("calls", "bytes")
         )
         why = (
-            f"Most of it is between the parts of the model: {wording.count(round(calls), 'collective')} a step, "
-            f"which move {wording.size(size)} of activations."
+            f"Most of it is between the parts of the model: {wording.count(round(calls), 'collective')} a "
+            f"step, which move {wording.size(size)} of activations."
         )
         fix, evidence["limit"] = SPLIT_FIX, "activations"
     else:

@@ -23,6 +23,7 @@ EXPLAINED = 0.5
 class CpuContention(Rule):
     name = "cpu-contention"
     stage = Stage.COUNTED
+    in_brief = "other processes take the cores"
     detects = (
         "A rank or its loader workers are ready to run and have no core, because processes outside the job "
         "use those cores. The kernel's run-queue time shows the wait, and its per-core counters show the "

@@ -13,6 +13,7 @@ from ...settings import loader_option
 class CpuOversubscribed(Rule):
     name = "cpu-oversubscribed"
     stage = Stage.COUNTED
+    in_brief = "the ranks share too few cores"
     detects = (
         "The ranks of a host, their compute threads and their busy loader workers outnumber the cores "
         "really available (affinity, the workers' own affinity, cgroup v1 or v2 quota), they use those "

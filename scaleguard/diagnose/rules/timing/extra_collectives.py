@@ -64,8 +64,8 @@ def _label(whole: Run, loss: Loss) -> Label:
     ]
     return Label(
         phase="comm",
-        message=f"Collectives other than the gradients' take {wording.milliseconds(total_ms / steps)} a step: "
-        f"{wording.listed(details)}.",
+        message=f"Collectives other than the gradients' take {wording.milliseconds(total_ms / steps)} a "
+        f"step: {wording.listed(details)}.",
         chance_ms=waking_ms(loss),
         evidence={
             "sources": [

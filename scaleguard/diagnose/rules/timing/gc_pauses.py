@@ -20,6 +20,7 @@ MIN_PAUSES = 3
 class GcPauses(Rule):
     name = "gc-pauses"
     stage = Stage.COUNTED
+    in_brief = "garbage collection holds the ranks up"
     detects = "Pauses of Python's garbage collector, timed by the collector's own callbacks, hold the job up."
     matters = (
         "Each rank pauses at a different step and all the others wait, so the loss grows with the ranks."
@@ -46,8 +47,9 @@ def _label(loss: Loss) -> Label:
         ranks=culprits(run, ranks),
         phase=PHASES[loss.phase],
         message=f"Garbage collection stops training{where(run, ranks)} for up to "
-        f"{wording.milliseconds(float(ms.max()))} at a time{', and the other ranks wait' * (run.world_size > 1)}.",
+        f"{wording.milliseconds(float(ms.max()))} at a "
+        f"time{', and the other ranks wait' * (run.world_size > 1)}.",
         evidence={"longest_pause_ms": ms.max(), "gc_ms": loss.means[ranks].sum(axis=1).mean()},
-        fix="Call gc.freeze() once the model and data are built; or gc.disable(), and gc.collect() on all ranks "
-        "every few hundred steps. Remove any gc.collect() that runs on every step.",
+        fix="Call gc.freeze() once the model and data are built; or gc.disable(), and gc.collect() on all "
+        "ranks every few hundred steps. Remove any gc.collect() that runs on every step.",
     )

@@ -80,8 +80,8 @@ def _label(slowed: _Slowed, gpus: dict[int, GpuCounters], loss: Loss) -> Label:
         ranks=culprits(loss.run, ranks),
         phase=PHASES[loss.phase],
         bound=slowed.bound,
-        message=f"{who(loss.run, ranks)} {wording.agree(ranks, 'runs')} at {wording.percent(clock_share)} of the "
-        f"GPU's highest clock{slowed.against}, throttled by {wording.listed(reasons)}.",
+        message=f"{who(loss.run, ranks)} {wording.agree(ranks, 'runs')} at {wording.percent(clock_share)} of "
+        f"the GPU's highest clock{slowed.against}, throttled by {wording.listed(reasons)}.",
         evidence={"reasons": reasons, "clock_share": clock_share},
         fix="Check that GPU's cooling and power (nvidia-smi -q -d PERFORMANCE), or exclude the host.",
     )

@@ -59,8 +59,8 @@ def _label(loss: Loss) -> Label:
     functions = Functions() if cause == DISCARDED else functions_in(loss, everyone, DATA)
     return Label(
         phase="data",
-        message=f"{'All ranks wait' if run.world_size > 1 else 'The job waits'} {wording.milliseconds(data_ms)} "
-        f"a step for data.{detail}",
+        message=f"{'All ranks wait' if run.world_size > 1 else 'The job waits'} "
+        f"{wording.milliseconds(data_ms)} a step for data.{detail}",
         details=[functions.sentence],
         code=functions.code,
         evidence={"data_ms": data_ms, "workers": run.facts().loader.workers, "cause": cause},

@@ -52,8 +52,9 @@ def _label(counts: Array, loss: Loss) -> Label:
     return Label(
         ranks=culprits(loss.run, ranks),
         phase=PHASES[loss.phase],
-        message=f"torch.compile compiled {int(counts.max())} more times after warm-up{where(loss.run, ranks)}, "
-        f"in steps that took up to {wording.milliseconds(longest_ms)} longer.",
+        message=f"torch.compile compiled {int(counts.max())} more times after "
+        f"warm-up{where(loss.run, ranks)}, in steps that took up to {wording.milliseconds(longest_ms)} "
+        "longer.",
         evidence={"compilations": int(counts.max())},
         fix="Pad inputs to a few fixed shapes, or compile with dynamic=True. TORCH_LOGS=recompiles says what "
         "changes.",

@@ -116,7 +116,8 @@ def _label(phase: int, loss: Loss) -> Label:
         ranks=culprits(run, ranks),
         phase=PHASES[phase],
         message=f"{subject} {wording.milliseconds(own_ms)} a step on average{where(run, ranks)}, and up to "
-        f"{wording.milliseconds(longest_ms)} at once{', while the other ranks wait' * bool(culprits(run, ranks))}.",
+        f"{wording.milliseconds(longest_ms)} at "
+        f"once{', while the other ranks wait' * bool(culprits(run, ranks))}.",
         details=[functions.sentence],
         code=functions.code,
         evidence=evidence,

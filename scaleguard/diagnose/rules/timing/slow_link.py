@@ -65,8 +65,8 @@ def _speed(fault: LinkFault) -> float:
 
 def _label(fault: LinkFault, loss: Loss) -> Label:
     run, comm_ms = loss.run, float(loss.measured.means[:, COMM].mean())
-    spared = wording.milliseconds(min(loss.step_ms, comm_ms))
-    share = f" It accounts for {fault.bound or 'about'} {spared} of the {wording.milliseconds(comm_ms)} of comm in a step."
+    spared, whole = wording.milliseconds(min(loss.step_ms, comm_ms)), wording.milliseconds(comm_ms)
+    share = f" It accounts for {fault.bound or 'about'} {spared} of the {whole} of comm in a step."
     return Label(
         ranks=culprits(run, (rank for host in fault.hosts for rank in run.hosts[host])),
         phase="comm",

@@ -24,6 +24,7 @@ from ...rule import Rule, culprits, where
 
 class Slowdown(Rule):
     name = "slowdown"
+    names_a_cause = False
     detects = (
         "Steps became at least a quarter slower and stayed so, either from one step on or by a steady creep. "
         "It gives the step or the slope, the ranks, the phase and, for a callback or logger, its name. "
@@ -69,13 +70,13 @@ def _label(run: Run, rise: Rise, loss: Loss) -> Label:
         evidence["slope_ms_per_step"] = slope_ms = float(after[phase] - before[phase]) / rise.steps
         per = next((count for count in (1, 100, 1000, 10_000, 100_000) if slope_ms * count >= 1), 1_000_000)
         opening = (
-            f"Steps grow steadily{f' from about step {first:,} on' * (first > 1)}, from {was} to {now} so far: "
-            f"{PHASES[phase]} gains {wording.milliseconds(slope_ms * per)} "
+            f"Steps grow steadily{f' from about step {first:,} on' * (first > 1)}, from {was} to {now} so "
+            f"far: {PHASES[phase]} gains {wording.milliseconds(slope_ms * per)} "
             f"{f'every {per:,} steps' if per > 1 else 'on every step'}."
         )
         fix = (
-            f"Find what grows on every step in {evidence.get('callback', PHASES[phase])}{on_ranks}: a list that "
-            "is gone through again, a graph that is kept, or hooks that are added each time."
+            f"Find what grows on every step in {evidence.get('callback', PHASES[phase])}{on_ranks}: a list "
+            "that is gone through again, a graph that is kept, or hooks that are added each time."
         )
         functions = functions if loss.is_explained else functions_in(loss, ranks, phase, run.steps // 2)
     else:
@@ -93,8 +94,8 @@ def _label(run: Run, rise: Rise, loss: Loss) -> Label:
     return Label(
         ranks=culprits(run, ranks),
         phase=PHASES[phase],
-        message=f"{opening} The time went into {place}{on_ranks}: {wording.milliseconds(float(after[phase]))}, "
-        f"up from {wording.milliseconds(float(before[phase]))}.",
+        message=f"{opening} The time went into {place}{on_ranks}: "
+        f"{wording.milliseconds(float(after[phase]))}, up from {wording.milliseconds(float(before[phase]))}.",
         details=[functions.sentence],
         code=functions.code,
         chance_ms=chance_ms,

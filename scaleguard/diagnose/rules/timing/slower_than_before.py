@@ -43,6 +43,7 @@ class _Usual:
 
 class SlowerThanBefore(Rule):
     name = "slower-than-before"
+    names_a_cause = False
     detects = (
         "Steps take at least a quarter longer than in earlier runs of the same job under `output_dir`, or "
         "in the `baseline` that you name. It says by how much, in which phase, which hosts are new and "
@@ -112,7 +113,8 @@ def _label(usual: _Usual, loss: Loss) -> Label:
         ranks=culprits(run, ranks),
         phase=PHASES[phase],
         message=f"A step takes {wording.milliseconds(now_ms)}, {now_ms / before_ms:.1f} times the "
-        f"{wording.milliseconds(before_ms)} of {source}. The time went into {PHASES[phase]}{where(run, ranks)}: "
+        f"{wording.milliseconds(before_ms)} of {source}. The time went into "
+        f"{PHASES[phase]}{where(run, ranks)}: "
         f"{wording.milliseconds(float(run.phases_ms[ranks, phase].mean()))}, up from "
         f"{wording.milliseconds(float(_phases_ms(earlier)[phase]))}.",
         details=[
@@ -130,8 +132,8 @@ def _label(usual: _Usual, loss: Loss) -> Label:
             "new_hosts": new_hosts,
             "changes": earlier.changes,
         },
-        fix=f"{first}{', and the changed settings' * bool(earlier.changes)}. `scaleguard compare` shows this run "
-        f"beside {earlier.name}.",
+        fix=f"{first}{', and the changed settings' * bool(earlier.changes)}. `scaleguard compare` shows this "
+        f"run beside {earlier.name}.",
     )
 
 

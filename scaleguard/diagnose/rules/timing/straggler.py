@@ -19,7 +19,6 @@ from ....records.phases import (
     PHASES,
     TO_DEVICE,
     VALIDATION,
-    WAIT,
 )
 from ...chance import background_ms, is_computing, slower_cores_ms
 from ...code import (
@@ -35,8 +34,8 @@ from ...evidence import (
 )
 from ...grading import least_cost
 from ...model.claims import Claim, Label, Loss
-from ...model.judging import RESOLUTION_MS, is_notable
-from ...model.peers import Late, late_ranks
+from ...model.judging import RESOLUTION_MS
+from ...model.peers import Late, late_ranks, may_be_late
 from ...rule import Rule, Stage, who
 
 # A rank that is late on fewer of its steps than this is late only now and then.
@@ -66,6 +65,7 @@ UNDECIDED_FIX = (
 class Straggler(Rule):
     name = "straggler"
     stage = Stage.PEERS
+    in_brief = "{ranks} {are} slow in {phase}"
     detects = (
         "The same rank, or ranks, spend longer in a phase than their peers, and the peers are seen waiting "
         "for them. For `callbacks` it names the callback or handler. It names a function that only those "
@@ -83,7 +83,7 @@ class Straggler(Rule):
     )
 
     def check(self, run: Run) -> Iterator[Claim]:
-        if is_notable(run.rounds, run.rounds.phases[..., WAIT], least_cost(run.meta.thresholds)):
+        if may_be_late(run.rounds, least_cost(run.meta.thresholds)):
             for late in late_ranks(run.rounds):
                 yield Claim(late.ms, partial(_label, late), error_ms=late.error_ms)
 
@@ -119,7 +119,7 @@ def _label(late: Late, loss: Loss) -> Label:
         )
     place, functions = PHASES[phase], Functions()
     if on_host or not is_on_device(run, phase):
-        functions = functions_beside_peers(loss, ranks, phase, own_ms - peers_ms)
+        functions = functions_beside_peers(loss, ranks, phase, float(loss.means[ranks].sum(axis=1).mean()))
     fix = FIXES.get(phase, COMPUTE_FIX if len(run.hosts) > 1 else SAME_HOST_FIX)
     inputs = run.rounds.per_step(run.rounds.input_size)
     if phase in COMPUTE and inputs[ranks].mean() > LARGER_INPUT * inputs[peers].mean() > 0:
@@ -151,8 +151,8 @@ def _label(late: Late, loss: Loss) -> Label:
     return Label(
         ranks=ranks,
         phase=PHASES[phase],
-        message=f"{who(run, ranks)} {wording.agree(ranks, 'spends')} {wording.milliseconds(own_ms)} a step in "
-        f"{place}; {their} peers spend {wording.milliseconds(peers_ms)} and then wait for {them}."
+        message=f"{who(run, ranks)} {wording.agree(ranks, 'spends')} {wording.milliseconds(own_ms)} a step "
+        f"in {place}; {their} peers spend {wording.milliseconds(peers_ms)} and then wait for {them}."
         f"{other_findings_note(loss, ranks, phase)}",
         details=[*details, busy_gpu_note(run), functions.sentence],
         code=functions.code,

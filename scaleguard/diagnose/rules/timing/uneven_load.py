@@ -103,9 +103,9 @@ def _label(follows_input: bool, loss: Loss) -> Label:
     is_one_rank = top_share >= ONE_RANK
     return Label(
         phase=PHASES[phase],
-        message=f"The late rank changes from step to step: no rank has more than {wording.percent(top_share)} of "
-        f"the lateness. The latest is {wording.milliseconds(late_ms)} a step behind its peers, mostly in "
-        f"{PHASES[phase]}.",
+        message="The late rank changes from step to step: no rank has more than "
+        f"{wording.percent(top_share)} of the lateness. The latest is {wording.milliseconds(late_ms)} a step "
+        f"behind its peers, mostly in {PHASES[phase]}.",
         details=[*details, busy_gpu_note(run)],
         chance_ms=loss.step_ms if is_one_rank else chance_ms,
         doubt="ranks wait for each other, for no known reason" if is_one_rank or not follows_input else None,

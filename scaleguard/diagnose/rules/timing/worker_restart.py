@@ -55,8 +55,8 @@ def _label(first_ms: Array, usual_ms: Array, restarts: bool, loss: Loss) -> Labe
     return Label(
         ranks=culprits(run, ranks),
         phase="data",
-        message=f"The first batch of each epoch takes {wording.milliseconds(first)}{where(run, ranks)} and the "
-        f"others {wording.milliseconds(usual)}{why}.",
+        message=f"The first batch of each epoch takes {wording.milliseconds(first)}{where(run, ranks)} and "
+        f"the others {wording.milliseconds(usual)}{why}.",
         evidence={
             "first_batch_ms": first,
             "other_batches_ms": usual,
@@ -65,5 +65,6 @@ def _label(first_ms: Array, usual_ms: Array, restarts: bool, loss: Loss) -> Labe
         },
         fix=f"Set {loader_option(run, 'persistent_workers', True)}."
         if restarts
-        else "Make epochs longer, or move the work that starts an epoch (opening files, shuffling) out of __iter__.",
+        else "Make epochs longer, or move the work that starts an epoch (opening files, shuffling) out of "
+        "__iter__.",
     )
