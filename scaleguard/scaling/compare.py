@@ -9,6 +9,7 @@ import msgspec
 
 from ..analyse.run import Run
 from ..diagnose.baseline import SAME_WORK, sample_size_ratio
+from ..diagnose.catalogue import rule_of
 from ..diagnose.endings import ending_sentence
 from ..diagnose.rule import timed
 from ..diagnose.stored import diagnose_folder
@@ -208,16 +209,12 @@ def _measure(source: RunSource, notes: list[str]) -> _Measured:
 
 
 def _doubts(run: Run, report: Report) -> Iterator[str]:
-    rules = {finding.rule for finding in report.findings}
     if run.distinct_share < 1 and not run.model_parallel:
         yield (
             f"did different work: {wording.percent(1 - run.distinct_share)} of its samples are duplicates of "
             "another rank's or worker's, and do not count as throughput"
         )
-    if "no-gradient-sync" in rules:
-        yield "never reduced its gradients, so its ranks trained separate models and its speed is not real"
-    if "launch-mismatch" in rules:
-        yield "did not run as it was launched (launch-mismatch)"
+    yield from dict.fromkeys(filter(None, (rule_of(finding).spoils_speed for finding in report.findings)))
     if not run.recorded.all():
         yield "lacks the records of some ranks; they are assumed to be as fast as the others"
     if not run.warmed_up:

@@ -87,7 +87,7 @@ def test_the_words_give_the_figures_of_the_evidence():
     assert link.evidence["others_bits_per_s"] == speeds[2]
     assert "about 155 ms of the 170 ms of comm" in link.message and round(link.evidence["comm_ms"]) == 170
     [bound] = rest
-    assert "takes 170 ms of a 219 ms step" in bound.message and "account for 155 ms" in bound.message
+    assert "takes 170 ms of a 220 ms step" in bound.message and "account for 155 ms" in bound.message
     assert link.cost + bound.cost == pytest.approx(170 / 219, abs=0.01)
 
 

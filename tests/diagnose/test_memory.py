@@ -89,28 +89,8 @@ def test_a_running_job_is_warned_once_it_is_no_cache_or_time_is_short():
 def test_a_short_leak_shows_through_readings_that_fall_anywhere_in_a_swing():
     """These are a real rank's readings in megabytes. It kept 5 MB a step, and swung by 60 MB in each."""
     steps = [5, 6, 7, 8, 9, 11, 12, 13, 15, 17, 19, 21, 25, 28, 32, 37, 41, 46, 53, 59]
-    held = [
-        601,
-        639,
-        612,
-        669,
-        674,
-        622,
-        658,
-        693,
-        703,
-        713,
-        723,
-        733,
-        734,
-        767,
-        787,
-        759,
-        831,
-        855,
-        842,
-        923,
-    ]
+    held = [601, 639, 612, 669, 674, 622, 658, 693, 703, 713, 723, 733, 734, 767, 787, 759, 831, 855]
+    held += [842, 923]
     readings = np.zeros((len(steps), 1), [(name, "f8") for name in ("step", "seconds", "memory_bytes")])
     readings[:, 0] = [(step, step / 6, 1e6 * megabytes) for step, megabytes in zip(steps, held, strict=True)]
     assert steady_growth(Series(readings), "memory_bytes").per_step == pytest.approx([5e6], rel=0.2)
