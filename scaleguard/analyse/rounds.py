@@ -43,7 +43,7 @@ class Rounds:
     def __len__(self) -> int:
         return len(self.steps)
 
-    def __getitem__(self, part: slice) -> "Rounds":
+    def __getitem__(self, part: slice | Array) -> "Rounds":
         return Rounds(**{column.name: getattr(self, column.name)[part] for column in fields(self)})
 
     @cached_property

@@ -95,7 +95,8 @@ class Run:
             grown = self.series.between(first, stop) if is_counted else {}
             counters = {rank: with_readings(self.counters(rank), own) for rank, own in grown.items()}
             meta = msgspec.structs.replace(self.meta, counters=counters or self.meta.counters)
-            self._parts[first, stop] = meta, self.totals_between(first, stop)
+            # A round begins with the end of the step before its first.
+            self._parts[first, stop] = meta, self.totals_between(first - 1, stop)
         meta, totals = self._parts[first, stop]
         return replace(self, meta=meta, totals=totals, rounds=rounds, whole=self)
 

@@ -8,8 +8,10 @@ from .rounds import MIN_ROUNDS, Rounds, excess
 # A change is at least this share of a step, and this many standard errors. Every round is tried at several
 # widths, so that is far more than one test would need.
 MIN_CHANGE, STANDARD_ERRORS = 0.1, 5.0
-# These two bound the work. The ranks that are followed are those with the most lateness.
-MAX_STRETCHES, MAX_RANKS = 8, 4
+# These bound the work. A few more cuts are kept for the last stretch, so that old changes hide no new one.
+MAX_STRETCHES, FOR_THE_END = 8, 3
+# So many ranks are followed, those with the most lateness.
+MAX_RANKS = 4
 
 
 def numbered_stretches(rounds: Rounds) -> Array:
@@ -21,7 +23,10 @@ def numbered_stretches(rounds: Rounds) -> Array:
     latest = np.argsort(-late.sum(axis=0))[:MAX_RANKS]
     series = np.c_[np.log(np.maximum(rounds.training_ms / rounds.steps, 1e-6)), late[:, latest]]
     changes = {(0, len(rounds)): _clearest_change(series)}
-    while len(changes) < MAX_STRETCHES and changes[part := max(changes, key=changes.__getitem__)][0]:
+    while len(changes) < MAX_STRETCHES + FOR_THE_END:
+        part = max(changes, key=changes.__getitem__) if len(changes) < MAX_STRETCHES else max(changes)
+        if not changes[part][0]:
+            break
         at = part[0] + changes.pop(part)[1]
         numbers[at:] += 1
         for start, stop in ((part[0], at), (at, part[1])):

@@ -56,6 +56,9 @@ def queueing(run: Run, ranks: Sequence[int]) -> dict[int, Array]:
     rounds, steps = run.rounds, run.rounds.steps[:, None]
     own_ms = np.maximum(rounds.per_step(rounds.own), 1e-9)
     queued_ms = np.minimum(queue_share(run) * mask(run, ranks) * rounds.step_ms, own_ms)
+    # A rank also queues when it wakes from a wait. Only what makes it later than the calmest rank is a loss.
+    calmest = int(queued_ms.argmin())
+    queued_ms = np.minimum(queued_ms, queued_ms[calmest] + np.maximum(own_ms - own_ms[calmest], 0))
     cpu_ms = run.column("cpu_ms") if run.facts().device.kind == "cpu" else None
     work_ms = np.maximum(own_ms - queued_ms if cpu_ms is None else cpu_ms, 1e-9)
     # Work that only one rank has also has to queue, and both go when that work does.

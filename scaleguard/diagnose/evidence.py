@@ -1,5 +1,6 @@
 """Readings of a run that several rules need."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,11 +19,18 @@ USUAL = 0.1
 OTHER_FINDINGS = 0.15
 
 
-def slowest_span(run: Run, ranks: Sequence[int], peers: Sequence[int] = ()) -> tuple[str, float] | None:
-    """The callback or logger in which `ranks` spend most beyond `peers`, and their ms a step in it."""
+def slowest_span(
+    run: Run, ranks: Sequence[int], peers: Sequence[int] = (), most_ms: float = math.inf
+) -> tuple[str, float] | None:
+    """The callback or logger in which `ranks` spend most beyond `peers`, and their ms a step in it.
+
+    One that takes any of them longer than `most_ms` is passed over, since it is another fault.
+    """
     best, best_excess = None, 0.0
     for label, sums in run.totals.spans_ms.items():
         means = run.totals.per_step(sums)
+        if means[list(ranks)].max() > most_ms:
+            continue
         own = float(means[list(ranks)].mean())
         if (excess_ms := own - (float(means[list(peers)].mean()) if peers else 0)) > best_excess:
             best, best_excess = (run.name(label), own), excess_ms

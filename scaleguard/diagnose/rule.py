@@ -49,9 +49,8 @@ class Rule(ABC):
     # In `compare`, these words replace the times of a phase. They may hold {ranks}, {are} and {phase}.
     in_brief: ClassVar[str] = ""
     names_a_cause: ClassVar[bool] = True  # False where it only says that the job is slower
-    spoils_speed: ClassVar[bool] = (
-        False  # Such a run may be quicker than a correct one, so it is no baseline.
-    )
+    # Where a run with this finding is no measure of speed, this says what the run did.
+    spoils_speed: ClassVar[str] = ""
 
     @abstractmethod
     def check(self, run: Run) -> Iterable[Finding | Cause | Claim | Symptom]:

@@ -1,5 +1,8 @@
 """The one sentence about a run, and whether it may be called healthy."""
 
+import numpy as np
+
+from ..analyse.rounds import lower_quartile
 from ..analyse.run import Run
 from ..records import wording
 from ..records.phases import OTHER, WAIT
@@ -82,6 +85,14 @@ def _unknown(run: Run, diagnosis: Balance, unexplained: Price, rules_failed: boo
     if unexplained.cost >= LARGE_SHARE:
         share = wording.percent(unexplained.cost)
         return f"No lasting fault found, but a few stalls of unknown cause cost {share}."
+    own = np.median(run.rounds.own / run.rounds.steps[:, None], axis=0)
+    quickest = int(own.argmin())
+    ahead = min(lower_quartile(own) - own[quickest], run.phases_ms[quickest, WAIT]) / run.rounds.step_ms
+    if ahead >= warning:
+        return (
+            f"No fault found, but rank {quickest} is ahead of most ranks by {wording.percent(ahead)} of a "
+            "step. Either it has less to do, or they are all slow."
+        )
     for part in (run.rounds, run.rounds[run.rounds.stretches[-1]]):
         if (other_ms := float(part.means[:, OTHER].min())) >= max(UNNAMED_MS, LARGE_SHARE * part.step_ms):
             return (

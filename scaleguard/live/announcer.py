@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ..analyse.run import Run
 from ..diagnose.catalogue import built_in_rules
+from ..diagnose.model.words import WORSE_SINCE
 from ..diagnose.rule import Rule
 from ..present.terminal import finding_text
 from ..records.report import Finding, Report
@@ -35,10 +36,10 @@ def _leave_progress_bar() -> None:
             sys.stderr.write("\n")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Said:
     finding: Finding
-    at_step: int
+    at_step: int  # at which it was last seen
 
 
 class Announcer:
@@ -56,7 +57,7 @@ class Announcer:
         held: dict[tuple[object, ...], tuple[float, float]] = {}
         new, self.is_confirming = [], False
         for finding, changes in report.problems:
-            if not (everyone or finding.is_hang) or self._was_said(finding, report.findings):
+            if not (everyone or finding.is_hang) or self._was_said(finding, report.findings, run.steps):
                 continue
             serious = finding.severity != "info"
             key = finding.rule, serious, finding.phase, *finding.ranks
@@ -72,19 +73,27 @@ class Announcer:
         self._held_since = held
         return new
 
-    def _was_said(self, finding: Finding, current: Sequence[Finding]) -> bool:
+    def _was_said(self, finding: Finding, current: Sequence[Finding], step: int) -> bool:
         if finding.is_hang:
             return any(said.finding == finding for said in self._said)
-        alike = [said.finding for said in self._said if _may_be_the_same(said, finding, current)]
-        return bool(alike) and {rank for one in alike for rank in one.ranks}.issuperset(finding.ranks)
+        alike = [said for said in self._said if _may_be_the_same(said, finding, current)]
+        for said in alike if not finding.until_step else ():
+            said.at_step = step
+        return bool(alike) and {rank for one in alike for rank in one.finding.ranks}.issuperset(finding.ranks)
 
 
 def _may_be_the_same(said: _Said, finding: Finding, current: Sequence[Finding]) -> bool:
-    """A fault is another one if it began after `said` was said, or if the two now stand side by side."""
+    """A fault is another one if it began after `said` was last seen, or if the two now stand side by side.
+
+    One that suddenly gets much worse is said once more, when that makes it critical.
+    """
     old = said.finding
     if old.rule != finding.rule or (old.severity == "info" and finding.severity != "info"):
         return False
-    if (finding.since_step or 0) > max(said.at_step, 1):
+    if WORSE_SINCE in finding.evidence:
+        if finding.severity == "critical" != old.severity:
+            return False
+    elif (finding.since_step or 0) > max(said.at_step, 1):
         return False
     return _place(old) == _place(finding) or not any(
         other.rule == old.rule and _place(other) == _place(old) for other in current

@@ -123,7 +123,7 @@ def _timed_steps(meta: RunMeta, report: Report) -> int:
 
 def is_telling(meta: RunMeta, report: Report) -> bool:
     steps = _timed_steps(meta, report)
-    if steps < MIN_STEPS or any(rule_of(finding).spoils_speed for finding in report.findings):
+    if steps < MIN_STEPS or meta.absent or any(rule_of(finding).spoils_speed for finding in report.findings):
         return False
     return meta.state == "finished" or steps * (report.step_ms or 0) >= MIN_UNFINISHED_MS
 

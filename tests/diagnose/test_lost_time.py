@@ -182,3 +182,53 @@ def test_shared_code_names_no_rule():
         if isinstance(node, ast.Constant) and node.value in tuple(built_in_rules())
     }
     assert named == {("scaleguard/records/report.py", "hang")}
+
+
+def test_a_rank_that_queues_longer_than_it_is_late_makes_no_straggler_of_its_peer():
+    job = Job(2, 300).facts(machine={"cores": "0-1", "host_cores": 2}).counters(cpu_s=7.0, cores_busy_s=7.0)
+    job.own_ms[:, 0] *= 1.3
+    report = job.counters([0], run_queue_s=4.0, cores_busy_s=15.0).report()
+    assert [(f.rule, f.ranks) for f in report.findings] == [("cpu-contention", [0])]
+
+
+@pytest.mark.parametrize("steps", [1200, 1500])
+def test_a_fault_that_came_and_went_twice_keeps_its_name(steps):
+    [finding] = Job(4, steps).add("data", 60, [1], [*range(100, 200), *range(1000, 1100)]).report().findings
+    assert (finding.rule, finding.severity, finding.until_step) == (
+        "straggler",
+        "warning",
+        pytest.approx(1100, abs=3),
+    )
+    assert finding.cost == pytest.approx(12_000 / (12_000 + 50 * steps), abs=0.015)
+
+
+def test_a_stall_on_top_of_a_steady_fault_is_a_fault_of_its_own():
+    job = Job(4, 400).add("callbacks", 10, name="Log").add("callbacks", 15_000, [1], [100], name="Upload")
+    found = [(f.severity, f.ranks, f.evidence["callback"], f.until_step) for f in job.report().findings]
+    assert found == [("warning", [], "Log", None), ("info", [1], "Upload", 102)]
+
+
+def test_an_old_runs_means_hide_no_new_fault():
+    stalled = Job(4, 1000).add("data", 20_000, [1], [100]).add("data", 40, steps=slice(900, None))
+    assert blame(stalled.report()) == [("input-bound", [])]
+    validating = Job(4, 5000).add("validation", 300, steps=slice(19, None, 20))
+    assert blame(validating.add("validation", 3000, [0], slice(4799, None, 20)).report()) == [
+        ("slow-callback", [0])
+    ]
+
+
+def test_a_mild_steady_straggler_hides_no_severe_one():
+    job = Job(2, 237, phases_ms={"forward": 90, "backward": 192}, noise=0.05).add("backward", 45, [0])
+    assert blame(job.add("backward", 960, [1], slice(200, None, 4)).report())[0] == ("straggler", [1])
+
+
+def test_another_fault_does_not_date_a_steady_one():
+    findings = (
+        Job(4, 2000).add("backward", 50, [1]).add("backward", 50, [2], slice(300, 600)).report().findings
+    )
+    assert (findings[0].ranks, findings[0].since_step) == ([1], 1)
+
+
+def test_a_job_in_which_nearly_all_ranks_are_behind_one_is_not_healthy():
+    report = Job(8, 200).add("backward", 40, list(range(7))).report()
+    assert report.healthy is None and "rank 7 is ahead of most ranks by 4" in report.verdict

@@ -109,6 +109,31 @@ def test_a_fault_that_comes_back_is_announced_again():
     assert [finding.since_step for _, finding in announced(job, 20)] == pytest.approx([101, 1401], abs=3)
 
 
+GROWING = np.arange(1500)[:, None] / 6
+SAID_ONCE = {
+    "a rank that creeps": lambda job: job.add("backward", GROWING, [1]),
+    "a loader that creeps": lambda job: job.add("data", GROWING),
+    "heavy tails": lambda job: job.add("data", 30 + 10 * job.random.pareto(1.2, (1500, 1)), [1]),
+    "hidden for a while": lambda job: job.add("backward", 30, [1]).add("data", 100, [2], slice(300, 600)),
+}
+
+
+@pytest.mark.parametrize("fault", SAID_ONCE)
+def test_a_fault_that_varies_is_announced_once(fault):
+    said = [(f.rule, *f.ranks) for _, f in announced(SAID_ONCE[fault](Job(4, 1500)), 50)]
+    assert said and len(said) == len(set(said))
+
+
+def test_a_warning_that_suddenly_turns_critical_is_announced_again():
+    job = Job(2, 1200).add("data", 10, [1]).add("data", 90, [1], slice(1000, None))
+    assert [finding.severity for _, finding in announced(job, 40)] == ["warning", "critical"]
+
+
+def test_a_long_creep_is_priced_in_full():
+    [finding] = Job(4, 3000).add("backward", np.arange(3000)[:, None] / 10).report().findings
+    assert "grow steadily" in finding.message and finding.cost == pytest.approx(0.75, abs=0.02)
+
+
 @pytest.mark.parametrize("noise", [0.01, 0.08])
 @pytest.mark.parametrize(("steps", "start"), [(210, 0), (3000, 0), (1000, 500)])
 def test_a_creep_has_a_slope_and_no_moment(steps, start, noise):

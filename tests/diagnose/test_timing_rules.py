@@ -306,8 +306,24 @@ def test_slowdown_into_taking_turns_is_in_wait():
     ]
 
 
+def test_a_long_slowdown_that_has_passed_is_information():
+    report = Job(steps=600).add("forward", 100, steps=slice(100, 590)).report()
+    assert [(f.rule, f.severity, f.since_step, f.until_step) for f in report.findings] == [
+        ("slowdown", "info", 101, 590)
+    ]
+    assert "a passing one cost 62%" in report.verdict
+
+
+def test_an_earlier_stall_or_slow_spell_hides_no_slowdown():
+    for ms, steps in ((15_000, [100]), (200, slice(100, 500))):
+        job = Job(steps=1000).add("forward", ms, steps=steps).add("forward", 30, steps=slice(700, None))
+        first = job.report().findings[0]
+        assert (first.rule, first.severity, first.evidence["from_step"]) == ("slowdown", "critical", 701)
+        assert first.evidence["before_ms"] == pytest.approx(50, abs=1)
+
+
 def test_passing_dips_longer_inputs_and_validation_are_no_slowdown():
-    assert rules(Job(steps=120).add("forward", 40, steps=slice(40, 70))) == []
+    assert rules(Job(steps=300).add("forward", 40, steps=slice(40, 70))) == []
     assert rules(Job(steps=100).add("validation", 200, steps=slice(50, None, 2))) == []
     job = Job(steps=100).add("forward", 40, steps=slice(50, None))
     job.input_size[50:] *= 2

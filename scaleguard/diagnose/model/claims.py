@@ -51,7 +51,6 @@ class Loss:
     measured: Rounds
     ms: ByPhase
     price: Price
-    cost_alone: float  # if no other fault is fixed
     since_step: int
     until_step: int | None
     is_explained: bool  # It is a symptom, and another finding names its cause.
@@ -60,6 +59,11 @@ class Loss:
     def step_ms(self) -> float:
         """What the fix would win in a step."""
         return self.price.cost * self.measured.step_ms
+
+    @property
+    def cost_alone(self) -> float:
+        """What the fix would win if no other fault were fixed."""
+        return self.measured.share(self.measured.gain_ms(np.sum(list(self.ms.values()), axis=0)))
 
     @cached_property
     def means(self) -> Array:
@@ -91,6 +95,15 @@ class Claim:
     def spared(self) -> Array:
         return sum(self.ms.values())  # type: ignore[return-value]
 
+    @cached_property
+    def size_ms(self) -> Array:
+        """By round, the most that any rank is spared."""
+        return self.spared.max(axis=1)  # type: ignore[no-any-return]
+
+    def times(self, factor: Array) -> "Claim":
+        """The claim with each round's time multiplied by its `factor`."""
+        return replace(self, ms={phase: ms * factor[:, None] for phase, ms in self.ms.items()})
+
 
 @dataclass(frozen=True, kw_only=True)
 class Symptom:
@@ -100,7 +113,13 @@ class Symptom:
     grown_ms: Array  # [rank, phase]: where that time went, in a mean step from `start` on
     label: Callable[[Loss], Label]
     start: int = 0  # its first round
+    stop: int | None = None  # the round after its last, once it is over
     trend_ms: Array | None = None  # by round: for a loss that grows steadily, the line that it follows
+
+    @property
+    def error_ms(self) -> Array | None:
+        """This is added before resampling, as a claim's is. What a trend explains is no noise."""
+        return None if self.trend_ms is None else -self.trend_ms
 
 
 def main_ranks(per_rank: Array) -> list[int]:

@@ -1,54 +1,68 @@
-"""Works out in which rounds a fault shows."""
+"""Works out in which rounds a fault shows. It goes by the fault's own size, which no other fault changes."""
 
 import numpy as np
 
 from ...analyse.rounds import MIN_ROUNDS, Rounds
 from ...records.steps import Array
+from .interval import RARE
 
-# A fault is absent where it costs less than this share of the time, and of what it costs when it is there.
+# A fault is absent where it takes less than this share of the time, and of what it takes at its worst.
 ABSENT, OF_ITS_PEAK = 0.05, 1 / 3
 # A fault that comes and goes has pauses. It is absent only where it pauses this many times as long as ever.
 LONGER_THAN_PAUSES = 3.0
+# A fault has got worse if it takes this many times as long as before.
+WORSE = 1.5
+# A few rounds are stalls if they are this many times as long as any other.
+STALL = 4.0
 
 
-def span_of(rounds: Rounds, lost_ms: Array) -> slice:
-    """The rounds from the fault's beginning to its end."""
-    shares = [rounds.share(lost_ms, part) for part in rounds.stretches]
-    shown = [
-        part
-        for part, share in zip(rounds.stretches, shares, strict=True)
-        if not _is_absent(share, max(shares))
-    ]
-    if not len(hits := hit_rounds(rounds, lost_ms, slice(shown[0].start, shown[-1].stop))):
-        return slice(0, len(rounds))
-    start, stop = int(hits[0]), int(hits[-1]) + 1
-    inside = rounds.share(lost_ms, slice(start, stop))
-    pause = LONGER_THAN_PAUSES * np.diff(rounds.first_step[hits]).max(initial=0)
-
-    def is_without(part: slice) -> bool:
-        outside = rounds[part]
-        is_long = len(outside) >= MIN_ROUNDS and outside.total_steps > pause
-        return bool(is_long and _is_absent(rounds.share(lost_ms, part), inside))
-
-    return slice(
-        start if is_without(slice(start)) else 0, stop if is_without(slice(stop, None)) else len(rounds)
+def shown_in(rounds: Rounds, size_ms: Array) -> Array:
+    """For each round, whether the fault was there at that time."""
+    shown, peak_ms = (
+        np.zeros(len(rounds), bool),
+        max(rounds.per_step(size_ms, part) for part in rounds.stretches),
     )
+    for part in rounds.stretches:
+        shown[part] = not _is_absent(rounds, size_ms, part, peak_ms)
+    if not len(hits := np.flatnonzero(shown)[_hits(rounds[shown], size_ms[shown])]):
+        return np.ones(len(rounds), bool)
+    start, stop, gaps = hits[0], hits[-1] + 1, np.diff(rounds.first_step[hits])
+    if rounds[hits].total_steps < RARE * rounds[shown].total_steps:
+        shown[:] = True  # Its pauses may be as long as a stretch.
+    else:
+        gaps = gaps[np.diff(np.cumsum(~shown)[hits]) == 0]
+    inside_ms, pause = rounds.per_step(size_ms, slice(start, stop)), LONGER_THAN_PAUSES * gaps.max(initial=0)
+    for part in (slice(start), slice(stop, None)):
+        is_long = len(outside := rounds[part]) >= MIN_ROUNDS and outside.total_steps > pause
+        shown[part] = not (is_long and _is_absent(rounds, size_ms, part, inside_ms))
+    return shown
 
 
-def hit_rounds(rounds: Rounds, lost_ms: Array, part: slice) -> Array:
-    """The rounds of `part` in which the fault costs at least half of its mean there."""
-    is_hit = lost_ms[part] > rounds.per_step(lost_ms, part) / 2 * rounds.steps[part]
-    return np.flatnonzero(is_hit) + part.start  # type: ignore[no-any-return]
+def worse_ends(rounds: Rounds, size_ms: Array, first: int) -> list[slice]:
+    """The ends of the run in which a fault that has been there since the round `first` is worse."""
+    found = []
+    for start in sorted({part.start for part in rounds.parts if part.start >= first + MIN_ROUNDS}):
+        before, after = slice(first, start), slice(start, None)
+        if rounds.per_step(size_ms, after) > WORSE * rounds.per_step(size_ms, before):
+            found.append(slice(start + int(_hits(rounds[after], size_ms[after]).argmax()), len(rounds)))
+    return found
 
 
-def has_returned(rounds: Rounds, lost_ms: Array, start: int) -> bool:
-    """Whether the fault was absent just before the round `start`."""
-    before = slice(
-        max(part.start for part in rounds.stretches if part.start + MIN_ROUNDS <= max(start, MIN_ROUNDS)),
-        start,
-    )
-    return _is_absent(rounds.share(lost_ms, before), rounds.share(lost_ms, slice(start, None)))
+def stall_ceiling(rounds: Rounds, size_ms: Array, most: int = MIN_ROUNDS - 1) -> Array:
+    """`size_ms`, with up to `most` rounds that dwarf all the others cut down to the next largest."""
+    ordered = np.sort(size_ms / rounds.steps)[::-1]
+    for count in range(min(most, len(rounds) - MIN_ROUNDS), 0, -1):
+        if ordered[count - 1] > STALL * ordered[count]:
+            return np.minimum(size_ms, ordered[count] * rounds.steps)  # type: ignore[no-any-return]
+    return size_ms
 
 
-def _is_absent(share: float, peak: float) -> bool:
-    return share < min(ABSENT, OF_ITS_PEAK * peak)
+def _hits(rounds: Rounds, size_ms: Array) -> Array:
+    """Whether the fault takes at least half of its mean in a round."""
+    return size_ms > rounds.per_step(size_ms) / 2 * rounds.steps
+
+
+def _is_absent(rounds: Rounds, size_ms: Array, part: slice, peak_ms: Array) -> bool:
+    """Another fault may have lengthened the steps, so the share is that of the run's quickest stretch."""
+    step_ms = min(rounds.per_step(rounds.wall_ms, one) for one in rounds.stretches)
+    return bool(rounds.per_step(size_ms, part) < min(ABSENT * step_ms, OF_ITS_PEAK * float(peak_ms)))

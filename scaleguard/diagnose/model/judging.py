@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...analyse.rounds import MIN_ROUNDS, Rounds
+import numpy as np
+
+from ...analyse.rounds import Rounds
 from ...analyse.run import Run
 from ...records.report import SEVERITIES
 from ...records.steps import Array
 from .claims import Claim, Label, Loss, Symptom
-from .dating import has_returned, hit_rounds, span_of
+from .dating import shown_in, worse_ends
 from .interval import Price, price_of
 
 # A loss under this much in a step is not reported. The trainer's own loop and our measuring take as long.
 RESOLUTION_MS = 0.5
 # A part of a run is judged by itself only if it has lost this much, since any machine stalls for a moment.
 MIN_PART_LOSS_MS = 500.0
-# A fault has got worse if it takes this many times as long as before.
-WORSE = 1.5
 # A loss that recurs by design is a habit from this many episodes on: in a whole run, and in a part of one.
 EPISODES_IN_RUN, EPISODES_IN_PART = 2, 3
 
@@ -35,7 +35,7 @@ class Judged:
     is_priced_by_part: bool  # It is too new, or was too short, to weigh on the whole run.
     since_step: int
     until_step: int | None
-    has_worsened: bool  # It was there before `since_step` too.
+    worse_since_step: int | None
     doubted: float  # what it surely costs, whoever is to blame
 
     @property
@@ -60,81 +60,99 @@ def judge(
     is_explained: bool = False,
 ) -> Judged | None:
     """`seen` is the run as the rule saw it, and `limits` are the costs from which each severity starts."""
-    rounds, owned = measured, claim if isinstance(claim, Claim) else None
-    # What a trend explains is no noise.
-    error_ms = (
-        claim.error_ms if isinstance(claim, Claim) else None if claim.trend_ms is None else -claim.trend_ms
-    )
-
-    def priced(part: slice, episodes: int) -> Price:
-        some_ms = None if error_ms is None else error_ms[part]
-        return price_of(rounds[part], lost_ms[part], some_ms, episodes * bool(owned and owned.recurs))
-
-    def serious(part: slice) -> Price | None:
-        step_ms = float(rounds.per_step(lost_ms, part))
-        if step_ms < RESOLUTION_MS or step_ms * rounds[part].total_steps < MIN_PART_LOSS_MS:
-            return None
-        return price if (price := priced(part, EPISODES_IN_PART)).sure >= limits[WARNING] else None
-
-    is_certain = owned is not None and owned.is_certain
-    span = slice(claim.start if isinstance(claim, Symptom) else 0, len(rounds))
-    span = span_of(rounds, lost_ms) if owned and not is_certain else span
-    lasting, share = priced(span, 1 if is_certain else EPISODES_IN_RUN), _share_of_run(rounds, span)
-    over_run = lasting.within(share, rounds.share(lost_ms) - share * lasting.cost)
-    parts = [span] * (share < 1) + (_worse_ends(rounds, lost_ms, span) if owned else [])
-    found = [(price, part) for part in parts if (price := serious(part))]
-    in_part, part = max(found, key=lambda one: one[0].sure, default=(None, span))
-    is_small = over_run.cost < limits[INFO] or rounds.per_step(lost_ms, span) < RESOLUTION_MS
-    if is_small and not in_part and not (owned and owned.at_least):
+    prices, at_least = _Prices(claim, measured, lost_ms), claim.at_least if isinstance(claim, Claim) else None
+    span, until_step = prices.span, prices.until_step
+    in_part, part = prices.surest_part(limits[WARNING])
+    is_small = prices.over_run.cost < limits[INFO] or measured.per_step(lost_ms, span) < RESOLUTION_MS
+    if is_small and not in_part and not at_least:
         return None
 
-    shown, price = (part, in_part) if in_part and over_run.sure < limits[WARNING] else (span, lasting)
-    until_step = (
-        int(rounds.first_step[span.stop - 1] + rounds.steps[span.stop - 1])
-        if span.stop < len(rounds)
-        else None
+    # The rule describes the part of the run that the finding will be priced by.
+    described, price = (
+        (part, in_part) if in_part and prices.over_run.sure < limits[WARNING] else (span, prices.over_span)
     )
     label = claim.label(
         Loss(
-            run=seen.part(shown),
-            measured=rounds[shown],
-            ms={phase: ms[shown] for phase, ms in owned.ms.items()} if owned else {},
+            run=seen.part(described),
+            measured=measured[described],
+            ms={phase: ms[described] for phase, ms in claim.ms.items()} if isinstance(claim, Claim) else {},
             price=price,
-            cost_alone=rounds.share(rounds.gain_ms(owned.spared, owned.in_turns), shown)
-            if owned
-            else price.cost,
-            since_step=_step(rounds, shown.start),
+            since_step=_step(measured, described.start),
             until_step=until_step,
             is_explained=is_explained,
         )
     )
 
-    doubted = (
-        in_part.cost
-        if in_part and not until_step
-        else over_run.steady * (not over_run.is_vague or not until_step)
-    )
-    chance = label.chance_ms / rounds[shown].step_ms
-    over_run = over_run.less(chance * _share_of_run(rounds, shown))
+    doubted = in_part.cost if in_part and not until_step else prices.over_run.steady
+    chance = label.chance_ms / measured[described].step_ms
+    over_run = prices.over_run.less(chance * _share_of_run(measured, described))
     in_part = in_part.less(chance) if in_part and in_part.sure - chance >= limits[WARNING] else None
     level = -1 if is_small else _level(over_run, limits)
+    if until_step and isinstance(
+        claim, Symptom
+    ):  # A job that slowed for no known reason and recovered needs no fix.
+        level, doubted = INFO if level >= WARNING else -1, 0.0
     is_priced_by_part = in_part is not None and level < (INFO if until_step else WARNING)
     if in_part:
         level = max(level, INFO if until_step else _level(in_part, limits))
-    if owned and owned.at_least:
-        level = max(level, SEVERITIES.index(owned.at_least))
-    start = part.start if in_part else span.start
+    has_worsened = in_part is not None and part.start > prices.latest.start
+    start = part.start if in_part and (is_priced_by_part or not has_worsened) else span.start
     return Judged(
         label=label,
-        level=level,
+        level=max(level, SEVERITIES.index(at_least) if at_least else -1),
         over_run=over_run,
         in_part=in_part,
         is_priced_by_part=is_priced_by_part,
-        since_step=_step(rounds, start),
+        since_step=_step(measured, start),
         until_step=until_step,
-        has_worsened=start > span.start and not has_returned(rounds, lost_ms, start),
-        doubted=doubted,
+        worse_since_step=_step(measured, part.start) if has_worsened else None,
+        doubted=doubted * (not until_step or not prices.over_run.is_vague),
     )
+
+
+class _Prices:
+    """What a loss costs over the run, and in the parts of it that could be judged by themselves."""
+
+    def __init__(self, claim: Claim | Symptom, rounds: Rounds, lost_ms: Array) -> None:
+        self._claim, self._rounds, self._lost_ms = claim, rounds, lost_ms
+        shown, episodes = np.ones(len(rounds), bool), EPISODES_IN_RUN
+        if isinstance(claim, Symptom):
+            shown[: claim.start] = shown[claim.stop or len(rounds) :] = False
+        elif claim.is_certain:
+            episodes = 1
+        else:
+            shown = shown_in(rounds, claim.size_ms)
+        edges = np.flatnonzero(np.diff(shown, prepend=False, append=False)).tolist()
+        # These reach from the fault's first beginning, and from its last, to its end.
+        self.span, self.latest = slice(edges[0], edges[-1]), slice(edges[-2], edges[-1])
+        last = edges[-1] - 1
+        self.until_step = None if shown[-1] else int(rounds.first_step[last] + rounds.steps[last])
+        # When the fault was there is known, so only those rounds are resampled.
+        lasting, share = (
+            self._price(slice(None) if shown.all() else shown, episodes),
+            _share_of_run(rounds, shown),
+        )
+        self.over_run = lasting.within(share, max(rounds.share(lost_ms) - share * lasting.cost, 0))
+        self.over_span = lasting.within(share / _share_of_run(rounds, self.span), 0)
+
+    def surest_part(self, least: float) -> tuple[Price | None, slice]:
+        """The part, short of the whole run, in which the loss most surely costs `least`."""
+        rounds, claim, found = self._rounds, self._claim, []
+        parts = [self.latest] * (self.latest != slice(0, len(rounds)))
+        if isinstance(claim, Claim) and not self.until_step:
+            parts += worse_ends(rounds, claim.size_ms, self.latest.start)
+        for part in parts if isinstance(claim, Claim) or not self.until_step else ():
+            step_ms = float(rounds.per_step(self._lost_ms, part))
+            if step_ms >= max(RESOLUTION_MS, MIN_PART_LOSS_MS / rounds[part].total_steps):
+                found.append((self._price(part, EPISODES_IN_PART), part))
+        sure = [(price, part) for price, part in found if price.sure >= least]
+        return max(sure, key=lambda one: one[0].sure, default=(None, self.span))
+
+    def _price(self, part: slice | Array, episodes: int) -> Price:
+        claim = self._claim
+        error_ms = None if claim.error_ms is None else claim.error_ms[part]
+        recurs = isinstance(claim, Claim) and claim.recurs
+        return price_of(self._rounds[part], self._lost_ms[part], error_ms, episodes * recurs)
 
 
 def _level(price: Price, limits: Sequence[float]) -> int:
@@ -142,19 +160,7 @@ def _level(price: Price, limits: Sequence[float]) -> int:
     return level if price.sure >= limits[WARNING] else min(level, INFO)
 
 
-def _worse_ends(rounds: Rounds, lost_ms: Array, span: slice) -> list[slice]:
-    """The ends of the run in which a fault that lasts is worse than before."""
-    found = []
-    for start in sorted({part.start for part in rounds.parts}) if span.stop == len(rounds) else ():
-        before, after = slice(span.start, start), slice(start, len(rounds))
-        if start >= span.start + MIN_ROUNDS and rounds.per_step(lost_ms, after) > WORSE * rounds.per_step(
-            lost_ms, before
-        ):
-            found.append(slice(int(hit_rounds(rounds, lost_ms, after)[0]), len(rounds)))
-    return found
-
-
-def _share_of_run(rounds: Rounds, part: slice) -> float:
+def _share_of_run(rounds: Rounds, part: slice | Array) -> float:
     return float(rounds.weight[part] @ rounds.wall_ms[part] / (rounds.weight @ rounds.wall_ms))
 
 

@@ -7,18 +7,22 @@ from dataclasses import dataclass, field, replace
 import msgspec
 import numpy as np
 
+from ...analyse.rounds import MIN_ROUNDS, Rounds
 from ...analyse.run import Run
 from ...records.report import Finding
 from ...records.steps import Array
 from ..grading import badness, least_cost, limits
 from .claims import Claim, Symptom, means_of
-from .judging import INFO, WARNING, Judged, is_notable, judge
+from .dating import stall_ceiling
+from .judging import EPISODES_IN_RUN, INFO, WARNING, Judged, is_notable, judge
 from .peers import in_turns
 from .replay import gains
 from .words import finding_of
 
 # Claims explain a symptom if they own this share of its time.
 MOST = 0.5
+# A few stalls are judged apart from the rest of a claim if they are this share of it.
+STALLS_SHARE = 1 / 3
 
 # It is entered with a rule's name around that rule's code, and keeps the code from raising.
 Guard = Callable[[str], AbstractContextManager[None]]
@@ -40,7 +44,7 @@ class _Problem:
         own, its = self.judged, symptom.judged
         if isinstance(symptom.claim, Symptom) and symptom.claim.trend_ms is not None:
             # A fault that grows steadily has no moment at which it set in.
-            self.judged = replace(own, since_step=min(own.since_step, its.since_step), has_worsened=False)
+            self.judged = replace(own, since_step=min(own.since_step, its.since_step), worse_since_step=None)
         if (its.level, its.price.cost) > (own.level, own.price.cost):
             symptom.judged = replace(own, label=its.label, since_step=its.since_step)
         self.symptoms.append(symptom)
@@ -76,10 +80,11 @@ class Ledger:
         least = least_cost(seen.meta.thresholds)
         if isinstance(claim, Symptom):
             self._symptoms.append((rule, claim, seen))
-        elif claim.at_least or is_notable(seen.rounds, claim.spared.max(axis=1), least):
+        elif claim.at_least or is_notable(seen.rounds, claim.size_ms, least):
             self.left = replace(self.left, rounds=self.left.rounds.without(claim.ms))
-            self._claims.append((rule, claim, seen))
-            self._take_the_rest.append(takes_the_rest)
+            for one in _apart_from_stalls(seen.rounds, claim, least):
+                self._claims.append((rule, one, seen))
+                self._take_the_rest.append(takes_the_rest)
 
     def balance(self, others: list[Finding], recorded: Sequence[Finding]) -> Balance:
         """`others` do not come from timings. The `recorded` findings count unless they are found again."""
@@ -97,6 +102,8 @@ class Ledger:
         causes = [one for one in problems if one.rule not in ignore and not one.is_in_doubt]
         for rule, symptom, seen in self._symptoms:
             cause = self._cause_of(symptom, causes)
+            if cause and symptom.stop:
+                continue
             is_explained = cause is not None and cause.judged.level >= WARNING
             if not (problem := self._judged(rule, symptom, seen, symptom.lost_ms, is_explained)):
                 continue
@@ -125,19 +132,12 @@ class Ledger:
 
     def _cause_of(self, symptom: Symptom, causes: list[_Problem]) -> _Problem | None:
         """The claim that grew most where the symptom did, if the claims together explain it."""
-        rounds, start = self._run.rounds, symptom.start
-        grown = [
-            (
-                np.maximum(
-                    means_of(rounds, one.claim.ms, slice(start, None))
-                    - (means_of(rounds, one.claim.ms, slice(start)) if start else 0),
-                    0,
-                ),
-                one,
-            )
-            for one in causes
-            if isinstance(one.claim, Claim) and not one.judged.until_step
-        ]
+        rounds, grown = self._run.rounds, []
+        for one in causes:
+            if isinstance(one.claim, Claim) and (symptom.stop or not one.judged.until_step):
+                before = means_of(rounds, one.claim.ms, slice(symptom.start)) if symptom.start else 0
+                during = means_of(rounds, one.claim.ms, slice(symptom.start, symptom.stop))
+                grown.append((np.maximum(during - before, 0), one))
 
         def covered_ms(ms: Array) -> float:
             return float(np.minimum(ms, symptom.grown_ms).sum(axis=1).max())
@@ -147,6 +147,16 @@ class Ledger:
         ):
             return None
         return max(grown, key=lambda one: covered_ms(one[0]))[1]
+
+
+def _apart_from_stalls(rounds: Rounds, claim: Claim, least: float) -> list[Claim]:
+    """A few stalls on top of a lasting loss are another fault, and must not set its price or ranks."""
+    calm_ms = stall_ceiling(rounds, claim.size_ms, EPISODES_IN_RUN - 1 if claim.recurs else MIN_ROUNDS - 1)
+    is_slight = rounds.share(claim.size_ms - calm_ms) < STALLS_SHARE * rounds.share(claim.size_ms)
+    if is_slight or claim.at_least or not is_notable(rounds, calm_ms, least):
+        return [claim]
+    calm = calm_ms / np.maximum(claim.size_ms, 1e-9)
+    return [claim.times(calm), replace(claim.times(1 - calm), error_ms=None, is_certain=False)]
 
 
 def _is_found_again(old: Finding, new: Finding) -> bool:

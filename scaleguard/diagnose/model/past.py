@@ -1,4 +1,4 @@
-"""Excess over the job's own past: where its steps became slower and stayed so."""
+"""Excess over the job's own past: where its steps became slower."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from ...analyse.rounds import Rounds
 from ...records.phases import CHECKPOINT, COMM, OWN, VALIDATION, WAIT
 from ...records.steps import Array
 from .claims import main_ranks
+from .dating import stall_ceiling
 
 # Shared machines drift by less than this without anything being wrong.
 MIN_RATIO = 1.25
@@ -30,6 +31,7 @@ class Rise:
     after: Array
     lost_ms: Array  # by round
     start: int = 0  # its first round
+    stop: int | None = None  # the round after its last, once it is over
     steps: float = 0.0  # over which it came about; 0 for a jump
     trend_ms: Array | None = None  # by round: the line that `lost_ms` follows, unless this is a jump
 
@@ -64,25 +66,40 @@ def _is_slower(pace: tuple[float, float], inputs: tuple[float, float]) -> bool:
 
 
 def _jumps(rounds: Rounds) -> Iterator[Rise]:
-    size, end = rounds.input_size.mean(axis=1), len(rounds)
-
-    def mean(values: Array, start: int, stop: int) -> float:
-        return float(rounds.per_step(values, slice(start, stop)))
-
-    levels = [mean(rounds.training_ms, part.start, part.stop) for part in rounds.stretches]
-    edges = [0]
-    for index, part in enumerate(rounds.stretches[1:], 1):
-        before, after = (edges[-1], part.start), (part.start, end)
-        pace = mean(rounds.training_ms, *before), min(levels[index:])
-        is_long = min(rounds[slice(*side)].total_steps for side in (before, after)) >= MIN_STEPS
-        if is_long and _is_slower(pace, (mean(size, *before), mean(size, *after))):
-            edges.append(part.start)
-    for first, start, stop in zip(edges, edges[1:], [*edges[2:], end], strict=False):
-        earlier, later = rounds[first:start], rounds[start:stop]
-        before_ms, after_ms = mean(rounds.training_ms, first, start), mean(rounds.training_ms, start, stop)
-        lost_ms = (after_ms - before_ms) * rounds.steps * (np.arange(end) >= start)
-        lost_ms[start:stop] = later.training_ms - before_ms * later.steps
-        yield Rise(before_ms, after_ms, earlier.means, later.means, lost_ms, start)
+    parts, size = rounds.stretches, rounds.input_size.mean(axis=1)
+    some = [rounds[part] for part in parts]
+    levels = [float(one.per_step(stall_ceiling(one, one.training_ms))) for one in some]
+    sizes, steps = (
+        [float(rounds.per_step(size, part)) for part in parts],
+        np.array([one.total_steps for one in some]),
+    )
+    usual, at = [0], 1  # the stretches that set the usual pace, and the one that is held against them
+    found: list[tuple[int, int, int]] = []  # the stretches of the usual pace, of the jump, and of its end
+    while at < len(parts):
+        usual.sort(key=levels.__getitem__)
+        base = usual[int(np.searchsorted(np.cumsum(steps[usual]), steps[usual].sum() / 2))]
+        is_slow = [
+            _is_slower((levels[base], levels[one]), (sizes[base], sizes[one])) for one in range(len(parts))
+        ]
+        end = [*is_slow, False].index(False, at)
+        if min(steps[usual].sum(), steps[at:end].sum()) < MIN_STEPS:
+            usual, at = [*usual, at], at + 1
+        else:
+            found.append((base, at, end))
+            usual, at = ([at], at + 1) if end == len(parts) else (usual, end)
+    lasting = [parts[at].start for _, at, end in found if end == len(parts)]
+    for base, at, end in found:
+        start, stop = parts[at].start, parts[end - 1].stop
+        # From a further jump on, this one goes on costing what it did.
+        later = rounds[start : min([stop, *(one for one in lasting if one > start)])]
+        before_ms, after_ms = levels[base], float(later.per_step(later.training_ms))
+        lost_ms = np.zeros(len(rounds))
+        lost_ms[start:stop] = (after_ms - before_ms) * rounds.steps[start:stop]
+        lost_ms[start : start + len(later)] = later.training_ms - before_ms * later.steps
+        before = some[base][stall_ceiling(some[base], some[base].training_ms) == some[base].training_ms].means
+        yield Rise(
+            before_ms, after_ms, before, later.means, lost_ms, start, stop if end < len(parts) else None
+        )
 
 
 def _climb(rounds: Rounds) -> Iterator[Rise]:
@@ -107,7 +124,7 @@ def _climb(rounds: Rounds) -> Iterator[Rise]:
     parts = [slice(max(part.start, start), part.stop) for part in rounds.stretches if part.stop > start + 1]
     within_ms = sum(_line(age[part], pace[part], weight[part])[0] * np.ptp(age[part]) for part in parts)
     is_steady = (
-        within_ms >= (after_ms - before_ms) / 2 and pace[rounds.stretches[-1]].mean() >= after_ms / MIN_RATIO
+        within_ms >= (after_ms - before_ms) / 2 and np.median(pace[-MIN_STEPS:]) >= after_ms / MIN_RATIO
     )
     if (
         is_steady
@@ -117,7 +134,7 @@ def _climb(rounds: Rounds) -> Iterator[Rise]:
         lost_ms = (rounds.training_ms - before_ms * rounds.steps) * (age > 0)
         before, after = ends(rounds.phases / rounds.steps[:, None, None])
         trend_ms = (after_ms - before_ms) * age / age[-1] * rounds.steps
-        yield Rise(before_ms, after_ms, before, after, lost_ms, start, float(age[-1]), trend_ms)
+        yield Rise(before_ms, after_ms, before, after, lost_ms, start, None, float(age[-1]), trend_ms)
 
 
 def _line(x: Array, values: Array, weights: Array) -> tuple[Array, Array]:

@@ -191,10 +191,13 @@ def _dominant(rounds: Rounds, episodes: Array, is_steady: Array, only_steady: bo
         worst = episodes[part, rates.argmax()]
         if not worst.any():
             continue
-        is_often = worst.sum() ** 2 >= MIN_EPISODES * (worst @ worst) and not only_steady
+        rivals = np.maximum(rates, always)
+        if not is_steady.all():
+            found[part] |= is_steady & (rates >= DOMINANCE * rivals[~is_steady].max())
         together = np.einsum("n,nr->r", worst, episodes[part] > 0) >= TOGETHER * worst.sum()
-        group = is_steady | (together & is_often & (rates >= BESIDE_THE_WORST * rates.max()))
-        if not group.all() and rates.max() >= DOMINANCE * np.maximum(rates, always)[~group].max():
+        group = together & (rates >= BESIDE_THE_WORST * rates.max())
+        is_often = worst.sum() ** 2 >= MIN_EPISODES * (worst @ worst) and not only_steady
+        if is_often and not group.all() and rates.max() >= DOMINANCE * rivals[~group].max():
             found[part] |= group
     return found
 

@@ -20,7 +20,7 @@ def gains(run: Run, claims: Sequence[Claim], last: Sequence[bool]) -> list[Array
     """
     rounds, wait = run.rounds, run.rounds.phases[..., WAIT]
     alone = [rounds.gain_ms(claim.spared, claim.in_turns) for claim in claims]
-    sizes = [rounds.share(claim.spared.max(axis=1)) for claim in claims]
+    sizes = [rounds.share(claim.size_ms) for claim in claims]
     # Where a collective is not timed, its victims look slow too, and by just as much, so that nobody seems
     # to wait. Only observed waiting counts then.
     if run.communication_gap or rounds.share(wait.max(axis=1)) < SEEN_WAITING:

@@ -10,6 +10,7 @@ from .judging import Judged
 DEARER_NOW = 1.1
 # A fault that was too short to weigh on the run has no cost, and has this in its evidence.
 WHILE_IT_LASTED = "cost_while_it_lasted"
+WORSE_SINCE = "worse_since_step"
 
 
 def finding_of(rule: str, judged: Judged, is_dated: bool = False, is_explained: bool = False) -> Finding:
@@ -34,6 +35,8 @@ def finding_of(rule: str, judged: Judged, is_dated: bool = False, is_explained: 
     ):
         evidence["cost_now"] = rounded_cost(part.cost)
         costs += f" It costs {worded(part)} of each step now." * (not judged.is_priced_by_part)
+    if judged.worse_since_step:
+        evidence[WORSE_SINCE] = judged.worse_since_step
     sentences = [label.message, costs * (not is_explained), *label.details, _when(judged) * (not is_dated)]
     return Finding(
         rule=rule,
@@ -55,13 +58,10 @@ def finding_of(rule: str, judged: Judged, is_dated: bool = False, is_explained: 
 
 
 def _when(judged: Judged) -> str:
-    since, until = judged.since_step, judged.until_step
+    since, until, worse = judged.since_step, judged.until_step, judged.worse_since_step
+    if since == until:
+        return f"It happened at about step {until:,}."
     if until:
-        return (
-            f"It happened at about step {until:,}."
-            if since == until
-            else f"It lasted from about step {since:,} to {until:,}."
-        )
-    return (
-        f"It {'got worse' if judged.has_worsened else 'began'} at about step {since:,}." if since > 1 else ""
-    )
+        return f"It lasted from about step {since:,} to {until:,}."
+    began = f"It began at about step {since:,}." * (1 < since != worse)
+    return f"{began} It got worse at about step {worse:,}.".lstrip() if worse else began

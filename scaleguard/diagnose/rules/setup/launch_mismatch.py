@@ -27,7 +27,7 @@ NODE_RANKS = ("GROUP_RANK", "NODE_RANK", "PET_NODE_RANK", "SLURM_NODEID")
 class LaunchMismatch(Rule):
     name = "launch-mismatch"
     immediate = True
-    spoils_speed = True
+    spoils_speed = f"did not run as it was launched ({name})"
     detects = (
         "torchrun, SLURM, MPI, Kubeflow or the trainer asked for more processes than the "
         "process group holds; two hosts have the same node rank; or a process's `RANK` is not its rank."

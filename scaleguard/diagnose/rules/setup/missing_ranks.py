@@ -22,7 +22,6 @@ def missing(ranks: Sequence[int], world_size: int) -> Cause:
 class MissingRanks(Rule):
     name = "missing-ranks"
     immediate = True
-    spoils_speed = True
     detects = (
         "Some ranks of the process group send no records, usually because only rank 0 attached ScaleGuard."
     )

@@ -15,7 +15,9 @@ SCALARS_BYTES = 64
 class NoGradientSync(Rule):
     name = "no-gradient-sync"
     immediate = True
-    spoils_speed = True
+    spoils_speed = (
+        "never reduced its gradients, so its ranks trained separate models and its speed is not real"
+    )
     detects = (
         "Several ranks step their optimizers, but no gradients are ever reduced: the model is not wrapped, "
         "or is called past its wrapper. It stays silent where some communication could not be observed."

@@ -16,6 +16,7 @@ from ...code import (
 )
 from ...loaders import DISCARDED, why_slow
 from ...model.claims import BESIDE_THE_WORST, Claim, Label, Loss, main_ranks
+from ...model.dating import stall_ceiling
 from ...rule import Rule, Stage
 
 # A rank computes for up to this long to take a batch over from a worker, so no fix wins that time.
@@ -39,13 +40,21 @@ class InputBound(Rule):
     unseen_on_hardware = "Telling a slow hand-over from slow storage where the loader pins memory."
 
     def check(self, run: Run) -> Iterator[Claim]:
-        data, means = run.rounds.phases[..., DATA], run.rounds.means[:, DATA]
-        # Waiting that only some ranks do, or that they do in turns without workers, is uneven load.
-        in_common = run.rounds.per_step(data.min(axis=1)) >= BESIDE_THE_WORST * means.mean()
-        if len(main_ranks(means)) == run.world_size and (in_common or run.facts().loader.workers):
-            blocked = blocked_ms(run)
-            stays_ms = 0 if blocked is None else np.clip(means - blocked, 0, HAND_OVER_MS)
-            yield Claim({DATA: data * (1 - stays_ms / np.maximum(means, 1e-9))}, _label)
+        rounds, data = run.rounds, run.rounds.phases[..., DATA]
+        # Of a few long stalls, only what all ranks share counts.
+        is_stall = stall_ceiling(rounds, data.max(axis=1)) < data.max(axis=1)
+        data = np.where(is_stall[:, None], data.min(axis=1, keepdims=True), data)
+        ms, blocked = np.zeros_like(data), blocked_ms(run)
+        for part in rounds.parts:
+            means, common_ms = rounds.per_step(data, part), rounds.per_step(data.min(axis=1), part)
+            # Waiting that only some ranks do, or that they do in turns without workers, is uneven load.
+            in_common = common_ms >= BESIDE_THE_WORST * means.mean() or run.facts().loader.workers
+            if in_common and len(main_ranks(means)) == run.world_size:
+                stays_ms = 0 if blocked is None else np.clip(means - blocked, 0, HAND_OVER_MS)
+                ms[part] = data[part] * (1 - stays_ms / np.maximum(means, 1e-9))
+                if len(data[part]) == len(data):
+                    break
+        yield Claim({DATA: ms}, _label)
 
 
 def _label(loss: Loss) -> Label:

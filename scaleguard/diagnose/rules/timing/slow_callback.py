@@ -1,5 +1,6 @@
 """Work beside the training step holds the job up."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -16,7 +17,7 @@ from ....records.phases import (
     PHASES,
     VALIDATION,
 )
-from ....records.steps import Flag
+from ....records.steps import Array, Flag
 from ...code import (
     functions_in,
     main_functions,
@@ -65,31 +66,29 @@ class SlowCallback(Rule):
         unsplit_ms = run.totals.per_step(run.totals.unsplit_ms)
         for phase in (CALLBACKS, CHECKPOINT, VALIDATION, OTHER):
             ms = rounds.phases[..., phase]
-            if is_notable(rounds, ms, least_cost(run.meta.thresholds)) and _is_a_fault(run, phase):
+            if phase == VALIDATION:  # What all ranks share of it is work.
+                ms = ms - ms.min(axis=1, keepdims=True)
+            if is_notable(rounds, ms, least_cost(run.meta.thresholds)) and _is_a_fault(run, phase, ms):
                 own = np.maximum(1 - unsplit_ms / np.maximum(rounds.means[:, phase], 1e-9), 0)
                 yield Claim({phase: ms * own}, partial(_label, phase), recurs=True)
 
 
-def _is_a_fault(run: Run, phase: int) -> bool:
-    """It is judged where the phase takes longest, since a new fault hardly moves an old run's means."""
-    part = max(
-        run.rounds.parts, key=lambda part: run.rounds.per_step(run.rounds.phases[..., phase], part).max()
-    )
-    means = run.rounds[part].means[:, phase]
-    ranks = main_ranks(means)
+def _is_a_fault(run: Run, phase: int, ms: Array) -> bool:
+    """It is judged where `ms` are longest, since a new fault hardly moves an old run's means."""
+    rounds = run.rounds
+    part = max(rounds.parts, key=lambda part: rounds.per_step(ms, part).max())
+    means = rounds.per_step(ms, part)
+    ranks, own_ms = main_ranks(means), float(means.max())
     if phase == VALIDATION:
-        return bool(culprits(run, main_ranks(run.rounds.means[:, phase])))
+        return bool(culprits(run, ranks)) and own_ms > rounds[part].means[:, phase].min()
     if phase == OTHER:
-        return _is_the_users_own(run, run.rounds[part], ranks)
-    return (
-        phase == CHECKPOINT
-        or means[ranks].mean() >= UNNAMED_MS
-        or _slow_span(run.part(part), ranks) is not None
-    )
+        return _is_the_users_own(run, rounds[part], ranks)
+    return phase == CHECKPOINT or own_ms >= UNNAMED_MS or _slow_span(run.part(part), ranks) is not None
 
 
-def _slow_span(run: Run, ranks: list[int]) -> str | None:
-    return span[0] if (span := slowest_span(run, ranks)) and span[1] >= RESOLUTION_MS else None
+def _slow_span(run: Run, ranks: list[int], most_ms: float = math.inf) -> str | None:
+    span = slowest_span(run, ranks, most_ms=most_ms) or slowest_span(run, ranks)
+    return span[0] if span and span[1] >= RESOLUTION_MS else None
 
 
 def _is_the_users_own(run: Run, rounds: Rounds, ranks: list[int]) -> bool:
@@ -109,7 +108,7 @@ def _label(phase: int, loss: Loss) -> Label:
     own_ms, what = float(loss.means[ranks, phase].mean()), SUBJECTS.get(phase, PHASES[phase])
     evidence: dict[str, float | str] = {"mean_ms": own_ms, "longest_ms": longest_ms}
     subject = f"{wording.sentence(what)} {'take' if phase == CALLBACKS else 'takes'}"
-    if phase == CALLBACKS and (name := _slow_span(run, ranks)):
+    if phase == CALLBACKS and (name := _slow_span(run, ranks, 2 * own_ms)):
         what, subject, evidence["callback"] = name, f"Callbacks, mostly {name}, take", name
     functions = functions_in(loss, ranks, phase)
     return Label(

@@ -28,7 +28,8 @@ class Slowdown(Rule):
     detects = (
         "Steps became at least a quarter slower and stayed so, either from one step on or by a steady creep. "
         "It gives the step or the slope, the ranks, the phase and, for a callback or logger, its name. "
-        "Validation and checkpoints are left out, and so is a change that larger inputs account for."
+        "Validation and checkpoints are left out, and so is a change that larger inputs account for. "
+        "One that has passed is information, if it cost a tenth of the run."
     )
     matters = "A mean over the run hides it, and the way that it came about is the best clue to its cause."
     fix = (
@@ -49,6 +50,7 @@ class Slowdown(Rule):
                 grown_ms=rise.grown_ms,
                 label=label,
                 start=rise.start,
+                stop=rise.stop,
                 trend_ms=rise.trend_ms,
             )
 
@@ -83,6 +85,8 @@ def _label(run: Run, rise: Rise, loss: Loss) -> Label:
         evidence["from_step"] = first
         is_exact = run.rounds.weight[rise.start] * run.rounds.steps[rise.start] == 1
         opening = f"From {'about ' * (not is_exact)}step {first:,} on, a step takes {now} instead of {was}."
+        if loss.until_step:
+            opening = f"From about step {first:,} to {loss.until_step:,}, a step took {now} instead of {was}."
         fix = (
             f"Find what changed around step {first:,}{on_ranks}: another job on the machine or the network, "
             "heat, memory running short, or slower storage."
