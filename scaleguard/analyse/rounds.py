@@ -76,6 +76,11 @@ class Rounds:
         return [slice(start, stop) for start, stop in pairwise(edges)]
 
     @cached_property
+    def quickest_step_ms(self) -> float:
+        """That of the quickest stretch, which is the measure for a fault that others come on top of."""
+        return min(float(self.per_step(self.wall_ms, part)) for part in self.stretches)
+
+    @cached_property
     def present(self) -> slice:
         """The last seconds. A fault that hits only a few rounds shows there, though it makes no stretch."""
         left_ms = np.cumsum((self.wall_ms * self.weight)[::-1])

@@ -18,6 +18,8 @@ from .faults import LOG
 # long, one more is enough once the longer time has passed.
 LASTING_ROUNDS, LASTING_S, LONG_S = 8, 0.5, 3.0
 MAX_REMEMBERED = 256
+# A fault that keeps coming back is said this often.
+MAX_TIMES = 3
 
 
 def say(finding: Finding, changes: Sequence[Finding] = ()) -> None:
@@ -76,6 +78,8 @@ class Announcer:
     def _was_said(self, finding: Finding, current: Sequence[Finding], step: int) -> bool:
         if finding.is_hang:
             return any(said.finding == finding for said in self._said)
+        if sum(_is_alike(said.finding, finding) for said in self._said) >= MAX_TIMES:
+            return True
         alike = [said for said in self._said if _may_be_the_same(said, finding, current)]
         for said in alike if not finding.until_step else ():
             said.at_step = step
@@ -98,6 +102,10 @@ def _may_be_the_same(said: _Said, finding: Finding, current: Sequence[Finding]) 
     return _place(old) == _place(finding) or not any(
         other.rule == old.rule and _place(other) == _place(old) for other in current
     )
+
+
+def _is_alike(one: Finding, other: Finding) -> bool:
+    return (one.rule, one.ranks, _place(one)) == (other.rule, other.ranks, _place(other))
 
 
 def _place(finding: Finding) -> tuple[object, ...]:

@@ -232,3 +232,11 @@ def test_another_fault_does_not_date_a_steady_one():
 def test_a_job_in_which_nearly_all_ranks_are_behind_one_is_not_healthy():
     report = Job(8, 200).add("backward", 40, list(range(7))).report()
     assert report.healthy is None and "rank 7 is ahead of most ranks by 4" in report.verdict
+
+
+def test_a_straggler_that_outlasts_an_equal_one_is_named():
+    report = Job(4, 600).add("backward", 50, [1]).add("backward", 50, [2], slice(300)).report()
+    assert [(f.ranks, f.severity != "info", f.until_step) for f in report.findings] == [
+        ([1], True, None),
+        ([2], True, 300),
+    ]

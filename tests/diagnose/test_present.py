@@ -7,7 +7,7 @@ from scaleguard.live.announcer import Announcer
 from scaleguard.present.terminal import finding_text
 from scaleguard.present.view import run_view
 from tests.support.simulated import Job
-from tests.support.updates import updates
+from tests.support.updates import looks, updates
 
 
 def problems(job):
@@ -127,6 +127,18 @@ def test_a_fault_that_varies_is_announced_once(fault):
 def test_a_warning_that_suddenly_turns_critical_is_announced_again():
     job = Job(2, 1200).add("data", 10, [1]).add("data", 90, [1], slice(1000, None))
     assert [finding.severity for _, finding in announced(job, 40)] == ["warning", "critical"]
+
+
+def test_a_fault_that_keeps_coming_back_stays_a_warning_and_is_said_three_times():
+    job = Job(2, 2400).add("data", 80, [1], np.flatnonzero(np.arange(2400) % 200 >= 150))
+    assert len(announced(job, 40)) == 3
+    assert all(report.healthy is False for report in looks(job) if report.steps > 200)
+
+
+def test_slow_spells_of_the_whole_job_add_up():
+    spells = np.flatnonzero(np.arange(1300) % 400 >= 330)
+    [finding] = Job(2, 1300).add("forward", 60, steps=spells).report().findings
+    assert finding.cost == pytest.approx(0.163, abs=0.01) and "in 3 spells" in finding.message
 
 
 def test_a_long_creep_is_priced_in_full():

@@ -63,6 +63,5 @@ def _hits(rounds: Rounds, size_ms: Array) -> Array:
 
 
 def _is_absent(rounds: Rounds, size_ms: Array, part: slice, peak_ms: Array) -> bool:
-    """Another fault may have lengthened the steps, so the share is that of the run's quickest stretch."""
-    step_ms = min(rounds.per_step(rounds.wall_ms, one) for one in rounds.stretches)
-    return bool(rounds.per_step(size_ms, part) < min(ABSENT * step_ms, OF_ITS_PEAK * float(peak_ms)))
+    least_ms = min(ABSENT * rounds.quickest_step_ms, OF_ITS_PEAK * float(peak_ms))
+    return bool(rounds.per_step(size_ms, part) < least_ms)

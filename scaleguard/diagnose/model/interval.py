@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from ...analyse.rounds import Rounds
+from ...analyse.rounds import PRESENT_ROUNDS, Rounds
 from ...records.steps import Array
 
 # Neighbouring rounds share their noise, so they are drawn together, in this many blocks.
@@ -19,8 +19,9 @@ BELOW_LOW, BELOW_SURE = 0.025, 0.001
 STALLED_BLOCKS = 2
 # A round that takes this many times as long as usual holds a pause.
 PAUSE = 1.5
-# A loss that hits under this share of the steps is drawn by episode instead, once it has had so many.
-RARE, MIN_EPISODES = 0.25, 5
+# A loss comes in episodes if those take under this share of the steps, or hold nearly all of it. It is drawn
+# by episode instead, once it has had so many.
+RARE, NEARLY_ALL, MIN_EPISODES = 0.25, 0.95, 5
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,10 @@ def price_of(rounds: Rounds, lost_ms: Array, error_ms: Array | None = None, epis
     other_ms = rounds.wall_ms - lost_ms
     pause_ms = np.maximum(other_ms - PAUSE * np.median(other_ms / rounds.steps) * rounds.steps, 0)
     wall_ms = rounds.wall_ms - pause_ms + rounds.per_step(pause_ms) * rounds.steps
-    if error_ms is not None:
-        lost_ms = lost_ms + error_ms - rounds.share(error_ms) * wall_ms
     block = _blocks(rounds, lost_ms, episodes)
+    noisy_ms = lost_ms if error_ms is None else lost_ms + error_ms
+    noisy_ms = noisy_ms - _levels(rounds, noisy_ms) * wall_ms
+    lost_ms = noisy_ms + (cost - rounds.share(noisy_ms)) * wall_ms
     lost, wall = (np.bincount(block, rounds.weight * ms) for ms in (lost_ms, wall_ms))
     lost, wall = lost[wall > 0], wall[wall > 0]
     drawn = _draws(len(wall))
@@ -77,6 +79,16 @@ def price_of(rounds: Rounds, lost_ms: Array, error_ms: Array | None = None, epis
     return Price(cost, lower_end(BELOW_LOW), min(high, 1), lower_end(BELOW_SURE), max(steady, 0))
 
 
+def _levels(rounds: Rounds, lost_ms: Array) -> Array:
+    """By round, the usual share of the loss in its stretch. That long stretches differ is no noise."""
+    shares = lost_ms / np.maximum(rounds.wall_ms, 1e-9)
+    levels = np.full(len(rounds), np.median(shares))
+    for part in rounds.stretches:
+        if part.stop - part.start >= PRESENT_ROUNDS:
+            levels[part] = np.median(shares[part])
+    return levels
+
+
 def _without_stalls(lost: Array, wall: Array) -> float:
     """The cost, with the worst blocks taken to be like the next worst."""
     order = np.argsort(lost / wall)
@@ -89,7 +101,8 @@ def _blocks(rounds: Rounds, lost_ms: Array, episodes: int) -> Array:
     """For each round, the number of its block."""
     is_hit = lost_ms > rounds.per_step(lost_ms) * rounds.steps
     ends = is_hit & ~np.r_[is_hit[1:], False]
-    if not episodes and rounds.per_step(is_hit * rounds.steps) < RARE:
+    is_rare = rounds.per_step(is_hit * rounds.steps) < RARE
+    if not episodes and (is_rare or rounds.share(lost_ms * is_hit) > NEARLY_ALL * rounds.share(lost_ms)):
         episodes = MIN_EPISODES
     if 0 < episodes <= (count := int(ends.sum())) <= 2 * BLOCKS:
         return np.minimum(np.cumsum(ends) - ends, count - 1)  # type: ignore[no-any-return]

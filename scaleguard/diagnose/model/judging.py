@@ -91,12 +91,12 @@ def judge(
     if until_step and isinstance(
         claim, Symptom
     ):  # A job that slowed for no known reason and recovered needs no fix.
-        level, doubted = INFO if level >= WARNING else -1, 0.0
+        level, doubted = INFO if over_run.cost >= limits[WARNING] else -1, 0.0
     is_priced_by_part = in_part is not None and level < (INFO if until_step else WARNING)
     if in_part:
         level = max(level, INFO if until_step else _level(in_part, limits))
     has_worsened = in_part is not None and part.start > prices.latest.start
-    start = part.start if in_part and (is_priced_by_part or not has_worsened) else span.start
+    start = part.start if in_part and (is_priced_by_part or not (has_worsened or until_step)) else span.start
     return Judged(
         label=label,
         level=max(level, SEVERITIES.index(at_least) if at_least else -1),

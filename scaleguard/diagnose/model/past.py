@@ -1,7 +1,7 @@
 """Excess over the job's own past: where its steps became slower."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -34,13 +34,14 @@ class Rise:
     stop: int | None = None  # the round after its last, once it is over
     steps: float = 0.0  # over which it came about; 0 for a jump
     trend_ms: Array | None = None  # by round: the line that `lost_ms` follows, unless this is a jump
+    spells: int = 1
 
-    @property
-    def grown_ms(self) -> Array:
-        """[rank, phase]: the growth in a mean step since the start."""
+    def grown_ms(self, rounds: Rounds) -> Array:
+        """[rank, phase]: the growth in a mean step from the start to the stop."""
         grown = np.zeros_like(self.after)
         grown[:, WORK] = np.maximum(self.after - self.before, 0)[:, WORK]
-        return grown / 2 if self.steps else grown
+        mean_ms = float(rounds.per_step(self.lost_ms, slice(self.start, self.stop)))
+        return grown * mean_ms / (self.after_ms - self.before_ms)
 
     @property
     def place(self) -> tuple[int, list[int]]:
@@ -54,10 +55,14 @@ class Rise:
 
 
 def rises(rounds: Rounds) -> list[Rise]:
-    """One steady climb, or else each jump."""
+    """One steady climb, or else each jump. The spells that have passed count as one."""
     if len(rounds.stretches) < 2:
         return []
-    return list(_climb(rounds)) or list(_jumps(rounds))
+    found = list(_climb(rounds)) or list(_jumps(rounds))
+    if len(passed := [rise for rise in found if rise.stop]) > 1:
+        lost_ms = np.sum([rise.lost_ms for rise in passed], axis=0)
+        passed = [replace(passed[0], lost_ms=lost_ms, stop=passed[-1].stop, spells=len(passed))]
+    return passed + [rise for rise in found if not rise.stop]
 
 
 def _is_slower(pace: tuple[float, float], inputs: tuple[float, float]) -> bool:

@@ -78,7 +78,7 @@ def late_ranks(rounds: Rounds) -> Iterator[Late]:
             groups.setdefault((phases[0], last, found[phases[0]].is_steady[rank]), {})[rank] = phases
     for (main, last, _), members in groups.items():
         sizes = np.array([means[last, rank, phases].sum() for rank, phases in members.items()])
-        ranks = np.array(list(members))[_stand_out(sizes, rounds.step_ms)].tolist()
+        ranks = np.array(list(members))[_stand_out(sizes, rounds.quickest_step_ms)].tolist()
         ms, error_ms = {}, np.zeros(len(rounds))
         for phase, one in found.items():
             if chosen := [rank for rank in ranks if phase in members[rank]]:
@@ -154,7 +154,7 @@ def _excess(rounds: Rounds, phase: int) -> _Excess | None:
     for part in rounds.stretches:
         rise[part] = values[part] - lower_quartile(values[part])
         level = np.median(over[part], axis=0)
-        suspects = _stand_out(level - lower_quartile(level), float(rounds.per_step(rounds.wall_ms, part)))
+        suspects = _stand_out(level - lower_quartile(level), rounds.quickest_step_ms)
         if not suspects.any():
             continue
         behind = values[:, suspects] - np.median(values[:, ~suspects], axis=1, keepdims=True)

@@ -31,7 +31,7 @@ class GcPauses(Rule):
     def check(self, run: Run) -> Iterator[Claim]:
         paused = run.rounds.gc_phases
         if phases := np.flatnonzero(run.rounds.per_step(paused).any(axis=0)).tolist():
-            ms = {phase: paused[..., phase] for phase in phases}
+            ms = {phase: np.minimum(paused[..., phase], run.rounds.phases[..., phase]) for phase in phases}
             yield Claim(ms, _label, recurs=_long_pauses(paused.sum(axis=2)) >= MIN_PAUSES)
 
 
@@ -41,7 +41,7 @@ def _long_pauses(ms: Array) -> int:
 
 def _label(loss: Loss) -> Label:
     run, ranks, ms = loss.run, loss.ranks, loss.measured.gc_phases.sum(axis=2)
-    if _long_pauses(ms) < MIN_PAUSES * len(ranks):
+    if _long_pauses(ms) < MIN_PAUSES * len(ranks) or 2 * len(ranks) > run.world_size:
         ranks = list(range(run.world_size))
     return Label(
         ranks=culprits(run, ranks),

@@ -47,7 +47,7 @@ class Slowdown(Rule):
             label = partial(_label, run, rise)
             yield Symptom(
                 lost_ms=rise.lost_ms,
-                grown_ms=rise.grown_ms,
+                grown_ms=rise.grown_ms(run.rounds),
                 label=label,
                 start=rise.start,
                 stop=rise.stop,
@@ -86,7 +86,9 @@ def _label(run: Run, rise: Rise, loss: Loss) -> Label:
         is_exact = run.rounds.weight[rise.start] * run.rounds.steps[rise.start] == 1
         opening = f"From {'about ' * (not is_exact)}step {first:,} on, a step takes {now} instead of {was}."
         if loss.until_step:
-            opening = f"From about step {first:,} to {loss.until_step:,}, a step took {now} instead of {was}."
+            spells = f", in {rise.spells} spells" if rise.spells > 1 else ""
+            span = f"From about step {first:,} to {loss.until_step:,}{spells}"
+            opening = f"{span}, a step took {now} instead of {was}."
         fix = (
             f"Find what changed around step {first:,}{on_ranks}: another job on the machine or the network, "
             "heat, memory running short, or slower storage."
