@@ -48,7 +48,7 @@ def queue_share(run: Run) -> Array:
     for rank, counters in run.meta.counters.items():
         if counters.seconds and not counters.run_queue_s:  # This kernel keeps no scheduler statistics.
             share[rank] = min(counters.throttled_s / counters.seconds, 1)
-    return np.minimum(share, use.idle_share) if (use := device_use(run)) else share
+    return np.clip(use.idle_share, 0, share) if (use := device_use(run)) else share
 
 
 def queueing(run: Run, ranks: Sequence[int]) -> dict[int, Array]:

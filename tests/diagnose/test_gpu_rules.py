@@ -113,9 +113,10 @@ def test_waiting_for_a_core_costs_a_gpu_job_only_what_its_queue_did_not_hide():
     job = gpu_job(2).facts(machine={"cores": "0-1", "host_cores": 2})
     run = job.counters(cpu_s=5.0, cores_busy_s=20.0, run_queue_s=4.0).run()
     assert [finding.rule for finding in make_report(run).findings] == ["cpu-contention"]
-    run = job.counters(gpu=GpuCounters(samples=20, utilisation=0.99)).run()
-    run.totals.columns |= dict.fromkeys(["starved_phases", "exposed_phases"], 0 * run.totals.phases_ms)
-    assert make_report(run).healthy
+    for utilisation in (0.99, 1.0):
+        run = job.counters(gpu=GpuCounters(samples=20, utilisation=utilisation)).run()
+        run.totals.columns |= dict.fromkeys(["starved_phases", "exposed_phases"], 0 * run.totals.phases_ms)
+        assert make_report(run).healthy
 
 
 @pytest.mark.parametrize("phase", ["to_device", "forward", "optimizer", "other"])

@@ -31,4 +31,7 @@ def test_the_recent_counters_end_with_each_ranks_last_step():
     readings = np.zeros((5, 2), [("seconds", "f8"), ("step", "f8")])
     readings["seconds"] = np.c_[[0, 1, 2, 30, 60]]
     readings["step"] = [[0, 0], [10, 10], [20, 20], [20, 30], [20, 40]]
-    assert Series(readings).since(10) == {0: {"seconds": 1, "step": 10}, 1: {"seconds": 59, "step": 30}}
+    assert Series(readings).between(10, np.inf) == {
+        0: {"seconds": 1, "step": 10},
+        1: {"seconds": 59, "step": 30},
+    }

@@ -179,5 +179,7 @@ def started(job, folder: Path):
 def run_on_gpus(job, folder):
     with started(job, folder) as ranks:
         trained = ranks.results()[0]
-        assert not any("Training is not affected" in ranks.output(rank) for rank in range(job.world_size))
+        assert "Training is not affected" not in (
+            said := "".join(map(ranks.output, range(job.world_size)))
+        ), said
         return trained

@@ -124,7 +124,7 @@ class Symptom:
 
 def main_ranks(per_rank: Array) -> list[int]:
     """The ranks that hold a real part of `per_rank`."""
-    return np.flatnonzero(per_rank >= BESIDE_THE_WORST * per_rank.max()).tolist()
+    return np.flatnonzero(per_rank.clip(0) >= BESIDE_THE_WORST * per_rank.max()).tolist()
 
 
 def means_of(rounds: Rounds, ms: ByPhase, part: slice = slice(None)) -> Array:
