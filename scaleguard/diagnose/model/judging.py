@@ -151,6 +151,11 @@ class _Prices:
     def _price(self, part: slice | Array, episodes: int) -> Price:
         claim = self._claim
         error_ms = None if claim.error_ms is None else claim.error_ms[part]
+        if error_ms is not None and isinstance(claim, Claim):
+            # An error in the claim's size changes the gain only in rounds that win all of it. Of two ranks
+            # that is half of the rounds, and a claim that hides behind another is given as much.
+            is_won = self._lost_ms[part] >= claim.size_ms[part]
+            error_ms = error_ms * max(float(is_won.mean()), 1 / 2)
         recurs = isinstance(claim, Claim) and claim.recurs
         return price_of(self._rounds[part], self._lost_ms[part], error_ms, episodes * recurs)
 

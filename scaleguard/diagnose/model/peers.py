@@ -86,6 +86,7 @@ def late_ranks(rounds: Rounds) -> Iterator[Late]:
                 ms[phase][:, chosen] = one.ms[:, chosen]
                 error_ms += one.error_ms[:, chosen].sum(axis=1) / len(ranks)
         if ranks and len(set(COMPUTE) & set(ms)) > 1 and len(ranks) < len(rounds.means):
+            ms = {phase: _in_proportion(rounds, phase, one) for phase, one in ms.items()}
             ms = _slowed_along(rounds, ranks, main, ms[main]) | ms
         if ranks:
             yield Late(ranks, main, ms, error_ms)
@@ -123,6 +124,18 @@ def _slowed_together(excess_ms: Array, phases_ms: Array) -> Iterator[list[int]]:
 
 def _is_alike(slowing: float, other: float) -> bool:
     return other / ALIKE <= slowing <= other * ALIKE
+
+
+def _in_proportion(rounds: Rounds, phase: int, ms: Array) -> Array:
+    """A slow machine loses more in a round that has more work, and less in one that has less."""
+    ms, values = ms.copy(), rounds.phases[..., phase]
+    for rank in np.flatnonzero(ms.any(axis=0)):
+        is_slow = ms[:, rank] > 0
+        work, slow_steps = values[is_slow, rank] - ms[is_slow, rank], rounds.steps[is_slow]
+        usual = np.median(work / slow_steps) * slow_steps
+        share = np.median(ms[is_slow, rank] / np.maximum(values[is_slow, rank], 1e-9))
+        ms[is_slow, rank] = np.maximum(ms[is_slow, rank] + share * (work - usual), 0)
+    return ms
 
 
 def _slowed_along(rounds: Rounds, ranks: list[int], main: int, main_ms: Array) -> dict[int, Array]:
