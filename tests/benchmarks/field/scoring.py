@@ -31,7 +31,7 @@ class Score:
     step_error: float | None = None  # as a share of the stopwatch's figure
     samples_error: float | None = None  # None also where ScaleGuard says that it does not know
     price_points: float | None = None  # against the planted time, as clocked in the same run
-    paired_points: float | None = None  # against the job without it, so that the machine's drift is in it too
+    paired_points: float | None = None  # against another run, of the job without the fault
     is_called_healthy: bool | None = None
 
     def __str__(self):
@@ -91,7 +91,10 @@ def score(outcome, bare, as_it_is, proven=frozenset()):
         if not waits_anyway:
             result.price_points = 100 * (first["cost"] - outcome.planted_s / outcome.step_s)
     elif result.right and first["cost"] is not None:
-        result.paired_points = 100 * (first["cost"] - (1 - as_it_is.step_s / outcome.step_s))
+        # The cores' speed drifts between two runs. A rank without the fault does the same work in both.
+        sound = 0 if trial.rank is None else 1 - trial.rank
+        fixed_s = as_it_is.step_s * outcome.cpu_s(sound) / as_it_is.cpu_s(sound)
+        result.paired_points = 100 * (first["cost"] - (1 - fixed_s / outcome.step_s))
     return result
 
 

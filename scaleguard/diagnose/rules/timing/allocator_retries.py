@@ -7,15 +7,8 @@ import numpy as np
 
 from ....analyse.run import Run
 from ....records import wording
-from ....records.phases import (
-    COMPUTE,
-    PHASES,
-)
-from ...evidence import (
-    USUAL,
-    largest_spikes,
-    time_over_peers,
-)
+from ....records.phases import COMPUTE, PHASES
+from ...evidence import USUAL, largest_spikes, time_over_peers
 from ...model.claims import Claim, Label
 from ...rule import Cause, Rule, Stage, culprits, where
 

@@ -6,15 +6,10 @@ from typing import Any
 
 from ....analyse.run import Run
 from ....records import wording
-from ....records.phases import (
-    COMM,
-)
+from ....records.phases import COMM
 from ....records.steps import Purpose
 from ...chance import waking_ms
-from ...evidence import (
-    busy_gpu_note,
-    other_findings_note,
-)
+from ...evidence import busy_gpu_note, other_findings_note
 from ...model.claims import Claim, Label, Loss
 from ...rule import Rule, Stage, for_trainer
 from ...settings import accumulation, can_accumulate

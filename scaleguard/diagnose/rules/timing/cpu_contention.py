@@ -7,9 +7,7 @@ import numpy as np
 
 from ....analyse.run import Run
 from ....records import wording
-from ....records.phases import (
-    DATA,
-)
+from ....records.phases import DATA
 from ...cores import MIN_OBSERVED_S, STARVED, is_queueing, pools, queueing, starvation
 from ...model.claims import Claim, Label, Loss, by_stretch, main_ranks
 from ...rule import Rule, Stage, culprits, who

@@ -7,9 +7,7 @@ import numpy as np
 
 from ....analyse.run import Run
 from ....records import wording
-from ....records.phases import (
-    COMM,
-)
+from ....records.phases import COMM
 from ....records.steps import Purpose
 from ...chance import waking_ms
 from ...model.claims import Claim, Label, Loss

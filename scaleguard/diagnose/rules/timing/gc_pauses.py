@@ -6,9 +6,7 @@ import numpy as np
 
 from ....analyse.run import Run
 from ....records import wording
-from ....records.phases import (
-    PHASES,
-)
+from ....records.phases import PHASES
 from ....records.steps import Array
 from ...model.claims import Claim, Label, Loss, main_ranks
 from ...rule import Rule, Stage, culprits, where

@@ -9,11 +9,7 @@ import numpy as np
 from ....analyse.run import Run
 from ....records import wording
 from ....records.facts import GpuCounters
-from ....records.phases import (
-    COMPUTE,
-    PHASES,
-    WAIT,
-)
+from ....records.phases import COMPUTE, PHASES, WAIT
 from ....records.report import Bound
 from ....records.steps import Array
 from ...evidence import mask, time_over_peers

@@ -9,20 +9,10 @@ import numpy as np
 from ....analyse.device_use import IN_STEP, DeviceUse, device_use, hidden_host_ms, main_host_phase
 from ....analyse.run import Run
 from ....records import wording
-from ....records.phases import (
-    CALLBACKS,
-    COMPUTE,
-    DATA,
-    OPTIMIZER,
-    OTHER,
-    PHASES,
-    TO_DEVICE,
-)
+from ....records.phases import CALLBACKS, COMPUTE, DATA, OPTIMIZER, OTHER, PHASES, TO_DEVICE
 from ....records.report import Bound
 from ....records.steps import Array
-from ...code import (
-    functions_in,
-)
+from ...code import functions_in
 from ...evidence import run_less_often, slowest_span
 from ...model.claims import Claim, Label, Loss, by_stretch
 from ...rule import Rule, Stage, culprits, for_trainer, where

@@ -6,14 +6,9 @@ import numpy as np
 
 from ....analyse.run import Run
 from ....records import wording
-from ....records.phases import (
-    DATA,
-)
+from ....records.phases import DATA
 from ...chance import blocked_ms
-from ...code import (
-    Functions,
-    functions_in,
-)
+from ...code import Functions, functions_in
 from ...loaders import DISCARDED, why_slow
 from ...model.claims import BESIDE_THE_WORST, Claim, Label, Loss, main_ranks
 from ...model.dating import stall_ceiling

@@ -7,12 +7,7 @@ import numpy as np
 
 from ....analyse.run import Run
 from ....records import wording
-from ....records.phases import (
-    COMPUTE,
-    OTHER,
-    PHASES,
-    TO_DEVICE,
-)
+from ....records.phases import COMPUTE, OTHER, PHASES, TO_DEVICE
 from ....records.steps import Array
 from ...evidence import largest_spikes
 from ...model.claims import Claim, Label, Loss

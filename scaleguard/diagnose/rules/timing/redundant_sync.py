@@ -6,9 +6,7 @@ import numpy as np
 
 from ....analyse.run import Run
 from ....records import wording
-from ....records.phases import (
-    COMM,
-)
+from ....records.phases import COMM
 from ....records.steps import Flag
 from ...model.claims import Claim, Label
 from ...rule import Rule, Stage, for_trainer

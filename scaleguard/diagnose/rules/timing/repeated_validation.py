@@ -5,9 +5,7 @@ from collections.abc import Iterator
 
 from ....analyse.run import Run
 from ....records import wording
-from ....records.phases import (
-    VALIDATION,
-)
+from ....records.phases import VALIDATION
 from ...model.claims import Claim, Label
 from ...rule import Rule, Stage, for_trainer
 

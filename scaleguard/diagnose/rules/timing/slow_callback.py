@@ -10,18 +10,9 @@ from ....analyse.functions import samples_of
 from ....analyse.rounds import Rounds
 from ....analyse.run import Run
 from ....records import wording
-from ....records.phases import (
-    CALLBACKS,
-    CHECKPOINT,
-    OTHER,
-    PHASES,
-    VALIDATION,
-)
+from ....records.phases import CALLBACKS, CHECKPOINT, OTHER, PHASES, VALIDATION
 from ....records.steps import Array, Flag
-from ...code import (
-    functions_in,
-    main_functions,
-)
+from ...code import functions_in, main_functions
 from ...evidence import run_less_often, slowest_span
 from ...grading import least_cost
 from ...model.claims import Claim, Label, Loss, main_ranks

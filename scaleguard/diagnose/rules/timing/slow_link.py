@@ -7,9 +7,7 @@ import numpy as np
 
 from ....analyse.run import Run
 from ....records import wording
-from ....records.phases import (
-    COMM,
-)
+from ....records.phases import COMM
 from ...evidence import busy_gpu_note
 from ...link_faults import CHECKS, MAX_CONNECTIONS, LinkFault, link_fault
 from ...model.claims import Claim, Label, Loss, Symptom, means_of

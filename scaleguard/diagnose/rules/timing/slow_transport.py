@@ -7,9 +7,7 @@ from typing import Any
 from ....analyse.run import Run
 from ....records import wording
 from ....records.facts import RankFacts
-from ....records.phases import (
-    COMM,
-)
+from ....records.phases import COMM
 from ...model.claims import Claim, Label
 from ...rule import Cause, Rule, Stage, culprits, for_trainer, where
 

@@ -6,17 +6,9 @@ from typing import Any
 
 from ....analyse.run import Run
 from ....records import wording
-from ....records.phases import (
-    CALLBACKS,
-    PHASES,
-)
+from ....records.phases import CALLBACKS, PHASES
 from ...chance import is_computing, slower_cores_ms
-from ...code import (
-    Functions,
-    functions_beside_the_past,
-    functions_in,
-    is_on_device,
-)
+from ...code import Functions, functions_beside_the_past, functions_in, is_on_device
 from ...model.claims import Label, Loss, Symptom
 from ...model.past import Rise, rises
 from ...rule import Rule, culprits, where
@@ -56,42 +48,26 @@ class Slowdown(Rule):
 
 
 def _label(run: Run, rise: Rise, loss: Loss) -> Label:
-    (phase, ranks), first = rise.place, loss.since_step
+    phase, ranks = rise.place
     before, after = rise.before[ranks].mean(axis=0), rise.after[ranks].mean(axis=0)
     evidence: dict[str, Any] = {"before_ms": rise.before_ms, "after_ms": rise.after_ms}
-    was, now, place, on_ranks = (
-        wording.milliseconds(rise.before_ms),
-        wording.milliseconds(rise.after_ms),
-        PHASES[phase],
-        where(run, ranks),
-    )
-    if phase == CALLBACKS and (name := _grown_callback(run, ranks, first)):
-        evidence["callback"], place = name, f"{place}, mostly {name}{',' * bool(on_ranks)}"
-    functions = Functions()
+    place, on_ranks, functions = PHASES[phase], where(run, ranks), Functions()
+    if phase == CALLBACKS and (name := _grown_callback(run, ranks, loss.since_step)):
+        evidence["callback"], place = name, f"{place}, mostly {name}{',' if on_ranks else ''}"
     if rise.steps:
         evidence["slope_ms_per_step"] = slope_ms = float(after[phase] - before[phase]) / rise.steps
-        per = next((count for count in (1, 100, 1000, 10_000, 100_000) if slope_ms * count >= 1), 1_000_000)
-        opening = (
-            f"Steps grow steadily{f' from about step {first:,} on' * (first > 1)}, from {was} to {now} so "
-            f"far: {PHASES[phase]} gains {wording.milliseconds(slope_ms * per)} "
-            f"{f'every {per:,} steps' if per > 1 else 'on every step'}."
-        )
+        opening = _of_a_creep(rise, loss, PHASES[phase], slope_ms)
         fix = (
             f"Find what grows on every step in {evidence.get('callback', PHASES[phase])}{on_ranks}: a list "
             "that is gone through again, a graph that is kept, or hooks that are added each time."
         )
-        functions = functions if loss.is_explained else functions_in(loss, ranks, phase, run.steps // 2)
+        if not loss.is_explained:
+            functions = functions_in(loss, ranks, phase, run.steps // 2)
     else:
-        evidence["from_step"] = first
-        is_exact = run.rounds.weight[rise.start] * run.rounds.steps[rise.start] == 1
-        opening = f"From {'about ' * (not is_exact)}step {first:,} on, a step takes {now} instead of {was}."
-        if loss.until_step:
-            spells = f", in {rise.spells} spells" if rise.spells > 1 else ""
-            span = f"From about step {first:,} to {loss.until_step:,}{spells}"
-            opening = f"{span}, a step took {now} instead of {was}."
+        evidence["from_step"], opening = loss.since_step, _of_a_jump(rise, loss)
         fix = (
-            f"Find what changed around step {first:,}{on_ranks}: another job on the machine or the network, "
-            "heat, memory running short, or slower storage."
+            f"Find what changed around step {loss.since_step:,}{on_ranks}: another job on the machine or the "
+            "network, heat, memory running short, or slower storage."
         )
         if not loss.is_explained and not is_on_device(run, phase):
             functions = functions_beside_the_past(loss, ranks, phase)
@@ -109,8 +85,27 @@ def _label(run: Run, rise: Rise, loss: Loss) -> Label:
         if chance_ms
         else None,
         evidence=evidence | functions.evidence,
-        fix=functions.fix(fix * (functions.at_fault != "code")),
+        fix=functions.fix("" if functions.at_fault == "code" else fix),
     )
+
+
+def _of_a_creep(rise: Rise, loss: Loss, phase: str, slope_ms: float) -> str:
+    per = next((count for count in (1, 100, 1000, 10_000, 100_000) if slope_ms * count >= 1), 1_000_000)
+    since = f" from about step {loss.since_step:,} on" if loss.since_step > 1 else ""
+    return (
+        f"Steps grow steadily{since}, from {wording.milliseconds(rise.before_ms)} to "
+        f"{wording.milliseconds(rise.after_ms)} so far: {phase} gains {wording.milliseconds(slope_ms * per)} "
+        f"{f'every {per:,} steps' if per > 1 else 'on every step'}."
+    )
+
+
+def _of_a_jump(rise: Rise, loss: Loss) -> str:
+    change = f"{wording.milliseconds(rise.after_ms)} instead of {wording.milliseconds(rise.before_ms)}"
+    if loss.until_step:
+        spells = f", in {rise.spells} spells" if rise.spells > 1 else ""
+        return f"From about step {loss.since_step:,} to {loss.until_step:,}{spells}, a step took {change}."
+    is_exact = loss.measured.weight[0] * loss.measured.steps[0] == 1
+    return f"From {'' if is_exact else 'about '}step {loss.since_step:,} on, a step takes {change}."
 
 
 def _grown_callback(run: Run, ranks: list[int], first: int) -> str | None:

@@ -10,13 +10,7 @@ import numpy as np
 from ....analyse.run import Run
 from ....records import wording
 from ....records.meta import EarlierRun
-from ....records.phases import (
-    CHECKPOINT,
-    COMM,
-    PHASES,
-    VALIDATION,
-    WAIT,
-)
+from ....records.phases import CHECKPOINT, COMM, PHASES, VALIDATION, WAIT
 from ....records.steps import Array
 from ...baseline import other_work
 from ...chance import is_computing, queueing_ms, slower_cores_ms

@@ -6,15 +6,9 @@ from functools import partial
 from ....analyse.device_use import stalling_phase, waits_for_host
 from ....analyse.run import Run
 from ....records import wording
-from ....records.phases import (
-    COMPUTE,
-    PHASES,
-)
+from ....records.phases import COMPUTE, PHASES
 from ...chance import background_ms, is_computing, slower_cores_ms
-from ...evidence import (
-    busy_gpu_note,
-    other_findings_note,
-)
+from ...evidence import busy_gpu_note, other_findings_note
 from ...grading import least_cost
 from ...lateness import why_late
 from ...model.claims import Claim, Label, Loss

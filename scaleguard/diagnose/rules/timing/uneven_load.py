@@ -8,12 +8,7 @@ import numpy as np
 from ....analyse.rounds import Rounds, excess
 from ....analyse.run import Run
 from ....records import wording
-from ....records.phases import (
-    ASIDE,
-    OWN,
-    PHASES,
-    WAIT,
-)
+from ....records.phases import ASIDE, OWN, PHASES, WAIT
 from ....records.steps import Array
 from ...chance import is_computing, queueing_ms
 from ...evidence import busy_gpu_note
@@ -74,9 +69,8 @@ def _by_phase(run: Run) -> Array:
     rounds, ms = run.rounds, np.zeros(len(PHASES))
     latest = rounds.phases[np.arange(len(rounds)), rounds.own.argmax(axis=1)]
     ms[OWN] = np.maximum(rounds.per_step(latest - rounds.phases.mean(axis=1)), 0)[OWN]
-    if (
-        ms.sum() < rounds.per_step(rounds.late).mean()
-    ):  # The ranks' rounds are equal, and their steps are not.
+    # Under accumulation the ranks' rounds can be equal while their steps are not.
+    if ms.sum() < rounds.per_step(rounds.late).mean():
         ms[OWN] = np.maximum(run.totals.late_by_phase, 0)[OWN]
     return ms / max(ms.sum(), 1e-9)
 

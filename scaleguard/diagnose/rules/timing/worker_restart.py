@@ -7,9 +7,7 @@ import numpy as np
 
 from ....analyse.run import Run
 from ....records import wording
-from ....records.phases import (
-    DATA,
-)
+from ....records.phases import DATA
 from ....records.steps import Array
 from ...model.claims import Claim, Label, Loss
 from ...rule import Rule, Stage, culprits, where
