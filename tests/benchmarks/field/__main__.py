@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import statistics
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -98,8 +99,11 @@ def scores_of(job, results, forks, faults):
     proven = proven_faults(as_it_is, results, forks)
     culprit = list(LIBRARIES).index(job.library) % job.world_size
     trials = [trial for trial in planted(job, bare, culprit) if faults is None or trial.fault in faults]
-    for outcome in [as_it_is, *run_all(trials, results, forks)]:
-        result = score(outcome, bare, as_it_is, proven)
+    outcomes, sound = run_all(trials, results, forks), [as_it_is]
+    if job.world_size > 1:  # The machine's speed drifts, so a price is held against the median of three runs.
+        sound += [run(replace(job, repeat=repeat), results, forks) for repeat in (1, 2)]
+    for outcome in [as_it_is, *outcomes]:
+        result = score(outcome, bare, statistics.median(one.step_s for one in sound if one.ranks), proven)
         print(result, flush=True)
         yield result
 

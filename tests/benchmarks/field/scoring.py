@@ -31,7 +31,7 @@ class Score:
     step_error: float | None = None  # as a share of the stopwatch's figure
     samples_error: float | None = None  # None also where ScaleGuard says that it does not know
     price_points: float | None = None  # against the planted time, as clocked in the same run
-    paired_points: float | None = None  # against another run, of the job without the fault
+    paired_points: float | None = None  # against other runs, of the job without the fault
     is_called_healthy: bool | None = None
 
     def __str__(self):
@@ -61,8 +61,8 @@ def warnings_of(outcome):
     return {*live, *(finding["rule"] for finding in outcome.findings), *own}
 
 
-def score(outcome, bare, as_it_is, proven=frozenset()):
-    """`as_it_is` has no planted fault, only those that are `proven`. `bare` has no ScaleGuard either."""
+def score(outcome, bare, sound_step_s, proven=frozenset()):
+    """`bare` is the same job with no fault and no ScaleGuard. `proven` are the faults that it has anyway."""
     trial, report = outcome.trial, outcome.report
     if not report or not (outcome.ranks or trial.fault == "hang"):
         return Score(trial.name, "the job failed, or left no report", [], right=False)
@@ -91,10 +91,7 @@ def score(outcome, bare, as_it_is, proven=frozenset()):
         if not waits_anyway:
             result.price_points = 100 * (first["cost"] - outcome.planted_s / outcome.step_s)
     elif result.right and first["cost"] is not None:
-        # The cores' speed drifts between two runs. A rank without the fault does the same work in both.
-        sound = 0 if trial.rank is None else 1 - trial.rank
-        fixed_s = as_it_is.step_s * outcome.cpu_s(sound) / as_it_is.cpu_s(sound)
-        result.paired_points = 100 * (first["cost"] - (1 - fixed_s / outcome.step_s))
+        result.paired_points = 100 * (first["cost"] - (1 - sound_step_s / outcome.step_s))
     return result
 
 

@@ -30,13 +30,15 @@ class Trial:
     guarded: bool = True
     fixed: str = ""  # the rule whose fix the job applies
     epochs: int = 2
+    repeat: int = 0  # tells runs of the same trial apart
     variables: dict = field(default_factory=dict)
     timeout_s: float = 120
 
     @property
     def name(self):
         marks = self.fault or "as-is", self.fixed and f"without-{self.fixed}", "bare" * (not self.guarded)
-        return "-".join(filter(None, (self.library, str(self.world_size), *marks)))
+        again = f"again-{self.repeat}" if self.repeat else ""
+        return "-".join(filter(None, (self.library, str(self.world_size), *marks, again)))
 
 
 @dataclass
