@@ -15,6 +15,7 @@ class Library:
     # The script has a fix for each of these rules. A warning of theirs is right if the fix bears it out.
     fixes: tuple[str, ...] = ()
     hub_model: str = ""  # that the script loads from Hugging Face
+    is_subclassed: bool = False  # The script defines the method, in a subclass of its own.
 
 
 LIBRARIES = {
@@ -50,6 +51,7 @@ LIBRARIES = {
         "LightningModule.training_step",
         lambda images, _: len(images),
         ("sklearn.datasets",),
+        is_subclassed=True,
     ),
     "distilgpt2": Library(
         "gpt2.py",
@@ -59,5 +61,28 @@ LIBRARIES = {
         ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2"),
         ("unused-parameter-search",),
         "distilbert/distilgpt2",
+    ),
+    "lightly": Library(
+        "simclr.py",
+        "pytorch_lightning",
+        "LightningModule.training_step",
+        lambda batch, _: len(batch[1]),  # The two views of an image are one sample.
+        ("lightly.data", "lightly.loss", "lightly.models", "lightly.transforms"),
+        is_subclassed=True,
+    ),
+    "diffusers": Library(
+        "diffusion.py",
+        "diffusers",
+        "UNet2DModel.forward",
+        lambda images, _: len(images),
+        ("diffusers.models.unets.unet_2d", "diffusers.pipelines.ddpm.pipeline_ddpm", "sklearn.datasets"),
+    ),
+    "mmengine": Library(
+        "mobilenet.py",
+        "mmengine.model",
+        "BaseModel.forward",
+        lambda images, *_, **__: len(images),
+        ("mmengine.runner", "torchvision"),
+        is_subclassed=True,
     ),
 }

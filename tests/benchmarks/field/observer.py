@@ -107,11 +107,11 @@ class Observer:
     def install(self):
         kind, name = self.library.method.split(".")
         owner = getattr(importlib.import_module(self.library.module), kind)
-        if self.library.script == "gan.py":  # Its class is the script's own, and does not exist yet.
+        if self.library.is_subclassed:  # The script's own class does not exist yet.
             owner.__init_subclass__ = classmethod(lambda subclass: self.watch(subclass, name))
         else:
             self.watch(owner, name)
-        if name == "training_step" and self.library.script != "gan.py":
+        if name == "training_step" and not self.library.is_subclassed:
             owner.validation_step = self.clocked(owner.validation_step)
         torch.save = self.clocked(torch.save)
         register_optimizer_step_post_hook(self.note_end)
