@@ -6,7 +6,7 @@ import traceback
 from itertools import pairwise
 from types import CodeType, FrameType, FunctionType, MethodType
 
-# CUDA reports a kernel's fault in whichever call comes next. We launch no kernel, so these are never ours.
+# CUDA reports a kernel's fault in whichever call comes next. Our few copies cannot cause these.
 KERNEL_FAULTS = (
     "device-side assert",
     "illegal memory access",

@@ -176,7 +176,10 @@ class FoundLoop(Guard):
                 loop.enter(VALIDATION)
             elif not self._has_trained:  # The step takes a second batch, or has skipped its first.
                 with loop.during(DATA):
-                    return original(iterator)
+                    batch = original(iterator)
+                if is_current:
+                    loop.step_takes_another_batch()
+                return batch
             elif _data_of(loader) == self._data:
                 self._epoch_begins(loop)
                 self._iterator = weakref.ref(iterator)

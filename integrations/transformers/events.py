@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from scaleguard.measure.core.passive import class_name, defining_class, module_name
 from scaleguard.measure.loop import Function, Loop, Setting
@@ -91,7 +91,8 @@ def watch_trainer(
         wrap(trainer, "_maybe_log_save_evaluate", as_it_is)
         wrap(trainer.optimizer, "step", as_it_is)
     loop.wrap(trainer, "train", nested, always=True)
-    loop.time_calls(trainer, "_prepare_inputs", TO_DEVICE, "to_device")
+    # A subclass may do far more under this name, as GRPO's generates and scores its batch there.
+    loop.time_calls(Trainer, "_prepare_inputs", TO_DEVICE, "to_device")
     loop.time_calls(trainer.accelerator, "clip_grad_norm_", OPTIMIZER)
     loop.time_calls(trainer.model_wrapped, "zero_grad", OPTIMIZER)
     loop.time_calls(trainer, "evaluate", VALIDATION, "validation")

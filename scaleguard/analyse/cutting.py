@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..records.phases import ASIDE, DATA, PHASES, WAIT
-from ..records.steps import Array, Block, Flag, has
+from ..records.steps import RIVAL_MS, Array, Block, Flag, has
 from .arrays import packed
 from .rounds import Rounds, excess, own_time
 
@@ -12,7 +12,7 @@ MAX_ROUND_STEPS = 256
 
 _P = len(PHASES)
 _GC = slice(_P, 2 * _P)
-_LATE, _FIRST_FETCH, _INPUT, _GRADIENT, _REDUNDANT, _EXTRA, CHANNELS = range(2 * _P, 2 * _P + 7)
+_LATE, _FIRST_FETCH, _INPUT, _GRADIENT, _REDUNDANT, _EXTRA, _RIVAL, CHANNELS = range(2 * _P, 2 * _P + 8)
 INFO = np.dtype([("first_step", "i8"), ("steps", "i8"), ("weight", "f8"), ("wall", "f8")])
 
 
@@ -112,6 +112,7 @@ def as_rounds(info: Array, values: Array) -> Rounds:
         gradient_comm=values[..., _GRADIENT],
         redundant_comm=values[..., _REDUNDANT],
         extra_comm=values[..., _EXTRA],
+        rival_ms=values[..., _RIVAL],
     )
 
 
@@ -140,4 +141,6 @@ def _channels(rows: Array, met: Array) -> tuple[Array, Array]:
     head[..., _GRADIENT] = rows["gradient_comm"]
     head[..., _REDUNDANT] = rows["gradient_comm"] * ~has(rows, Flag.UPDATED)
     head[..., _EXTRA] = rows["extra_comm"]
+    if RIVAL_MS in (rows.dtype.names or ()):
+        head[..., _RIVAL] = rows[RIVAL_MS]
     return head, last_tail

@@ -12,6 +12,8 @@ MIN_DISTINCT_SHARE = 0.9
 MIN_SHARED_SAMPLES = 8
 # Ranks with a shared sample, the rest being compared through them. Keeps the work linear in ranks.
 MAX_REFERENCES = 8
+# Ranks must draw the same random numbers in this many steps.
+MIN_DRAWS = 2
 
 
 def find_duplicates(prints: Mapping[int, Fingerprints], facts: Mapping[int, RankFacts]) -> Duplicates:
@@ -41,9 +43,25 @@ def find_duplicates(prints: Mapping[int, Fingerprints], facts: Mapping[int, Rank
         evidence=evidence,
         repeated_by_workers=tuple(repeated),
         distinct_batches=bool(firsts) and all(firsts) and len(set(firsts)) == len(firsts),
-        distinct_datasets=len(datasets) > 1 and all(datasets) and len(set(datasets)) == len(datasets),
+        distinct_datasets=_all_differ(datasets),
+        own_sources=any(
+            _all_differ([prints[rank].source for rank in members]) for members in by_group.values()
+        ),
+        same_draws=tuple(
+            rank for members in by_group.values() if _draw_alike(members, prints) for rank in members
+        ),
         validation=_same_validation(list(by_group.values()), prints) if len(ranks) == len(facts) else (),
     )
+
+
+def _all_differ(checksums: list[int | None]) -> bool:
+    return len(checksums) > 1 and all(checksums) and len(set(checksums)) == len(checksums)
+
+
+def _draw_alike(members: list[int], prints: Mapping[int, Fingerprints]) -> bool:
+    """Generators that are seeded alike may also drift apart at once, as on batches of different sizes."""
+    first = {prints[rank].draws[:MIN_DRAWS] for rank in members}
+    return len(members) > 1 and len(first) == 1 and len(first.pop()) == MIN_DRAWS
 
 
 def _same_validation(groups: list[list[int]], prints: Mapping[int, Fingerprints]) -> tuple[int, ...]:

@@ -39,6 +39,7 @@ def steady_growth(series: Series, name: str, least: float = MIN_BYTES) -> Growth
     """Growth by `least` or more that neither levels off nor falls back. None where no rank has any."""
     if name not in series.names or len(series) < MIN_READINGS:
         return None
+    series = series.in_training
     columns = np.stack([series[name], series["step"], series["seconds"]])
     known = np.isfinite(columns).all(axis=0)
     everyone = np.arange(known.shape[1])
@@ -79,7 +80,9 @@ def steady_growth(series: Series, name: str, least: float = MIN_BYTES) -> Growth
             & ((start < 0.5) | ((levels[0] - floor[0]) * (1 - start) <= FASTER_BEFORE * grown * start))
         )
         # The growth may have begun within the first quarter.
-        per_step = _slope(steps, floor, steps >= np.minimum(marks[1], steps[-MIN_READINGS]))
+        is_new = np.diff(seconds, axis=0, prepend=-np.inf) > 0
+        is_recent = np.cumsum(is_new[::-1], axis=0)[::-1] <= MIN_READINGS
+        per_step = _slope(steps, floor, is_new & (is_recent | (steps >= marks[1])))
         figures = np.stack([per_step, length, lasted_s, marks[0] * (start > 0)])
         found[:, ranks[fits]] = figures[:, fits]
     return Growth(*found) if found.any() else None

@@ -39,6 +39,7 @@ class Rounds:
     gradient_comm: Array
     redundant_comm: Array  # gradient_comm in steps without an optimizer step
     extra_comm: Array
+    rival_ms: Array  # the time on a core of other threads that compete for the GIL
 
     def __len__(self) -> int:
         return len(self.steps)

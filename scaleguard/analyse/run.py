@@ -165,10 +165,12 @@ class Run:
             batch_size, input_size = totals.largest_batch, input_size * totals.largest_batch / batch_size
         updates = float(self.ever(Flag.UPDATED).sum())
         accumulation = round(float(self.ever(Flag.BACKWARD).sum()) / updates) if updates else 1
+        tokens, padded = (float(np.sum(totals.columns.get(name, 0))) for name in ("tokens", "padded_tokens"))
         return Work(
             batch_size=round(batch_size, 2),
             input_size=round(input_size, 2),
             accumulation=max(accumulation, 1),
+            padding=round(max(1 - tokens / padded, 0), 4) if padded else None,
         )
 
     @cached_property
@@ -308,6 +310,8 @@ class Run:
     def sends_16_bit(self) -> bool:
         """Whether the gradients travel in 16 bits or fewer already."""
         model = self.facts().model
+        if 0 < self.counters().gradient_bits <= 16:
+            return True
         halved = (self.gradient_bytes or 0) <= HALVED * model.gradient_bytes and self.reductions_per_step > 0
         return bool(model.gradient_bytes) and (halved or model.gradient_bytes == 2 * model.parameters)
 

@@ -9,7 +9,7 @@ from ..analyse.run import Run
 from ..records import wording
 from ..records.phases import COMPUTE, DATA, PHASES
 from ..records.report import Code, FunctionTime
-from ..records.stacks import WORKERS
+from ..records.stacks import RIVALS, WORKERS
 from .model.claims import Loss
 from .naming import Named, by_function, other_phases
 
@@ -28,6 +28,7 @@ class Functions:
 
     code: list[Code] = field(default_factory=list)
     sentence: str = ""
+    first: str = ""  # the function that `sentence` is about
     start: str = ""  # where to begin with the fix
     library_start: str = ""  # the same in a library, where it is worth saying only for want of better advice
     # This is set where the samples were compared with others. It is "unknown" where there were too few.
@@ -44,7 +45,15 @@ class Functions:
 def functions_in(loss: Loss, ranks: Sequence[int], phase: int, first_step: int = 1) -> Functions:
     """The largest functions of a phase, or of the loader's workers."""
     own, place = _sampled(loss, ranks, phase, first_step)
+    if place == DATA and loss.run.facts().loader.workers:  # Its own stack shows only that it waits for those.
+        return Functions()
     return _naming(main_functions(own, place), own.total(place).ms, place == WORKERS, "")
+
+
+def rival_functions(run: Run, ranks: Sequence[int]) -> Functions:
+    """The largest functions of the other threads that were seen to hold the GIL."""
+    samples = samples_of(run.meta.profiles, ranks)
+    return _naming(main_functions(samples, RIVALS), samples.total(RIVALS).ms, False, "")
 
 
 def functions_beside_peers(loss: Loss, ranks: Sequence[int], phase: int, extra_ms: float) -> Functions:
@@ -161,12 +170,15 @@ def _naming(found: list[Named], of_ms: float, in_workers: bool, aside: str) -> F
     message += f"; it {doing}." if (doing := _doing(first.time)) else "."
     if largest is not first:
         message += f" {wording.percent(largest.time.ms / of_ms)} goes into {largest.frame}."
-    named = Functions([as_code(one, of_ms) for one in found], message)
-    if _activity(first.time) == "blocked":
-        return replace(named, start=f"Start at {first.frame}: find what it waits for.")
+    named = Functions([as_code(one, of_ms) for one in found], message, str(first.frame))
+    is_blocked = activity(first.time) == "blocked"
     if first.frame.own:
-        return replace(named, start=f"Start at {first.frame}: make it cheaper or keep its result.")
-    return replace(named, library_start=f"Find what calls {first.frame}, and have it do so less often.")
+        advice = "find what it waits for" if is_blocked else "make it cheaper or keep its result"
+        return replace(named, start=f"Start at {first.frame}: {advice}.")
+    advice = "find what that waits for" if is_blocked else "have it do so less often"
+    if first.caller:
+        return replace(named, library_start=f"Start at {first.caller}, which calls {first.frame}: {advice}.")
+    return replace(named, library_start=f"Find what in your code leads to {first.frame}, and {advice}.")
 
 
 def as_code(named: Named, of_ms: float) -> Code:
@@ -177,7 +189,7 @@ def as_code(named: Named, of_ms: float) -> Code:
         line=frame.line,
         share=share,
         own=frame.own,
-        activity=_activity(named.time),
+        activity=activity(named.time),
     )
 
 
@@ -185,7 +197,7 @@ def _holds_the_gil(time: Time) -> bool:
     return time.in_python > time.samples / 2
 
 
-def _activity(time: Time) -> Literal["computing", "blocked"] | None:
+def activity(time: Time) -> Literal["computing", "blocked"] | None:
     if _holds_the_gil(time):
         return "computing"
     if not (asked := time.running + time.blocked):
@@ -205,4 +217,4 @@ def _doing(time: Time) -> str:
         "blocked": "is blocked, as in a sleep, a lock or I/O",
         None: "",
     }
-    return doing[_activity(time)]
+    return doing[activity(time)]

@@ -81,6 +81,15 @@ def _seen_together(
             "Look at that machine's logs for a crash or an out-of-memory kill; `py-spy dump` shows a frozen "
             "process."
         )
+    elif not elsewhere and (skippers := _skipped_alone(statuses)):
+        kind, culprits = "skipped-backward", list(skippers)
+        epoch, batch = skippers[culprits[0]]
+        cause = (
+            f"{named(culprits)} ran no backward pass for a batch that the others trained on: batch {batch:,} "
+            f"of epoch {epoch:,}{f' on rank {culprits[0]}' * (len(culprits) > 1)}, counting from 0. So the "
+            "others wait for a gradient reduction that never comes."
+        )
+        fix = "Skip a batch on all ranks or on none: all-reduce the decision before any rank acts on it."
     elif not elsewhere and not outside and (finished or _unequal_batches(live)):
         kind = "batch-counts"
         culprits = finished or _fewest_batches(live)
@@ -243,6 +252,21 @@ def _waiting(live: Mapping[int, Status]) -> set[int]:
     """
     on_a_host = any(not status.collective and not status.device_stuck for status in live.values())
     return {rank for rank, status in live.items() if status.collective or (status.device_stuck and on_a_host)}
+
+
+def _skipped_alone(statuses: Mapping[int, Status]) -> dict[int, tuple[int, int]]:
+    """The ranks that have skipped more batches than others, each with one that those did not skip.
+
+    A loop that takes two batches for each step seems to skip one in every step, which tells nothing.
+    """
+    fewest = min(statuses.values(), key=lambda status: status.skipped)
+    is_habit = fewest.skipped >= fewest.step - 1 > 0
+    found = {}
+    for rank, status in sorted(statuses.items()):
+        own = [place for place in status.last_skipped if place not in fewest.last_skipped]
+        if status.skipped > fewest.skipped and own and not is_habit:
+            found[rank] = own[-1]
+    return found
 
 
 def _unequal_batches(live: Mapping[int, Status]) -> bool:

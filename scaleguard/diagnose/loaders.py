@@ -4,9 +4,12 @@ import math
 
 import numpy as np
 
+from ..analyse.functions import samples_of
 from ..analyse.run import Run
 from ..records import wording
+from ..records.facts import STREAM_SHARD
 from ..records.phases import DATA
+from ..records.stacks import WORKERS
 from .cores import MIN_OBSERVED_S
 from .rule import for_trainer
 
@@ -36,11 +39,12 @@ def _cores_per_rank(run: Run) -> float:
     return min((cores / max(sharing, 1) for cores, sharing in limits if cores), default=math.inf)
 
 
-def _no_core_to_spare(run: Run) -> bool:
-    """Whether rank 0 computes all the time, loading included, and has one core at most."""
-    counters = run.counters()
+def cores_for_workers(run: Run) -> float:
+    """What rank 0 leaves of its cores. One that is mostly blocked needs none for itself."""
+    counters, facts = run.counters(), run.facts()
     computing = counters.seconds >= MIN_OBSERVED_S and counters.cpu_s >= BUSY_RANK * counters.seconds
-    return computing and _cores_per_rank(run) <= 1
+    threads = facts.machine.threads if facts.device.kind == "cpu" else 1
+    return _cores_per_rank(run) - threads if computing else max(_cores_per_rank(run), 1)
 
 
 def _setting(run: Run, workers: int, persistent: bool = False) -> str:
@@ -69,17 +73,18 @@ def _with_discarding(run: Run, cause: str, detail: str, fix: str) -> tuple[str, 
         return cause, detail, fix
     if skips:
         where, split = "the loop", "Split the data before it is prepared, with a DistributedSampler."
-    elif loader.discards == "yes" and loader.splitters:
-        where = loader.splitters[0]
+    elif STREAM_SHARD in loader.splitters:
+        where = STREAM_SHARD
         split = (
             "Split the data before it is prepared: use a data set with an index, or a `datasets` stream that "
             f"has at least {replicas:,} shards, or do the costly work in the collate function."
         )
-    elif loader.discards == "yes":
-        where = "the stream's __iter__"
-    elif loader.discards:
-        doubt = " The stream's __iter__ may prepare every sample before it keeps its rank's share."
-        return cause, detail + doubt, f"{split} If it does so already: {fix[0].lower()}{fix[1:]}"
+    elif loader.sampling == "stream" and not loader.splitters and not run.meta.duplicates.groups:
+        return (
+            cause,
+            detail,
+            f"{fix} Also check that the stream takes its rank's share before it prepares it.",
+        )
     else:
         return cause, detail, fix
     detail = (
@@ -97,6 +102,12 @@ def _slow_to_hand_over(run: Run) -> bool:
     return bool(ahead and np.mean(ahead) >= MOSTLY_AHEAD and np.median(fetches) >= fetches.mean() / 2)
 
 
+def _is_quickly_prepared(run: Run) -> bool:
+    """Whether the workers were seen to take less time over a batch than the rank waits for one."""
+    samples = samples_of(run.meta.profiles, range(run.world_size))
+    return 0 < samples.total(WORKERS).ms < run.rounds.means[:, DATA].mean()
+
+
 def _cause(run: Run, cost: float) -> tuple[str, str, str]:
     workers = run.facts().loader.workers
     if workers is None:
@@ -107,16 +118,20 @@ def _cause(run: Run, cost: float) -> tuple[str, str, str]:
         )
     # This many workers would deliver a batch in the time that the rest of the step takes.
     enough = max(math.ceil(max(workers, cost) / max(1 - cost, 0.02)), workers + 1, 2)
-    possible = int(min(enough, max(_cores_per_rank(run), 1)))
+    possible = int(min(enough, max(cores_for_workers(run), 0)))
     more = _setting(run, possible, persistent=not workers) if possible > workers else None
     if workers == 0:
         detail = " The loader has no workers, so each batch is prepared while training stands still."
         fix = f"Set {more}."
-        if _no_core_to_spare(run):
+        if not possible:
             fix = (
                 "Make each sample cheaper (cache or precompute it): loading is computation, and the ranks "
                 "leave no core for workers."
             )
+            if (threads := int(_cores_per_rank(run)) - 1) > 0:
+                fix += (
+                    f" Or free one with torch.set_num_threads({threads}), and set {_setting(run, 1, True)}."
+                )
         elif possible < enough:
             fix += " A rank has no cores for more, so make each sample cheaper if that is not enough."
         return "no-workers", detail, fix
@@ -124,8 +139,9 @@ def _cause(run: Run, cost: float) -> tuple[str, str, str]:
         return (
             "hand-over",
             " The loader's workers have the batches ready, so the time goes in handing them over.",
-            "Collate a batch into a few compact tensors: each one passes between processes by itself. "
-            f"If samples are cheap to prepare, try {_setting(run, 0)}.",
+            "Collate a batch into a few compact tensors: each one passes between processes by itself."
+            + f" Or set {_setting(run, 0)}, since preparing a batch takes less time."
+            * _is_quickly_prepared(run),
         )
     observed = [c for c in run.meta.counters.values() if c.seconds >= MIN_OBSERVED_S and c.worker_samples]
     subject = f"The loader's {wording.count(workers, 'worker')} per rank"

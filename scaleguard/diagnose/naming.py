@@ -28,9 +28,13 @@ class Named:
         return self.lines.most_common(1)[0][0]
 
     @property
+    def caller(self) -> Frame | None:
+        """The user's function that calls it. A script's top level calls everything, and so says nothing."""
+        return next((one for one, _ in self.callers.most_common(1) if one.function != "<module>"), None)
+
+    @property
     def with_caller(self) -> str:
-        callers = [caller for caller, _ in self.callers.most_common(1) if caller.function != "<module>"]
-        return ", called from ".join(map(str, [self.frame, *callers]))
+        return ", called from ".join(map(str, filter(None, [self.frame, self.caller])))
 
 
 def by_function(

@@ -1,16 +1,21 @@
 """What a report says beside its findings: lost time that is nobody's fault, or that the figures leave out."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ..analyse.run import Run
 from ..records import wording
 from ..records.phases import OWN, PHASES, VALIDATION
+from ..records.report import Finding
 from ..records.steps import Array
 from .chance import our_share
+from .checkpoints import CLONE, holds_views, size_sentence
 from .grading import limits
 from .model.claims import BESIDE_THE_WORST
 from .model.interval import Price
 from .rule import timed
+from .settings import batching_by_length
 
 # Warm-up, or validation on all ranks, is worth a word from this share of the run on...
 LARGE_SHARE = 0.25
@@ -78,3 +83,18 @@ def lost_steps_note(run: Run) -> str | None:
         f"{'up to ' * (len(set(lost.values())) > 1)}{wording.count(max(lost.values()), 'step')} of "
         f"{wording.ranks(sorted(lost))} did not reach rank 0 in time, and are lost."
     )
+
+
+def padding_note(run: Run) -> str | None:
+    if (padding := run.work.padding or 0) < LARGE_SHARE:
+        return None
+    return (
+        f"{wording.percent(padding)} of the tokens are padding. To have less, pad each batch only to its "
+        f"longest sequence, and {batching_by_length(run)}"
+    )
+
+
+def checkpoint_note(run: Run, findings: Sequence[Finding]) -> str | None:
+    """A checkpoint that is far too large wastes the disk, even where it takes little time."""
+    is_said = any(finding.fix == CLONE for finding in findings)
+    return f"{size_sentence(run)} {CLONE}".lstrip() if holds_views(run) and not is_said else None

@@ -16,7 +16,14 @@ from .figures import with_figures
 from .grading import rounded_cost
 from .model.interval import price_of
 from .model.judging import RESOLUTION_MS
-from .notes import lost_steps_note, unexplained_note, validation_note, warmup_note
+from .notes import (
+    checkpoint_note,
+    lost_steps_note,
+    padding_note,
+    unexplained_note,
+    validation_note,
+    warmup_note,
+)
 from .rule import Rule, timed
 from .verdict import verdict
 
@@ -49,7 +56,10 @@ def make_report(
     )
     culprits = next((f.ranks for f in findings if f.cost and f.phase and f.severity != "info"), [])
     healthy, sentence = verdict(run, diagnosis, notable, bool(broken))
-    remarks = warmup_note(run), validation_note(run), mismatch_note(run), lost_steps_note(run)
+    remarks = [
+        note(run) for note in (warmup_note, validation_note, padding_note, mismatch_note, lost_steps_note)
+    ]
+    remarks.append(checkpoint_note(run, findings))
     notes = [*notes, *dict.fromkeys(broken), *filter(None, remarks)]
     if run.communication_gap and run.communication_measured:
         notes.append(f"comm and wait are incomplete: {run.communication_gap}.")

@@ -48,6 +48,8 @@ class Rule(ABC):
     immediate: ClassVar[bool] = False  # said at first sight, rather than once it has lasted
     # In `compare`, these words replace the times of a phase. They may hold {ranks}, {are} and {phase}.
     in_brief: ClassVar[str] = ""
+    # These words qualify the verdict on a healthy job. They may hold the keys of the finding's evidence.
+    in_verdict: ClassVar[str] = ""
     names_a_cause: ClassVar[bool] = True  # False where it only says that the job is slower
     # Where a run with this finding is no measure of speed, this says what the run did.
     spoils_speed: ClassVar[str] = ""

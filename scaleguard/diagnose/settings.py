@@ -53,3 +53,32 @@ def loader_option(run: Run, name: str, value: object) -> str:
         f"{name}={value} on the DataLoader",
         transformers=f"dataloader_{name}={value} in TrainingArguments",
     )
+
+
+def groups_by_length(run: Run) -> bool:
+    """Whether a sampler says so, or the batches vary in size and yet have hardly any padding."""
+    loader, padding, sizes = (
+        run.facts().loader,
+        run.work.padding,
+        run.rounds.input_size / run.rounds.steps[:, None],
+    )
+    if any("LengthGrouped" in name for name in (loader.sampler, *loader.samplers)):
+        return True
+    # A batch of random lengths lacks a large part of what its longest sequence has.
+    return padding is not None and len(sizes) > 0 and padding < sizes.std() / max(sizes.mean(), 1e-9) / 2
+
+
+def batching_by_length(run: Run) -> str:
+    """The ways to have batches with less padding and of equal work that this job does not use yet."""
+    if groups_by_length(run):
+        return "batch by token count, or pack sequences."
+    grouped = "group_by_length=True"
+    if not run.facts().versions.get("transformers", "").startswith("4."):
+        grouped = 'train_sampling_strategy="group_by_length"'
+    return "batch by length or token count, or pack sequences." + for_trainer(
+        run,
+        "",
+        lightning=" Lightning reshuffles unless the Trainer has use_distributed_sampler=False.",
+        transformers=f" TrainingArguments({grouped}) batches by length.",
+        fabric=" Fabric reshuffles unless setup_dataloaders has use_distributed_sampler=False.",
+    )

@@ -2,12 +2,15 @@
 
 import numpy as np
 
+from ..analyse.functions import samples_of
 from ..analyse.rounds import lower_quartile
 from ..analyse.run import Run
 from ..records import wording
 from ..records.phases import OTHER, WAIT
 from ..records.steps import Flag, Purpose
+from .catalogue import rule_of
 from .chance import our_share
+from .code import main_functions
 from .endings import ending_sentence
 from .grading import limits
 from .model.interval import Price
@@ -35,6 +38,9 @@ def verdict(run: Run, diagnosis: Balance, unexplained: Price, rules_failed: bool
         return True, f"Healthy, apart from what is ignored: {wording.listed(ignored)}."
     if (cost := max((finding.cost or 0 for finding in diagnosis.findings), default=0)) >= LARGE_SHARE:
         return True, f"Healthy: no lasting fault, but a passing one cost {wording.percent(cost)}."
+    for finding in diagnosis.findings:
+        if words := rule_of(finding).in_verdict:
+            return True, f"Healthy in how it scales, but {words.format_map(finding.evidence)}."
     if cost:
         return True, "Healthy: no lasting fault, only the smaller points below."
     if unexplained.cost >= limits("", run.meta.thresholds)[1]:
@@ -95,8 +101,15 @@ def _unknown(run: Run, diagnosis: Balance, unexplained: Price, rules_failed: boo
         )
     for part in (run.rounds, run.rounds[run.rounds.stretches[-1]]):
         if (other_ms := float(part.means[:, OTHER].min())) >= max(UNNAMED_MS, LARGE_SHARE * part.step_ms):
+            samples = samples_of(run.meta.profiles, range(run.world_size), int(part.first_step[0]) + 1)
+            what = "and what it goes into is not known"
+            for named in main_functions(samples, OTHER)[:1]:
+                what = (
+                    f"{wording.percent(named.time.ms / samples.total(OTHER).ms)} of that in "
+                    f"{named.with_caller}"
+                )
             return (
-                f"No fault found, but {wording.percent(other_ms / part.step_ms)} of each step is in `other`, "
-                "and what it goes into is not known."
+                f"No fault found, but {wording.percent(other_ms / part.step_ms)} of each step is in "
+                f"`other`, {what}."
             )
     return None

@@ -12,6 +12,8 @@ from .stores import Store
 
 # Older steps are dropped past this, which is well under the 8 MB that a TCPStore takes in one value.
 MAX_PACKET_BYTES = 3 * 2**20
+# Of the looks at the weights, the oldest are kept, since they describe the parameters.
+MAX_LOOKS = 128
 
 # A rank can start its next fit while rank 0 is still closing this one.
 _left: deque[tuple[str, int]] = deque(maxlen=16)
@@ -118,6 +120,7 @@ def merged(older: Packet, newer: Packet) -> Packet:
         counters=newer.counters or older.counters,
         readings=newer.readings or older.readings,
         fingerprints=newer.fingerprints or older.fingerprints,
+        looks=(older.looks + newer.looks)[:MAX_LOOKS],
         profile=newer.profile or older.profile,
         launch=newer.launch or older.launch,
         status=newer.status,

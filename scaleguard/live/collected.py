@@ -8,6 +8,7 @@ from ..analyse.analysis import Analysis
 from ..analyse.duplicates import find_duplicates
 from ..analyse.functions import Profiles
 from ..analyse.join import Join
+from ..analyse.replicas import WeightComparison
 from ..analyse.run import Run
 from ..analyse.series import SeriesBuilder, with_readings
 from ..records.facts import Counters, RankFacts
@@ -37,6 +38,7 @@ class CollectedRun:
         self._prints: dict[int, Fingerprints] = {}
         self._prints_changed = False
         self._profiles: dict[int, bytes] = {}
+        self._weights = WeightComparison(meta.world_size)
 
     def add(self, rank: int, packet: Packet) -> None:
         self.join.add(rank, packet)
@@ -52,6 +54,8 @@ class CollectedRun:
             self.amend(launches=_telling(self.meta.launches | {rank: packet.launch}))
         if packet.profile:
             self._profiles[rank] = packet.profile
+        if packet.looks:
+            self._weights.add(rank, packet.looks)
         if packet.facts:
             self._facts[rank] = packet.facts
         if packet.fingerprints:
@@ -81,6 +85,7 @@ class CollectedRun:
         if self._prints_changed and all_there:
             self.amend(duplicates=find_duplicates(self._prints, self._facts))
             self._prints_changed = False
+        self.amend(replicas=self._weights.result(final))
         counters = self._counters | {
             rank: with_readings(self._counters.get(rank, _NO_COUNTERS), readings)
             for rank, readings in self._counted.items()

@@ -136,7 +136,9 @@ class Session:
         meter.patches.wrap(multiprocessing.popen_fork.Popen, "_launch", after_the_jobs, always)
         self._packets = Packets(meter, options.warmup_steps, options.hang_timeout, self.faults.warn)
         data = id(attribute(setting.loader, "dataset"))
-        self._profiler = profiler = Profiler(meter.recorder, options.warmup_steps, job.world_size, data)
+        self._profiler = profiler = Profiler(
+            recorder, meter.saves, options.warmup_steps, job.world_size, data
+        )
         self._stacks = stacks = Worker(
             "stacks", lambda error: self.faults.warn("stopped sampling stacks", error)
         )

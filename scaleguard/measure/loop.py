@@ -77,6 +77,7 @@ class Loop:
     def epoch_ends(self) -> None:
         """The epoch has no more batches."""
         self._recorder.epoch_ends()
+        self._tell("batches_run_out")
         self._tell("step_returns")
 
     def fetch_begins(self, loading: bool = True) -> None:
@@ -96,6 +97,10 @@ class Loop:
         if self._recorder.steps == self.last_step[0]:
             self.last_step[1]()
         self._meter.step_begins(batch)
+
+    def step_takes_another_batch(self) -> None:
+        """The step has skipped its batch or needs several, and a further one has come from its loader."""
+        self._tell("step_takes_another_batch")
 
     def is_in_evaluation_mode(self) -> bool | None:
         """Whether the program has called `eval()` on the model that its steps call, once that is known."""

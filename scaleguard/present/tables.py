@@ -11,6 +11,7 @@ from ..records.report import Report
 from ..scaling.differences import HOSTS, settings
 from .figures.functions import largest_functions
 from .groups import RankGroup, blamed
+from .terminal import function_sides
 
 MAX_HOST_ROWS = MAX_FUNCTION_ROWS = 24
 
@@ -42,8 +43,7 @@ def ranks_table(groups: Sequence[RankGroup]) -> Table:
 
 def functions_table(report: Report) -> Table:
     shown = largest_functions(report, MAX_FUNCTION_ROWS)
-    sides = [wording.ranks(report.function_ranks) if report.function_ranks else "all ranks"]
-    sides += ["peers"] * any(one.peers_ms is not None for one in shown)
+    sides = function_sides(report, shown)
     return Table(
         key="lines",
         title="Milliseconds a step, by function",

@@ -6,12 +6,15 @@ import msgspec
 
 from ..records import wording
 from ..records.phases import PHASES
-from ..records.report import Finding, Report
+from ..records.report import Finding, FunctionTime, Report
+from ..records.stacks import Frame
 from .console import Console, TextTable
 from .groups import rank_groups
 
 MAX_ROWS = 16
 TITLE = "Milliseconds a step"
+# The functions that are listed take at least this share of the step.
+MAX_FUNCTIONS, MIN_FUNCTION_SHARE = 5, 0.03
 
 
 def print_findings(console: Console, problems: Iterable[tuple[Finding, list[Finding]]]) -> None:
@@ -34,6 +37,8 @@ def print_report(console: Console, report: Report, extra_lines: Sequence[str] = 
     print_findings(console, report.problems)
     if report.step_ms is not None:
         console.table(_phase_table(console, report))
+        if (functions := _function_table(report)).rows:
+            console.table(functions)
     if parts := [
         f"{part} {wording.milliseconds(1000 * s)}" for part, s in report.wall_time_s.items() if s >= 0.05
     ]:
@@ -62,6 +67,8 @@ def figures_line(report: Report) -> str:
             parts[-1] += f" ({wording.percent(1 - distinct / report.samples_per_s)} of them repeats)"
     if report.tokens_per_s is not None:
         parts.append(f"{report.tokens_per_s:,.0f} tokens/s")
+    if report.work.padding is not None:
+        parts.append(f"{wording.percent(report.work.padding)} padding")
     if report.efficiency is not None and report.world_size > 1:
         parts.append(f"estimated efficiency {wording.percent(report.efficiency)}")
     if report.device_busy is not None:
@@ -100,6 +107,26 @@ def _stack_lines(finding: Finding) -> Iterator[str]:
             whose = "a loader worker of " * stack.worker + wording.ranks(stack.ranks)
             yield f"Stack of {whose}, innermost last:"
             yield from (f"  {frame}" for frame in stack.frames)
+
+
+def _function_table(report: Report) -> TextTable:
+    def size(one: FunctionTime) -> float:
+        return max(one.ms, one.peers_ms or 0)
+
+    largest = sorted(report.functions, key=size, reverse=True)[:MAX_FUNCTIONS]
+    shown = [one for one in largest if size(one) >= MIN_FUNCTION_SHARE * (report.step_ms or 0)]
+    sides = function_sides(report, shown)
+    table = TextTable(f"{TITLE}, by function", ["function", "phase"], sides)
+    for one in shown:
+        figures = (f"{ms or 0:,.1f}" for ms in (one.ms, one.peers_ms)[: len(sides)])
+        table.add_row(str(Frame(one.function, one.file, one.line)), one.phase, *figures)
+    return table
+
+
+def function_sides(report: Report, shown: Sequence[FunctionTime]) -> list[str]:
+    """The headings over a function's time, and over that on the peers where there are culprits."""
+    own = wording.ranks(report.function_ranks) if report.function_ranks else "all ranks"
+    return [own, *["peers"] * any(one.peers_ms is not None for one in shown)]
 
 
 def _phase_table(console: Console, report: Report) -> TextTable:

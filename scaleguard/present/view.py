@@ -214,6 +214,8 @@ def _headlines(report: Report) -> Iterator[tuple[str, str]]:
             yield samples_per_s(distinct), "distinct samples/s"
     if report.tokens_per_s is not None:
         yield samples_per_s(report.tokens_per_s), "tokens/s"
+    if report.work.padding is not None:
+        yield wording.percent(report.work.padding), "padding"
     if report.efficiency is not None and report.world_size > 1:
         yield wording.percent(report.efficiency), "estimated efficiency"
     if report.device_busy is not None:

@@ -10,6 +10,7 @@ class Batching(Record, frozen=True):
     disagreement: str = ""  # what each source says, where they differ; the count is then unknown
     loader_size: int = 0  # of a full batch, where the loader or the trainer was told it
     logged_size: int = 0  # the batch size that the step tells its trainer, where that is always the same
+    element_bytes: float = 0.0  # the mean over the tensors of the first batch
     padding_counted: bool = False  # The tokens have a mask that cannot be read.
 
 

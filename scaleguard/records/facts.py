@@ -4,6 +4,10 @@ from msgspec import field
 
 from .base import Record
 from .batching import UNDESCRIBED, Batching
+from .weights import Stale
+
+# This class of Accelerate's reads the whole of a stream on every rank, and keeps that rank's share.
+STREAM_SHARD = "IterableDatasetShard"
 
 
 class Interface(Record, frozen=True):
@@ -44,17 +48,20 @@ class DataParallelUse(Record, frozen=True):
 class Model(Record, frozen=True):
     name: str = ""
     parameters: int = 0
+    bytes: int = 0  # of its parameters and buffers
     gradient_bytes: int = 0
     gpus: int = 0  # how many hold its parameters or replicas
     parallelism: str = "none"  # none, ddp, fsdp1, fsdp2, tensor, deepspeed, xla or horovod
     # The lowest rank and the size of the group that this rank averages gradients with.
     data_group: tuple[int, int] | None = None
     find_unused_parameters: bool = False
+    has_comm_hook: bool = False
     data_parallel: tuple[DataParallelUse, ...] = ()
 
 
 class Loader(Record, frozen=True):
     sampler: str = ""  # its class name
+    samplers: tuple[str, ...] = ()  # those of all that it draws from, the outermost first
     # "distributed", "whole" (every index once), "stream" (no sampler) or "custom"
     sampling: str = "custom"
     # This rank's part and the number of parts, over all the samplers and wrappers that split the data.
@@ -65,9 +72,6 @@ class Loader(Record, frozen=True):
     shuffle_seed: int | None = None  # of a DistributedSampler that shuffles
     dataset_length: int | None = None
     dataset_start: int | None = None  # where the data set begins in a larger one that it was cut from
-    dataset_splits: bool = False  # Its own code takes a part by rank.
-    # Whether a stream is read whole before a part of it is kept: "yes", "maybe", or empty for no.
-    discards: str = ""
     workers: int | None = None
     persistent_workers: bool = False
 
@@ -137,19 +141,11 @@ class MemoryLimit(Record, frozen=True):
     cgroup: str = ""  # equal for a machine's processes under one limit
 
 
-class Unreduced(Record, frozen=True):
-    """Parameters that an optimizer updates from gradients which DDP does not reduce."""
-
-    names: tuple[str, ...] = ()  # the first few
-    count: int = 0
-    bytes: int = 0
-    since_step: int = 0  # the one in which the first was seen
-
-
 class Passes(Record, frozen=True):
     """What the passes over the training loader have shown."""
 
-    same_order: int = 0  # how many passes of a shuffling loader there were, if all began alike
+    same_order: int = 0  # how many passes there were, if all began alike
+    may_not_shuffle: bool = False  # Nothing that the loader has stored says whether it is meant to.
     batches_per_step: int = 1  # that the loop takes from a loader of all the samples
     # The rest is known only of a sampler of the user's own, and only of passes that reached their end.
     completed: int = 0
@@ -194,6 +190,7 @@ class Counters(Record, frozen=True):
     compilations: int = 0
     anomaly_detection: bool = False
     unused_parameters: bool | None = None
+    gradient_bits: int = 0  # of each value in the latest reduction
     bucket_bytes: tuple[int, ...] = ()  # DDP's buckets, in the order they are reduced
     bucket_ready: tuple[float, ...] = ()  # in one process: the share of backward before each is complete
     overlap_ms: float | None = None  # from the first bucket's launch to the end of backward
@@ -202,8 +199,11 @@ class Counters(Record, frozen=True):
     backward_passes: float = 0.0
     backward_bytes: float = 0.0  # the gradients that a step's passes computed, summed over the passes
     # These count from the first step.
-    unfrozen: Unreduced | None = None  # within DDP's module
-    unwrapped: Unreduced | None = None  # outside it
+    weights_move: bool = False  # at the latest look
+    stale: Stale | None = None
+    local_sgd: bool = False  # The job uses torch's own parts for it.
+    saved_bytes: int = 0  # the most that `torch.save` has written in one step
+    saved_tensor_bytes: int = 0  # the size of the tensors in that, which may be parts of larger ones
     passes: Passes | None = None
     validation: tuple[ValidationLoader, ...] = ()
 
@@ -216,4 +216,6 @@ class Duplicates(Record, frozen=True):
     repeated_by_workers: tuple[int, ...] = ()  # ranks whose loader workers each yield the whole stream
     distinct_batches: bool = False  # no two ranks were seen with the same batch
     distinct_datasets: bool = False  # every rank's data set differs from every other's
+    own_sources: bool = False  # Before the loader splits it, each replica's data is already another's.
+    same_draws: tuple[int, ...] = ()  # data-parallel ranks whose steps draw the same random numbers
     validation: tuple[int, ...] = ()  # the validation loaders that give all data-parallel ranks the same

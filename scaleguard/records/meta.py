@@ -11,6 +11,7 @@ from .packet import Stall
 from .report import FORMAT, Finding, Work
 from .stacks import Profile
 from .steps import CORE_COLUMNS, Column
+from .weights import Replicas
 
 MAX_WORLD_SIZE, MAX_COLUMNS = 65_536, 256
 DEFAULT_WARMUP_STEPS = 5
@@ -54,6 +55,7 @@ class RunMeta(Struct, frozen=True, kw_only=True):
     absent: tuple[int, ...] = ()  # ranks that never answered while the others trained
     counters: dict[int, Counters] = field(default_factory=dict)
     duplicates: Duplicates = field(default_factory=Duplicates)
+    replicas: Replicas = field(default_factory=Replicas)
     labels: dict[int, str] = field(default_factory=dict)  # names of callbacks and of collectives' sources
     baseline: Baseline | None = None
     lost_steps: dict[int, int] = field(default_factory=dict)  # by rank: those that never reached rank 0

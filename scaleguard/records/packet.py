@@ -11,6 +11,7 @@ from .facts import Counters, RankFacts
 from .launch import Launch
 from .stacks import Frame
 from .steps import CORE_COLUMNS, Column, row_type
+from .weights import Look
 
 RENDEZVOUS, AGENTS_RENDEZVOUS = "the rendezvous", "torchrun's rendezvous of the machines"
 SOME_COLLECTIVE = "a collective"  # of which nothing more is known
@@ -30,6 +31,8 @@ class Status(Record, frozen=True):
     enqueued: int | None = None  # equal on ranks that wait in the same collective
     runs_ahead: bool = False  # its host does not block in collectives, as on a GPU
     device_stuck: bool = False  # its GPU has work left, and is in no timed collective
+    skipped: int = 0  # batches for which it ran no backward pass
+    last_skipped: tuple[tuple[int, int], ...] = ()  # the epoch and the place in it, both counted from 0
     may_be_done: bool = False  # It is past a step, and nothing says whether another will come.
     is_working: bool = False  # Meanwhile it computes or moves files.
     idle_s: float = 0.0
@@ -59,6 +62,8 @@ class Fingerprints(Record, frozen=True):
     batches: tuple[int, ...] = ()
     samples: tuple[int, ...] = ()
     dataset: int | None = None
+    source: int | None = None  # of what the loader splits, where chance cannot make that differ by rank
+    draws: tuple[int, ...] = ()  # of torch's generators, after the first steps that drew from them
     # For each validation loader: one checksum of its first batches, and one of its data set.
     validation: tuple[tuple[int | None, int | None], ...] = ()
 
@@ -74,6 +79,7 @@ class Packet(Record, frozen=True):
     counters: Counters | None = None
     readings: dict[str, float] | None = None  # the latest of every sampler, by name
     fingerprints: Fingerprints | None = None
+    looks: tuple[Look, ...] = ()
     profile: bytes | None = None  # a `Profile`, which rank 0 decodes only if it needs this rank's
     launch: Launch | None = None
     status: Status = field(default_factory=Status)

@@ -110,6 +110,7 @@ class Work(Struct, frozen=True, kw_only=True):
     batch_size: float = 0.0  # of a full batch; 0 where it is unknown
     input_size: float = 0.0  # elements in the tensors of a batch of that size
     accumulation: int = 1  # steps for each optimizer step
+    padding: float | None = None  # the share of the batches' tokens that their mask leaves out
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -5,8 +5,8 @@ import os
 from .base import Record
 from .phases import PHASES
 
-# Samples from loader workers stand beside the phases, under this number.
-WORKERS = len(PHASES)
+# Beside the phases stand the samples from loader workers, and those of other threads that held the GIL.
+WORKERS, RIVALS = len(PHASES), len(PHASES) + 1
 
 
 class Frame(Record, frozen=True):

@@ -81,6 +81,8 @@ CORE_COLUMNS = (
     Column("extra_comm"),  # the part of comm with Purpose.EXTRA
     Column("unsplit"),  # time in collectives that stays in the phases around them
 )
+# This further column has the CPU time of other threads that have been seen to hold the GIL.
+RIVAL_MS = "rival_ms"
 # On a GPU, `phases` is the device's time, and a step has these columns too.
 DEVICE_COLUMNS = (
     Column("host_phases", width=len(PHASES)),  # the same phases on the host's clock

@@ -56,6 +56,11 @@ def listed(items: Iterable[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
+def first_of(names: Sequence[str], count: int) -> str:
+    """Like `listed`, where only the first `names` of so many are known."""
+    return listed([*names[:-1], f"{count - len(names) + 1:,} more"] if count > len(names) else names)
+
+
 def spans(numbers: Iterable[int]) -> list[str]:
     """[0, 1, 2, 5] as ["0-2", "5"]."""
     runs: list[list[int]] = []

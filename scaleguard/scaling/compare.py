@@ -305,6 +305,7 @@ def _against(run: _Measured, base: _Measured, name: str) -> ComparedRun:
         processed_samples_per_s=float(f"{run.samples_per_s:.6g}") or None,
         samples_source=report.samples_source,
         tokens_per_s=report.tokens_per_s and float(f"{report.tokens_per_s * run.distinct_share:.6g}"),
+        padding=run.work.padding,
         speedup=round(efficiency * report.world_size / base.report.world_size, 6),
         efficiency=round(efficiency, 6),
         scaling=_scaling(run, base),

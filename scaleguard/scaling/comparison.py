@@ -24,6 +24,7 @@ class ComparedRun(Struct, frozen=True, kw_only=True):
     processed_samples_per_s: float | None  # with them
     samples_source: str | None = None
     tokens_per_s: float | None = None
+    padding: float | None = None  # the share of the batches' tokens
     speedup: float
     efficiency: float  # the speed-up over the ratio of the world sizes
     scaling: str  # "reference", "same size", "weak", "strong", "mixed" or "unknown"

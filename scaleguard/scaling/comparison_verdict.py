@@ -111,6 +111,15 @@ def _same_size(
         return f"{'The' if opening else 'the'} runs are equally fast, within {wording.percent(NOISE)}."
     text = f"{faster.subject(opening)} is {ratio:.2f} times as fast as {slower.subject()}."
     text += _why(slow, fast, "The slower run's")
+    if (
+        slow.padding is not None
+        and fast.padding is not None
+        and 1 - fast.padding > (1 + NOISE) * (1 - slow.padding)
+    ):
+        text += (
+            f" Its batches are {wording.percent(slow.padding)} padding, against "
+            f"{wording.percent(fast.padding)}."
+        )
     return text + (f" They differ in {wording.listed(differing)}." if differing else "")
 
 

@@ -136,6 +136,8 @@ class RunFolder:
 
     def _read_meta(self) -> RunMeta:
         meta = read_document(self.path / META_FILE, RunMeta)
+        if meta.format <= 2:
+            meta = format_2.upgrade_meta(meta, read_document(self.path / META_FILE, format_2.Inferred))
         heard_at = last_heard(self.path, meta.heard_at)
         fate = fate_of(self.path, Fate(meta.state, meta.endings), heard_at, self.copied_every_s)
         self.is_alive = fate.is_alive

@@ -16,8 +16,9 @@ WORSE = 1.5
 STALL = 4.0
 
 
-def shown_in(rounds: Rounds, size_ms: Array) -> Array:
-    """For each round, whether the fault was there at that time."""
+def shown_in(rounds: Rounds, size_ms: Array, recurs: bool) -> Array:
+    """For each round, whether the fault was there at that time. One that `recurs` by design is there in the
+    pauses between its episodes too."""
     shown, peak_ms = (
         np.zeros(len(rounds), bool),
         max(rounds.per_step(size_ms, part) for part in rounds.stretches),
@@ -27,7 +28,7 @@ def shown_in(rounds: Rounds, size_ms: Array) -> Array:
     if not len(hits := np.flatnonzero(shown)[_hits(rounds[shown], size_ms[shown])]):
         return np.ones(len(rounds), bool)
     start, stop, gaps = hits[0], hits[-1] + 1, np.diff(rounds.first_step[hits])
-    if rounds[hits].total_steps < RARE * rounds[shown].total_steps:
+    if recurs or rounds[hits].total_steps < RARE * rounds[shown].total_steps:
         shown[:] = True  # Its pauses may be as long as a stretch.
     else:
         gaps = gaps[np.diff(np.cumsum(~shown)[hits]) == 0]

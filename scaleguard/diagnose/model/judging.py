@@ -121,7 +121,7 @@ class _Prices:
         elif claim.is_certain:
             episodes = 1
         else:
-            shown = shown_in(rounds, claim.size_ms)
+            shown = shown_in(rounds, claim.size_ms, claim.recurs)
         edges = np.flatnonzero(np.diff(shown, prepend=False, append=False)).tolist()
         # These reach from the fault's first beginning, and from its last, to its end.
         self.span, self.latest = slice(edges[0], edges[-1]), slice(edges[-2], edges[-1])

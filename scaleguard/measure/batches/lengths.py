@@ -1,58 +1,89 @@
-"""Finds the length of a data set without calling its `__len__`, which is the user's code."""
+"""Finds the length of a data set without letting its `__len__` touch anything.
 
-import dis
+Nearly every `__len__` is arithmetic on what the object has stored. So a copy of the method is given a
+stand-in that can only look such values up. It has no global, no import and no variable of an enclosing
+function. A method that asks for more gives no length.
+"""
+
 from types import FunctionType, WrapperDescriptorType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
+from ...jobs_errors import reraise_if_the_jobs
 from ..core import passive
 from ..core.passive import is_a
 
-# Beside loading names and constants, a method that only looks a value up consists of these instructions.
-_LOOKUP = ("RESUME", "NOP", "PUSH_NULL", "PRECALL", "CALL", "BINARY_SUBSCR", "RETURN_")
 MAX_DEPTH = 8
+_SIZED = list, tuple, dict, range, str, bytes
 
 
 def length_of(value: Any, depth: int = 0) -> int | None:
-    """What `len(value)` would give, or None where that would take more than looking something up.
-
-    Nearly every `__len__` is one expression such as `len(self.rows)`, `self.x.shape[0]` or `self.count`.
-    Its instructions say which attributes to follow.
-    """
+    """What `len(value)` would give, or None where that would take more than looking something up."""
     if is_a(value, torch.Tensor, np.ndarray):
         return shape[0] if (shape := passive.shape_of(value)) else None
     method = passive.class_attribute(value, "__len__")
-    if type(method) is WrapperDescriptorType and method.__objclass__ in (
-        list,
-        tuple,
-        dict,
-        range,
-        str,
-        bytes,
-    ):
+    if type(method) is WrapperDescriptorType and method.__objclass__ in _SIZED:
         return int(method(value))
-    if type(method) is not FunctionType or depth > MAX_DEPTH:
+    if type(method) is not FunctionType or method.__closure__ or depth > MAX_DEPTH:
         return None
-    instructions = [one for one in dis.get_instructions(method) if not one.opname.startswith(_LOOKUP)]
-    if not instructions or not all(one.opname.startswith("LOAD_") for one in instructions):
+    names = _Names(len=len, min=min, max=max, int=int, __builtins__={})
+    try:
+        length = FunctionType(method.__code__, names)(_stand_in(value, names, depth))
+    except Exception as error:
+        reraise_if_the_jobs(error)
         return None
-    path = [one.argval for one in instructions]
-    counted = path[0] == "len"
-    if path[counted : counted + 1] != list(method.__code__.co_varnames[:1]):
-        return None
-    path = path[counted + 1 :]
-    if path[-2:] in (["shape", 0], ["size", 0]):
-        path, counted = path[:-2], True
-    for key in path:
-        value = _look_up(value, key)
-    return length_of(value, depth + 1) if counted else value if type(value) is int else None
+    # The method may have caught the refusal, and have gone on to a default.
+    return length if type(length) is int and length >= 0 and not names.has_refused else None
 
 
-def _look_up(value: Any, key: object) -> Any:
-    if type(value) is dict:
-        return value.get(key)
-    if type(key) is int and (type(value) is list or type(value) is tuple):
-        return value[key] if -len(value) <= key < len(value) else None
-    return passive.attribute(value, key) if type(key) is str else None
+class _Names(dict[str, Any]):
+    """The globals of the copy."""
+
+    has_refused = False
+
+    def __missing__(self, name: str) -> NoReturn:
+        self.refuse()
+
+    def refuse(self) -> NoReturn:
+        self.has_refused = True
+        raise LookupError("only stored values can be read")
+
+
+class _StandIn:
+    __slots__ = ("state",)
+
+    def __len__(self) -> int:
+        value, names, depth = _state(self)
+        return names.refuse() if (length := length_of(value, depth + 1)) is None else length
+
+    def __getitem__(self, key: Any) -> Any:
+        value, names, depth = _state(self)
+        is_plain = type(value) is dict or type(value) is list or type(value) is tuple
+        return _stand_in(value[key], names, depth) if is_plain else names.refuse()
+
+    def __getattribute__(self, name: str) -> Any:
+        value, names, depth = _state(self)
+        if name in ("shape", "size") and is_a(value, torch.Tensor, np.ndarray):
+            shape = passive.shape_of(value) or names.refuse()
+            return shape if name == "shape" else shape.__getitem__
+        found = passive.attribute(value, name)
+        return names.refuse() if found is None else _stand_in(found, names, depth)
+
+    def _refuse(self, *_: object) -> NoReturn:
+        _state(self)[1].refuse()
+
+    __setattr__ = __delattr__ = __eq__ = __hash__ = __iter__ = __str__ = _refuse
+
+
+def _state(stand_in: _StandIn) -> tuple[Any, _Names, int]:
+    return object.__getattribute__(stand_in, "state")  # type: ignore[no-any-return]
+
+
+def _stand_in(value: Any, names: _Names, depth: int) -> Any:
+    if type(value) is int or type(value) is bool or type(value) is str:
+        return value
+    stand_in = _StandIn()
+    object.__setattr__(stand_in, "state", (value, names, depth))
+    return stand_in

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ...jobs_errors import reraise_if_the_jobs
 from ...records.batching import Batching
-from ..core.passive import attribute, named_modules
+from ..core.passive import attribute, bytes_in, named_modules
 from ..facts.collector import Warn
 from ..loop import Setting
 from .contents import Contents, contents_of, guess_samples, measure_plain
@@ -93,7 +93,8 @@ class SampleCounter:
             self._lengths.add(contents.common_length)
             self._steady = contents.sizes() if self._steady is None else self._steady & contents.sizes()
             self._counted.append(samples := self._samples_in(contents, expected))
-            self._judge(padding_counted=tokens.with_padding)
+            size = bytes_in([array for array, _ in contents.arrays]) / max(contents.elements, 1)
+            self._judge(padding_counted=tokens.with_padding, element_bytes=self.facts.element_bytes or size)
             return samples, contents.elements
         if not samples or (samples != expected if expected else self._time_first):
             contents = contents_of(batch)

@@ -25,6 +25,7 @@ _dtype = vars(torch._C.TensorBase)["dtype"].__get__
 class Tokens(NamedTuple):
     number: int = 0
     with_padding: bool = False  # They have a mask, but that is on a device or has another shape.
+    padded: int = 0  # their number with the padding, where a mask has shown that
 
 
 def tokens_of(batch: Any) -> Tokens:
@@ -39,7 +40,7 @@ def tokens_of(batch: Any) -> Tokens:
             if (mask := stored.get(MASK)) is None:
                 return Tokens(number)
             unmasked = _unmasked(mask, number)
-            return Tokens(number, with_padding=True) if unmasked is None else Tokens(unmasked)
+            return Tokens(number, with_padding=True) if unmasked is None else Tokens(unmasked, padded=number)
     return Tokens()
 
 

@@ -1,6 +1,5 @@
 """Checksums of a rank's first batches and of its data set, to compare ranks by. They are never stored."""
 
-import ctypes
 import math
 import zlib
 from pathlib import PosixPath, WindowsPath
@@ -18,6 +17,7 @@ from ..batches.contents import contents_of, guess_samples
 from ..batches.lengths import length_of
 from ..core import passive
 from ..core.instrument import Instrument, Rank
+from ..core.memory import memory_of
 from ..core.passive import attribute, is_a, items, stored_length
 from ..facts.loader import data_loader_in
 
@@ -45,7 +45,7 @@ class Fingerprinter:
     def add_batch(self, batch: Any) -> None:
         """Read the batch now, since the step may change it in place."""
         samples = guess_samples(contents := contents_of(batch))
-        views = [_memory_of(array) for array, _ in contents.arrays]
+        views = [memory_of(array) for array, _ in contents.arrays]
         arrays = [view for view in views if view is not None]
         # The part of a batch that can be read may be the same on all ranks by design.
         if contents.hidden or len(arrays) < len(views) or not (arrays or contents.lists):
@@ -98,28 +98,6 @@ def batch_checksum(batch: Any) -> int | None:
     return next(iter(prints.result.batches), None)
 
 
-def _memory_of(array: Any) -> Array | None:
-    """A view of the array's bytes, or None where they are not plain values in this process's memory.
-
-    It must not outlive `array`. `Tensor.numpy()` would keep the user from ever resizing the tensor.
-    """
-    if is_a(array, np.ndarray):
-        view: Array = np.ndarray.view(array, np.ndarray)
-        return None if view.dtype.hasobject or view.itemsize > SAMPLE_ELEMENTS else view
-    if passive.dispatches(array):
-        return None
-    base: Any = torch._C.TensorBase
-    with passive.unobserved():
-        dense = base.layout.__get__(array) == torch.strided and not base.is_nested.__get__(array)
-        if not dense or not base.is_cpu.__get__(array):
-            return None
-        storage, size = base.untyped_storage(array), base.element_size(array)
-        memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
-        strides = [stride * size for stride in base.stride(array)]
-        # NumPy refuses a shape that reaches past the storage, as that of a freed tensor does.
-        return np.ndarray(base.size(array), f"V{size}", memory, base.storage_offset(array) * size, strides)
-
-
 def _rows(array: Array, elements: int) -> list[bytes]:
     """The bytes of about `elements` elements from each row."""
     if array.ndim > 1 and (size := math.prod(array.shape[1:])) > elements:
@@ -161,7 +139,7 @@ def dataset_checksum(dataset: Any) -> int | None:
         inner: list[Any] = []
         text = _plain_bytes(value)
         if is_a(value, torch.Tensor, np.ndarray):
-            if is_a(value, np.memmap) or (view := _memory_of(value)) is None:
+            if is_a(value, np.memmap) or (view := memory_of(value)) is None:
                 return None
             lists_samples |= view.shape[:1] == (length,)
             view = np.atleast_1d(view)

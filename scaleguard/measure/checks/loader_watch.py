@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 from torch.utils.data import IterableDataset, dataloader
 
-from ...records.facts import Loader, Passes
+from ...records.facts import STREAM_SHARD, Loader, Passes
 from ...records.phases import ASIDE, DATA, VALIDATION
 from ..batches.lengths import length_of
 from ..core.instrument import Instrument, Rank
@@ -15,7 +15,9 @@ from ..core.tape import UNMARKED_VALIDATION, phase_of
 from ..core.wrapping import Function
 from ..facts.loader import data_loader_in, describe_sampling, samplers_in, whole_number
 from ..loop import Setting
+from .draws import loaders_generators
 from .passes import TrainingPasses
+from .sources import STREAM_PLACE, names_checksum, stream_checksum
 from .validation import ValidationPasses
 
 MAX_VALIDATION_LOADERS = 4
@@ -34,6 +36,12 @@ class LoaderWatch(Instrument):
         self._training = TrainingPasses(setting.trainer == "lightning" and not setting.limits_batches)
         loader = data_loader_in(setting.loader)
         self._dataset = None if loader is None else _identity(attribute(loader, "dataset"))
+        self.source: int | None = None  # as in `Fingerprints`
+        splitters = rank.facts.latest.loader.splitters if self._world_size > 1 else ()
+        self._reads_stream = STREAM_SHARD in splitters
+        if splitters:
+            dataset = attribute(loader, "dataset")
+            self.source = rank.facts.attempt("read the data set", lambda: names_checksum(dataset), None)
         self._iterator: int | None = None  # the id of training's current one
         self._began_in, self._fetches = -1, 0
         self._validates_on_the_rest = self._failed = False
@@ -51,6 +59,7 @@ class LoaderWatch(Instrument):
         passes = replace(
             coverage.result if coverage else Passes(),
             same_order=training.order.repeats,
+            may_not_shuffle=bool(training.order.repeats) and training.may_not_shuffle,
             batches_per_step=max(round(self._fetches / steps), 1)
             if training.is_whole and steps >= MIN_STEPS
             else 1,
@@ -79,6 +88,10 @@ class LoaderWatch(Instrument):
 
     def _next_batch(self, original: Function, iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
         recorder, asked_at = self.recorder, time.perf_counter()
+        is_read = self._reads_stream and attribute(iterator, "_num_yielded") == STREAM_PLACE
+        generators = (
+            self.rank.facts.attempt("read the generators", loaders_generators, None) if is_read else None
+        )
         batch = original(iterator, *args, **kwargs)
         try:
             if recorder.current in (VALIDATION, UNMARKED_VALIDATION):
@@ -86,6 +99,9 @@ class LoaderWatch(Instrument):
                     self._validation_batch(iterator, batch, asked_at)
             elif id(iterator) == self._iterator:
                 self._fetches += recorder.current == DATA
+                if is_read:  # Samples that random draws have gone into may differ by rank in a sound job.
+                    self._reads_stream = False
+                    self.source = stream_checksum(iterator) if generators == loaders_generators() else None
                 if self._training.is_looking:
                     self._training.fetched(iterator._num_yielded - 1, batch, recorder.steps - self._began_in)
         except Exception as error:

@@ -4,13 +4,12 @@ import random
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from ...records.facts import Passes
 from ..batches.lengths import length_of
 from ..core.passive import attribute, is_a
 from ..facts.loader import chooses_by_hand, describe_sampling, samplers_in, whole_number
-from . import instructions
 from .fingerprints import batch_checksum
 
 # The first batches of each pass are compared. Fewer indices than this may come in the same order by chance.
@@ -18,6 +17,8 @@ ORDER_BATCHES, MIN_INDICES = 8, 8
 # This many indices stand for the data set, which gives the share that is seen to about 2 points.
 PROBES = 512
 MAX_PROBED_PASSES = 3
+# A sampler that stores one of these is meant to give each epoch another order.
+_SEEDS = "seed", "epoch", "generator", "rng"
 _INTEGERS = {int, np.int64, np.int32}
 
 
@@ -109,7 +110,8 @@ class TrainingPasses:
         self.is_looking = False  # whether the rest of this pass can tell anything
         self.is_whole = False  # whether the sampler gives this rank every sample
         self._runs_to_the_end = runs_to_the_end
-        self._shuffles = self._is_stream = False
+        self.may_not_shuffle = self._shuffles = self._is_declared = self._is_stream = False
+        self._drawn: list[int] = []  # the first indices that were seen
         self._length: int | None = None  # of a pass, in indices
 
     def begins(self, dataset: Any, sampler: Any, from_the_start: bool) -> None:
@@ -117,12 +119,14 @@ class TrainingPasses:
         self.is_looking = True
         self._is_stream = is_a(dataset, IterableDataset)
         samplers = samplers_in(sampler)
-        self._shuffles = any(
-            map(
-                instructions.shuffles,
-                [dataset, attribute(dataset, "dataset")] if self._is_stream else samplers,
-            )
+        settings = set(
+            map(_shuffles, [dataset, attribute(dataset, "dataset")] if self._is_stream else samplers)
         )
+        self._is_declared = True in settings
+        is_open = False not in settings and (self._is_stream or _is_own_code(samplers))
+        self._shuffles = self._is_declared or is_open
+        has_seed = any(attribute(one, name) is not None for one in samplers for name in _SEEDS)
+        self.may_not_shuffle = not (self._is_declared or has_seed)
         self.is_whole = not self._is_stream and describe_sampling(dataset, samplers).sampling == "whole"
         if self.coverage and self._runs_to_the_end:
             self.coverage.pass_ends()
@@ -142,6 +146,7 @@ class TrainingPasses:
             self._shuffles, self.coverage = False, None
             return
         if ordering:
+            self._drawn += indices[: MIN_INDICES - len(self._drawn)]
             self.order.add(place, hash(tuple(indices)), len(indices))
         if coverage:
             coverage.add(indices)
@@ -150,7 +155,10 @@ class TrainingPasses:
 
     def fetched(self, place: int, batch: Any, steps: int) -> None:
         """`steps` have begun in this pass. One without any may only be evaluating on the training data."""
-        if self.order.matches and steps > 1:
+        is_scrambled = self._drawn not in (sorted(self._drawn), sorted(self._drawn, reverse=True))
+        if self.order.matches and steps > 1 and not (self._is_declared or self._is_stream or is_scrambled):
+            self._shuffles = False
+        elif self.order.matches and steps > 1:
             self.order.count()
         # A stream has no indices, so its batches stand for them.
         if self._is_stream and self._shuffles and self.order.wants(place):
@@ -164,3 +172,15 @@ class TrainingPasses:
     def ends(self) -> None:
         if self.coverage:
             self.coverage.pass_ends()
+
+
+def _shuffles(value: Any) -> bool | None:
+    """Whether a sampler or a stream is set to shuffle, or None where it does not say."""
+    if type(setting := attribute(value, "shuffle")) is bool:
+        return setting
+    return is_a(value, RandomSampler, SubsetRandomSampler, WeightedRandomSampler) or None
+
+
+def _is_own_code(samplers: list[Any]) -> bool:
+    """A stored list of indices is the same in every epoch by design."""
+    return chooses_by_hand(samplers) and not is_a(samplers[-1], list, tuple, range, np.ndarray)

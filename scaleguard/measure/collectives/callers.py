@@ -27,6 +27,7 @@ _SPLITTERS = DTENSOR, COMPILED, PIPELINE, LAYER = (
     "the pipeline",
     "a split layer",
 )
+AVERAGER = "the model averager"
 _PASS = "pass"
 # By the start of a module's name, with Lightning's packages all spelled "lightning". The first match counts.
 _MODULES = (
@@ -41,6 +42,7 @@ _MODULES = (
     ("torch.distributed.tensor", DTENSOR),
     ("torch.distributed._tensor", DTENSOR),
     *((name, COMPILED) for name in ("torch._inductor", "torch._functorch._aot_autograd", "<eval_with_key")),
+    ("torch.distributed.algorithms.model_averaging", AVERAGER),
     ("torch.distributed.optim", SHARDED_OPTIMIZER),
     ("torch.distributed.checkpoint", "torch.distributed.checkpoint"),
     ("torch.distributed.algorithms.join", "Join"),
@@ -79,7 +81,7 @@ _autograd_node = getattr(torch._C, "_current_autograd_node", lambda: None)
 class Callers:
     def __init__(self) -> None:
         self.gradients_are_fresh = False  # Backward has begun, and no optimizer has used its result.
-        self._library_reduces = False
+        self.averages_weights = self._library_reduces = False
         self._reducing_source = ""
 
     def describe(self, operation: str, size: int, are_counts: bool, is_aside: bool) -> tuple[str, int]:
@@ -91,6 +93,9 @@ class Callers:
         has_gradients = in_backward and (node is None or type(node).__name__ == "AccumulateGrad")
         if operation in ("send", "recv") and not is_aside:
             return source, Purpose.STAGES
+        if kind is AVERAGER:  # Under local SGD, this takes the place of the gradients' reduction.
+            self.averages_weights = True
+            return source, Purpose.GRADIENTS
         if kind in _SHARDERS:
             if operation == "barrier" or (operation == "all_reduce" and size <= SCALARS_BYTES):
                 return f"{kind}'s bookkeeping", Purpose.TRAINER

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from ...jobs_errors import reraise_if_the_jobs
 from ...records.packet import SOME_COLLECTIVE
 from ...records.phases import ASIDE
-from ...records.steps import Flag, Shape, label_of
+from ...records.steps import Flag, Purpose, Shape, label_of
 from ..core.instrument import Instrument, Rank
 from ..core.passive import unobserved
 from ..core.recorder import graph_task
@@ -19,7 +19,7 @@ from ..core.tape import Call, phase_of
 from ..core.wrapping import Function
 from .callers import BUFFERS, GRADIENTS, Callers
 from .dispatcher import KERNELS, Operator
-from .groups import Groups, Sequence
+from .groups import MAX_GROUPS, Group, Groups, Sequence
 from .streams import SideStreams
 
 # Collectives that nobody waits for are forgotten once there are this many.
@@ -32,8 +32,10 @@ class Collectives(Instrument):
         super().__init__(rank)
         self.calls = 0  # that have been recorded
         self.reduction: Call | None = None  # what the end of this backward pass waits for, as DDP's does
+        self.reducing_groups: set[Group] = set()  # those that have all-reduced gradients
+        self._gradient_bits = 0
         self._groups = Groups(lambda described: rank.facts.update(groups=described))
-        self._sequence, self._callers = Sequence(), Callers()
+        self._sequence, self.callers = Sequence(), Callers()
         self._streams = SideStreams(rank.recorder, rank.recorder.device) if rank.recorder.device else None
         # Holding a Work would hold its tensors, so only the latest is held, until it has reached its caller.
         self._by_work: dict[int, tuple[weakref.ref[Any], Call]] = {}
@@ -77,12 +79,15 @@ class Collectives(Instrument):
         self._latest_work = None
 
     def backward_begins(self, tensors: Any) -> None:
-        self._callers.gradients_are_fresh = True
+        self.callers.gradients_are_fresh = True
         if self.recorder.backward_depth == 1:
             self.reduction = None
 
     def optimizer_stepped(self, optimizer: Any) -> None:
-        self._callers.gradients_are_fresh = False
+        self.callers.gradients_are_fresh = False
+
+    def counters(self) -> dict[str, Any]:
+        return {"gradient_bits": self._gradient_bits}
 
     def start_timing(self) -> None:
         KERNELS.listen(self._launch, self._wait_tensor)
@@ -127,9 +132,11 @@ class Collectives(Instrument):
         with unobserved():
             call.bytes = 0 if name == "barrier" else max(map(_size, args[:at]))
             are_counts = name == "all_reduce" and any(one.dtype == torch.int32 for one in args[0][:1])
-        call.source, call.purpose = self._callers.describe(name, call.bytes, are_counts, call.phase in ASIDE)
+        call.source, call.purpose = self.callers.describe(name, call.bytes, are_counts, call.phase in ASIDE)
         call.name = GRADIENTS if call.source == GRADIENTS else name
         recorder.launched(call)
+        if call.purpose == Purpose.GRADIENTS and call.bytes:
+            self._note_gradients(name, group, args[0])
         self.calls += 1
         if not recorder.is_training():  # A save in the background holds nobody up, but unseen backward does.
             self._has_other_threads = True
@@ -146,6 +153,15 @@ class Collectives(Instrument):
         if call.source == BUFFERS and not self._sees_buffers:
             recorder.flag(Flag.UNOBSERVED)
         return call
+
+    def _note_gradients(self, operation: str, group: Group, tensors: Any) -> None:
+        if operation == "all_reduce" and len(self.reducing_groups) < MAX_GROUPS:
+            self.reducing_groups.add(group)
+        while type(tensors) is list and tensors:
+            tensors = tensors[0]
+        if type(tensors) is not list:
+            with unobserved():
+                self._gradient_bits = 8 * tensors.element_size()
 
     def _expect(self, call: Call, work: Any, outputs: Any) -> None:
         """Prepare to know the collective again when the rank waits for it."""

@@ -34,7 +34,7 @@ class Ddp(Instrument):
         self._wrappers: dict[int, tuple[weakref.ref[Any], int]] = {}  # by id, with their gradients' bytes
         self._armed: dict[int, None] = {}  # those called since the last backward, outside no_sync
         self._counters: dict[str, Any] = {}
-        self._reductions = 0
+        self.reductions = 0
         self._overlaps: deque[float] = deque(maxlen=len(EARLY_READINGS))
         self._copy_bytes_per_s = (
             copy_bytes_per_s(clock.cuda.get_device_properties(clock.index)) if clock else 0
@@ -52,7 +52,7 @@ class Ddp(Instrument):
 
     def backward_begins(self, tensors: Any) -> None:
         """DDP's own map of used parameters is private, and on a GPU reading it would synchronise."""
-        is_due = self._reductions < EARLY_SEARCHES or self._reductions % SEARCH_INTERVAL == 0
+        is_due = self.reductions < EARLY_SEARCHES or self.reductions % SEARCH_INTERVAL == 0
         if not is_due or self._counters.get("unused_parameters") or self.recorder.backward_depth > 1:
             return
         searching = [one for one in self._armed_modules() if one.find_unused_parameters]
@@ -72,8 +72,8 @@ class Ddp(Instrument):
             call.only_launches = self._waits_on_device and not module.find_unused_parameters
             if self._copy_bytes_per_s and not module.gradient_as_bucket_view:
                 call.copies_s = self._wrappers[id(module)][1] / self._copy_bytes_per_s
-        self._reductions += 1
-        if self._reductions in EARLY_READINGS or self._reductions % READING_INTERVAL == 2:
+        self.reductions += 1
+        if self.reductions in EARLY_READINGS or self.reductions % READING_INTERVAL == 2:
             self._read_buckets(module)
 
     def counters(self) -> dict[str, Any]:
@@ -102,7 +102,7 @@ class Ddp(Instrument):
             data = module._get_ddp_logging_data()
             sizes = data.get("rebuilt_bucket_sizes") or data["bucket_sizes"]
             found["bucket_bytes"] = tuple(int(size) for size in str(sizes).split(","))
-            if self._reductions >= EARLY_READINGS.start:
+            if self.reductions >= EARLY_READINGS.start:
                 self._overlaps.append(data["backward_compute_comm_overlap_time"] / 1e6)
                 found["overlap_ms"] = max(statistics.median(self._overlaps), 0.0)
         except Exception as error:  # The report then calls the bandwidth an upper bound.
@@ -110,13 +110,18 @@ class Ddp(Instrument):
         self._counters = self._counters | found
 
 
+def bucketed_bytes(module: Any) -> int | None:
+    """The size of the parameters that required gradients when DDP wrapped them, if DDP tells it."""
+    try:
+        return int(module._get_ddp_logging_data()["total_parameter_size_bytes"])
+    except Exception as error:
+        reraise_if_the_jobs(error)
+        return None
+
+
 def _has_unused(module: Any, reached: set[int]) -> bool:
     """A parameter that was frozen after the wrapping is still in DDP's buckets, and so counts as unused."""
-    parameters = tensors_of(module)
+    parameters, in_buckets = tensors_of(module), bucketed_bytes(module)
     used = gradient_bytes(one for one in parameters if id(one) in reached)
-    try:
-        in_buckets = int(module._get_ddp_logging_data()["total_parameter_size_bytes"])
-    except Exception as error:  # The use is unknown, so nobody is told to turn the search off.
-        reraise_if_the_jobs(error)
-        return True
-    return used < max(in_buckets, gradient_bytes(parameters))
+    # Where the use is unknown, nobody is told to turn the search off.
+    return in_buckets is None or used < max(in_buckets, gradient_bytes(parameters))

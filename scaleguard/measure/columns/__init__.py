@@ -9,9 +9,13 @@ class StepColumn(ABC):
     what the batch has stored."""
 
     name: ClassVar[str]
+    further: ClassVar[tuple[str, ...]] = ()  # the names of columns that the same reading fills
 
     def step_begins(self, batch: Any) -> None:  # noqa: B027
         """The step's batch has come."""
+
+    def further_values(self) -> tuple[float, ...]:
+        return ()
 
     @abstractmethod
     def step_ends(self) -> float:

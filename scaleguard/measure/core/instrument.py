@@ -52,6 +52,9 @@ class Instrument:
 
     def step_begins(self, batch: Any) -> None: ...
 
+    def step_takes_another_batch(self) -> None:
+        """A further batch has come from the step's loader before any backward pass."""
+
     def backward_begins(self, tensors: Any) -> None:
         """Under reentrant checkpointing this is also told inside another backward pass."""
 
@@ -63,6 +66,9 @@ class Instrument:
 
     def step_returns(self) -> None:
         """The step function or the epoch is over, and callbacks may follow."""
+
+    def batches_run_out(self) -> None:
+        """The epoch has no more."""
 
     def step_ends(self) -> None:
         """The next batch has come, or the run is ending."""

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ..batches.sample_count import BatchSize, SampleCounter
+from ..checks.draws import Draws
 from ..checks.fingerprints import BatchChecksums
 from ..checks.loader_watch import LoaderWatch
 from ..checks.prefetching import Prefetching
-from ..checks.unreduced import UnreducedParameters
 from ..collectives.calls import Collectives
 from ..collectives.ddp import Ddp
 from ..collectives.horovod import Horovod
@@ -21,12 +21,15 @@ from ..facts.model import main_device
 from ..gpu.allocator import Allocator
 from ..gpu.captures import Captures
 from ..gpu.clock import device_clock
+from ..hangs.skips import SkippedBatches
 from ..loop import Setting
 from ..step.buckets import BucketTimes
 from ..step.collector_pauses import PauseTimer
 from ..step.forward import ModelCalls
+from ..step.saves import Saves
 from ..step.step_columns import StepColumns
 from ..step.training import Training
+from ..weights.looks import WeightLooks
 from .compiler import hide_from_compiler
 from .instrument import Instrument, Rank
 from .patches import Patches
@@ -57,13 +60,17 @@ class Meter:
         self.columns, self.pauses = StepColumns(rank, setting.trainer_step), PauseTimer(rank)
         self.checksums, self.loaders = BatchChecksums(rank, setting.loader), LoaderWatch(rank, setting)
         self.model_calls = ModelCalls(rank, setting.no_forward_events) if setting.no_forward_events else None
+        self.saves, self.skips = Saves(rank), SkippedBatches(rank)
+        self.draws = Draws(rank, clock) if job.world_size > 1 else None
         self.allocator = Allocator(rank, clock) if clock else None
         chosen: list[Instrument | None] = [
             *(self.columns, self.checksums, self.loaders, self.model_calls, self.allocator, self.pauses),
             Training(rank, setting.optimizers, ends_forward=self.model_calls is not None),
+            *(self.draws, self.saves, self.skips),
             Prefetching(rank, setting.iterator) if self.facts.latest.loader.workers else None,
             Captures(rank, clock) if clock else None,
         ]
+        ddp, collectives = None, None
         if job.world_size == 1:
             chosen.append(BucketTimes(rank, device_clock(device)))
         elif job.library:
@@ -72,13 +79,9 @@ class Meter:
             self.facts.cannot_measure("XLA compiles its collectives into the step", "comm")
         else:
             ddp = Ddp(rank, collectives := Collectives(rank))
-            chosen += (
-                collectives,
-                Schedule(rank, collectives, warmup_steps),
-                ddp,
-                UnreducedParameters(rank, ddp.wrappers),
-            )
-        rank.instruments += filter(None, chosen)
+            chosen += (collectives, Schedule(rank, collectives, warmup_steps), ddp)
+        self.weights = WeightLooks(rank, device, device_clock(device), ddp, collectives)
+        rank.instruments += filter(None, [*chosen, self.weights])
 
     def start(self) -> None:
         self.facts.attempt("hide from torch.compile", lambda: hide_from_compiler("scaleguard."), None)

@@ -21,8 +21,8 @@ from .rows import RowBuilder
 class Packets:
     def __init__(self, meter: Meter, warmup_steps: int, hang_timeout_s: float, warn: Warn) -> None:
         self._meter, self._warmup_steps, self._warn = meter, warmup_steps, warn
-        given = [Column(one.name) for one in meter.columns.all]
-        self._rows = RowBuilder(meter.recorder, meter.pauses.seen, given)
+        given = list(map(Column, meter.columns.names))
+        self._rows = RowBuilder(meter.recorder, meter.pauses.seen, given, meter.saves.widen)
         self.columns = self._rows.columns
         self._watcher = Watcher(threading.get_ident(), hang_timeout_s, time.monotonic())
         self._machine: Machine | None = None
@@ -33,8 +33,9 @@ class Packets:
         self._counters = Counters()
 
     def next(self, now: float, last: bool = False) -> Packet:
-        first_step = self._rows.steps
+        first_step, looks = self._rows.steps, self._meter.weights.unsent
         steps, calls, labels = self._rows.take()
+        status, skips = self._watcher.in_training(self._meter.recorder, now), self._meter.skips
         return Packet(
             first_step=first_step,
             columns=self.columns,
@@ -45,14 +46,21 @@ class Packets:
             readings=self._readings(now, last),
             counters=self._new_counters(),
             fingerprints=self._new_fingerprints(),
-            status=self._watcher.in_training(self._meter.recorder, now),
+            looks=tuple(looks.popleft() for _ in range(len(looks))),
+            status=replace(status, skipped=skips.count, last_skipped=skips.latest) if skips.count else status,
         )
 
     def _new_fingerprints(self) -> Fingerprints | None:
         meter, before = self._meter, self._fingerprints
         validation = tuple(one.checksums for one in meter.loaders.validation)
-        self._fingerprints = prints = replace(meter.checksums.prints.result, validation=validation)
-        return prints if prints != before and (prints.batches or validation) else None
+        self._fingerprints = prints = replace(
+            meter.checksums.prints.result,
+            validation=validation,
+            source=meter.loaders.source,
+            draws=meter.draws.checksums if meter.draws else (),
+        )
+        is_telling = prints.batches or validation or prints.draws or (prints.source and meter.recorder.steps)
+        return prints if prints != before and is_telling else None
 
     def _new_facts(self) -> RankFacts | None:
         meter, facts = self._meter, self._meter.facts.latest

@@ -4,7 +4,7 @@ import math
 import operator
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -59,9 +59,15 @@ class _OpenStep:
 
 
 class RowBuilder:
-    def __init__(self, recorder: Recorder, pauses: CollectorPauses, given: Sequence[Column] = ()) -> None:
-        """`given` are the columns whose values end each step's `values`."""
-        self.steps = 0
+    def __init__(
+        self,
+        recorder: Recorder,
+        pauses: CollectorPauses,
+        given: Sequence[Column] = (),
+        amend: Callable[[TapePart], None] = lambda _: None,
+    ) -> None:
+        """`given` are the columns whose values end each step's `values`. `amend` may change its entries."""
+        self.steps, self._amend = 0, amend
         self.columns = (*given, *(DEVICE_COLUMNS if recorder.device else ()))
         self._recorder, self._pauses = recorder, pauses
         self._given = ["trainer_step", "samples", "input_size", *(column.name for column in given)]
@@ -106,6 +112,7 @@ class RowBuilder:
         values.append(value)
 
     def _add(self, part: TapePart) -> None:
+        self._amend(part)
         paused: dict[int, float] = {}  # by the entry's index
         for start, end in self._pauses.until(part.times[-1]):
             if (at := bisect_right(part.times, start) - 1) >= 0:

@@ -14,12 +14,10 @@ from torch.utils.data import (
     SequentialSampler,
     Subset,
     SubsetRandomSampler,
-    default_collate,
 )
 
-from ...records.facts import Loader
+from ...records.facts import STREAM_SHARD, Loader
 from ..batches.lengths import length_of
-from ..checks import instructions
 from ..core import passive
 from ..core.passive import attribute, class_attribute, class_name, class_names, is_a, items
 
@@ -43,18 +41,17 @@ def describe_loader(given: Any) -> Loader:
         return Loader(sampling="custom" if class_attribute(given, "__getitem__") else "stream")
     dataset, sampler = attribute(loader, "dataset"), attribute(loader, "batch_sampler")
     if is_a(dataset, IterableDataset):
-        described = _describe_stream(given, loader, dataset)
+        described = Loader(sampling="stream", splitters=_splitters_of(given, dataset))
     else:
         samplers = samplers_in(attribute(loader, "sampler") if sampler is None else sampler)
         described = describe_sampling(dataset, samplers)
         if described.shard:
-            described = replace(
-                described,
-                dataset_start=_start_of(dataset, samplers[-1], described.dataset_length),
-                dataset_splits=instructions.splits_by_rank(dataset),
-            )
+            start = _start_of(dataset, samplers[-1], described.dataset_length)
+            described = replace(described, dataset_start=start)
+        described = replace(described, samplers=tuple(map(class_name, samplers)))
     return replace(
         described,
+        shards_elsewhere=any(name in sys.modules for name in _OWN_WORLDS),
         workers=whole_number(attribute(loader, "num_workers")),
         persistent_workers=attribute(loader, "persistent_workers") is True,
     )
@@ -87,7 +84,6 @@ def describe_sampling(dataset: Any, samplers: list[Any]) -> Loader:
             sampling="distributed",
             shard=(place, parts),
             splitters=tuple(class_name(one) for one, _ in splitters),
-            shards_elsewhere=any(name in sys.modules for name in _OWN_WORLDS),
             shuffle_seed=_seed_of(last) if seeded else None,
             sampler_length=length_of(attribute(last, "dataset")) if plain else None,
             dataset_length=length,
@@ -104,12 +100,13 @@ def describe_sampling(dataset: Any, samplers: list[Any]) -> Loader:
 
 def chooses_by_hand(samplers: list[Any]) -> bool:
     """Whether the user's own code or list decides which samples each rank gets."""
-    for sampler in samplers:
+    for at, sampler in enumerate(samplers):
         method = class_attribute(sampler, "__iter__")
         module = attribute(method, "__module__")
         if is_a(sampler, SubsetRandomSampler) or not (type(module) is str and module.startswith(_LIBRARIES)):
             return True
-        if _shard_of(sampler):
+        # What lies under a splitter is a choice of samples, unless it knows of ranks too.
+        if _shard_of(sampler) and not any(map(_stored_shard, samplers[at + 1 :])):
             break
     return False
 
@@ -118,37 +115,23 @@ def whole_number(value: object) -> int | None:
     return int(value) if type(value) is int or is_a(value, np.integer) else None  # type: ignore[call-overload]
 
 
-def _describe_stream(given: Any, loader: Any, stream: Any) -> Loader:
-    splitters: tuple[str, ...] = ()
-    if "IterableDatasetShard" in class_names(stream) and (_stored_shard(stream) or (0, 1))[1] > 1:
-        splitters, stream, discards = (class_name(stream),), attribute(stream, "dataset"), "yes"
-    elif class_name(given) == "DataLoaderDispatcher":  # Rank 0 reads its own stream for all the ranks.
-        splitters, discards = (class_name(given),), ""
-    elif (discards := instructions.discards(stream)) and attribute(
-        loader, "collate_fn"
-    ) is not default_collate:
-        discards = "maybe"
-    return Loader(
-        sampling="stream",
-        splitters=splitters,
-        dataset_splits=instructions.splits_by_rank(stream),
-        discards=discards,
-    )
+def _splitters_of(given: Any, stream: Any) -> tuple[str, ...]:
+    if STREAM_SHARD in class_names(stream) and (_stored_shard(stream) or (0, 1))[1] > 1:
+        return (STREAM_SHARD,)
+    # Under the dispatcher, rank 0 reads its own stream for all the ranks.
+    return (class_name(given),) if class_name(given) == "DataLoaderDispatcher" else ()
 
 
-def _stored_shard(value: Any, used: set[str] | None = None) -> tuple[int, int] | None:
-    stored = (
-        [whole_number(attribute(value, name)) for name in names if used is None or name in used]
-        for names in (_PLACES, _COUNTS)
-    )
+def _stored_shard(value: Any) -> tuple[int, int] | None:
+    stored = ([whole_number(attribute(value, name)) for name in names] for names in (_PLACES, _COUNTS))
     place, parts = (next((number for number in numbers if number is not None), None) for numbers in stored)
     return (place, parts) if place is not None and parts is not None and 0 <= place < parts else None
 
 
 def _shard_of(sampler: Any) -> tuple[int, int] | None:
-    if is_a(sampler, DistributedSampler) or "BatchSamplerShard" in class_names(sampler):
-        return _stored_shard(sampler)
-    return _stored_shard(sampler, instructions.names_in(sampler, "__iter__"))
+    """Any other sampler may store a rank without using it, and is judged by the indices that it yields."""
+    is_known = is_a(sampler, DistributedSampler) or "BatchSamplerShard" in class_names(sampler)
+    return _stored_shard(sampler) if is_known else None
 
 
 def _seed_of(sampler: Any) -> int | None:

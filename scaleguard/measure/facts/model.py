@@ -82,8 +82,9 @@ def describe_model(models: Sequence[nn.Module], device: torch.device) -> Model:
     gpus.update(index for _, m in spread for index in m.device_ids)
     parallelism, data_group = _parallelism([m for _, m in modules], parameters)
     return Model(
-        name="+".join(dict.fromkeys(_name(model) for model in models)),
+        name="+".join(dict.fromkeys(model_name(model) for model in models)),
         parameters=count,
+        bytes=bytes_in([*parameters, *(one for model in models for one in tensors_of(model, "_buffers"))]),
         gradient_bytes=gradient_bytes(parameters),
         gpus=len(gpus) or int(device.type == "cuda"),
         parallelism="xla" if device.type == "xla" else parallelism,
@@ -91,6 +92,9 @@ def describe_model(models: Sequence[nn.Module], device: torch.device) -> Model:
         find_unused_parameters=any(
             is_a(m, DistributedDataParallel) and m.find_unused_parameters and not m.static_graph
             for _, m in modules
+        ),
+        has_comm_hook=any(
+            is_a(m, DistributedDataParallel) and attribute(m, "_comm_hooks") for _, m in modules
         ),
         data_parallel=tuple(DataParallelUse(path=path, devices=len(m.device_ids)) for path, m in spread),
     )
@@ -106,7 +110,7 @@ def default_buckets(models: Iterable[nn.Module]) -> tuple[int, ...]:
     return tuple(filter(None, buckets))
 
 
-def _name(model: nn.Module) -> str:
+def model_name(model: nn.Module) -> str:
     """The name of the user's class, under whatever wraps it."""
     while len(inner := dict(attribute(model, "_modules").items())) == 1 and inner.keys() & _WRAPPED:
         [model] = inner.values()

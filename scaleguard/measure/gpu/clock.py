@@ -60,7 +60,7 @@ class DeviceClock:
     def next_step(self) -> None:
         # The stream that a step starts on is the compute stream. FSDP and prefetchers switch only inside it.
         self._step += 1
-        if not self._is_capturing():
+        if not self.is_capturing():
             self._stream = self.cuda.current_stream(self.index)
 
     def entry_ends(self, entry: Entry, now: float) -> None:
@@ -71,7 +71,7 @@ class DeviceClock:
     def mark(self, entry: Entry, now: float) -> None:
         other, self._other_stream = self._other_stream, None
         # An event that is recorded during a capture would become part of the graph.
-        if self._is_capturing():
+        if self.is_capturing():
             return
         self._poll(now)
         if len(self._pending) >= MAX_PENDING:
@@ -83,10 +83,10 @@ class DeviceClock:
 
     def poll(self, now: float) -> None:
         """Read the marks that the device has reached."""
-        if not self._is_capturing():
+        if not self.is_capturing():
             self._poll(now)
 
-    def _is_capturing(self) -> bool:
+    def is_capturing(self) -> bool:
         return bool(self.captures) or bool(self.cuda.is_current_stream_capturing())
 
     def _poll(self, now: float) -> None:

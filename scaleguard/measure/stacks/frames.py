@@ -66,12 +66,24 @@ def frames_of(*threads: int | None) -> list[FrameType]:
 
 
 def stack_of(frames: list[FrameType]) -> Stack:
-    """The user's innermost frames, outermost first, and then the library frame that is running, if any."""
+    """The user's innermost frames, outermost first, and then the library frame that is running, if any.
+
+    A frame of the standard library, such as a wait in `select`, gives way to the library that has called it.
+    """
     lines: list[Line] = []
     for frame in frames:
         code = frame.f_code
         kind = _kinds.get(code.co_filename) or _kind_of(frame)
-        if (kind == _OWN or (kind == _LIBRARY and not lines)) and code.co_name not in _COMPREHENSIONS:
+        if code.co_name in _COMPREHENSIONS:
+            continue
+        if (
+            kind == _LIBRARY
+            and len(lines) == 1
+            and _is_standard(lines[0][1])
+            and not _is_standard(code.co_filename)
+        ):
+            lines.clear()
+        if kind == _OWN or (kind == _LIBRARY and not lines):
             lines.append((code.co_name, code.co_filename, frame.f_lineno or 0, kind == _OWN))
             if len(lines) > MAX_OWN_FRAMES:
                 break
@@ -125,6 +137,11 @@ def library_frames(frames: list[FrameType]) -> Iterator[tuple[str, str, FrameTyp
                 .replace("lightning.pytorch", "lightning")
             )
             yield module, frame.f_code.co_name, frame
+
+
+@lru_cache(maxsize=1024)
+def _is_standard(file: str) -> bool:
+    return file.startswith((_STANDARD_LIBRARY, "<frozen ")) and "-packages" not in file
 
 
 def _kind_of(frame: FrameType) -> int:

@@ -1,6 +1,7 @@
 """Keeps a rank's stack samples by period, and makes its `Profile` of them. None of it is on the training
 thread."""
 
+import sys
 import threading
 import time
 from dataclasses import dataclass
@@ -9,10 +10,13 @@ import msgspec
 from msgspec.structs import replace
 
 from ...records.packet import Status
-from ...records.stacks import WORKERS
+from ...records.phases import CHECKPOINT, OTHER
+from ...records.stacks import RIVALS, WORKERS
 from ..core.recorder import Recorder
 from ..core.tape import phase_of
+from ..step.saves import Saves
 from .frames import Line, as_record, frames_of, stack_of
+from .rivals import RIVAL_THREADS
 from .stack_sampler import INTERRUPTED, MS, SHORTEST_PAUSE_S, Seen, StackSampler, Table, add_to
 from .worker_stacks import WORKER_STACKS, WorkerReport
 
@@ -32,10 +36,12 @@ class _Period:
 
 
 class Profiler:
-    def __init__(self, recorder: Recorder, warmup_steps: int, world_size: int, data: int) -> None:
+    def __init__(
+        self, recorder: Recorder, saves: Saves, warmup_steps: int, world_size: int, data: int
+    ) -> None:
         """This runs on the training thread. `data` is the id of the training data set."""
         self.sampler = StackSampler(threading.get_ident(), threading.get_native_id(), 0.0)
-        self._workers_moved_at = 0.0
+        self._saves, self._workers_moved_at = saves, 0.0
         self._recorder, self._warmup_steps, self._data = recorder, warmup_steps, data
         self._longest_send_s = LARGE_JOB_SEND_S if world_size > LARGE_JOB else LONGEST_SEND_S
         self._periods: list[_Period] = []
@@ -99,13 +105,18 @@ class Profiler:
         entry = recorder.current
         # A collective's time has an account of its own.
         then, now = (phase_of(e) if type(e) is int else None for e in (recorder.entry_at(ago_s), entry))
+        is_held = ago_s >= sys.getswitchinterval() and recorder.thread is not None
+        if is_held and (rival := RIVAL_THREADS.holder(recorder.thread, recorder.backward_thread)):
+            return (RIVALS, RIVALS), rival
         if now is None or recorder.thread is None:
             return (then, None), ()
         # On a GPU, autograd's own thread runs backward.
         in_backward = recorder.backward_thread if recorder.backward_depth else None
         stack = stack_of(frames_of(in_backward, recorder.thread))
         # This thread may have lost the GIL meanwhile, and the stack would then be another phase's.
-        return ((then, now), stack) if recorder.current == entry else ((then, None), ())
+        if recorder.current != entry:
+            return (then, None), ()
+        return (then, CHECKPOINT if now == OTHER and self._saves.is_saving(stack) else now), stack
 
     def _merge_two(self, step: int) -> None:
         """Join the neighbours that are shortest for their age."""

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 
+from ...records.stacks import RIVALS
 from .frames import Stack
 
 if sys.platform == "linux":
@@ -87,7 +88,8 @@ class StackSampler:
             if len(self.table) >= MAX_STACKS:
                 return
             numbers = self.table[phase, stack] = [0.0] * 6
-        if waited and self._clock:  # A process that was stopped is late too, but has not computed meanwhile.
+        # A process that was stopped is late too, but has not computed meanwhile.
+        if waited and self._clock and phase != RIVALS:
             before, self._cpu_s = self._cpu_s, time.clock_gettime(self._clock)
             late_s = min(late_s, self._cpu_s - before)
         numbers[MS] += 1000 * (self._pause_s + late_s * waited)

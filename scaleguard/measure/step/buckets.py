@@ -139,7 +139,7 @@ class BucketTimes(Instrument):
             )
 
 
-def gradient_nodes(tensors: Any) -> list[Any]:
+def gradient_nodes(tensors: Any, kind: type = torch.nn.Parameter) -> list[Any]:
     """The nodes that store a gradient. A compiled graph gives none, since DDP would cut it differently."""
     found = list(set(root_nodes(tensors)))
     seen = set(found)
@@ -150,4 +150,4 @@ def gradient_nodes(tensors: Any) -> list[Any]:
             if below is not None and below not in seen:
                 seen.add(below)
                 found.append(below)
-    return [node for node in found if is_a(getattr(node, "variable", None), torch.nn.Parameter)]
+    return [node for node in found if is_a(getattr(node, "variable", None), kind)]

@@ -111,7 +111,8 @@ class ModelCalls(Instrument):
             self.look_away()
 
     def _adopt(self, module: Any) -> bool:
-        if self.recorder.current != BEFORE_FORWARD or not self._is_searching():
+        # A closure calls the model inside the optimizer's step.
+        if self.recorder.current not in (BEFORE_FORWARD, OPTIMIZER) or not self._is_searching():
             return False
         try:
             if not gradient_bytes(tensors_of(module)):

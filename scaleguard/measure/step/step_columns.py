@@ -12,6 +12,8 @@ class StepColumns(Instrument):
     def __init__(self, rank: Rank, trainer_step: Callable[[], int] | None) -> None:
         super().__init__(rank)
         self.all: list[columns.StepColumn] = [kind() for kind in subclasses_in(columns, columns.StepColumn)]
+        self._wide = [column for column in self.all if column.further]
+        self.names = [one.name for one in self.all] + [name for one in self._wide for name in one.further]
         self._trainer_step = trainer_step
 
     def step_begins(self, batch: Any) -> None:
@@ -20,7 +22,10 @@ class StepColumns(Instrument):
 
     def step_ends(self) -> None:
         done = int(self._trainer_step()) if self._trainer_step else None
-        self.recorder.step_done(done, [column.step_ends() for column in self.all])
+        values = [column.step_ends() for column in self.all]
+        for column in self._wide:
+            values += column.further_values()
+        self.recorder.step_done(done, values)
 
     def close(self) -> None:
         self._trainer_step = None

@@ -1,4 +1,4 @@
-"""Times backward, the optimizer and `torch.save`, and tells the other instruments of the first two."""
+"""Times backward and the optimizer, and tells the other instruments of them."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ...records.phases import BEFORE_FORWARD, CHECKPOINT, FORWARD, OPTIMIZER, OTHER, VALIDATION
+from ...records.phases import BEFORE_FORWARD, FORWARD, OPTIMIZER, OTHER, VALIDATION
 from ..core.compiler import compiled_autograd
 from ..core.instrument import Instrument, Rank
 from ..core.passive import is_a, root_nodes
@@ -33,7 +33,6 @@ class Training(Instrument):
         patches, recorder = self.patches, self.recorder
         patches.require(torch.autograd, "backward", self._backward, "backward", when=recorder.is_training)
         patches.require(torch.optim.Optimizer, "zero_grad", partial(recorder.within, OPTIMIZER), "optimizer")
-        patches.require(torch.serialization, "_save", partial(recorder.within, CHECKPOINT), "checkpoint")
         patches.on_undo(register_optimizer_step_pre_hook(self._optimizer_begins).remove)
         patches.on_undo(register_optimizer_step_post_hook(self._optimizer_ends).remove)
         for kind in self._foreign:

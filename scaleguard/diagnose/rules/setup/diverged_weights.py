@@ -1,84 +1,108 @@
-"""Some parameters are updated from each rank's own gradients."""
+"""Reports trained parameters whose values differ between ranks that should hold the same."""
 
 from collections.abc import Iterator
 
 from ....analyse.run import Run
 from ....records import wording
-from ....records.facts import Unreduced
-from ....records.steps import Purpose
-from ...rule import Cause, Rule, for_trainer
+from ....records.steps import Flag, Purpose
+from ....records.weights import Diverged
+from ...averaging import averages_weights, has_lasted
+from ...rule import Cause, Rule, for_trainer, who
 
-# Gradients that are reduced by hand may be sent in half as many bits.
-COMPRESSED = 0.5
+UNREDUCED = "so each rank learns from its own gradients"
 
 
 class DivergedWeights(Rule):
     name = "diverged-weights"
     immediate = True
     detects = (
-        "An optimizer updates parameters that are in none of DDP's buckets: layers that were unfrozen, added "
-        "or replaced after the wrap, or that lie outside the wrapped module. It names them. It leaves alone "
-        "frozen layers, DTensors, what DDP was told to ignore, and jobs whose own collectives could carry "
-        "those gradients or the activations of a sharded layer."
+        "Trained parameters have different values on ranks that reduce their gradients together. It compares "
+        "checksums, so it needs no known cause. It names the parameters and the step, and the reason where "
+        "one can be read. It leaves alone frozen layers, shards, experts, what DDP was told to ignore, and "
+        "weights that the job averages, as under local SGD."
     )
     matters = "The ranks drift apart without any error, and the checkpoint holds only what rank 0 has learnt."
     fix = (
-        "Wrap the model while everything that will ever train requires gradients, or wrap it again after "
-        "each change."
+        "Wrap everything that will ever train, and call each wrapper itself. Start the ranks from the same "
+        "weights, and have them all make the same updates."
     )
     false_alarms = (
         "Parameters that are meant to differ by rank and that nothing marks, such as a latent code for each "
-        "of a rank's samples."
+        "of a rank's samples. Local SGD of your own, from 24 updates or 15 s until its first averaging."
     )
+    unseen_on_hardware = "The copy of the values from a GPU."
 
     def check(self, run: Run) -> Iterator[Cause]:
-        counted = run.meta.counters.values()
-        unfrozen = max((c.unfrozen for c in counted if c.unfrozen), key=_count, default=None)
-        unwrapped = max((c.unwrapped for c in counted if c.unwrapped), key=_count, default=None)
-        group = run.facts().model.data_group
-        if not (unfrozen or unwrapped) or run.communication_gap or not group or group[1] == 1:
+        # A job that never reduces any gradient has a finding of its own.
+        if run.communication_gap or not run.ever(Flag.REDUCED).any():
             return
-        sent, exchanges = _own_traffic(run)
-        for found, why, fix in (
-            (
-                unfrozen,
-                "did not require gradients, or did not exist, when DDP wrapped the model",
-                _wrap_again,
-            ),
-            (unwrapped, "lay outside the module that DDP wrapped", _take_in),
-        ):
-            # The collectives of the step in which they were found must have been counted.
-            if found and run.steps >= found.since_step and sent < COMPRESSED * found.bytes and not exchanges:
-                yield _cause(found, why, fix(run))
+        for found in run.meta.replicas.diverged:
+            if has_lasted(run, found.differs_at) and not _is_meant(run, found):
+                yield _cause(run, found)
 
 
-def _count(found: Unreduced) -> int:
-    return found.count
+def _is_meant(run: Run, found: Diverged) -> bool:
+    """Experts may lie anywhere. Other parts of a split model lie outside DDP's wrapper."""
+    purposes = {source.purpose for source in (run.warmup.sources | run.totals.sources).values()}
+    is_a_part = found.place in ("outside", "no-wrapper") and not purposes.isdisjoint(Purpose.OF_A_SPLIT_MODEL)
+    return is_a_part or Purpose.EXPERTS in purposes or averages_weights(run, found.bytes)
 
 
-def _own_traffic(run: Run) -> tuple[float, bool]:
-    """The most that the user's own collectives move in a step, and whether any routes activations."""
-    sent, exchanges = 0.0, False
-    for label, source in (run.warmup.sources | run.totals.sources).items():
-        operation, in_function, _ = run.name(label).partition(" in ")
-        if in_function and source.purpose != Purpose.TRAINER:
-            sent += source.peak_bytes
-            exchanges |= operation in ("all_to_all", "send", "recv")
-    return sent, exchanges
-
-
-def _cause(found: Unreduced, why: str, fix: str) -> Cause:
-    names = list(found.names)
-    if found.count > len(names):
-        names[-1] = f"{found.count - len(names) + 1:,} more"
+def _cause(run: Run, found: Diverged) -> Cause:
+    cause, why, fix = _reason(run, found)
+    when = f"They were still equal after step {found.equal_at:,}." if found.equal_at else ""
+    if found.equal_at is None:
+        when = f"They differed when they were first read, after {wording.count(found.differs_at, 'step')}."
+    odd = (
+        f"{who(run, found.ranks)} {wording.agree(found.ranks, 'differs')} from the rest."
+        if found.ranks
+        else ""
+    )
+    opening = f"The values of {wording.first_of(found.names, found.count)} differ between the ranks."
     return Cause(
         at_least="critical",
-        since_step=max(found.since_step, 1),
-        message=f"{wording.listed(names)} {wording.agree(names, 'is', 'are')} updated but never reduced, so "
-        f"each rank learns its own values. {wording.agree(names, 'It', 'They')} {why}.",
-        evidence={"parameters": found.names, "count": found.count, "bytes": found.bytes},
+        ranks=found.ranks,
+        since_step=(found.equal_at or 0) + 1,
+        message=" ".join(filter(None, [opening, odd, when, why])),
+        evidence={"parameters": found.names, "count": found.count, "bytes": found.bytes, "cause": cause},
         fix=fix,
     )
+
+
+def _reason(run: Run, found: Diverged) -> tuple[str, str, str]:
+    """The cause's name, a sentence about it, and the fix."""
+    place, updates = found.place, run.ever(Flag.UPDATED)
+    if place == "uncalled":
+        why = f"Their DistributedDataParallel wrapper is never called, {UNREDUCED}."
+        return place, why, "Call the wrapper itself, and not its .module or a method of that."
+    if place in ("unfrozen", "added"):
+        lacked = "exist" if place == "added" else "require gradients"
+        return place, f"They did not {lacked} when DDP wrapped the model, {UNREDUCED}.", _wrap_again(run)
+    if place == "outside":
+        return place, f"They lie outside the module that DDP wrapped, {UNREDUCED}.", _take_in(run)
+    if found.rates_differ:
+        fix = "Step the scheduler on every rank, and give it only metrics that are reduced over the ranks."
+        return "learning-rates", "The ranks' learning rates differ.", fix
+    if updates.min() < updates.max() and run.ever(Flag.BACKWARD).min() == run.ever(Flag.BACKWARD).max():
+        why = (
+            f"The ranks' optimizers have stepped between {updates.min():,.0f} and {updates.max():,.0f} times."
+        )
+        return "updates", why, "Skip an update on all ranks or on none."
+    recent = run.totals_between(found.differs_at)
+    if not recent.count(Flag.REDUCED).any() and not recent.count(Flag.ESTIMATED).all():
+        fix = "Call the wrapper itself, not its .module, and leave no_sync() before the optimizer steps."
+        return "not-reduced", "No gradients have been reduced since then.", fix
+    if found.equal_at is None:
+        fix = (
+            "Load or initialise the weights alike on every rank, or broadcast them from rank 0 afterwards. "
+            "Then check that the gradient of each is reduced."
+        )
+        return "start", "Either they began differently, or the first updates differed.", fix
+    fix = (
+        "Look for what changes these weights, their gradients or the optimizer's state on each rank by "
+        "itself: a gradient that is never reduced, or noise, clipping or pruning after the reduction."
+    )
+    return "unknown", "", fix
 
 
 def _wrap_again(run: Run) -> str:

@@ -32,8 +32,8 @@ class DroppedData(Rule):
     matters = "Epochs get shorter and the job looks fast, while the model trains on less than you think."
     fix = "Split the data once, into as many shards as there are ranks, with the same seed on every rank."
     false_alarms = (
-        "Shards that are left out on purpose, or that another job trains on. It misses files that a stream "
-        "of your own skips."
+        "Shards that are left out on purpose, or that another job trains on, and a stream of data that each "
+        "rank has made at random. It misses files that a stream of your own skips."
     )
 
     def check(self, run: Run) -> Iterator[Cause]:
@@ -61,9 +61,8 @@ def _split_twice(run: Run, loaders: list[Loader]) -> Found | None:
         return None
     starts = {loader.dataset_start for loader in loaders}
     cut = None not in starts and len(starts) == replicas
-    by_code = first.dataset_splits and (first.sampling == "stream" or run.meta.duplicates.distinct_datasets)
     parts = first.shard[1] if first.shard else replicas
-    if not (cut or by_code) or parts == 1:
+    if not (cut or run.meta.duplicates.own_sources) or parts == 1:
         return None
     why = f"each rank's data is its own share already, and {first.splitters[0]} splits that again"
     return "split-twice", 1 / parts, why, _split_once(run)

@@ -15,9 +15,9 @@ class Hang(Rule):
         "No rank has made progress for `hang_timeout`. While the job is still stuck, it says which ranks "
         "wait in which collective, where the others are, and their Python stacks. It tells apart a rank "
         "stuck in its own code, ranks in different collectives or with different batch counts, a rank that "
-        "died or froze, and all ranks in one collective. It also covers the rendezvous, set-up, evaluation "
-        "and the end of the job, and gives your own file and line first. It never ends the job, and it says "
-        "so if progress resumes."
+        "skipped a backward pass, one that died or froze, and all ranks in one collective. It also covers "
+        "the rendezvous, set-up, evaluation and the end of the job, and gives your own file and line "
+        "first. It never ends the job, and it says so if progress resumes."
     )
     matters = "Otherwise a hang ends in a timeout, minutes later, that names nobody."
     fix = "Start from the stack of the rank that the others are waiting for."

@@ -1,4 +1,4 @@
-"""A rank, its loader's workers or its GPU hold more memory with every step."""
+"""Reports a rank, its loader's workers or its GPU that hold more memory, descriptors or threads with time."""
 
 import math
 from collections import Counter
@@ -9,16 +9,22 @@ import numpy as np
 from ....analyse.growth import Growth, steady_growth
 from ....analyse.run import Run
 from ....records import wording
-from ....records.report import Severity
-from ....records.steps import Array, Flag
-from ...rule import Cause, Rule, culprits, for_trainer, who
+from ....records.steps import Array
+from ...leaks import Leak, seconds_left
+from ...rule import Cause, Rule, culprits, for_trainer
+from ...settings import loader_option
 
 SERIES = {"process": "memory_bytes", "workers": "worker_memory_bytes", "gpu": "gpu_memory_bytes"}
-# A cache that is still filling looks like a leak. It is taken for one once it has used this share of the
-# room that it had, has lasted for the shorter time and this many epochs, or has lasted for the longer time.
-USED_UP, SHORT_S, EPOCHS, LONG_S = 0.25, 10.0, 1.5, 300.0
-# With more time left than this, most jobs end first.
-FAR_OFF_S = 3 * 24 * 3600
+# By its series, this is what a handle is called and what happens at its limit.
+HANDLES = {
+    "descriptors": ("file descriptors", 'it fails with "Too many open files"'),
+    "threads": ("threads", "it cannot start another thread"),
+}
+# Thread pools, loaders and trackers open up to this many as a run settles.
+MIN_HANDLES, MIN_GROUPS = 32, 4
+# Growth this close to the size of a batch may be the batches themselves.
+ONE_BATCH = 0.15
+KEPT_BATCHES = "Something may keep every batch, as itertools.cycle(loader) does. "
 
 
 class MemoryGrowth(Rule):
@@ -26,7 +32,8 @@ class MemoryGrowth(Rule):
     detects = (
         "The memory of a rank, of its loader's workers or on its GPU grows steadily with the steps. It gives "
         "the bytes a step, and the time left before the nearest limit: a cgroup's, the host's or the "
-        "device's. Mapped files and pages that workers share do not count, nor does growth that levels off."
+        "device's. Mapped files and pages that workers share do not count, nor does growth that levels off. "
+        "It follows a rank's file descriptors and threads in the same way."
     )
     matters = "The job is killed hours in, usually without a word on why, and the other ranks then hang."
     fix = (
@@ -43,11 +50,13 @@ class MemoryGrowth(Rule):
         found = {kind: grown for kind in SERIES if (grown := steady_growth(run.series, SERIES[kind]))}
         on_hosts = [growth.per_second for kind, growth in found.items() if kind != "gpu"]
         for kind, growth in found.items():
-            left = run.series["gpu_memory_left_bytes" if kind == "gpu" else "memory_left_bytes"][-1]
             falling = growth.per_second if kind == "gpu" else _under_one_limit(run, np.sum(on_hosts, axis=0))
-            yield _cause(
-                run, kind, growth, np.where(np.isnan(left), np.inf, left / np.maximum(falling, 1e-9))
-            )
+            room = "gpu_memory_left_bytes" if kind == "gpu" else "memory_left_bytes"
+            yield _of_memory(Leak(run, growth, seconds_left(run, room, falling)), kind)
+        if handles := {
+            kind: grown for kind in HANDLES if (grown := steady_growth(run.series, kind, MIN_HANDLES))
+        }:
+            yield _of_handles(run, handles)
 
 
 def _under_one_limit(run: Run, rates: Array) -> Array:
@@ -61,61 +70,65 @@ def _under_one_limit(run: Run, rates: Array) -> Array:
     return np.array([sums[pool] for pool in pools], float)
 
 
-def _cause(run: Run, kind: str, growth: Growth, left_s: Array) -> Cause:
-    ranks = np.flatnonzero(growth.per_step).tolist()
-    first = min(ranks, key=lambda rank: (left_s[rank], -growth.per_step[rank]))
-    per_step, seconds_left = float(growth.per_step[first]), float(left_s[first])
-    limit = None if kind == "gpu" else run.counters(first).memory_limit
-    named = f"r{who(run, ranks)[1:]}" if culprits(run, ranks) else "each rank" if ranks[1:] else "the job"
+def _of_memory(leak: Leak, kind: str) -> Cause:
+    per_step, steps = float(leak.growth.per_step[leak.first]), round(leak.growth.steps[leak.first])
+    limit = None if kind == "gpu" else leak.run.counters(leak.first).memory_limit
     subject = {
-        "process": f"The memory of {named} grows",
-        "workers": f"The loader's workers of {named} grow",
-        "gpu": f"The GPU memory of {named} grows",
+        "process": f"The memory of {leak.whose} grows",
+        "workers": f"The loader's workers of {leak.whose} grow",
+        "gpu": f"The GPU memory of {leak.whose} grows",
     }[kind]
-    message = (
+    owner = "its cgroup's limit" if limit and limit.kind == "cgroup" else "the host's memory"
+    batch_bytes = leak.run.work.input_size * leak.run.facts(leak.first).batching.element_bytes
+    keeps_batches = math.isclose(per_step, batch_bytes, rel_tol=ONE_BATCH)
+    return leak.cause(
         f"{subject} by {wording.size(per_step)} a step, and {'have' if kind == 'workers' else 'has'} for "
-        f"{wording.count(round(growth.steps[first]), 'step')}."
-    )
-    if math.isfinite(seconds_left):
-        full = "the GPU is full"
-        if kind != "gpu":
-            owner = "its cgroup's limit" if limit and limit.kind == "cgroup" else "the host's memory"
-            full = f"{owner}{f' of {wording.size(limit.bytes)}' if limit else ''} is used up"
-        message += f" At that rate {full} in about {_duration(seconds_left)}."
-    severity: Severity = "info" if FAR_OFF_S < seconds_left < math.inf else "warning"
-    if not _is_no_cache(run, growth, first, seconds_left):
-        severity, message = "info", f"{message} It may be a cache that is still filling."
-    steps_per_s = growth.steps[first] / growth.seconds[first]
-    return Cause(
-        ranks=culprits(run, ranks),
-        at_least=severity,
-        since_step=round(growth.since_step[first]) or None,
-        message=message,
-        evidence={
+        f"{wording.count(steps, 'step')}.{' That is the size of one batch.' * keeps_batches}",
+        "the GPU is full"
+        if kind == "gpu"
+        else f"{owner}{f' of {wording.size(limit.bytes)}' if limit else ''} is used up",
+        {
             "grows": kind,
             "bytes_per_step": per_step,
-            "seconds_left": seconds_left,
-            "steps_left": seconds_left * steps_per_s,
             "limit": "device" if kind == "gpu" else limit.kind if limit else None,
             "limit_bytes": limit.bytes if limit else None,
         },
-        fix=_fix(run, kind),
+        KEPT_BATCHES * keeps_batches + _fix(leak.run, kind),
     )
 
 
-def _is_no_cache(run: Run, growth: Growth, rank: int, left_s: float) -> bool:
-    steps, seconds = growth.steps[rank], growth.seconds[rank]
-    if run.meta.state != "running" or seconds >= USED_UP * (seconds + left_s):
-        return True
-    ended_epochs = run.ever(Flag.EPOCH_START)[rank] - 1
-    if seconds >= SHORT_S and steps * ended_epochs >= EPOCHS * run.steps:
-        return True
-    # A cache of the samples is full after one epoch. If there is room for that, there is time to wait and
-    # see.
-    loader = run.facts(rank).loader
-    samples = (loader.dataset_length or 0) / (loader.shard[1] if loader.shard else 1)
-    to_go = EPOCHS * samples / run.work.batch_size - run.steps if run.work.batch_size else 0
-    return bool(seconds >= LONG_S and not 0 < to_go * seconds / steps < left_s)
+def _of_handles(run: Run, found: dict[str, Growth]) -> Cause:
+    """Descriptors and threads mostly leak together, so one finding has both."""
+    leaks = {
+        kind: Leak(run, growth, seconds_left(run, f"{kind}_left", growth.per_second))
+        for kind, growth in found.items()
+    }
+    kind = min(leaks, key=lambda kind: leaks[kind].left_s[leaks[kind].first])
+    leak = leaks[kind]
+    rates = {
+        one: float(growth.per_step[leak.first])
+        for one, growth in found.items()
+        if growth.per_step[leak.first]
+    }
+    # What leaks less than once a step is given by the epoch.
+    steps, period = (
+        (run.epoch_steps, "an epoch") if run.epoch_steps and min(rates.values()) < 1 else (1, "a step")
+    )
+    amounts = wording.listed(
+        f"{float(f'{rate * steps:.2g}'):g} {HANDLES[one][0]}" for one, rate in rates.items()
+    )
+    verb = wording.agree(culprits(run, leak.ranks) or [0], "leaks")
+    message = f"{wording.sentence(leak.whose)} {verb} {amounts} {period}."
+    fix = "Look for files, sockets, pools or loaders that are made again and again. Close them, or keep one."
+    if steady_growth(run.series, "process_groups", MIN_GROUPS):
+        message += " Process groups are made and never destroyed."
+        persistent = loader_option(run, "persistent_workers", True)
+        fix = (
+            "Make each process group once, or destroy it after use. torch makes one for every pass over a "
+            f"DataPipe, unless it has workers and {persistent}."
+        )
+    evidence = {"grows": kind, **{f"{one}_per_step": rate for one, rate in rates.items()}}
+    return leak.cause(message, HANDLES[kind][1], evidence, fix)
 
 
 def _fix(run: Run, kind: str) -> str:
@@ -138,10 +151,3 @@ def _fix(run: Run, kind: str) -> str:
         f"Look in {place} for what is kept from step to step. Keep loss.item() or output.detach()"
         f"{'.cpu()' if kind == 'gpu' else ''} in place of a tensor with its graph, and empty such lists."
     )
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
-        if seconds >= 2 * length:
-            return wording.count(round(seconds / length), unit)
-    return wording.count(round(seconds), "second")

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from ....analyse.run import Run
 from ....records import wording
 from ....records.steps import Flag, Purpose
+from ...averaging import SCALARS_BYTES, averages_weights, has_lasted
 from ...rule import Cause, Rule, for_trainer
 
 # A step that moves this share of the model's size may be averaging weights or compressed gradients.
 WEIGHT_SIZED = 0.1
-SCALARS_BYTES = 64
 
 
 class NoGradientSync(Rule):
@@ -26,7 +26,10 @@ class NoGradientSync(Rule):
         "Each rank trains a model of its own. The job looks fast, and all but one rank's work is thrown away."
     )
     fix = "Wrap the model in DistributedDataParallel, and call the wrapper rather than its `.module`."
-    false_alarms = "Independent models trained side by side, and local SGD until its first averaging."
+    false_alarms = (
+        "Independent models trained side by side. Local SGD of your own, from 24 updates or 15 s until its "
+        "first averaging."
+    )
 
     def check(self, run: Run) -> Iterator[Cause]:
         trained = (run.ever(Flag.UPDATED) > 0) & (run.ever(Flag.BACKWARD) > 0)
@@ -35,6 +38,13 @@ class NoGradientSync(Rule):
         if run.model_parallel or run.ever(Flag.UNOBSERVED).max() > run.warmed_up:
             return
         model = run.facts().model
+        is_local = (
+            run.meta.replicas.rejoin
+            or run.counters().local_sgd
+            or averages_weights(run, model.gradient_bytes)
+        )
+        if is_local or not has_lasted(run, 0):
+            return
         sources = [*run.warmup.sources.values(), *run.totals.sources.values()]
 
         moved = max((source.peak_bytes for source in sources if source.purpose != Purpose.TRAINER), default=0)

@@ -12,7 +12,8 @@ class RepeatedOrder(Rule):
     detects = (
         "A shuffling sampler or stream begins one pass after another with the same batches: `set_epoch` is "
         "never called, or the generator is seeded alike before each epoch. It compares the indices, so "
-        "augmentation does not hide it. A loader that does not shuffle is left alone."
+        "augmentation does not hide it. A loader that does not shuffle is left alone. Where a stream or a "
+        "sampler of your own does not say whether it shuffles, this is information."
     )
     matters = "Every epoch has the same batches, and each rank the same shard, which can cost accuracy."
     fix = "Call `sampler.set_epoch(epoch)` before each epoch, and seed the generators once."
@@ -41,10 +42,13 @@ class RepeatedOrder(Rule):
                 accelerate=f"{by_hand} {fix}",
             )
         sampler = f" (sampler: {loader.sampler})" if loader.sampler else ""
+        passes = f"last {repeats[rank]:,} passes began with the same batches in the same order{sampler}."
+        is_open = any(one.passes and one.passes.may_not_shuffle for one in run.meta.counters.values())
         yield Cause(
-            at_least="warning",
-            message=f"The loader shuffles, but its last {repeats[rank]:,} passes began with the same batches "
-            f"in the same order{sampler}.",
+            at_least="info" if is_open else "warning",
+            message=f"The loader's {passes} That is a mistake only if it is meant to shuffle."
+            if is_open
+            else f"The loader shuffles, but its {passes}",
             evidence={"passes": repeats[rank], "sampler": loader.sampler},
             fix=fix,
         )

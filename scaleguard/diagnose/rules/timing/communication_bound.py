@@ -121,7 +121,7 @@ def _more_work(run: Run, factor: int, evidence: dict[str, Any]) -> str:
 
 
 def _fewer_bytes(run: Run) -> str:
-    if run.sends_16_bit:
+    if run.sends_16_bit or run.facts().model.has_comm_hook:  # DDP takes only one hook.
         return ""
     hook, parallelism = "model.register_comm_hook(None, fp16_compress_hook)", run.facts().model.parallelism
     how = for_trainer(

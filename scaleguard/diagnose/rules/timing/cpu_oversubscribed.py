@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ....analyse.run import Run
 from ....records import wording
 from ...cores import Pool, is_queueing, pools, queue_share, queueing
+from ...loaders import cores_for_workers
 from ...model.claims import Claim, Label, by_stretch
 from ...rule import Rule, Stage, culprits, who
 from ...settings import loader_option
@@ -77,7 +78,8 @@ def _fix(run: Run, pool: Pool) -> str:
             if overridden
             else f"set OMP_NUM_THREADS={threads} (torch.set_num_threads overrides it)"
         )
-    workers = max(int(pool.cores // ranks) - threads, 0)
+    # Without any worker, a rank that leaves a core idle would be told to have one again.
+    workers = max(int(pool.cores // ranks) - threads, int(cores_for_workers(run) >= 1))
     if round(pool.workers) and workers < (facts.loader.workers or 0):
         steps.append(f"lower the workers to {loader_option(run, 'num_workers', workers)}")
     if len(pool.ranks) > pool.cores:

@@ -12,8 +12,10 @@ from ....analyse.run import Run
 from ....records import wording
 from ....records.phases import CALLBACKS, CHECKPOINT, OTHER, PHASES, VALIDATION
 from ....records.steps import Array, Flag
+from ...checkpoints import CLONE, holds_views, size_sentence
 from ...code import functions_in, main_functions
 from ...evidence import run_less_often, slowest_span
+from ...gil import gil_claim, held_up_ranks
 from ...grading import least_cost
 from ...model.claims import Claim, Label, Loss, main_ranks
 from ...model.judging import RESOLUTION_MS, is_notable
@@ -41,7 +43,8 @@ class SlowCallback(Rule):
         "A logger, callback, handler, checkpoint, or validation on only some ranks, holds the job up, and no "
         "`straggler` finding names it already. It goes by means, so rare spikes count. Validation that all "
         "ranks share is work, not a fault. A function of your own counts too, where it makes `other` a "
-        "quarter of the step."
+        "quarter of the step, and so does a thread that now and then holds the GIL on every rank. A "
+        "checkpoint's size is set beside the model's."
     )
     matters = (
         "Training stands still meanwhile, on every rank, and the loss does not shrink as ranks are added."
@@ -53,6 +56,8 @@ class SlowCallback(Rule):
 
     def check(self, run: Run) -> Iterator[Claim]:
         rounds = run.rounds
+        if len(ranks := held_up_ranks(run)) == run.world_size and (claim := gil_claim(run, ranks)):
+            yield claim
         # Time in a collective that could not be split may be waiting, which is not this rank's doing.
         unsplit_ms = run.totals.per_step(run.totals.unsplit_ms)
         for phase in (CALLBACKS, CHECKPOINT, VALIDATION, OTHER):
@@ -101,15 +106,18 @@ def _label(phase: int, loss: Loss) -> Label:
     subject = f"{wording.sentence(what)} {'take' if phase == CALLBACKS else 'takes'}"
     if phase == CALLBACKS and (name := _slow_span(run, ranks, 2 * own_ms)):
         what, subject, evidence["callback"] = name, f"Callbacks, mostly {name}, take", name
-    functions = functions_in(loss, ranks, phase)
+    functions, is_save = functions_in(loss, ranks, phase), phase == CHECKPOINT
+    fix = FIXES[phase].format(what=what, how=for_trainer(run, **SAVING))
+    if is_save and (written := sum(one.saved_bytes for one in run.meta.counters.values())):
+        evidence |= {"checkpoint_bytes": written, "model_bytes": run.facts().model.bytes}
     return Label(
         ranks=culprits(run, ranks),
         phase=PHASES[phase],
         message=f"{subject} {wording.milliseconds(own_ms)} a step on average{where(run, ranks)}, and up to "
         f"{wording.milliseconds(longest_ms)} at "
         f"once{', while the other ranks wait' * bool(culprits(run, ranks))}.",
-        details=[functions.sentence],
+        details=[size_sentence(run) * is_save, functions.sentence],
         code=functions.code,
         evidence=evidence,
-        fix=functions.fix(FIXES[phase].format(what=what, how=for_trainer(run, **SAVING))),
+        fix=CLONE if is_save and holds_views(run) else functions.fix(fix),
     )

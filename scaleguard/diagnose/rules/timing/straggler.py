@@ -9,12 +9,13 @@ from ....records import wording
 from ....records.phases import COMPUTE, PHASES
 from ...chance import background_ms, is_computing, slower_cores_ms
 from ...evidence import busy_gpu_note, other_findings_note
+from ...gil import gil_claim, held_up_ranks
 from ...grading import least_cost
 from ...lateness import why_late
 from ...model.claims import Claim, Label, Loss
 from ...model.judging import RESOLUTION_MS
 from ...model.peers import Late, late_ranks, may_be_late
-from ...rule import Rule, Stage, who
+from ...rule import Rule, Stage, culprits, who
 
 # A rank that is late on fewer of its steps than this is late only now and then.
 ALWAYS = 0.9
@@ -31,7 +32,8 @@ class Straggler(Rule):
     detects = (
         "The same rank, or ranks, spend longer in a phase than their peers, and the peers are seen waiting "
         "for them. For `callbacks` it names the callback or handler. It names a function that only those "
-        "ranks run, and otherwise says that the same code is slower there. Of stragglers that hide behind "
+        "ranks run, or another thread of theirs that holds the GIL, and otherwise says that the same code is "
+        "slower there. Of stragglers that hide behind "
         "each other, each costs what fixing it adds once the worse ones are fixed, or they share the gain "
         "where they are about equally late; `cost_alone` in the evidence is the gain of fixing only the one."
     )
@@ -45,8 +47,12 @@ class Straggler(Rule):
     )
 
     def check(self, run: Run) -> Iterator[Claim]:
-        if may_be_late(run.rounds, least_cost(run.meta.thresholds)):
-            for late in late_ranks(run.rounds):
+        rounds = run.rounds
+        if (ranks := culprits(run, held_up_ranks(run))) and (claim := gil_claim(run, ranks)):
+            yield claim
+            rounds = rounds.without(claim.ms)
+        if may_be_late(rounds, least_cost(run.meta.thresholds)):
+            for late in late_ranks(rounds):
                 yield Claim(late.ms, partial(_label, late), error_ms=late.error_ms)
 
 

@@ -16,8 +16,8 @@ from ...grading import least_cost
 from ...model.claims import Claim, Label, Loss
 from ...model.judging import is_notable
 from ...model.peers import in_turns
-from ...rule import Rule, Stage, for_trainer
-from ...settings import accumulation, can_accumulate
+from ...rule import Rule, Stage
+from ...settings import accumulation, batching_by_length, can_accumulate
 
 # From this correlation on, input size explains half of the variance in lateness.
 FOLLOWS_INPUT = 0.7
@@ -82,7 +82,7 @@ def _label(follows_input: bool, loss: Loss) -> Label:
     top_share, details, chance_ms = float(blame.max() / max(blame.sum(), 1e-9)), [], 0.0
     if follows_input:
         details.append(f"Lateness follows input size (correlation {correlation:.2f}).")
-        fix = f"Give the ranks equal work on each step: {_equal_batches(run)}"
+        fix = f"Give the ranks equal work on each step: {batching_by_length(run)}"
     else:
         # A rank that waits for a core is late itself, and makes its peers late for the next round.
         fix, chance_ms = _fix(run, phase, top_share), 2 * queueing_ms(run)
@@ -120,21 +120,6 @@ def _fix(run: Run, phase: int, top_share: float) -> str:
     if top_share < LOPSIDED / min(run.world_size, 3) and run.work.accumulation == 1 and can_accumulate(run):
         return f"{fix} Or accumulate over 4 steps, so that it evens out ({accumulation(run, 4)})."
     return fix
-
-
-def _equal_batches(run: Run) -> str:
-    if "LengthGrouped" in run.facts().loader.sampler:
-        return "batch by token count, or pack sequences."
-    grouped = "group_by_length=True"
-    if not run.facts().versions.get("transformers", "").startswith("4."):
-        grouped = 'train_sampling_strategy="group_by_length"'
-    return "batch by length or token count, or pack sequences." + for_trainer(
-        run,
-        "",
-        lightning=" Lightning reshuffles unless the Trainer has use_distributed_sampler=False.",
-        transformers=f" TrainingArguments({grouped}) batches by length.",
-        fabric=" Fabric reshuffles unless setup_dataloaders has use_distributed_sampler=False.",
-    )
 
 
 def _input_correlation(run: Run) -> float:

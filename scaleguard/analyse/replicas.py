@@ -1,0 +1,123 @@
+"""Compares the checksums of the ranks' weights, look by look."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..records.weights import CHECKSUM, Diverged, Look, Place, Replicas, Weight
+from ..records.wording import MAX_LISTED
+
+# A look waits for its missing ranks until this many later ones have begun to arrive.
+MAX_WAITING = 64
+# Where many ranks all differ, the values of this many stand for them.
+MAX_VARIANTS = 8
+# A difference counts once this many looks at a group have shown one.
+MIN_LOOKS = 2
+# A job may make new parameters for ever.
+MAX_PARAMETERS = 2**18
+
+
+@dataclass(slots=True)
+class _Compared:
+    """One parameter in one group."""
+
+    weight: Weight | None = None
+    is_trained: bool = False
+    equal_at: int | None = None
+    differs_at: int | None = None  # It is None while the latest look shows no difference.
+    rejoins: bool = False
+
+
+class WeightComparison:
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self._waiting: dict[tuple[int, int], dict[int, dict[int, Look]]] = {}  # by moment, group and rank
+        self._heard: dict[tuple[int, int], set[int]] = {}
+        self._groups: dict[int, dict[int, _Compared]] = defaultdict(dict)
+        self._differing: Counter[int] = Counter()  # by group: the looks that have shown a difference
+        self._odd: dict[int, tuple[list[int], bool]] = {}  # by group: the minority, and whether rates differ
+        self._count, self._rejoin = 0, False
+
+    def add(self, rank: int, looks: tuple[Look, ...]) -> None:
+        for look in looks:
+            self._waiting.setdefault(look.moment, {}).setdefault(look.group, {})[rank] = look
+            self._heard.setdefault(look.moment, set()).add(rank)
+            for label, weight in look.described.items():
+                self._of(look.group, label).weight = weight
+            for label in look.trained:
+                self._of(look.group, label).is_trained = True
+        if len(self._waiting) > MAX_WAITING:
+            self._compare_waiting(MAX_WAITING // 2)
+
+    def result(self, final: bool) -> Replicas:
+        self._compare_waiting(0 if final else MAX_WAITING)
+        by_place: dict[Place, list[tuple[int, _Compared, Weight]]] = {}
+        for group in (group for group, looks in self._differing.items() if looks >= MIN_LOOKS):
+            for one in self._groups[group].values():
+                if one.weight and one.is_trained and one.differs_at is not None and not one.rejoins:
+                    by_place.setdefault(one.weight.place, []).append((group, one, one.weight))
+        return Replicas(tuple(self._diverged(*item) for item in by_place.items()), self._rejoin)
+
+    def _of(self, group: int, label: int) -> _Compared:
+        known = self._groups[group]
+        if label not in known and self._count < MAX_PARAMETERS:
+            known[label], self._count = _Compared(), self._count + 1
+        return known.get(label) or _Compared()
+
+    def _compare_waiting(self, kept: int) -> None:
+        """A rank sends its looks in order, so none will come for a moment before one that is complete."""
+        moments = sorted(self._waiting)
+        complete = [
+            at + 1 for at, moment in enumerate(moments) if len(self._heard[moment]) == self._world_size
+        ]
+        for moment in moments[: max([len(moments) - kept, 0, *complete])]:
+            del self._heard[moment]
+            for group, looks in self._waiting.pop(moment).items():
+                if len(looks) > 1:
+                    self._compare(group, looks)
+
+    def _compare(self, group: int, looks: dict[int, Look]) -> None:
+        variants, step = Counter(look.checksums for look in looks.values()), looks[min(looks)].step
+        common = variants.most_common(MAX_VARIANTS)
+        by_label: dict[int, list[tuple[float, float, int]]] = {}
+        for checksums, ranks in common:
+            for label, checksum, slack in np.frombuffer(checksums, CHECKSUM).tolist():
+                by_label.setdefault(label, []).append((checksum, slack, ranks))
+        differs = False
+        for label, seen in by_label.items():
+            sums, slacks, ranks_seen = zip(*seen, strict=True)
+            one, spread = self._of(group, label), max(sums) - min(sums)
+            if spread > max(slacks):
+                one.differs_at = step if one.differs_at is None else one.differs_at
+                differs |= one.is_trained
+            elif not spread and sum(ranks_seen) == len(looks):
+                one.rejoins |= one.is_trained and one.differs_at is not None
+                one.equal_at, one.differs_at, self._rejoin = step, None, self._rejoin or one.rejoins
+        if differs:
+            self._differing[group] += 1
+            usual, ranks = common[0]
+            minority = [
+                rank for rank, look in looks.items() if look.checksums != usual and 2 * ranks > len(looks)
+            ]
+            self._odd[group] = minority, len({look.rate for look in looks.values()}) > 1
+
+    def _diverged(self, place: Place, found: list[tuple[int, _Compared, Weight]]) -> Diverged:
+        # Groups that hold different shards have the same names, so one group stands for all.
+        most = Counter(group for group, _, _ in found).most_common(1)[0][0]
+        weights = [weight for group, _, weight in found if group == most]
+        odd = [self._odd[group] for group in {group for group, _, _ in found}]
+        # The parameter that was first seen to differ dates the fault.
+        first = min((one for _, one, _ in found), key=lambda one: one.differs_at or 0)
+        return Diverged(
+            place=place,
+            names=tuple(weight.name for weight in weights[:MAX_LISTED]),
+            count=len(weights),
+            bytes=sum(weight.bytes for weight in weights),
+            differs_at=first.differs_at or 0,
+            equal_at=first.equal_at,
+            ranks=tuple(sorted({rank for ranks, _ in odd for rank in ranks}))
+            if all(r for r, _ in odd)
+            else (),
+            rates_differ=any(rates_differ for _, rates_differ in odd),
+        )

@@ -1,0 +1,118 @@
+"""Times `torch.save` together with the function that calls it, and notes how much it writes.
+
+Nothing marks where a plain loop's checkpoint begins or ends. So the time in `other` next to a save belongs to
+it, unless the stack samples show that the program was outside the saving function.
+"""
+
+import time
+from collections import Counter, deque
+from itertools import groupby
+from threading import get_ident
+from typing import Any
+
+import torch
+
+from ...records.phases import CHECKPOINT, OTHER
+from ..core.instrument import Instrument, Rank
+from ..core.memory import local_part
+from ..core.passive import bytes_in, is_a, items, tensors_of, unobserved
+from ..core.tape import TapePart
+from ..core.wrapping import Function
+from ..stacks.frames import Stack, frames_of, is_own
+
+# The functions that train are those that run backward in this many steps.
+FIRST_STEPS = 3
+MAX_SAVERS, MAX_SAMPLES = 16, 4096
+# What is saved is searched for tensors as far as this.
+MAX_VISITS = 65_536
+
+# This is a function and its file, with a line, or with 0 for all of it.
+_Code = tuple[str, str, int]
+
+
+class Saves(Instrument):
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank)
+        self._training: set[_Code] = set()
+        self._savers: frozenset[_Code] = frozenset()
+        self._samples: deque[tuple[float, bool]] = deque(maxlen=MAX_SAMPLES)  # when, and whether in a saver
+        self._votes: Counter[tuple[bool, bool]] = Counter()  # by whether a save precedes, and one follows
+        self._in_step = self._largest = 0, 0  # bytes, as in `Counters`
+
+    def install(self) -> None:
+        self.patches.require(torch.serialization, "_save", self._save, "checkpoint")
+
+    def backward_begins(self, tensors: Any) -> None:
+        if self.recorder.steps <= FIRST_STEPS:
+            self._training.update((*code[:2], line) for code in _own_lines() for line in (0, code[2]))
+
+    def step_ends(self) -> None:
+        self._in_step = 0, 0
+
+    def counters(self) -> dict[str, Any]:
+        return dict(zip(("saved_bytes", "saved_tensor_bytes"), self._largest, strict=True))
+
+    def is_saving(self, stack: Stack) -> bool:
+        """Take note of a sample in `other`. The stack sampler calls this."""
+        if not (savers := self._savers):
+            return False
+        found = any((function, file, at) in savers for function, file, line, _ in stack for at in (0, line))
+        self._samples.append((time.perf_counter(), found))
+        return found
+
+    def widen(self, part: TapePart) -> None:
+        """Book the time around the saves on this tape to them. The background thread calls this."""
+        if not self._savers or CHECKPOINT not in part.entries:
+            return
+        samples = [self._samples.popleft() for _ in range(len(self._samples))]
+        self._samples.extendleft(one for one in reversed(samples) if one[0] > part.times[-1])
+        slots = [at for at, entry in enumerate(part.entries) if type(entry) is int]
+        runs = [(slot, list(places)) for slot, places in groupby(slots, part.entries.__getitem__)]
+        padded = [None, *(slot for slot, _ in runs), None]
+        for (slot, places), before, after in zip(runs, padded, padded[2:], strict=False):
+            if slot == OTHER and any(side := (before == CHECKPOINT, after == CHECKPOINT)):
+                for at in places:
+                    seen = [
+                        found for moment, found in samples if part.times[at] <= moment < part.times[at + 1]
+                    ]
+                    votes = 2 * sum(seen) - len(seen)
+                    self._votes[side] += votes
+                    if (votes if seen else self._votes[side]) >= 0:
+                        part.entries[at] = CHECKPOINT
+
+    def _save(self, original: Function, saved: Any, /, *args: Any, **kwargs: Any) -> Any:
+        recorder = self.recorder
+        if recorder.current == OTHER:
+            self.rank.facts.attempt("find the function that saves", self._note_saver, None)
+        result = recorder.within(CHECKPOINT, original, saved, *args, **kwargs)
+        sizes = self.rank.facts.attempt("measure a checkpoint", lambda: _sizes(saved), (0, 0))
+        self._in_step = self._in_step[0] + sizes[0], self._in_step[1] + sizes[1]
+        self._largest = max(self._largest, self._in_step)
+        return result
+
+    def _note_saver(self) -> None:
+        """It is the user's innermost function, or just its line if that function also trains."""
+        for function, file, line in _own_lines()[:1]:
+            saver = function, file, line * ((function, file, 0) in self._training)
+            if saver not in self._training and len(self._savers) < MAX_SAVERS:
+                self._savers |= {saver}
+
+
+def _own_lines() -> list[_Code]:
+    own = filter(is_own, frames_of(get_ident()))
+    return [(frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno) for frame in own]
+
+
+def _sizes(saved: Any) -> tuple[int, int]:
+    """The bytes that `torch.save` writes for the tensors in `saved`, and those of the tensors themselves."""
+    queue, storages, own = [saved], {}, 0
+    for value in queue:
+        if is_a(value, list, tuple, dict):
+            queue += items(value, MAX_VISITS - len(queue)) if len(queue) < MAX_VISITS else []
+        elif is_a(value, torch.nn.Module):
+            queue += [*tensors_of(value), *tensors_of(value, "_buffers")]
+        elif (tensor := local_part(value)) is not None:
+            with unobserved():
+                storage = torch.Tensor.untyped_storage(tensor)
+            storages[storage._cdata], own = storage.nbytes(), own + bytes_in(tensor)
+    return sum(storages.values()), own

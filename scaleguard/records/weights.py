@@ -1,0 +1,64 @@
+"""What the looks at the weights send and find. Their checksums go to rank 0, and are never stored."""
+
+from typing import Literal
+
+import numpy as np
+from msgspec import field
+
+from .base import Record
+
+# This is how a parameter stands to DDP. Only "reduced" is in a bucket of a wrapper that is called.
+Place = Literal["reduced", "unfrozen", "added", "uncalled", "outside", "no-wrapper"]
+StaleCause = Literal["not-held", "partly-held", "copies", "no-gradients", "zero-rate", "no-change"]
+
+# Two checksums of one parameter count as different where they are more than `slack` apart.
+CHECKSUM = np.dtype([("id", "<u4"), ("sum", "<f4"), ("slack", "<f4")])
+
+
+class Weight(Record, frozen=True):
+    name: str
+    bytes: int
+    place: Place
+
+
+class Look(Record, frozen=True):
+    """One rank's checksums of some parameters that one group of replicas holds."""
+
+    # These are the updates so far, and those before the epoch. Ranks are compared only where both are equal.
+    moment: tuple[int, int]
+    step: int  # how many are done
+    group: int
+    checksums: bytes  # CHECKSUM rows
+    trained: tuple[int, ...] = ()  # the ids of those that an optimizer has newly been seen to change
+    described: dict[int, Weight] = field(default_factory=dict)  # by id; the group's first rank sends these
+    rate: float | None = None  # the sum of the learning rates
+
+
+class Diverged(Record, frozen=True):
+    """Trained parameters that differ between replicas, and that stand alike to DDP."""
+
+    place: Place
+    names: tuple[str, ...]  # the first few
+    count: int
+    bytes: int
+    differs_at: int  # the step after which the first difference was seen
+    equal_at: int | None = None  # the last step after which they were seen to be equal
+    ranks: tuple[int, ...] = ()  # those that differ from a majority
+    rates_differ: bool = False
+
+
+class Replicas(Record, frozen=True):
+    """What the comparison of the ranks' weights has shown."""
+
+    diverged: tuple[Diverged, ...] = ()
+    rejoin: bool = False  # Weights that differed were equal again later, as after an averaging.
+
+
+class Stale(Record, frozen=True):
+    """Trainable parameters that a rank's optimizers have not changed."""
+
+    cause: StaleCause
+    since_step: int
+    updates: int  # that should have changed them
+    names: tuple[str, ...] = ()  # the first few, where the rest of the model does change
+    count: int = 0
