@@ -1,12 +1,8 @@
-"""`make demo`: a digits classifier on two ranks, once healthy and once with a slow rank.
-
-A sleep stands for a GPU's work, so that the verdicts do not depend on how busy this machine's cores are.
-"""
+"""`make demo`: a digits classifier on two ranks, once healthy and once with a slow rank."""
 
 import logging
 import os
 import sys
-import time
 import warnings
 from pathlib import Path
 
@@ -17,25 +13,18 @@ from lightning_digits import Classifier, digits
 from scaleguard.integrations.lightning import ScaleGuardCallback
 
 
-class OnAGpu(Classifier):
-    def __init__(self) -> None:
-        super().__init__()
-        self.network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
-
-    def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
-        time.sleep(0.15)
-        return super().training_step(batch)
+def class_weights(labels: torch.Tensor) -> list[float]:
+    """The planted fault: it counts a long list of labels in Python, anew on every step."""
+    counts = [0] * 10
+    for label in labels.tolist() * 40_000:
+        counts[label] += 1
+    return [count / sum(counts) for count in counts]
 
 
-def fetch_class_weights() -> None:
-    """The planted fault. It stands for a call to a slow server."""
-    time.sleep(0.1)
-
-
-class WithASlowRank(OnAGpu):
+class WithASlowRank(Classifier):
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         if self.global_rank == 1:
-            fetch_class_weights()
+            class_weights(batch[1])
         return super().training_step(batch)
 
 
@@ -59,7 +48,7 @@ for name in ("lightning.pytorch", "lightning.fabric"):
 if __name__ == "__main__":
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     L.seed_everything(0, verbose=False)
-    train("A healthy job", OnAGpu())
+    train("A healthy job", Classifier())
     train("The same job, with a slow function on rank 1", WithASlowRank())
     tensorboard = os.path.relpath(Path(sys.executable).with_name("tensorboard"))
     print(

@@ -39,7 +39,7 @@ def steady_growth(series: Series, name: str, least: float = MIN_BYTES) -> Growth
     """Growth by `least` or more that neither levels off nor falls back. None where no rank has any."""
     if name not in series.names or len(series) < MIN_READINGS:
         return None
-    series = series.in_training
+    series = series.before_freeing(name)
     columns = np.stack([series[name], series["step"], series["seconds"]])
     known = np.isfinite(columns).all(axis=0)
     everyone = np.arange(known.shape[1])

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 from msgspec.structs import replace
@@ -37,20 +37,17 @@ class Series:
         """One number as [reading, rank]. It is NaN where a rank had not read it."""
         return self.readings[name] if name in self.names else np.full(self.readings.shape, np.nan)
 
-    @cached_property
-    def in_training(self) -> "Series":
-        """Each rank's readings end with the last that a further step has followed, which then repeats.
+    def before_freeing(self, name: str) -> "Series":
+        """The readings without a fall of `name` after a rank's last step. The highest one repeats instead.
 
-        The later ones may come from after training, when the program has freed what it held. The run's last
-        reading counts one step more than those before it.
+        A program frees what it held once it has trained. The run's last reading counts one step more than
+        those before it.
         """
-        steps = self["step"]
-        if not len(self):
-            return self
-        last = np.maximum((~(steps >= steps[-1] - 1)).sum(axis=0) - 1, 0)
-        return Series(
-            np.take_along_axis(self.readings, np.minimum(np.arange(len(self))[:, None], last), axis=0)
-        )
+        steps, places = self["step"], np.arange(len(self))[:, None]
+        last_in_training = (~(steps >= steps[-1:] - 1)).sum(axis=0) - 1
+        values = np.where(places >= last_in_training, np.nan_to_num(self[name]), -np.inf)
+        highest = np.maximum.accumulate(places * (values >= np.maximum.accumulate(values)))
+        return Series(np.take_along_axis(self.readings, highest, axis=0))
 
     def between(self, step: int, stop: float) -> dict[int, dict[str, float]]:
         """By rank, how much each number has grown from about `step` to `stop`, or to the last step's end."""

@@ -58,9 +58,9 @@ class Leak:
         )
 
 
-def seconds_left(run: Run, room: str, per_second: Array) -> Array:
-    """By rank, how long the series `room` lasts at that rate."""
-    left = run.series.in_training[room][-1]
+def seconds_left(run: Run, name: str, room: str, per_second: Array) -> Array:
+    """By rank, how long the series `room` lasts while `name` grows at that rate."""
+    left = run.series.before_freeing(name)[room][-1]
     return np.where(np.isnan(left) | (per_second <= 0), np.inf, left / np.maximum(per_second, 1e-9))
 
 

@@ -105,7 +105,7 @@ def _slow_to_hand_over(run: Run) -> bool:
 def _is_quickly_prepared(run: Run) -> bool:
     """Whether the workers were seen to take less time over a batch than the rank waits for one."""
     samples = samples_of(run.meta.profiles, range(run.world_size))
-    return 0 < samples.total(WORKERS).ms < run.rounds.means[:, DATA].mean()
+    return 0 < samples.total(WORKERS).ms < float(run.rounds.means[:, DATA].mean())
 
 
 def _cause(run: Run, cost: float) -> tuple[str, str, str]:

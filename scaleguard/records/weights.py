@@ -9,7 +9,9 @@ from .base import Record
 
 # This is how a parameter stands to DDP. Only "reduced" is in a bucket of a wrapper that is called.
 Place = Literal["reduced", "unfrozen", "added", "uncalled", "outside", "no-wrapper"]
-StaleCause = Literal["not-held", "partly-held", "copies", "no-gradients", "zero-rate", "no-change"]
+StaleCause = Literal[
+    "not-held", "partly-held", "copies", "no-gradients", "zero-rate", "set-to-zero", "no-change"
+]
 
 # Two checksums of one parameter count as different where they are more than `slack` apart.
 CHECKSUM = np.dtype([("id", "<u4"), ("sum", "<f4"), ("slack", "<f4")])

@@ -52,8 +52,9 @@ def upgrade_meta(meta: RunMeta, old: Inferred) -> RunMeta:
     }
     largest = {place: max(found, key=lambda one: one.count) for place, found in places.items() if found}
     diverged = tuple(
-        Diverged(place, one.names, one.count, one.bytes, one.since_step, max(one.since_step - 1, 0))
+        Diverged(place, one.names, one.count, one.bytes, differs_at=step, equal_at=step)
         for place, one in largest.items()
+        for step in [max(one.since_step - 1, 0)]
     )
     loader = old.ranks.get(0, _Facts()).loader
     own_sources = loader.dataset_splits and (loader.sampling == "stream" or meta.duplicates.distinct_datasets)

@@ -94,3 +94,31 @@ def test_a_short_leak_shows_through_readings_that_fall_anywhere_in_a_swing():
     readings = np.zeros((len(steps), 1), [(name, "f8") for name in ("step", "seconds", "memory_bytes")])
     readings[:, 0] = [(step, step / 6, 1e6 * megabytes) for step, megabytes in zip(steps, held, strict=True)]
     assert steady_growth(Series(readings), "memory_bytes").per_step == pytest.approx([5e6], rel=0.2)
+
+
+def test_what_is_freed_once_training_is_over_does_not_erase_a_leak():
+    assert growth(2 * STEP * (STEP < STEPS - 2)).evidence["bytes_per_step"] == pytest.approx(2e6, rel=0.1)
+
+
+def test_a_leak_of_one_batch_a_step_is_called_that():
+    def message(batch_bytes):
+        job = Job(2, STEPS).readings(memory_bytes=1e9 + 1e6 * STEP)
+        return (
+            job.facts(batching={"element_bytes": batch_bytes / job.input_size[0, 0]})
+            .report()
+            .findings[0]
+            .message
+        )
+
+    assert "size of one batch" in message(1e6) and "batch" not in message(3e5)
+
+
+def test_descriptors_that_leak_with_process_groups_and_a_pool_that_only_fills():
+    epochs = STEP // 10
+    job = Job(2, STEPS, epoch_steps=10).readings(
+        descriptors=20 + 5 * epochs, descriptors_left=1004 - 5 * epochs
+    )
+    [finding] = job.readings(process_groups=1 + epochs, threads=np.minimum(STEP, 64)).report().findings
+    assert finding.message.startswith("Each rank leaks 5 file descriptors an epoch. Process groups are made")
+    assert "Too many open files" in finding.message and finding.severity == "warning"
+    assert finding.evidence["steps_left"] == pytest.approx(809 / 0.5, rel=0.05)

@@ -83,13 +83,18 @@ def two_models():
     return lambda engine, batch: [step(engine, batch) for step in steps]
 
 
+def alike_on_all_ranks():
+    torch.manual_seed(0)
+    return Network()
+
+
 def by_hand():
-    model = Network()
+    model = alike_on_all_ranks()
     return plain_step(model, after_backward=lambda: [dist.all_reduce(p.grad) for p in model.parameters()])
 
 
 def overlapped_by_hand():
-    model = Network()
+    model = alike_on_all_ranks()
 
     def reduce():
         for work in [dist.all_reduce(p.grad, async_op=True) for p in model.parameters()]:

@@ -14,7 +14,14 @@ from tests.support.tiny import Net
 from tests.support.wasted import LEAK_BYTES, WorkJob, train, train_each
 
 every_loop = pytest.mark.parametrize("trainer", EVERY_LOOP)
-RULES = {"diverged-weights", "dropped-data", "repeated-order", "repeated-validation", "unsharded-data"}
+RULES = {
+    "diverged-weights",
+    "stale-weights",
+    "dropped-data",
+    "repeated-order",
+    "repeated-validation",
+    "unsharded-data",
+}
 # Every priced finding shows, however busy the machine is.
 QUICK = {"steps": 4, "backward_ms": 0, "validation_ms": 3, "options": {"thresholds": {"info": 0.001}}}
 
@@ -44,6 +51,9 @@ def test_each_mistake_is_named(trainer, tmp_path):
         WorkJob(trainer, loader="too many shards", **QUICK | {"epochs": 1}),
         WorkJob(trainer, loader="own shards with gaps", **QUICK),
         WorkJob(trainer, loader="a subset split again", **QUICK | {"epochs": 1}),
+        WorkJob(trainer, loader="own files split again", **QUICK | {"epochs": 1}),
+        WorkJob(trainer, loader="an own sampler with too many parts", **QUICK),
+        WorkJob(trainer, loader="an own sampler with one seed", **QUICK),
         WorkJob(trainer, loader="no set_epoch", workers=1, **QUICK | {"epochs": 2, "steps": 6}),
     ]
     found, same_weights = zip(*findings_of(jobs, tmp_path), strict=True)
@@ -51,20 +61,23 @@ def test_each_mistake_is_named(trainer, tmp_path):
     assert [RULES & set(findings) for findings in found] == [
         *[repeats | {"diverged-weights"}] * 2,
         repeats,
-        *[{"dropped-data"}] * 3,
-        {"repeated-order"},
+        *[{"dropped-data"}] * 5,
+        *[{"repeated-order"}] * 2,
     ]
     unfrozen, outside = (findings["diverged-weights"] for findings in found[:2])
     names = [name.removeprefix("network.") for name in unfrozen.evidence["parameters"]]
     assert (names, unfrozen.since_step, same_weights[0]) == (["body.weight", "body.bias"], 5, False)
     assert outside.evidence["parameters"] == ["a parameter of shape [3]"]
     assert found[0]["repeated-validation"].evidence["batches"] == 8
-    dropped = [findings["dropped-data"].evidence for findings in found[3:6]]
+    dropped = [findings["dropped-data"].evidence for findings in found[3:8]]
     assert [(one["cause"], one["seen_share"]) for one in dropped] == [
         ("shards", 0.5),
         ("indices", 0.5),
         ("split-twice", 0.5),
+        ("split-twice", 0.5),
+        ("indices", 0.5),
     ]
+    assert {one["repeated-order"].severity for one in found if "repeated-order" in one} == {"warning"}
 
 
 @every_loop
@@ -76,6 +89,7 @@ def test_their_look_alikes_stay_quiet(trainer, tmp_path):
             trainer, loader="own shards", data="limited", validation="limited", weights="thawed", **QUICK
         ),
         WorkJob(trainer, loader="own shards of a split", weights="reduced by hand", **QUICK),
+        WorkJob(trainer, loader="an own sampler", **QUICK),
         WorkJob(trainer, loader="own draws", weights="a master copy", **QUICK),
         WorkJob(
             trainer,
@@ -95,13 +109,12 @@ def test_lightnings_own_sampler_splits_a_shard_again_and_a_whole_set_once(tmp_pa
     assert "use_distributed_sampler=False" in twice["dropped-data"].fix
 
 
-@every_loop
-def test_a_stream_that_prepares_what_it_throws_away(trainer, tmp_path):
-    fields = {"steps": 14, "epochs": 1, "sample_ms": 1.5, "backward_ms": 5}
-    jobs = [WorkJob(trainer, loader=loader, **fields) for loader in ("prepares all", "prepares its own")]
-    wasteful, sound = (findings["input-bound"] for findings, _ in findings_of(jobs, tmp_path))
-    assert wasteful.evidence["cause"] == "discarded-samples" and "Split the data before" in wasteful.fix
-    assert sound.evidence["cause"] == "no-workers" and "Split" not in sound.fix
+def test_a_slow_stream_of_the_users_gets_the_question_of_when_it_takes_its_share(tmp_path):
+    job = WorkJob("plain", loader="prepares all", steps=14, epochs=3, sample_ms=1.5, backward_ms=5)
+    [(findings, _)] = findings_of([job], tmp_path)
+    assert "takes its rank's share before it prepares it" in findings["input-bound"].fix
+    # Nothing says whether this stream is meant to shuffle.
+    assert findings["repeated-order"].severity == "info"
 
 
 def in_odd_loops(rank, folder):
@@ -130,6 +143,9 @@ def in_odd_loops(rank, folder):
     fit("twice", accelerator.prepare(sampled))
     fit("stream", accelerator.prepare(DataLoader(stream, 8)))
     fit("stream twice", accelerator.prepare(DataLoader(wasted.PreparesItsOwn(job, rank), 8)))
+    fit("stream that logs", accelerator.prepare(DataLoader(wasted.LogsOnRankZero(job, rank), 8)))
+    torch.manual_seed(rank)
+    fit("stream that augments", accelerator.prepare(DataLoader(wasted.Augments(job, rank), 8)))
     fit("evaluates", sampled, 2, sampled.sampler.set_epoch, lambda: list(sampled))
     passes = itertools.chain.from_iterable(itertools.repeat(sampled))
     fit("cycles", itertools.islice(passes, 30))

@@ -207,7 +207,7 @@ def test_the_trainer_counts_where_nothing_else_does():
     [padded, with_boundaries, SHOWN["packed sequence"], NOT_SHOWN["one row"], lambda rows: {"tokens": rows}],
 )
 def test_tokens_are_counted_without_padding(collate):
-    assert tokens_of(collate(SEQUENCES)) == (sum(LENGTHS), False)
+    assert tokens_of(collate(SEQUENCES))[:2] == (sum(LENGTHS), False)
 
 
 def test_only_a_language_models_batch_has_tokens():
@@ -218,8 +218,9 @@ def test_only_a_language_models_batch_has_tokens():
     assert tokens_of({"input_ids": ids[:, 2:5], "attention_mask": torch.eye(8, 20).bool()[:, 2:5]}) == (
         3,
         False,
+        24,
     )
-    assert tokens_of({"input_ids": ids, "attention_mask": ids.to("meta")}) == (160, True)
+    assert tokens_of({"input_ids": ids, "attention_mask": ids.to("meta")}) == (160, True, 0)
 
 
 def train(loader, output_dir):

@@ -39,7 +39,7 @@ def test_a_stack_is_not_booked_to_a_phase_that_ended_while_it_was_read(monkeypat
     recorder.thread = threading.get_ident()
     recorder.batch_begins(1, 1)
     recorder.enter(OTHER)
-    look = profiler.Profiler(recorder, 0, 1, 0)._look
+    look = profiler.Profiler(recorder, None, 0, 1, 0)._look
     monkeypatch.setattr(profiler, "frames_of", read_late)
     assert look(0) == ((OTHER, None), ())
     phases, stack = look(0)

@@ -216,3 +216,20 @@ def test_unknown_samples_are_compared_by_the_time_of_an_epoch(compare):
 
 def test_steps_of_different_sizes_are_not_like_for_like(compare):
     assert compare(windows(1, 32, 0), windows(2, 16, 0)).verdict.startswith("Not like for like")
+
+
+def test_a_run_with_less_padding_does_the_same_work(compare):
+    def job(padded, tokens=1000):
+        job = (
+            Job(2, phases_ms={"backward": padded / 40})
+            .column("tokens", tokens)
+            .column("padded_tokens", padded)
+        )
+        job.input_size[:] = 2 * padded
+        return job
+
+    comparison = compare(job(2000), job(1050))
+    assert [run.padding for run in comparison.runs] == pytest.approx([0.5, 0.048], abs=0.001)
+    assert "like for like" not in comparison.verdict and not comparison.warnings
+    assert "Its batches are 50% padding, against 5%." in comparison.verdict
+    assert compare(job(2000), job(1050, 525)).verdict.startswith("Not like for like")

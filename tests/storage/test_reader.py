@@ -52,7 +52,14 @@ def test_sample_of_format_1_opens_whole():
     # No field of the stored metadata is dropped on reading.
     written = json.loads((SAMPLE / "run.json").read_bytes())
     kept = json.loads(msgspec.json.encode(RunFolder(SAMPLE).meta))
-    assert {name: kept[name] for name in written} == written
+    assert as_far_as_in(kept, written) == written
+
+
+def as_far_as_in(new, old):
+    """`new` without the keys that `old` did not have."""
+    if isinstance(old, dict):
+        return {name: as_far_as_in(new[name], value) for name, value in old.items()}
+    return list(map(as_far_as_in, new, old)) + new[len(old) :] if isinstance(old, list) else new
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -235,3 +242,16 @@ def test_lost_and_cut_files_before_the_last(tmp_path):
         read_report(folder)
     second.unlink()
     assert "no records of" in read_report(folder).notes[0]
+
+
+def test_what_format_2_inferred_about_weights_and_data_is_still_reported():
+    sample = SAMPLE.with_name("format-2-wrong-training")
+
+    def facts(report):
+        return [
+            (one.rule, one.severity, one.since_step, one.evidence.get("parameters"))
+            for one in report.findings
+        ]
+
+    stored = facts(read_document(sample / "report.json", Report))
+    assert facts(read_report(sample)) == stored and len(stored) == 3

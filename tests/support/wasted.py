@@ -65,6 +65,7 @@ class OwnFiles(Rows):
     def __init__(self, count, rank, world_size):
         super().__init__(count)
         self.rows = [row.clone() for row in self.rows][rank::world_size]
+        self.files = [f"images/{index}.png" for index in range(count)][rank::world_size]
 
 
 class Hungry(Rows):
@@ -114,8 +115,23 @@ class PreparesItsOwn(Stream):
                 yield self.prepare(row)
 
 
+class LogsOnRankZero(Stream):
+    """Every rank reads the same, so Accelerate's split is the only one."""
+
+    def __iter__(self):
+        for index, row in enumerate(self.rows):
+            if index % 100 == 0 and self.rank == 0:
+                print("read", index)
+            yield (row,)
+
+
+class Augments(Stream):
+    def __iter__(self):
+        return ((row + torch.randn(8),) for row in self.rows)
+
+
 class ShuffledStream(Stream):
-    passes, reseeds = 0, True
+    passes, reseeds, shuffle = 0, True, True
 
     def __iter__(self):
         own = list(self.rows[self.rank :: self.world_size])
@@ -139,6 +155,20 @@ class Chosen:
 
     def __iter__(self):
         return iter(self.choose())
+
+
+class OwnSampler:
+    """It stores a rank and a world size. It splits by them only if `parts` says so."""
+
+    def __init__(self, count, rank, world_size, parts, seed=None):
+        self.count, self.rank, self.world_size, self.parts, self.seed = count, rank, world_size, parts, seed
+
+    def __len__(self):
+        return self.count // self.parts
+
+    def __iter__(self):
+        own = list(range(self.rank % self.parts, self.count, self.parts))
+        return iter(own if self.seed is None else random.Random(self.seed).sample(own, len(own)))
 
 
 class ForgetsTheEpoch(DistributedSampler):
@@ -183,6 +213,9 @@ LOADERS = {
     ),
     "weighted": lambda job, rank, n: (Rows(4 * n), WeightedRandomSampler([1] * 4 * n, n // job.world_size)),
     "a fresh stream": lambda job, rank, n: (FreshlyShuffledStream(job, rank), None),
+    "an own sampler": lambda job, rank, n: (Rows(n), OwnSampler(n, rank, 8, job.world_size)),
+    "an own sampler with one seed": lambda job, rank, n: (Rows(n), OwnSampler(n, rank, 8, job.world_size, 7)),
+    "an own sampler with too many parts": lambda job, rank, n: (Rows(2 * n), OwnSampler(2 * n, rank, 4, 4)),
     "prepares its own": lambda job, rank, n: (PreparesItsOwn(job, rank), None),
     "prepares all": lambda job, rank, n: (PreparesAll(job, rank), None),
     "no set_epoch": lambda job, rank, n: (rows := Rows(n), ForgetsTheEpoch(rows)),

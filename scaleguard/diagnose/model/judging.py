@@ -95,7 +95,7 @@ def judge(
     is_priced_by_part = in_part is not None and level < (INFO if until_step else WARNING)
     if in_part:
         level = max(level, INFO if until_step else _level(in_part, limits))
-    has_worsened = in_part is not None and part.start > prices.latest.start
+    has_worsened = in_part is not None and bool(lost_ms[prices.latest.start : part.start].any())
     start = part.start if in_part and (is_priced_by_part or not (has_worsened or until_step)) else span.start
     return Judged(
         label=label,

@@ -136,7 +136,8 @@ def bytes_in(value: object) -> int:
     if is_a(value, torch.Tensor):
         tensor: Any = value
         with unobserved():
-            return 0 if tensor.is_sparse else torch.Tensor.numel(tensor) * torch.Tensor.element_size(tensor)
+            is_sparse = torch.Tensor.is_sparse.__get__(tensor)  # type: ignore[attr-defined]
+            return 0 if is_sparse else torch.Tensor.numel(tensor) * torch.Tensor.element_size(tensor)
     return sum(map(bytes_in, items(value, stored_length(value)))) if is_a(value, list, tuple) else 0
 
 

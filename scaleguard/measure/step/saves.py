@@ -22,7 +22,7 @@ from ..stacks.frames import Stack, frames_of, is_own
 
 # The functions that train are those that run backward in this many steps.
 FIRST_STEPS = 3
-MAX_SAVERS, MAX_SAMPLES = 16, 4096
+MAX_SAVERS, MAX_SAMPLES = 16, 256
 # What is saved is searched for tensors as far as this.
 MAX_VISITS = 65_536
 
@@ -35,7 +35,7 @@ class Saves(Instrument):
         super().__init__(rank)
         self._training: set[_Code] = set()
         self._savers: frozenset[_Code] = frozenset()
-        self._samples: deque[tuple[float, bool]] = deque(maxlen=MAX_SAMPLES)  # when, and whether in a saver
+        self._samples: deque[tuple[float, Stack]] = deque(maxlen=MAX_SAMPLES)  # those in `other`
         self._votes: Counter[tuple[bool, bool]] = Counter()  # by whether a save precedes, and one follows
         self._in_step = self._largest = 0, 0  # bytes, as in `Counters`
 
@@ -54,18 +54,18 @@ class Saves(Instrument):
 
     def is_saving(self, stack: Stack) -> bool:
         """Take note of a sample in `other`. The stack sampler calls this."""
-        if not (savers := self._savers):
-            return False
-        found = any((function, file, at) in savers for function, file, line, _ in stack for at in (0, line))
-        self._samples.append((time.perf_counter(), found))
-        return found
+        self._samples.append((time.perf_counter(), stack))
+        return self._has_saver(stack)
 
     def widen(self, part: TapePart) -> None:
         """Book the time around the saves on this tape to them. The background thread calls this."""
         if not self._savers or CHECKPOINT not in part.entries:
             return
-        samples = [self._samples.popleft() for _ in range(len(self._samples))]
-        self._samples.extendleft(one for one in reversed(samples) if one[0] > part.times[-1])
+        samples = [
+            (moment, self._has_saver(stack))
+            for moment, stack in self._samples.copy()
+            if moment >= part.times[0]
+        ]
         slots = [at for at, entry in enumerate(part.entries) if type(entry) is int]
         runs = [(slot, list(places)) for slot, places in groupby(slots, part.entries.__getitem__)]
         padded = [None, *(slot for slot, _ in runs), None]
@@ -79,6 +79,12 @@ class Saves(Instrument):
                     self._votes[side] += votes
                     if (votes if seen else self._votes[side]) >= 0:
                         part.entries[at] = CHECKPOINT
+
+    def _has_saver(self, stack: Stack) -> bool:
+        savers = self._savers
+        return bool(savers) and any(
+            (name, file, at) in savers for name, file, line, _ in stack for at in (0, line)
+        )
 
     def _save(self, original: Function, saved: Any, /, *args: Any, **kwargs: Any) -> Any:
         recorder = self.recorder

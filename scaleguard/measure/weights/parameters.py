@@ -54,6 +54,10 @@ class Optimizers:
         rates: list[Any] = [group.get("lr") for group in self._groups()]
         return float(sum(rates)) if all(is_a(rate, int, float) for rate in rates) else None
 
+    @property
+    def have_scheduler(self) -> bool:
+        return any("initial_lr" in group for group in self._groups())
+
     def add(self, optimizer: Any) -> None:
         known = self._optimizers.get(id(optimizer))
         if (known is None or known() is None) and type(optimizer).__weakrefoffset__:

@@ -37,7 +37,7 @@ def suspicion(parameters: list[Parameter], optimizers: Optimizers) -> Suspicion 
     if not optimizers.with_gradients:
         return Suspicion("no-gradients", keys)
     if optimizers.rate == 0:
-        return Suspicion("zero-rate", keys)
+        return Suspicion("zero-rate" if optimizers.have_scheduler else "set-to-zero", keys)
     if any(one.is_dense for one in live):  # Otherwise training may touch only rows that are not read.
         return Suspicion("copies" if holds_none and optimizers.copies else "no-change", keys)
     return None
@@ -50,7 +50,8 @@ class Stillness:
         self._rate: float | None = None
         self._cause: StaleCause | None = None
         self._still: set[str] = set()  # the keys that have been read twice since anything last moved
-        self._since_step, self._updates, self._has_moved = 1, 0, False
+        self._moved_at: dict[str, int] = {}  # by key: the last step after which it was seen to have changed
+        self._updates = 0
 
     def add(
         self,
@@ -65,18 +66,18 @@ class Stillness:
         before, self._rate = self._rate, rate
         seen = {key: one for key, one in moved.items() if suspect is None or key in suspect.keys}
         self.moves = any(seen.values())
+        self._moved_at |= {key: step for key, has_changed in moved.items() if has_changed}
         if suspect is None or self.moves or None in seen.values():
-            self._has_moved |= self.moves
-            self._since_step = step + 1 if self._has_moved else 1
             self.result, self._still, self._updates = None, set(), 0
             return
         self._still.update(seen)
         if suspect.cause != self._cause:
             self.result, self._cause, self._updates = None, suspect.cause, 0
         # At the two ends of a schedule, an update may be too small for the weights' precision.
+        moved_at = max(self._moved_at.get(key, 0) for key in suspect.keys)
         is_rising = rate is not None and before is not None and rate > before
-        is_scheduled = is_rising or (rate != before and self._has_moved)
+        is_scheduled = is_rising or (rate != before and moved_at > 0)
         self._updates += updates * (suspect.cause not in ("no-change", "copies") or not is_scheduled)
         if self._updates >= MIN_UPDATES and self._still >= suspect.keys:
             count = len(suspect.keys) * bool(suspect.names)
-            self.result = Stale(suspect.cause, self._since_step, self._updates, suspect.names, count)
+            self.result = Stale(suspect.cause, moved_at + 1, self._updates, suspect.names, count)

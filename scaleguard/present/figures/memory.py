@@ -18,12 +18,11 @@ KINDS = {
 
 def memory_figure(run: Run, report: Report) -> Figure | None:
     blamed = [rank for f in report.findings if "grows" in f.evidence for rank in f.ranks]
-    readings = run.series.in_training
-    steps = readings["step"]
     data: list[Plotly] = []
     changes = []
     for series, (kind, colour) in KINDS.items():
-        values = readings[series]
+        readings = run.series.before_freeing(series)
+        steps, values = readings["step"], readings[series]
         known = np.isfinite(values) & np.isfinite(steps) & (values > 0)
         if not len(ranks := np.flatnonzero(known.sum(axis=0) > 1)):
             continue

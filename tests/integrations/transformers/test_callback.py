@@ -116,3 +116,17 @@ def test_another_trackers_callback_gets_the_scalars_and_the_trainers_own_log_doe
     steps = tracker.scalar_steps()
     assert len(steps) > 1 and {step % 4 for step in steps} == {0} and steps[-1] == 24
     assert "scaleguard" not in str(trainer.state.log_history)
+
+
+def test_what_a_subclass_does_while_it_prepares_its_inputs_is_no_transfer(tmp_path):
+    trainer, guard = make_trainer(tmp_path, {"sinks": []}, max_steps=10)
+
+    class Generates(type(trainer)):
+        def _prepare_inputs(self, inputs):
+            time.sleep(0.04)
+            return super()._prepare_inputs(inputs)
+
+    trainer.__class__ = Generates
+    trainer.train()
+    phases = guard.report.ranks[0].phases_ms
+    assert 0 < phases["to_device"] < 20 < 40 <= phases["forward"]

@@ -50,7 +50,11 @@ def _is_meant(run: Run, found: Diverged) -> bool:
 
 def _cause(run: Run, found: Diverged) -> Cause:
     cause, why, fix = _reason(run, found)
-    when = f"They were still equal after step {found.equal_at:,}." if found.equal_at else ""
+    when = (
+        f"They were still equal after step {found.equal_at:,}."
+        if 0 < (found.equal_at or 0) < found.differs_at
+        else ""
+    )
     if found.equal_at is None:
         when = f"They differed when they were first read, after {wording.count(found.differs_at, 'step')}."
     odd = (

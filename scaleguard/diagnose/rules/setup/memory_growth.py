@@ -52,7 +52,7 @@ class MemoryGrowth(Rule):
         for kind, growth in found.items():
             falling = growth.per_second if kind == "gpu" else _under_one_limit(run, np.sum(on_hosts, axis=0))
             room = "gpu_memory_left_bytes" if kind == "gpu" else "memory_left_bytes"
-            yield _of_memory(Leak(run, growth, seconds_left(run, room, falling)), kind)
+            yield _of_memory(Leak(run, growth, seconds_left(run, SERIES[kind], room, falling)), kind)
         if handles := {
             kind: grown for kind in HANDLES if (grown := steady_growth(run.series, kind, MIN_HANDLES))
         }:
@@ -100,7 +100,7 @@ def _of_memory(leak: Leak, kind: str) -> Cause:
 def _of_handles(run: Run, found: dict[str, Growth]) -> Cause:
     """Descriptors and threads mostly leak together, so one finding has both."""
     leaks = {
-        kind: Leak(run, growth, seconds_left(run, f"{kind}_left", growth.per_second))
+        kind: Leak(run, growth, seconds_left(run, kind, f"{kind}_left", growth.per_second))
         for kind, growth in found.items()
     }
     kind = min(leaks, key=lambda kind: leaks[kind].left_s[leaks[kind].first])

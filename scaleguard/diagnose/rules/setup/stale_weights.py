@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ....analyse.run import Run
 from ....records import wording
+from ....records.report import Severity
 from ....records.steps import Flag
 from ....records.weights import Stale, StaleCause
 from ...averaging import has_lasted
@@ -31,6 +32,10 @@ CAUSES: dict[StaleCause, tuple[str, str]] = {
         "The learning rate is 0.",
         "Check the scheduler: its number of steps, and whether it steps once an update or once an epoch.",
     ),
+    "set-to-zero": (
+        "The learning rate is set to 0.",
+        "Unless this run only measures speed, set a learning rate.",
+    ),
     "no-change": (
         "Either the gradients are zero, or the updates are too small for the weights' precision.",
         "Check that nothing zeroes the gradients between backward() and step(). Otherwise raise the learning "
@@ -42,6 +47,7 @@ CAUSES: dict[StaleCause, tuple[str, str]] = {
 class StaleWeights(Rule):
     name = "stale-weights"
     immediate = True
+    in_verdict = "its weights do not change"
     detects = (
         "An optimizer steps, and no trainable weight changes: it holds tensors that the model has dropped, "
         "it gets no gradients, its learning rate is 0, or its updates are rounded away. A part of the model "
@@ -50,7 +56,10 @@ class StaleWeights(Rule):
     )
     matters = "The job runs at full speed and learns nothing."
     fix = f"{MAKE_LAST} Then check the order of zero_grad, backward and step, and the learning rate."
-    false_alarms = "A benchmark with a learning rate of 0, and a model whose loss has become exactly zero."
+    false_alarms = (
+        "A model whose loss has become exactly zero. A learning rate that is simply set to 0, as in a "
+        "benchmark, is only information."
+    )
     unseen_on_hardware = "The copy of the values from a GPU."
 
     def check(self, run: Run) -> Iterator[Cause]:
@@ -75,7 +84,7 @@ class StaleWeights(Rule):
         )
         in_hook = "Take the parameters from self.trainer.model.parameters() in configure_optimizers. "
         yield Cause(
-            at_least="critical" if stale.since_step == 1 and not stale.names else "warning",
+            at_least=_severity(stale),
             ranks=ranks,
             since_step=stale.since_step,
             message=f"The optimizer steps, but {subject} changed {since}{where(run, ranks) if ranks else ''}"
@@ -83,6 +92,12 @@ class StaleWeights(Rule):
             evidence={"cause": stale.cause, "updates": stale.updates, "parameters": stale.names},
             fix=fix or for_trainer(run, "", lightning=in_hook) + MAKE_LAST,
         )
+
+
+def _severity(stale: Stale) -> Severity:
+    if stale.since_step > 1 or stale.names:
+        return "warning"
+    return "info" if stale.cause == "set-to-zero" else "critical"
 
 
 def _is_sure(run: Run, stale: Stale) -> bool:
