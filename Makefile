@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The tests run in three groups. These check no timing and keep the cores busy.
 UNTIMED := $(addprefix tests/,analyse cli diagnose present released scaling storage trial test_docs.py test_examples.py \
 	test_packaging.py $(addprefix integrations/,clearml/test_plots.py clearml/test_server.py clearml/test_sink.py \
-	automatic/test_found_loops.py automatic/test_wasted_work.py test_gan.py test_loggers.py \
+	automatic/test_found_loops.py automatic/test_wasted_work.py test_gan.py test_loggers.py test_weights.py \
 	lightning/test_autoload.py lightning/test_cli.py lightning/test_packages.py tensorboard test_compile.py \
 	test_process.py test_same_process.py test_sink_close.py test_trainer_step.py test_users_objects.py))
 # These time real transfers or real computing, and so run one at a time. The rest mostly sleep.

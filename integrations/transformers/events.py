@@ -25,6 +25,8 @@ def describe(trainer: Any, loader: Any) -> Setting:
         device=args.device,
         step_budget=args.max_steps if args.max_steps > 0 else None,
         batch_size=trainer._train_batch_size,
+        groups_by_length=getattr(args, "group_by_length", False) is True
+        or getattr(args, "train_sampling_strategy", None) == "group_by_length",
         trainer_step=lambda: trainer.state.global_step,
     )
 

@@ -44,8 +44,9 @@ def find_duplicates(prints: Mapping[int, Fingerprints], facts: Mapping[int, Rank
         repeated_by_workers=tuple(repeated),
         distinct_batches=bool(firsts) and all(firsts) and len(set(firsts)) == len(firsts),
         distinct_datasets=_all_differ(datasets),
-        own_sources=any(
-            _all_differ([prints[rank].source for rank in members]) for members in by_group.values()
+        own_sources=any(_sources_differ(members, prints) for members in by_group.values()),
+        own_listings=any(
+            _all_differ([prints[rank].listing for rank in members]) for members in by_group.values()
         ),
         same_draws=tuple(
             rank for members in by_group.values() if _draw_alike(members, prints) for rank in members
@@ -56,6 +57,13 @@ def find_duplicates(prints: Mapping[int, Fingerprints], facts: Mapping[int, Rank
 
 def _all_differ(checksums: list[int | None]) -> bool:
     return len(checksums) > 1 and all(checksums) and len(set(checksums)) == len(checksums)
+
+
+def _sources_differ(members: list[int], prints: Mapping[int, Fingerprints]) -> bool:
+    """A field that is alike on all ranks, such as the labels, shows one source with noise added."""
+    sources = [prints[rank].source for rank in members]
+    fields_differ = all(len(set(field)) > 1 for field in zip(*sources, strict=False))
+    return all(sources) and len(set(sources)) == len(members) and fields_differ
 
 
 def _draw_alike(members: list[int], prints: Mapping[int, Fingerprints]) -> bool:

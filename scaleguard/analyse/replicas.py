@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..records.weights import CHECKSUM, Diverged, Look, Place, Replicas, Weight
+from ..records.weights import CHECKSUM, NOT_FINITE, Diverged, Look, Moment, Place, Replicas, Weight
 from ..records.wording import MAX_LISTED
 
 # A look waits for its missing ranks until this many later ones have begun to arrive.
@@ -14,6 +14,8 @@ MAX_WAITING = 64
 MAX_VARIANTS = 8
 # A difference counts once this many looks at a group have shown one.
 MIN_LOOKS = 2
+# After the first averaging, a second must come within this many times as many steps.
+PERIODS = 3
 # A job may make new parameters for ever.
 MAX_PARAMETERS = 2**18
 
@@ -26,18 +28,18 @@ class _Compared:
     is_trained: bool = False
     equal_at: int | None = None
     differs_at: int | None = None  # It is None while the latest look shows no difference.
-    rejoins: bool = False
 
 
 class WeightComparison:
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
-        self._waiting: dict[tuple[int, int], dict[int, dict[int, Look]]] = {}  # by moment, group and rank
-        self._heard: dict[tuple[int, int], set[int]] = {}
+        self._waiting: dict[Moment, dict[int, dict[int, Look]]] = {}  # by moment, group and rank
+        self._heard: dict[Moment, set[int]] = {}
         self._groups: dict[int, dict[int, _Compared]] = defaultdict(dict)
         self._differing: Counter[int] = Counter()  # by group: the looks that have shown a difference
         self._odd: dict[int, tuple[list[int], bool]] = {}  # by group: the minority, and whether rates differ
-        self._count, self._rejoin = 0, False
+        self._rejoins: dict[Place, list[int]] = {}  # the first steps after which weights were equal again
+        self._count = self._step = 0
 
     def add(self, rank: int, looks: tuple[Look, ...]) -> None:
         for look in looks:
@@ -55,9 +57,16 @@ class WeightComparison:
         by_place: dict[Place, list[tuple[int, _Compared, Weight]]] = {}
         for group in (group for group, looks in self._differing.items() if looks >= MIN_LOOKS):
             for one in self._groups[group].values():
-                if one.weight and one.is_trained and one.differs_at is not None and not one.rejoins:
+                if one.weight and one.is_trained and one.differs_at is not None:
                     by_place.setdefault(one.weight.place, []).append((group, one, one.weight))
-        return Replicas(tuple(self._diverged(*item) for item in by_place.items()), self._rejoin)
+        # A reloaded checkpoint makes the weights equal once, and an averaging does so again and again.
+        averaged = {
+            place for place, steps in self._rejoins.items() if steps[1:] or self._step <= PERIODS * steps[0]
+        }
+        diverged = tuple(
+            self._diverged(place, found) for place, found in by_place.items() if place not in averaged
+        )
+        return Replicas(diverged, bool(averaged))
 
     def _of(self, group: int, label: int) -> _Compared:
         known = self._groups[group]
@@ -84,16 +93,18 @@ class WeightComparison:
         for checksums, ranks in common:
             for label, checksum, slack in np.frombuffer(checksums, CHECKSUM).tolist():
                 by_label.setdefault(label, []).append((checksum, slack, ranks))
-        differs = False
+        differs, self._step = False, step
         for label, seen in by_label.items():
             sums, slacks, ranks_seen = zip(*seen, strict=True)
             one, spread = self._of(group, label), max(sums) - min(sums)
             if spread > max(slacks):
                 one.differs_at = step if one.differs_at is None else one.differs_at
                 differs |= one.is_trained
-            elif not spread and sum(ranks_seen) == len(looks):
-                one.rejoins |= one.is_trained and one.differs_at is not None
-                one.equal_at, one.differs_at, self._rejoin = step, None, self._rejoin or one.rejoins
+            elif not spread and sum(ranks_seen) == len(looks) and sums[0] != NOT_FINITE:
+                if one.weight and one.is_trained and one.differs_at is not None:
+                    place = one.weight.place
+                    self._rejoins[place] = sorted({*self._rejoins.get(place, ()), step})[:2]
+                one.equal_at, one.differs_at = step, None
         if differs:
             self._differing[group] += 1
             usual, ranks = common[0]

@@ -166,7 +166,12 @@ class Run:
         updates = float(self.ever(Flag.UPDATED).sum())
         accumulation = round(float(self.ever(Flag.BACKWARD).sum()) / updates) if updates else 1
         tokens, padded = (float(np.sum(totals.columns.get(name, 0))) for name in ("tokens", "padded_tokens"))
+        # Grouping by length puts the longest batches first, so warm-up counts for the size of a sample.
+        parts = [self.warmup, *[totals] * self.warmed_up]
+        samples = sum(float(part.samples.sum()) for part in parts)
+        all_tokens = sum(float(np.sum(part.columns.get("tokens", 0))) for part in parts)
         return Work(
+            sample_tokens=round(all_tokens / samples, 2) if padded and samples else None,
             batch_size=round(batch_size, 2),
             input_size=round(input_size, 2),
             accumulation=max(accumulation, 1),

@@ -50,8 +50,8 @@ def mismatch_note(run: Run) -> str | None:
 def sample_size_ratio(work: Work, other: Work) -> float | None:
     """How many times as large the samples of `work` are, or None where they are not known to differ."""
     own, others = (one.input_size / (one.batch_size or math.inf) for one in (work, other))
-    if work.padding is not None and other.padding is not None:  # Padding is no part of a sample.
-        own, others = own * (1 - work.padding), others * (1 - other.padding)
+    if work.sample_tokens and other.sample_tokens:  # Padding is no part of a sample.
+        own, others = work.sample_tokens, other.sample_tokens
     return own / others if own and others and not math.isclose(own, others, rel_tol=SAME_WORK) else None
 
 

@@ -261,10 +261,17 @@ def _skipped_alone(statuses: Mapping[int, Status]) -> dict[int, tuple[int, int]]
     """
     fewest = min(statuses.values(), key=lambda status: status.skipped)
     is_habit = fewest.skipped >= fewest.step - 1 > 0
+    in_backward = [one.epoch for one in statuses.values() if one.phase == "backward" and not one.finished]
     found = {}
     for rank, status in sorted(statuses.items()):
         own = [place for place in status.last_skipped if place not in fewest.last_skipped]
-        if status.skipped > fewest.skipped and own and not is_habit:
+        # A skip is harmless within an accumulation. It is the cause only if the rank has gone on alone.
+        is_ahead = (
+            (status.finished or status.phase != "backward")
+            and bool(in_backward)
+            and status.epoch >= max(in_backward)
+        )
+        if status.skipped > fewest.skipped and own and is_ahead and not is_habit:
             found[rank] = own[-1]
     return found
 

@@ -19,6 +19,7 @@ BUSY_WORKER = 0.5
 BUSY_RANK = 0.8
 # Workers that have the next batches ready after this share of the fetches are not what training waits for.
 MOSTLY_AHEAD = 0.7
+MAX_WORKERS_A_CORE = 4
 DISCARDED = "discarded-samples"
 
 
@@ -132,7 +133,7 @@ def _cause(run: Run, cost: float) -> tuple[str, str, str]:
                 fix += (
                     f" Or free one with torch.set_num_threads({threads}), and set {_setting(run, 1, True)}."
                 )
-        elif possible < enough:
+        elif possible < enough and cores_for_workers(run) < _cores_per_rank(run):
             fix += " A rank has no cores for more, so make each sample cheaper if that is not enough."
         return "no-workers", detail, fix
     if _slow_to_hand_over(run):
@@ -169,6 +170,9 @@ def _cause(run: Run, cost: float) -> tuple[str, str, str]:
         f" {subject} {'is' if workers == 1 else 'are'} blocked {wording.percent(1 - busy)} of the time, "
         "which points at slow storage or a remote source."
     )
+    # Workers that mostly wait can share a core.
+    possible = int(min(enough, max(cores_for_workers(run), 0) / max(busy, 1 / MAX_WORKERS_A_CORE)))
+    more = _setting(run, possible) if possible > workers else None
     overlap = f"overlap reads with {more}" if more else "overlap reads with threads in each worker"
     fix = f"Copy or cache the data on a local disk, read it in larger pieces, or {overlap}."
     return "slow-storage", detail, fix

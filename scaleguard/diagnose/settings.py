@@ -56,13 +56,9 @@ def loader_option(run: Run, name: str, value: object) -> str:
 
 
 def groups_by_length(run: Run) -> bool:
-    """Whether a sampler says so, or the batches vary in size and yet have hardly any padding."""
-    loader, padding, sizes = (
-        run.facts().loader,
-        run.work.padding,
-        run.rounds.input_size / run.rounds.steps[:, None],
-    )
-    if any("LengthGrouped" in name for name in (loader.sampler, *loader.samplers)):
+    """Whether a setting says so, or the batches vary in size and yet have hardly any padding."""
+    padding, sizes = run.work.padding, run.rounds.input_size / run.rounds.steps[:, None]
+    if run.facts().groups_by_length:
         return True
     # A batch of random lengths lacks a large part of what its longest sequence has.
     return padding is not None and len(sizes) > 0 and padding < sizes.std() / max(sizes.mean(), 1e-9) / 2

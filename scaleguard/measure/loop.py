@@ -36,6 +36,7 @@ class Setting:
     step_budget: int | None = None
     batch_size: int | None = None  # of one rank, where the trainer was told it
     manual_optimization: bool = False  # The trainer then refuses to accumulate gradients.
+    groups_by_length: bool = False  # The user has asked the trainer to.
     limits_batches: bool = False  # The user has asked for only a part of each epoch.
     # This gives the trainer's own count of steps done, at which trackers log. By default, batches are
     # counted.

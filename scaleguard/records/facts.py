@@ -99,6 +99,11 @@ class RankFacts(Record, frozen=True):
     unmeasured: dict[str, str] = field(default_factory=dict)  # phase -> why
     stopped_at_step: int | None = None  # where a fault of ScaleGuard's own ended the measuring
 
+    @property
+    def groups_by_length(self) -> bool:
+        samplers = self.loader.sampler, *self.loader.samplers
+        return self.batching.groups_by_length or any("LengthGrouped" in name for name in samplers)
+
 
 class GpuCounters(Record, frozen=True):
     samples: int = 0
@@ -201,7 +206,7 @@ class Counters(Record, frozen=True):
     # These count from the first step.
     weights_move: bool = False  # at the latest look
     stale: Stale | None = None
-    local_sgd: bool = False  # The job uses torch's own parts for it.
+    local_sgd: bool = False  # The job uses torch's own parts for it, or all-reduces weights in place.
     saved_bytes: int = 0  # the most that `torch.save` has written in one step
     saved_tensor_bytes: int = 0  # the size of the tensors in that, which may be parts of larger ones
     passes: Passes | None = None
@@ -217,5 +222,6 @@ class Duplicates(Record, frozen=True):
     distinct_batches: bool = False  # no two ranks were seen with the same batch
     distinct_datasets: bool = False  # every rank's data set differs from every other's
     own_sources: bool = False  # Before the loader splits it, each replica's data is already another's.
+    own_listings: bool = False  # That may be so, or each has made its own at random.
     same_draws: tuple[int, ...] = ()  # data-parallel ranks whose steps draw the same random numbers
     validation: tuple[int, ...] = ()  # the validation loaders that give all data-parallel ranks the same

@@ -62,7 +62,9 @@ class Fingerprints(Record, frozen=True):
     batches: tuple[int, ...] = ()
     samples: tuple[int, ...] = ()
     dataset: int | None = None
-    source: int | None = None  # of what the loader splits, where chance cannot make that differ by rank
+    # These two are of the data that a loader splits: of its names or a stream's fields, and of all it lists.
+    source: tuple[int, ...] = ()
+    listing: int | None = None
     draws: tuple[int, ...] = ()  # of torch's generators, after the first steps that drew from them
     # For each validation loader: one checksum of its first batches, and one of its data set.
     validation: tuple[tuple[int | None, int | None], ...] = ()

@@ -111,6 +111,7 @@ class Work(Struct, frozen=True, kw_only=True):
     input_size: float = 0.0  # elements in the tensors of a batch of that size
     accumulation: int = 1  # steps for each optimizer step
     padding: float | None = None  # the share of the batches' tokens that their mask leaves out
+    sample_tokens: float | None = None  # in a mean sample of the whole run, without its padding
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -15,6 +15,10 @@ StaleCause = Literal[
 
 # Two checksums of one parameter count as different where they are more than `slack` apart.
 CHECKSUM = np.dtype([("id", "<u4"), ("sum", "<f4"), ("slack", "<f4")])
+NOT_FINITE = 2.0**127  # the checksum of values that training has blown up
+# These are the updates so far, those before the epoch, and whether the look is a regular one. Ranks are
+# compared only where all are equal.
+Moment = tuple[int, int, bool]
 
 
 class Weight(Record, frozen=True):
@@ -26,8 +30,7 @@ class Weight(Record, frozen=True):
 class Look(Record, frozen=True):
     """One rank's checksums of some parameters that one group of replicas holds."""
 
-    # These are the updates so far, and those before the epoch. Ranks are compared only where both are equal.
-    moment: tuple[int, int]
+    moment: Moment
     step: int  # how many are done
     group: int
     checksums: bytes  # CHECKSUM rows
@@ -53,7 +56,7 @@ class Replicas(Record, frozen=True):
     """What the comparison of the ranks' weights has shown."""
 
     diverged: tuple[Diverged, ...] = ()
-    rejoin: bool = False  # Weights that differed were equal again later, as after an averaging.
+    rejoin: bool = False  # Weights that differ become equal again now and then, as by an averaging.
 
 
 class Stale(Record, frozen=True):

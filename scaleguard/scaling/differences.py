@@ -68,6 +68,8 @@ def _describe(facts: RankFacts) -> Iterator[tuple[str, str]]:
         TRAINED: wording.size(model.gradient_bytes) if model.gradient_bytes else None,
         "parallelism": "DataParallel" if model.data_parallel else model.parallelism,
         "find_unused_parameters": "on" if model.find_unused_parameters else "off",
+        "communication hook": "on" if model.has_comm_hook else None,
+        "grouping by length": "on" if facts.groups_by_length else None,
         "distributed debug level": facts.debug_level,
         "sampler": loader.sampler,
         DATA_SET: loader.dataset_length,

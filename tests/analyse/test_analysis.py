@@ -107,7 +107,7 @@ def test_long_run_is_summarised_in_bounded_space_and_keeps_rare_events():
 def test_short_last_batch_does_not_change_the_batch_size():
     job = Job(steps=64, accumulate=4)
     job.samples[7::8], job.input_size[7::8] = 4, 4 * 784
-    assert msgspec.structs.astuple(job.run().work) == (32, 32 * 784, 4, None)
+    assert msgspec.structs.astuple(job.run().work) == (32, 32 * 784, 4, None, None)
 
 
 def test_samples_are_counted_for_each_replica():

@@ -121,3 +121,10 @@ def test_hang_leads_the_report_until_progress_resumes():
     assert [f.rule for f in job.set(stalls=(stuck,)).report().findings] == ["hang", "straggler"]
     report = Job().set(stalls=(replace(stuck, resumed_after_s=45),)).report()
     assert report.healthy and report.findings[0].message.startswith("Progress resumed after 45 s")
+
+
+def test_a_harmless_skip_is_not_blamed_when_another_rank_runs_out_of_batches():
+    ran_out = Status(step=32, epoch=1, collective="barrier")
+    skipped = Status(step=33, phase="backward", collective="all_reduce", skipped=1, last_skipped=((0, 9),))
+    finding = explain_hang({0: ran_out, 1: skipped}, (), HOSTS)
+    assert (finding.ranks, finding.evidence["kind"]) == ([0], "batch-counts")

@@ -117,6 +117,11 @@ def test_a_slow_stream_of_the_users_gets_the_question_of_when_it_takes_its_share
     assert findings["repeated-order"].severity == "info"
 
 
+def test_tensors_that_differ_by_rank_may_be_random_and_so_are_information(tmp_path):
+    [(findings, _)] = findings_of([WorkJob("plain", loader="random rows for each rank", **QUICK)], tmp_path)
+    assert findings["dropped-data"].severity == "info"
+
+
 def in_odd_loops(rank, folder):
     from accelerate import Accelerator
     from accelerate.utils import DataLoaderConfiguration
@@ -146,6 +151,7 @@ def in_odd_loops(rank, folder):
     fit("stream that logs", accelerator.prepare(DataLoader(wasted.LogsOnRankZero(job, rank), 8)))
     torch.manual_seed(rank)
     fit("stream that augments", accelerator.prepare(DataLoader(wasted.Augments(job, rank), 8)))
+    fit("stream with its own noise", accelerator.prepare(DataLoader(wasted.AugmentsByItself(job, rank), 8)))
     fit("evaluates", sampled, 2, sampled.sampler.set_epoch, lambda: list(sampled))
     passes = itertools.chain.from_iterable(itertools.repeat(sampled))
     fit("cycles", itertools.islice(passes, 30))

@@ -18,6 +18,9 @@ DIVERGING = {
     jobs.unfrozen_with_a_view_alive: ("unfrozen", 11, EVERY[:2]),
     jobs.replaced_layer: ("added", 1, EVERY[2:]),
     jobs.uncalled_wrapper: ("uncalled", 1, ["Linear.weight", "Linear.bias"]),
+    jobs.uncalled_wrapper_beside_a_metric: ("uncalled", 1, ["Linear.weight", "Linear.bias"]),
+    jobs.reloaded_once: ("learning-rates", 9, EVERY),
+    jobs.not_a_number_on_one_rank: ("unknown", 10, EVERY[3:]),
     jobs.rates_differ: ("learning-rates", 1, EVERY),
     jobs.one_rank_skips_an_update: ("updates", 7, EVERY),
     jobs.loaded_on_one_rank: ("start", 1, EVERY),
@@ -30,6 +33,8 @@ DIVERGING = {
 STALE = {
     jobs.optimizer_made_before_sharding: ("not-held", 1, "critical"),
     jobs.optimizer_of_the_original: ("not-held", 1, "critical"),
+    jobs.optimizer_of_the_original_and_a_temperature: ("not-held", 1, "critical"),
+    jobs.second_optimizer_without_gradients: ("no-gradients", 1, "warning"),
     jobs.head_replaced_after_the_optimizer: ("partly-held", 1, "warning"),
     jobs.gradients_dropped: ("no-gradients", 1, "critical"),
     jobs.gradients_zeroed: ("no-change", 1, "critical"),
@@ -44,7 +49,7 @@ SOUND = [
     *(jobs.fsdp2, jobs.fsdp1, jobs.fsdp1_with_the_original_parameters, jobs.sharded_optimizer),
     *(jobs.loss_scaler, jobs.fused_loss_scaler, jobs.slow_warm_up, jobs.master_copies_copied_back),
     *(jobs.rows_that_are_not_read, jobs.rounding_differs, jobs.accumulation_of_different_lengths),
-    jobs.compressed_gradients,
+    *(jobs.compressed_gradients, jobs.local_sgd_of_many_layers_by_gathering, jobs.a_probe_and_an_unused_head),
 ]
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from scaleguard.measure.batches.lengths import length_of
-from scaleguard.measure.checks.sources import names_checksum
+from scaleguard.measure.checks.sources import names_checksums
 from scaleguard.measure.facts.loader import describe_loader
 from scaleguard.records.facts import Passes
 from tests.support import wasted
@@ -82,10 +82,10 @@ def test_finding_a_length_keeps_no_data_alive():
 
 def test_a_list_of_files_is_the_same_in_any_order_and_folder():
     def checksum(folder, numbers):
-        return names_checksum([(f"{folder}/{number}.png", 0) for number in numbers])
+        return names_checksums([(f"{folder}/{number}.png", 0) for number in numbers])
 
     assert checksum("/a", range(8)) == checksum("/b", range(7, -1, -1)) != checksum("/a", range(1, 8, 2))
-    assert names_checksum(list(range(8))) is None
+    assert names_checksums(list(range(8))) == ()
 
 
 @pytest.mark.parametrize(

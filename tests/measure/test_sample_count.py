@@ -249,3 +249,11 @@ def test_the_report_says_why_the_samples_are_unknown(tmp_path):
     report, _ = train(DataLoader(SEQUENCES[:24], 8, collate_fn=lambda _: torch.zeros(96, 3)), tmp_path)
     assert (report.samples_per_s, report.samples_source, report.tokens_per_s) == (None, None, None)
     assert "a batch is 96 long" in report.unmeasured["samples_per_s"] and not report.work.batch_size
+
+
+def test_the_tokens_of_a_samples_several_texts_add_up():
+    ids, mask = torch.ones(4, 6, dtype=torch.long), torch.eye(4, 6)
+    texts = {
+        f"{text}_{name}": one for text in "qa" for name, one in (("input_ids", ids), ("attention_mask", mask))
+    }
+    assert tokens_of(texts) == (8, False, 48)

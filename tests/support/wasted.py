@@ -130,6 +130,12 @@ class Augments(Stream):
         return ((row + torch.randn(8),) for row in self.rows)
 
 
+class AugmentsByItself(Stream):
+    def __iter__(self):
+        own = torch.Generator().manual_seed(self.rank)
+        return ((row + torch.randn(8, generator=own), index) for index, row in enumerate(self.rows))
+
+
 class ShuffledStream(Stream):
     passes, reseeds, shuffle = 0, True, True
 
@@ -231,6 +237,7 @@ LOADERS = {
         TensorDataset(Rows(n * job.world_size).rows[rank :: job.world_size])
     ),
     "own files split again": lambda job, rank, n: sharded(OwnFiles(n * job.world_size, rank, job.world_size)),
+    "random rows for each rank": lambda job, rank, n: sharded(TensorDataset(torch.randn(n, 8))),
     "own shards with gaps": lambda job, rank, n: (Rows(2 * n), range(rank, 2 * n, 2 * job.world_size)),
 }
 VALIDATION = {

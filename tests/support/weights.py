@@ -78,6 +78,26 @@ def uncalled_wrapper(rank):
     return stepping(body, sgd(nn.ModuleList([body, head])), lambda x: head.module(body(x)))
 
 
+def uncalled_wrapper_beside_a_metric(rank):
+    model, step = uncalled_wrapper(rank)
+    return model, lambda number, x: (step(number, x), number % 5 or dist.all_reduce(torch.ones(100)))
+
+
+def reloaded_once(rank):
+    model = DDP(network())
+    state = copy.deepcopy(model.state_dict())
+    return stepping(
+        model, sgd(model, 0.05 * (1 + rank)), after=lambda at: at == 8 and model.load_state_dict(state)
+    )
+
+
+def not_a_number_on_one_rank(rank):
+    model = DDP(network())
+    return stepping(
+        model, after=lambda at: (rank, at) == (1, 10) and model.module[2].bias.data.fill_(torch.nan)
+    )
+
+
 def rates_differ(rank):
     return stepping(model := DDP(network()), sgd(model, 0.05 * (1 + rank)))
 
@@ -122,6 +142,18 @@ def optimizer_made_before_sharding(rank):
 
 def optimizer_of_the_original(rank):
     return stepping(DDP(copy.deepcopy(net := network())), sgd(net))
+
+
+def optimizer_of_the_original_and_a_temperature(rank):
+    model, scale = DDP(copy.deepcopy(net := network())), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.SGD([*net.parameters(), scale], 0.05)
+    return stepping(model, optimizer, lambda x: model(x) * scale, between=lambda _: average([scale.grad]))
+
+
+def second_optimizer_without_gradients(rank):
+    model = DDP(network())
+    second = sgd(model.module[0])
+    return stepping(model, sgd(model.module[2]), after=lambda _: (second.zero_grad(), second.step()))
 
 
 def head_replaced_after_the_optimizer(rank):
@@ -208,6 +240,24 @@ def own_local_sgd_after_a_warm_up(rank):
     return own_local_sgd(rank, first=5)
 
 
+def local_sgd_of_many_layers_by_gathering(rank):
+    torch.manual_seed(0)
+    model = DDP(nn.Sequential(*(nn.LayerNorm(8) for _ in range(50)), nn.Linear(8, 4)))
+
+    def now_and_then(number):
+        if number % 13 == 0:
+            own = nn.utils.parameters_to_vector(model.parameters()).detach()
+            dist.all_gather(everyones := [own.clone(), own.clone()], own)
+            nn.utils.vector_to_parameters(sum(everyones) / 2, model.parameters())
+
+    return stepping(model, before=lambda number: model.no_sync() if number > 2 else None, after=now_and_then)
+
+
+def a_probe_and_an_unused_head(rank):
+    model = DDP(network())
+    return stepping(model, sgd(nn.ModuleList([model.module[2], nn.Linear(4, 1, bias=False)])))
+
+
 def frozen_layers(rank):
     teacher, net = network(rank).requires_grad_(False), network()
     net[0].requires_grad_(False)
@@ -277,8 +327,8 @@ def master_copies_copied_back(rank):
 
 def rows_that_are_not_read(rank):
     torch.manual_seed(0)
-    model = DDP(nn.Embedding(1000, 4))
-    return stepping(model, forward=lambda x: model(torch.full((len(x),), 1)))
+    model = DDP(nn.Sequential(nn.Embedding(1000, 4), nn.Linear(4, 4)))
+    return stepping(model, sgd(model.module[0]), lambda x: model(torch.full((len(x),), 1)))
 
 
 def rounding_differs(rank):

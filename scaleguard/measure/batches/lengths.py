@@ -28,13 +28,17 @@ def length_of(value: Any, depth: int = 0) -> int | None:
         return int(method(value))
     if type(method) is not FunctionType or method.__closure__ or depth > MAX_DEPTH:
         return None
+    if getattr(
+        method.__code__, "co_exceptiontable", None
+    ):  # It could catch a refusal and try again for ever.
+        return None
     names = _Names(len=len, min=min, max=max, int=int, __builtins__={})
     try:
         length = FunctionType(method.__code__, names)(_stand_in(value, names, depth))
     except Exception as error:
         reraise_if_the_jobs(error)
         return None
-    # The method may have caught the refusal, and have gone on to a default.
+    # Python 3.10 has no such table, so the method may have caught a refusal and gone on to a default.
     return length if type(length) is int and length >= 0 and not names.has_refused else None
 
 

@@ -52,6 +52,7 @@ class SampleCounter:
         # Whenever this is replaced, rank 0 gets the new one.
         self.facts = Batching(
             manual_optimization=setting.manual_optimization,
+            groups_by_length=setting.groups_by_length,
             loader_size=self._loader.size,
             whole_epochs=not setting.limits_batches,
         )

@@ -36,12 +36,21 @@ def tokens_of(batch: Any) -> Tokens:
     else:
         stored = {name: attribute(batch, name) for name in (*NAMES, MASK)}
     for name in NAMES:
-        if (ids := stored.get(name)) is not None and (number := _count(ids)):
-            if (mask := stored.get(MASK)) is None:
-                return Tokens(number)
-            unmasked = _unmasked(mask, number)
-            return Tokens(number, with_padding=True) if unmasked is None else Tokens(unmasked, padded=number)
-    return Tokens()
+        if (tokens := _named(stored, name, MASK)).number:
+            return tokens
+    # A sample may have several texts, as in "query_input_ids" and "answer_input_ids".
+    prefixes = [name.removesuffix(NAMES[0]) for name in stored if name.endswith(f"_{NAMES[0]}")]
+    parts = [_named(stored, prefix + NAMES[0], prefix + MASK) for prefix in prefixes]
+    padded = sum(part.padded for part in parts) * all(part.padded for part in parts)
+    return Tokens(sum(part.number for part in parts), any(part.with_padding for part in parts), padded)
+
+
+def _named(stored: dict[str, Any], name: str, mask_name: str) -> Tokens:
+    number = 0 if (ids := stored.get(name)) is None else _count(ids)
+    if not number or (mask := stored.get(mask_name)) is None:
+        return Tokens(number)
+    unmasked = _unmasked(mask, number)
+    return Tokens(number, with_padding=True) if unmasked is None else Tokens(unmasked, padded=number)
 
 
 def _unmasked(mask: Any, size: int) -> int | None:

@@ -17,7 +17,7 @@ from ..facts.loader import data_loader_in, describe_sampling, samplers_in, whole
 from ..loop import Setting
 from .draws import loaders_generators
 from .passes import TrainingPasses
-from .sources import STREAM_PLACE, names_checksum, stream_checksum
+from .sources import STREAM_PLACE, listing_checksum, names_checksums, stream_checksums
 from .validation import ValidationPasses
 
 MAX_VALIDATION_LOADERS = 4
@@ -36,12 +36,14 @@ class LoaderWatch(Instrument):
         self._training = TrainingPasses(setting.trainer == "lightning" and not setting.limits_batches)
         loader = data_loader_in(setting.loader)
         self._dataset = None if loader is None else _identity(attribute(loader, "dataset"))
-        self.source: int | None = None  # as in `Fingerprints`
+        self.source: tuple[int, ...] = ()  # Both are as in `Fingerprints`.
+        self.listing: int | None = None
         splitters = rank.facts.latest.loader.splitters if self._world_size > 1 else ()
         self._reads_stream = STREAM_SHARD in splitters
         if splitters:
             dataset = attribute(loader, "dataset")
-            self.source = rank.facts.attempt("read the data set", lambda: names_checksum(dataset), None)
+            self.source = rank.facts.attempt("read the data set", lambda: names_checksums(dataset), ())
+            self.listing = rank.facts.attempt("read the data set", lambda: listing_checksum(dataset), None)
         self._iterator: int | None = None  # the id of training's current one
         self._began_in, self._fetches = -1, 0
         self._validates_on_the_rest = self._failed = False
@@ -101,7 +103,7 @@ class LoaderWatch(Instrument):
                 self._fetches += recorder.current == DATA
                 if is_read:  # Samples that random draws have gone into may differ by rank in a sound job.
                     self._reads_stream = False
-                    self.source = stream_checksum(iterator) if generators == loaders_generators() else None
+                    self.source = stream_checksums(iterator) if generators == loaders_generators() else ()
                 if self._training.is_looking:
                     self._training.fetched(iterator._num_yielded - 1, batch, recorder.steps - self._began_in)
         except Exception as error:

@@ -17,7 +17,7 @@ from ..core.passive import unobserved
 from ..core.recorder import graph_task
 from ..core.tape import Call, phase_of
 from ..core.wrapping import Function
-from .callers import BUFFERS, GRADIENTS, Callers
+from .callers import BUFFERS, GRADIENTS, SCALARS_BYTES, Callers
 from .dispatcher import KERNELS, Operator
 from .groups import MAX_GROUPS, Group, Groups, Sequence
 from .streams import SideStreams
@@ -33,7 +33,10 @@ class Collectives(Instrument):
         self.calls = 0  # that have been recorded
         self.reduction: Call | None = None  # what the end of this backward pass waits for, as DDP's does
         self.reducing_groups: set[Group] = set()  # those that have all-reduced gradients
-        self._gradient_bits = 0
+        self.all_reduced: set[int] = (
+            set()
+        )  # where the memory begins that the job's own all-reduces have written
+        self._gradient_bits = self._extra_bytes = 0
         self._groups = Groups(lambda described: rank.facts.update(groups=described))
         self._sequence, self.callers = Sequence(), Callers()
         self._streams = SideStreams(rank.recorder, rank.recorder.device) if rank.recorder.device else None
@@ -89,6 +92,11 @@ class Collectives(Instrument):
     def counters(self) -> dict[str, Any]:
         return {"gradient_bits": self._gradient_bits}
 
+    def take_extra_bytes(self) -> int:
+        """What the job's own collectives have moved since the last call, without losses and counters."""
+        taken, self._extra_bytes = self._extra_bytes, 0
+        return taken
+
     def start_timing(self) -> None:
         KERNELS.listen(self._launch, self._wait_tensor)
         self._is_timing = True
@@ -137,6 +145,10 @@ class Collectives(Instrument):
         recorder.launched(call)
         if call.purpose == Purpose.GRADIENTS and call.bytes:
             self._note_gradients(name, group, args[0])
+        elif call.purpose == Purpose.EXTRA and call.source != BUFFERS and call.bytes > SCALARS_BYTES:
+            self._extra_bytes += call.bytes
+        if call.purpose == Purpose.EXTRA and name == "all_reduce" and len(self.all_reduced) < MAX_UNAWAITED:
+            self.all_reduced.update(addresses_of(args[0]))
         self.calls += 1
         if not recorder.is_training():  # A save in the background holds nobody up, but unseen backward does.
             self._has_other_threads = True
@@ -173,7 +185,7 @@ class Collectives(Instrument):
             self._by_work, self._by_address = {}, {}
         self._latest_work, self._coalesced = work, None
         self._by_work[id(work)] = weakref.ref(work), call
-        self._by_address |= dict.fromkeys(_addresses(outputs), call)
+        self._by_address |= dict.fromkeys(addresses_of(outputs), call)
         if call.name == GRADIENTS:
             self._bracket_end_of_backward(call)
 
@@ -210,7 +222,7 @@ class Collectives(Instrument):
     def _wait_tensor(self, run: Callable[[], Any], tensor: torch.Tensor) -> Any:
         if not self.recorder.is_training():
             return run()
-        return self._blocked_on(self._by_address.pop(next(_addresses(tensor), 0), None), run)
+        return self._blocked_on(self._by_address.pop(next(addresses_of(tensor), 0), None), run)
 
     def _end_coalescing(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         """NCCL launches a batch of collectives only here, and gives one Work for all of them."""
@@ -267,7 +279,7 @@ def _size(value: Any) -> int:
     return 0 if value.is_sparse else int(value.nbytes)
 
 
-def _addresses(value: Any) -> Iterator[int]:
+def addresses_of(value: Any) -> Iterator[int]:
     """Where the memory begins that each tensor lies in. That is the same for all its views."""
     for tensor in value if type(value) is list else [value]:
         if type(tensor) is not list:

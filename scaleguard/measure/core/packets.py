@@ -33,7 +33,7 @@ class Packets:
         self._counters = Counters()
 
     def next(self, now: float, last: bool = False) -> Packet:
-        first_step, looks = self._rows.steps, self._meter.weights.unsent
+        first_step, looks = self._rows.steps, self._meter.weights.checksums.unsent
         steps, calls, labels = self._rows.take()
         status, skips = self._watcher.in_training(self._meter.recorder, now), self._meter.skips
         return Packet(
@@ -57,9 +57,15 @@ class Packets:
             meter.checksums.prints.result,
             validation=validation,
             source=meter.loaders.source,
+            listing=meter.loaders.listing,
             draws=meter.draws.checksums if meter.draws else (),
         )
-        is_telling = prints.batches or validation or prints.draws or (prints.source and meter.recorder.steps)
+        is_telling = (
+            prints.batches
+            or validation
+            or prints.draws
+            or ((prints.source or prints.listing) and meter.recorder.steps)
+        )
         return prints if prints != before and is_telling else None
 
     def _new_facts(self) -> RankFacts | None:

@@ -81,10 +81,9 @@ class Saves(Instrument):
                         part.entries[at] = CHECKPOINT
 
     def _has_saver(self, stack: Stack) -> bool:
-        savers = self._savers
-        return bool(savers) and any(
-            (name, file, at) in savers for name, file, line, _ in stack for at in (0, line)
-        )
+        """The saver's time in the user's other functions is no part of it, since it may evaluate too."""
+        name, file, line, _ = next((frame for frame in reversed(stack) if frame[3]), ("", "", 0, False))
+        return not self._savers.isdisjoint([(name, file, 0), (name, file, line)])
 
     def _save(self, original: Function, saved: Any, /, *args: Any, **kwargs: Any) -> Any:
         recorder = self.recorder

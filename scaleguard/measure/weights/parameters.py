@@ -16,8 +16,6 @@ MAX_OPTIMIZERS = 16
 # A tensor outside the models is a copy of a weight, as in higher precision, if it gets gradients but none of
 # this many backward passes reaches it.
 SEARCHED_PASSES = 16
-# A step changes every value in the weights of these layers, and not only some rows.
-_DENSE = nn.Linear, nn.modules.conv._ConvNd, nn.RNNBase
 
 
 @dataclass(slots=True)
@@ -28,16 +26,20 @@ class Parameter:
     name: str
     tensor: Any
     in_model: bool
-    is_dense: bool = False
-    is_held: bool = False  # by an optimizer
+    optimizer: int | None = None  # the id of one that holds it
+    has_gradient: bool = False  # It had one when that optimizer was last seen to step.
+
+    @property
+    def is_held(self) -> bool:
+        return self.optimizer is not None
 
 
 class Optimizers:
     """What the optimizers that have stepped hold. Its methods run inside `unobserved`."""
 
     def __init__(self) -> None:
-        self.with_gradients: set[int] = set()  # the ids of the tensors that had one since the last look
-        self.reached: set[int] = set()  # those outside the models that a backward pass has reached
+        self._with_gradients: dict[int, set[int]] = {}  # by optimizer: the ids of such tensors
+        self.reached: set[int] = set()  # the ids of tensors outside the models that backward has reached
         self.copies: set[int] = set()  # and those that none reaches, although they get gradients
         self._optimizers: dict[int, weakref.ref[Any]] = {}
         self._fed: set[int] = set()  # those outside the models that have ever had a gradient
@@ -58,18 +60,23 @@ class Optimizers:
     def have_scheduler(self) -> bool:
         return any("initial_lr" in group for group in self._groups())
 
-    def add(self, optimizer: Any) -> None:
+    def add(self, optimizer: Any) -> bool:
+        """Returns whether it is new."""
         known = self._optimizers.get(id(optimizer))
-        if (known is None or known() is None) and type(optimizer).__weakrefoffset__:
-            self._optimizers = {key: ref for key, ref in self._optimizers.items() if ref() is not None}
-            if len(self._optimizers) < MAX_OPTIMIZERS:
-                self._optimizers[id(optimizer)] = weakref.ref(optimizer)
+        if (known is not None and known() is not None) or not type(optimizer).__weakrefoffset__:
+            return False
+        self._optimizers = {key: ref for key, ref in self._optimizers.items() if ref() is not None}
+        if len(self._optimizers) >= MAX_OPTIMIZERS:
+            return False
+        self._optimizers[id(optimizer)] = weakref.ref(optimizer)
+        self._with_gradients = {key: self._with_gradients.get(key, set()) for key in self._optimizers}
+        return True
 
-    def note_gradients(self, optimizer: Any) -> None:
-        held = (tensor for group in _groups_of(optimizer) for tensor in _tensors_in(group))
-        self.with_gradients.update(
-            id(tensor) for tensor in held if tensor.is_leaf and tensor.grad is not None
-        )
+    def note_gradients(self, optimizer: Any, has_stepped: bool) -> None:
+        """What was noted before the same step stays."""
+        if (key := id(optimizer)) in self._with_gradients:
+            found = {id(one) for one in _held_by(optimizer) if one.is_leaf and one.grad is not None}
+            self._with_gradients[key] = found | self._with_gradients[key] if has_stepped else found
 
     def search(self, roots: Any) -> None:
         """Note which of the tensors outside the models the backward pass from `roots` reaches."""
@@ -84,29 +91,25 @@ class Optimizers:
         elif not self._searches_left:
             self.copies, self._sought = self.copies | self._sought, set()
 
-    def was_fed(self, outside: Parameter) -> bool:
-        return id(outside.tensor) in self._fed
-
     def parameters(self, models: Sequence[nn.Module]) -> list[Parameter]:
         """The models' parameters, and then the other tensors that the optimizers hold."""
         found: dict[int, Parameter] = {}
         for number, model in enumerate(models):
             prefix = f"{model_name(model)}." if number else ""
-            for name, module, tensor in _named_parameters(model):
+            for name, tensor in _named_parameters(model):
                 shown = prefix + name.replace("_orig_mod.", "").removeprefix("module.")
-                found.setdefault(
-                    id(tensor), Parameter(f"{number} {name}", shown, tensor, True, is_a(module, *_DENSE))
-                )
-        for at, tensor in enumerate(tensor for group in self._groups() for tensor in _tensors_in(group)):
-            if id(tensor) not in found:
-                found[id(tensor)] = Parameter(
-                    str(at), f"a parameter of shape {list(tensor.shape)}", tensor, False
-                )
-            found[id(tensor)].is_held = True
+                found.setdefault(id(tensor), Parameter(f"{number} {name}", shown, tensor, True))
+        for key, ref in self._optimizers.items():
+            for tensor in _held_by(ref()):
+                if (one := found.get(id(tensor))) is None:
+                    name = f"a parameter of shape {list(tensor.shape)}"
+                    one = found[id(tensor)] = Parameter(str(len(found)), name, tensor, False)
+                one.optimizer = key
+                one.has_gradient |= id(tensor) in self._with_gradients[key]
         outside = {key for key, one in found.items() if not one.in_model}
         for ids in (self.reached, self.copies, self._fed, self._sought):
             ids &= outside
-        if new := (outside & self.with_gradients) - self._fed:
+        if new := {key for key in outside if found[key].has_gradient} - self._fed:
             self._fed |= new
             self._sought, self._searches_left = self._sought | new, SEARCHED_PASSES
         return list(found.values())
@@ -120,17 +123,17 @@ def _groups_of(optimizer: Any) -> list[dict[str, Any]]:
     return [group for group in groups if type(group) is dict] if type(groups) is list else []
 
 
-def _tensors_in(group: dict[str, Any]) -> list[Any]:
-    held = group.get("params")
-    return [one for one in held if _has_values(one)] if type(held) is list else []
+def _held_by(optimizer: Any) -> list[Any]:
+    lists = [held for group in _groups_of(optimizer) if type(held := group.get("params")) is list]
+    return [one for held in lists for one in held if _has_values(one)]
 
 
 def _has_values(value: Any) -> bool:
     return is_a(value, torch.Tensor) and not is_a(value, nn.UninitializedParameter)
 
 
-def _named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
+def _named_parameters(model: nn.Module) -> Iterator[tuple[str, Any]]:
     for path, module in named_modules(model):
         for name, tensor in (attribute(module, "_parameters") or {}).items():
             if _has_values(tensor):
-                yield f"{path}.{name}" if path else name, module, tensor
+                yield f"{path}.{name}" if path else name, tensor

@@ -13,9 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...records.steps import label_of
 from ...records.weights import Place
-from ..collectives.calls import Collectives
+from ..collectives.calls import Collectives, addresses_of
 from ..collectives.ddp import Ddp, bucketed_bytes
 from ..core.instrument import Rank
+from ..core.memory import local_part
 from ..core.passive import attribute, class_name, is_a, named_modules, tensors_of
 from ..facts.model import gradient_bytes, model_name
 from .parameters import Parameter
@@ -43,6 +44,7 @@ class ReplicaGroups:
 
     def __init__(self, rank: Rank, ddp: Ddp | None, collectives: Collectives | None) -> None:
         self.local_sgd = False
+        self.averaged: set[str] = set()  # the keys of the parameters that the job itself all-reduces
         self._rank, self._ddp, self._collectives = rank, ddp, collectives
         self._has_searched = False
         self._uncalled: list[weakref.ref[nn.Module]] = []
@@ -64,6 +66,12 @@ class ReplicaGroups:
     def models(self) -> list[nn.Module]:
         return [*self._rank.facts.models(), *(one for ref in self._uncalled if (one := ref()) is not None)]
 
+    def note_all_reduces(self, parameters: list[Parameter]) -> None:
+        if self._collectives and (written := self._collectives.all_reduced):
+            self._collectives.all_reduced = set()
+            plain = (one for one in parameters if local_part(one.tensor) is one.tensor and one.tensor.numel())
+            self.averaged.update(one.key for one in plain if not written.isdisjoint(addresses_of(one.tensor)))
+
     def of(self, models: list[nn.Module], chosen: list[Parameter]) -> list[Holders | None]:
         """The holders of each chosen parameter, or None where it may differ by rank."""
         called = self._ddp.wrappers() if self._ddp else []
@@ -79,12 +87,12 @@ class ReplicaGroups:
             wrapped |= self._inside(wrapper, any(one is wrapper for one in called))
         groups = {one[:2] for one in wrapped.values() if one}
 
-        def holders(tensor: Any) -> Holders | None:
-            if _is_marked(tensor):
+        def holders(parameter: Parameter) -> Holders | None:
+            if _is_marked(tensor := parameter.tensor) or parameter.key in self.averaged:
                 return None
             return wrapped[id(tensor)] if id(tensor) in wrapped else self._beside(groups, tensor)
 
-        return [holders(one.tensor) for one in chosen]
+        return list(map(holders, chosen))
 
     def _inside(self, wrapper: Any, is_called: bool) -> dict[int, Holders | None]:
         if type(group := attribute(wrapper, "process_group")) is not dist.ProcessGroup:

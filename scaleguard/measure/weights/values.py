@@ -58,6 +58,11 @@ class Values(Generic[T]):
         layouts = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
         return is_there and any(tensor.is_contiguous(memory_format=layout) for layout in layouts)
 
+    def sum_of(self, tensor: Any) -> Any:
+        """One value that depends on all of the tensor's."""
+        is_capturing = self._clock and self._clock.is_capturing()
+        return tensor if is_capturing else tensor.detach().sum(dtype=torch.float32)
+
     def ask(self, tensors: list[Any], note: T) -> None:
         """`arrived` gives `note` back, with the values of these tensors."""
         if not self._clock:

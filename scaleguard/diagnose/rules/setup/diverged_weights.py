@@ -6,7 +6,7 @@ from ....analyse.run import Run
 from ....records import wording
 from ....records.steps import Flag, Purpose
 from ....records.weights import Diverged
-from ...averaging import averages_weights, has_lasted
+from ...patience import has_lasted
 from ...rule import Cause, Rule, for_trainer, who
 
 UNREDUCED = "so each rank learns from its own gradients"
@@ -42,10 +42,10 @@ class DivergedWeights(Rule):
 
 
 def _is_meant(run: Run, found: Diverged) -> bool:
-    """Experts may lie anywhere. Other parts of a split model lie outside DDP's wrapper."""
+    """The parts of a split model lie outside DDP's wrapper, and experts may also be added inside it."""
     purposes = {source.purpose for source in (run.warmup.sources | run.totals.sources).values()}
     is_a_part = found.place in ("outside", "no-wrapper") and not purposes.isdisjoint(Purpose.OF_A_SPLIT_MODEL)
-    return is_a_part or Purpose.EXPERTS in purposes or averages_weights(run, found.bytes)
+    return is_a_part or (Purpose.EXPERTS in purposes and found.place in ("added", "unfrozen"))
 
 
 def _cause(run: Run, found: Diverged) -> Cause:

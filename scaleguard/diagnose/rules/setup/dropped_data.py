@@ -53,6 +53,15 @@ class DroppedData(Rule):
                 evidence={"cause": kind, "seen_share": seen, "sampler": loaders[0].sampler},
                 fix=fix,
             )
+        elif run.meta.duplicates.own_listings and (shard := loaders[0].shard) and shard[1] > 1:
+            yield Cause(
+                at_least="info",
+                message=f"Each rank's data set holds other samples, and {loaders[0].splitters[0]} takes only "
+                f"{wording.percent(1 / shard[1])} of them. Unless they are made at random, the data is "
+                "split twice.",
+                evidence={"cause": "split-twice", "seen_share": 1 / shard[1], "sampler": loaders[0].sampler},
+                fix=_split_once(run),
+            )
 
 
 def _split_twice(run: Run, loaders: list[Loader]) -> Found | None:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from ....analyse.run import Run
 from ....records import wording
 from ....records.steps import Flag, Purpose
-from ...averaging import SCALARS_BYTES, averages_weights, has_lasted
+from ...patience import has_lasted
 from ...rule import Cause, Rule, for_trainer
 
 # A step that moves this share of the model's size may be averaging weights or compressed gradients.
 WEIGHT_SIZED = 0.1
+SCALARS_BYTES = 64
 
 
 class NoGradientSync(Rule):
@@ -38,12 +39,7 @@ class NoGradientSync(Rule):
         if run.model_parallel or run.ever(Flag.UNOBSERVED).max() > run.warmed_up:
             return
         model = run.facts().model
-        is_local = (
-            run.meta.replicas.rejoin
-            or run.counters().local_sgd
-            or averages_weights(run, model.gradient_bytes)
-        )
-        if is_local or not has_lasted(run, 0):
+        if run.meta.replicas.rejoin or run.counters().local_sgd or not has_lasted(run, 0):
             return
         sources = [*run.warmup.sources.values(), *run.totals.sources.values()]
 

@@ -7,7 +7,7 @@ from ....records import wording
 from ....records.report import Severity
 from ....records.steps import Flag
 from ....records.weights import Stale, StaleCause
-from ...averaging import has_lasted
+from ...patience import has_lasted
 from ...rule import Cause, Rule, culprits, for_trainer, where
 
 MAKE_LAST = (
@@ -51,14 +51,15 @@ class StaleWeights(Rule):
     detects = (
         "An optimizer steps, and no trainable weight changes: it holds tensors that the model has dropped, "
         "it gets no gradients, its learning rate is 0, or its updates are rounded away. A part of the model "
-        "counts where the optimizer holds dropped tensors in its place. It leaves alone frozen layers, a "
-        "warm-up, the end of a schedule, and the steps that a loss scaler skips."
+        "counts where the optimizer holds dropped tensors in its place, or where its own optimizer has "
+        "never had a gradient. It leaves alone frozen layers, a warm-up, the end of a schedule, and the "
+        "steps that a loss scaler skips."
     )
     matters = "The job runs at full speed and learns nothing."
     fix = f"{MAKE_LAST} Then check the order of zero_grad, backward and step, and the learning rate."
     false_alarms = (
-        "A model whose loss has become exactly zero. A learning rate that is simply set to 0, as in a "
-        "benchmark, is only information."
+        "A second optimizer whose loss comes into play late. A learning rate that is simply set to 0, as in "
+        "a benchmark, is only information, and so are weights that may have converged."
     )
     unseen_on_hardware = "The copy of the values from a GPU."
 
@@ -95,13 +96,22 @@ class StaleWeights(Rule):
 
 
 def _severity(stale: Stale) -> Severity:
-    if stale.since_step > 1 or stale.names:
-        return "warning"
-    return "info" if stale.cause == "set-to-zero" else "critical"
+    """Weights that stop changing for no known reason may have converged."""
+    is_from_the_start = stale.since_step == 1
+    if stale.cause == ("set-to-zero" if is_from_the_start else "no-change"):
+        return "info"
+    return "critical" if is_from_the_start and not stale.names else "warning"
 
 
 def _is_sure(run: Run, stale: Stale) -> bool:
-    """A warm-up that goes by epochs has a learning rate of 0 in the whole first one."""
-    if stale.cause == "zero-rate" and stale.since_step == 1 and run.meta.state == "running":
+    """A warm-up may have a learning rate of 0 for a whole epoch, and a second loss may be rare."""
+    is_one_optimizer = stale.cause == "no-gradients" and bool(stale.names)
+    if is_one_optimizer and stale.since_step > 1:
+        return False
+    if (
+        (is_one_optimizer or stale.cause == "zero-rate")
+        and stale.since_step == 1
+        and run.meta.state == "running"
+    ):
         return bool(run.ever(Flag.EPOCH_START).max() > 2)
     return has_lasted(run, stale.since_step)

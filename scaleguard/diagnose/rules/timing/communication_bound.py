@@ -121,7 +121,8 @@ def _more_work(run: Run, factor: int, evidence: dict[str, Any]) -> str:
 
 
 def _fewer_bytes(run: Run) -> str:
-    if run.sends_16_bit or run.facts().model.has_comm_hook:  # DDP takes only one hook.
+    # DDP takes only one hook. Between the CPUs of one host, converting costs more than the bytes do.
+    if run.sends_16_bit or run.facts().model.has_comm_hook or run.on_one_cpu_host:
         return ""
     hook, parallelism = "model.register_comm_hook(None, fp16_compress_hook)", run.facts().model.parallelism
     how = for_trainer(
