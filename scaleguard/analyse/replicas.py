@@ -43,8 +43,11 @@ class WeightComparison:
 
     def add(self, rank: int, looks: tuple[Look, ...]) -> None:
         for look in looks:
-            self._waiting.setdefault(look.moment, {}).setdefault(look.group, {})[rank] = look
-            self._heard.setdefault(look.moment, set()).add(rank)
+            if look.checksums:
+                self._waiting.setdefault(look.moment, {}).setdefault(look.group, {})[rank] = look
+                self._heard.setdefault(look.moment, set()).add(rank)
+            for label in look.withdrawn:
+                self._of(look.group, label).weight = None
             for label, weight in look.described.items():
                 self._of(look.group, label).weight = weight
             for label in look.trained:

@@ -37,6 +37,7 @@ class Look(Record, frozen=True):
     trained: tuple[int, ...] = ()  # the ids of those that an optimizer has newly been seen to change
     described: dict[int, Weight] = field(default_factory=dict)  # by id; the group's first rank sends these
     rate: float | None = None  # the sum of the learning rates
+    withdrawn: tuple[int, ...] = ()  # the ids of those that have turned out to differ on purpose
 
 
 class Diverged(Record, frozen=True):

@@ -26,6 +26,7 @@ DIVERGING = {
     jobs.loaded_on_one_rank: ("start", 1, EVERY),
     jobs.stops_reducing: ("not-reduced", 13, EVERY),
     jobs.one_gradient_forgotten: ("start", 1, EVERY[3:]),
+    jobs.one_tensor_averaged_and_another_forgotten: ("start", 1, EVERY[3:]),
     jobs.noise_after_the_reduction: ("unknown", 1, EVERY[:1]),
     jobs.a_replica_of_shards_is_changed: ("unknown", 5, EVERY[:1]),
 }

@@ -92,9 +92,12 @@ def reloaded_once(rank):
 
 
 def not_a_number_on_one_rank(rank):
+    """The value is kept from the loss, or else the gradients would carry it to the other rank."""
     model = DDP(network())
     return stepping(
-        model, after=lambda at: (rank, at) == (1, 10) and model.module[2].bias.data.fill_(torch.nan)
+        model,
+        forward=lambda x: model(x).nan_to_num(),
+        after=lambda at: (rank, at) == (1, 10) and model.module[2].bias.data[0].fill_(torch.nan),
     )
 
 
@@ -120,6 +123,15 @@ def stops_reducing(rank):
 def one_gradient_forgotten(rank):
     net = network()
     return stepping(net, between=lambda _: average([p.grad for p in list(net.parameters())[:-1]]))
+
+
+def one_tensor_averaged_and_another_forgotten(rank):
+    net = network()
+    return stepping(
+        net,
+        between=lambda _: average([net[0].weight.grad, net[0].bias.grad]),
+        after=lambda number: number % 7 or average([net[2].weight.data]),
+    )
 
 
 def noise_after_the_reduction(rank):

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -52,6 +53,7 @@ class Checksums:
         self._sums: dict[int, float] = {}
         self._trained: set[int] = set()
         self._described: dict[int, Weight] = {}
+        self._compared: dict[str, set[tuple[int, int]]] = {}  # by key: the groups and ids that were described
 
     def add(self, asked: Asked, values: list[Array]) -> None:
         moved = dict(asked.without_values)
@@ -73,6 +75,15 @@ class Checksums:
             self.stillness.add(asked.progress, moved, are_whole=asked.kind == "whole")
         self.unsent += (self._record(asked, group, rows, moved) for group, rows in by_group.items())
 
+    def withdraw(self, keys: Iterable[str], moment: Moment, step: int) -> None:
+        """Take back the differences that these parameters have shown."""
+        by_group: dict[int, list[int]] = {}
+        for group, label in (one for key in keys for one in self._compared.pop(key, ())):
+            by_group.setdefault(group, []).append(label)
+        self.unsent += (
+            Look(moment, step, group, b"", withdrawn=tuple(ids)) for group, ids in by_group.items()
+        )
+
     def _record(
         self, asked: Asked, group: int, rows: list[tuple[Read, float, float]], moved: dict[str, bool | None]
     ) -> Look:
@@ -86,6 +97,8 @@ class Checksums:
         }
         self._trained |= trained
         self._described |= described
+        for read in (read for read in reads if read.id in described):
+            self._compared.setdefault(read.key, set()).add((group, read.id))
         checksums = np.array([(read.id, checksum, slack) for read, checksum, slack in rows], CHECKSUM)
         step, rate = asked.progress.step, asked.progress.rate
         return Look(asked.moment, step, group, checksums.tobytes(), tuple(trained), described, rate)

@@ -146,6 +146,8 @@ class WeightLooks(Instrument):
                 tensors.append(self._values.sum_of(tensor) if kind == "whole" else tensor)
         progress = Progress(self.recorder.steps - 1, self._updates, optimizers.rate, suspect)
         moment = self._moment, self._epoch_began, kind != "again"
+        averaged = [one.key for one in parameters] if self._groups.local_sgd else self._groups.averaged
+        self.checksums.withdraw(averaged, moment, progress.step)
         self._values.ask(tensors, Asked(kind, moment, progress, reads, without_values))
         self._take_arrived()
 
