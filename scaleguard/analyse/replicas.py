@@ -28,6 +28,7 @@ class _Compared:
     is_trained: bool = False
     equal_at: int | None = None
     differs_at: int | None = None  # It is None while the latest look shows no difference.
+    reductions: int = 0  # DDP's, at the first difference
 
 
 class WeightComparison:
@@ -39,7 +40,7 @@ class WeightComparison:
         self._differing: Counter[int] = Counter()  # by group: the looks that have shown a difference
         self._odd: dict[int, tuple[list[int], bool]] = {}  # by group: the minority, and whether rates differ
         self._rejoins: dict[Place, list[int]] = {}  # the first steps after which weights were equal again
-        self._count = self._step = 0
+        self._count = self._step = self._reductions = 0
 
     def add(self, rank: int, looks: tuple[Look, ...]) -> None:
         for look in looks:
@@ -97,11 +98,13 @@ class WeightComparison:
             for label, checksum, slack in np.frombuffer(checksums, CHECKSUM).tolist():
                 by_label.setdefault(label, []).append((checksum, slack, ranks))
         differs, self._step = False, step
+        self._reductions = max(look.reductions for look in looks.values())
         for label, seen in by_label.items():
             sums, slacks, ranks_seen = zip(*seen, strict=True)
             one, spread = self._of(group, label), max(sums) - min(sums)
             if spread > max(slacks):
-                one.differs_at = step if one.differs_at is None else one.differs_at
+                if one.differs_at is None:
+                    one.differs_at, one.reductions = step, self._reductions
                 differs |= one.is_trained
             elif not spread and sum(ranks_seen) == len(looks) and sums[0] != NOT_FINITE:
                 if one.weight and one.is_trained and one.differs_at is not None:
@@ -120,7 +123,8 @@ class WeightComparison:
         # Groups that hold different shards have the same names, so one group stands for all.
         most = Counter(group for group, _, _ in found).most_common(1)[0][0]
         weights = [weight for group, _, weight in found if group == most]
-        odd = [self._odd[group] for group in {group for group, _, _ in found}]
+        groups = {group for group, _, _ in found}
+        minorities, rates_differ = zip(*(self._odd[group] for group in groups), strict=True)
         # The parameter that was first seen to differ dates the fault.
         first = min((one for _, one, _ in found), key=lambda one: one.differs_at or 0)
         return Diverged(
@@ -130,8 +134,7 @@ class WeightComparison:
             bytes=sum(weight.bytes for weight in weights),
             differs_at=first.differs_at or 0,
             equal_at=first.equal_at,
-            ranks=tuple(sorted({rank for ranks, _ in odd for rank in ranks}))
-            if all(r for r, _ in odd)
-            else (),
-            rates_differ=any(rates_differ for _, rates_differ in odd),
+            ranks=tuple(sorted(set().union(*minorities))) if all(minorities) else (),
+            rates_differ=any(rates_differ),
+            is_still_reduced=self._reductions > first.reductions,
         )

@@ -37,6 +37,7 @@ class Look(Record, frozen=True):
     trained: tuple[int, ...] = ()  # the ids of those that an optimizer has newly been seen to change
     described: dict[int, Weight] = field(default_factory=dict)  # by id; the group's first rank sends these
     rate: float | None = None  # the sum of the learning rates
+    reductions: int = 0  # DDP's, so far
     withdrawn: tuple[int, ...] = ()  # the ids of those that have turned out to differ on purpose
 
 
@@ -51,6 +52,7 @@ class Diverged(Record, frozen=True):
     equal_at: int | None = None  # the last step after which they were seen to be equal
     ranks: tuple[int, ...] = ()  # those that differ from a majority
     rates_differ: bool = False
+    is_still_reduced: bool = True  # DDP has reduced gradients since the first difference.
 
 
 class Replicas(Record, frozen=True):

@@ -57,7 +57,7 @@ def _quiet(name: str, outcome: Outcome) -> Row:
     return (
         name,
         "Healthy",
-        report.verdict.partition(":")[0] if report and report.healthy else _said(outcome),
+        "Healthy" if report and report.healthy else _said(outcome),
         bool(report and report.healthy),
     )
 

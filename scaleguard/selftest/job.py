@@ -80,7 +80,7 @@ class Job(torch.nn.Module):
         """Train `model`, which is this module or a wrapper of it."""
         self._fault, marks = fault, []
         ran_ms: list[float] = []
-        optimizer = torch.optim.SGD(self.parameters(), 0.0)
+        optimizer = torch.optim.SGD(self.parameters(), 0.001)
         options = {"output_dir": self._folder, "sinks": [], "summary": False, "ignore": IGNORED}
         watch = scaleguard.watch(model, hang_timeout=fault.hang_s / 3 or None, **options) if watched else None
         if dist.is_available() and dist.is_initialized():

@@ -107,3 +107,23 @@ def test_ddp_on_a_shared_card_or_on_the_backend_that_torch_chooses(backend, tmp_
     rules = {finding.rule for finding in report.findings}
     assert "unused-parameter-search" in rules and ("shared-device" in rules) == (backend == "gloo")
     assert diagnose_folder(RunFolder(tmp_path))[0].facts().backend == (backend or "nccl")
+
+
+def looked_at(rank, output_dir, is_stale):
+    model = layers(64, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    inputs = torch.randn(4, 64, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    with scaleguard.watch(model, output_dir=output_dir, sinks=[]) as guard:
+        for _ in guard.steps(list(torch.rand(60, 8))):
+            model(inputs).square().mean().backward()
+            if is_stale:
+                optimizer.zero_grad(set_to_none=False)
+            optimizer.step()
+            optimizer.zero_grad()
+    return [finding.evidence["cause"] for finding in guard.report.findings if finding.rule == "stale-weights"]
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_the_weights_are_read_without_a_synchronisation(is_stale, tmp_path):
+    assert run_ranks(looked_at, 1, tmp_path, is_stale) == [["no-change"] * is_stale]

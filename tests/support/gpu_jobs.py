@@ -126,12 +126,13 @@ class GpuTraining(torch.nn.Module):
         if job.world_size > 1:
             model = torch.nn.parallel.DistributedDataParallel(self, init_sync=False, **job.ddp)
             model.register_comm_hook(None, _reduce)
-        optimizer = torch.optim.SGD(self.parameters(), 0.0)
+        optimizer = torch.optim.SGD(self.parameters(), 0.001)
         optimizer.register_step_pre_hook(lambda *_: self.work("optimizer"))
         options = {"output_dir": self.folder, "sinks": [], **job.options}
         with gpu.running(), _autograd_thread(), scaleguard.watch(model, **options) as guard:
             for batch in guard.steps(self.batches()):
                 model(batch).backward()
+                self.weight.grad = torch.ones_like(self.weight)  # The simulated NCCL moves no values.
                 optimizer.step()
                 self.work("other")
                 with guard.phase("plot"):

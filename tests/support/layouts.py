@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import scaleguard
 
-WIDTH, BLOCKS, BLOCK_MS, SLOW_MS, CULPRIT = 16, 2, 10, 20, 1
+# The slow rank must lose more than four ranks wait for two cores, which is rightly only information.
+WIDTH, BLOCKS, BLOCK_MS, SLOW_MS, CULPRIT = 16, 2, 10, 50, 1
 STEPS, WARMUP_STEPS = 14, 4
 _slow_ms = 0
 

@@ -28,9 +28,8 @@ def length_of(value: Any, depth: int = 0) -> int | None:
         return int(method(value))
     if type(method) is not FunctionType or method.__closure__ or depth > MAX_DEPTH:
         return None
-    if getattr(
-        method.__code__, "co_exceptiontable", None
-    ):  # It could catch a refusal and try again for ever.
+    # A method with an exception handler could catch a refusal and try again for ever.
+    if getattr(method.__code__, "co_exceptiontable", None):
         return None
     names = _Names(len=len, min=min, max=max, int=int, __builtins__={})
     try:

@@ -33,9 +33,7 @@ class Collectives(Instrument):
         self.calls = 0  # that have been recorded
         self.reduction: Call | None = None  # what the end of this backward pass waits for, as DDP's does
         self.reducing_groups: set[Group] = set()  # those that have all-reduced gradients
-        self.all_reduced: set[int] = (
-            set()
-        )  # where the memory begins that the job's own all-reduces have written
+        self.all_reduced: set[int] = set()  # the addresses that the job's own all-reduces have written
         self._gradient_bits = self._extra_bytes = 0
         self._groups = Groups(lambda described: rank.facts.update(groups=described))
         self._sequence, self.callers = Sequence(), Callers()

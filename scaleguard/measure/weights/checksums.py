@@ -41,6 +41,7 @@ class Read:
 class Asked:
     kind: Kind
     moment: Moment
+    reductions: int
     progress: Progress
     reads: list[Read]
     without_values: dict[str, bool | None]  # as for `Stillness.add`
@@ -101,4 +102,6 @@ class Checksums:
             self._compared.setdefault(read.key, set()).add((group, read.id))
         checksums = np.array([(read.id, checksum, slack) for read, checksum, slack in rows], CHECKSUM)
         step, rate = asked.progress.step, asked.progress.rate
-        return Look(asked.moment, step, group, checksums.tobytes(), tuple(trained), described, rate)
+        return Look(
+            asked.moment, step, group, checksums.tobytes(), tuple(trained), described, rate, asked.reductions
+        )

@@ -148,7 +148,7 @@ class WeightLooks(Instrument):
         moment = self._moment, self._epoch_began, kind != "again"
         averaged = [one.key for one in parameters] if self._groups.local_sgd else self._groups.averaged
         self.checksums.withdraw(averaged, moment, progress.step)
-        self._values.ask(tensors, Asked(kind, moment, progress, reads, without_values))
+        self._values.ask(tensors, Asked(kind, moment, self._reductions, progress, reads, without_values))
         self._take_arrived()
 
     def _read_of(self, parameter: Parameter, tensor: Any, holders: Holders | None, is_whole: bool) -> Read:

@@ -92,10 +92,9 @@ def _reason(run: Run, found: Diverged) -> tuple[str, str, str]:
             f"The ranks' optimizers have stepped between {updates.min():,.0f} and {updates.max():,.0f} times."
         )
         return "updates", why, "Skip an update on all ranks or on none."
-    recent = run.totals_between(found.differs_at)
-    if not recent.count(Flag.REDUCED).any() and not recent.count(Flag.ESTIMATED).all():
+    if place == "reduced" and not found.is_still_reduced:
         fix = "Call the wrapper itself, not its .module, and leave no_sync() before the optimizer steps."
-        return "not-reduced", "No gradients have been reduced since then.", fix
+        return "not-reduced", "DDP has reduced no gradients since then.", fix
     if found.equal_at is None:
         fix = (
             "Load or initialise the weights alike on every rank, or broadcast them from rank 0 afterwards. "
