@@ -56,6 +56,17 @@ def slower_cores_ms(loss: Loss, usual: Array, slow: Array, has_changed: bool) ->
     return min(loss.step_ms, SPELL_MS / loss.measured.total_steps) * is_the_cores
 
 
+def out_of_step_ms(loss: Loss, usual: Array, slow: Array) -> float:
+    """What ranks that compute on one machine, with the means `slow` by phase, lose to being out of step.
+
+    They share its caches and memory, so a phase is up to twice as quick on a rank whose peers wait meanwhile.
+    That can be the reason only as far as the peers are the slower ones in other phases.
+    """
+    later_ms = (slow - usual)[list(COMPUTE)]
+    possible_ms = np.clip(later_ms, 0, usual[list(COMPUTE)]).sum()
+    return min(loss.step_ms, float(possible_ms), float(-later_ms.clip(max=0).sum()))
+
+
 def background_ms(run: Run, ranks: Sequence[int], peers: Sequence[int]) -> float:
     """The most that ScaleGuard's own threads can have taken from `ranks`, beyond their `peers`.
 

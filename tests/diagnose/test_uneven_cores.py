@@ -100,3 +100,10 @@ def test_a_rank_is_not_blamed_for_the_time_that_our_threads_took(steps, computin
     report = (job.computing() if computing else job).report()
     assert found(job) == [("straggler", "warning", [0])] * warned
     assert not report.healthy and ("ScaleGuard's own threads" in report.verdict) != warned
+
+
+@pytest.mark.parametrize(("ranks_per_host", "blamed"), [(2, [[1]]), (1, [[1], [0]])])
+def test_a_late_rank_that_has_the_machine_to_itself_does_not_make_its_peer_slow(ranks_per_host, blamed):
+    job = Job(2, ranks_per_host=ranks_per_host).computing()
+    job.add("forward", 70, ranks=[1]).add("backward", 20, ranks=[0])
+    assert [ranks for _, _, ranks in found(job)] == blamed

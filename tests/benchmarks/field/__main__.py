@@ -14,7 +14,7 @@ from tests.benchmarks.field.long_run import long_run
 from tests.benchmarks.field.processes import Forks
 from tests.benchmarks.field.scoring import score, summarise, warnings_of
 from tests.benchmarks.field.trials import Trial, run
-from tests.support.hosts import why_no_hosts
+from tests.support.hosts import MIN_BURST_BYTES, why_no_hosts
 
 # A leak runs for at least this long, in epochs of 20 steps. A faster one would also make its rank slow.
 LEAK_BYTES_PER_S, LEAK_S = 30e6, 8
@@ -50,9 +50,10 @@ def planted(job, bare, culprit):
             replace(job, fault="function", amount=bare.step_s, rank=culprit),
         ]
         if not why_no_hosts():
-            faults += [
-                replace(job, fault="link", amount=8 * bare.ranks[0]["gradient_bytes"] / (1.5 * bare.step_s))
-            ]
+            # A link's burst fills up while the ranks compute, so small gradients need a slower link.
+            size = bare.ranks[0]["gradient_bytes"]
+            steps = 1.5 + min(MIN_BURST_BYTES / size, 1)
+            faults.append(replace(job, fault="link", amount=8 * size / (steps * bare.step_s)))
     return faults
 
 

@@ -7,7 +7,7 @@ from ....analyse.device_use import stalling_phase, waits_for_host
 from ....analyse.run import Run
 from ....records import wording
 from ....records.phases import COMPUTE, PHASES
-from ...chance import background_ms, is_computing, slower_cores_ms
+from ...chance import background_ms, is_computing, out_of_step_ms, slower_cores_ms
 from ...evidence import busy_gpu_note, other_findings_note
 from ...gil import gil_claim, held_up_ranks
 from ...grading import least_cost
@@ -23,6 +23,7 @@ ALWAYS = 0.9
 NOTABLE = 1 / 3
 BY_CHANCE = "ranks wait for each other now and then, for no known reason"
 CORES = "the machine's cores are not equally fast, and it is not known whether that will last"
+OUT_OF_STEP = "ranks that share a machine slow each other in different phases"
 
 
 class Straggler(Rule):
@@ -64,7 +65,8 @@ def _label(late: Late, loss: Loss) -> Label:
         means = means if host_means is None else host_means
     own_ms, peers_ms = float(means[ranks, phase].mean()), float(means[peers, phase].mean())
     reason = why_late(loss, ranks, peers, phase, on_host)
-    doubts = _doubts(loss, ranks, peers, late_share, phase in COMPUTE and not reason.is_more_work)
+    may_be_cores = phase in COMPUTE and not reason.is_more_work
+    doubts = _doubts(loss, ranks, peers, late_share, may_be_cores)
     if own_ms <= peers_ms:
         doubts["ranks would wait for each other once the other faults were fixed"] = loss.step_ms
     doubt = max(doubts, key=doubts.__getitem__) if sum(doubts.values()) > NOTABLE * loss.step_ms else None
@@ -114,7 +116,8 @@ def _doubts(
     doubts = {ours: background_ms(run, ranks, peers)}
     if may_be_cores and run.on_one_cpu_machine:
         has_changed = late_share < ALWAYS or run.whole is not None
-        doubts[CORES] = slower_cores_ms(
-            loss, means[peers].mean(axis=0), means[ranks].mean(axis=0), has_changed
-        )
+        usual, slow = means[peers].mean(axis=0), means[ranks].mean(axis=0)
+        doubts[CORES] = slower_cores_ms(loss, usual, slow, has_changed)
+        if not doubts[CORES]:
+            doubts[OUT_OF_STEP] = out_of_step_ms(loss, usual, slow)
     return doubts
