@@ -13,9 +13,10 @@ class Classifier(L.LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.network = nn.Sequential(
-            nn.Upsample(32),
-            *(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU()),
-            *(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(512, 10)),
+            *(nn.Conv2d(1, 64, 5, padding=2), nn.ReLU()),
+            *(nn.Conv2d(64, 64, 7, padding=3), nn.ReLU()),
+            *(nn.Conv2d(64, 64, 7, padding=3), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(64 * 8 * 8, 10)),
         )
 
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
