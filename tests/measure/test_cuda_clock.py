@@ -1,5 +1,6 @@
 """The CUDA-event clock against a simulated device whose streams lag behind the host."""
 
+import os
 import threading
 import time
 
@@ -110,3 +111,23 @@ def capturing_in_another_thread(rank, kind, output_dir):
 def test_a_capture_in_another_thread_is_left_alone_and_no_event_outlives_the_run(kind, tmp_path):
     [(steps, events_a_step, left)] = run_ranks(capturing_in_another_thread, 1, kind, tmp_path)
     assert (steps, left) == (12, 0) and 3 <= events_a_step <= 12
+
+
+def forking_in_each_step(rank, folder):
+    use(device := Device())
+    destroyed = []
+
+    def after_step(_):
+        alive = len(device.events)
+        if not (child := os.fork()):
+            os._exit(alive - len(device.events))
+        destroyed.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    with device.running():
+        fit("plain", ones(12), folder, after_step=after_step)
+    return destroyed, device.events_made
+
+
+def test_a_forked_child_destroys_no_event(tmp_path):
+    [(destroyed, made)] = run_ranks(forking_in_each_step, 1, tmp_path)
+    assert made and destroyed == [0] * 12

@@ -1,5 +1,6 @@
 """Marks places in a GPU's compute stream with CUDA events, and reads them without ever synchronising."""
 
+import os
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -37,7 +38,7 @@ class DeviceClock:
 
     def __init__(self, cuda: Any, index: int | None) -> None:
         self.reached: deque[Mark] = deque()  # for the background thread to take
-        self.cuda, self.index = cuda, index
+        self.cuda, self.index, self._process = cuda, index, os.getpid()
         self._stream = cuda.current_stream(index)
         self._pending: deque[Mark] = deque()
         self._spare: list[Any] = []
@@ -45,6 +46,11 @@ class DeviceClock:
         self._device_s = self._entry_began_s = 0.0
         self._step, self._launched = 0, False
         self._other_stream: Any = None
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child, which aborts if it frees what belongs to the device."""
+        return self._process != os.getpid()
 
     def is_compute_stream(self, stream: Any) -> bool:
         return bool(stream == self._stream)
@@ -130,7 +136,9 @@ class DeviceClock:
             return None, False  # The training thread gets the same error from its next call.
 
     def close(self) -> None:
-        """Destroy every event now. One that a forked child destroys later would abort that child."""
+        """Destroy every event now, so that no child that is forked later does."""
+        if self.is_inherited:
+            return
         for mark in list(self._pending):
             mark.event = None
         self._pending.clear()

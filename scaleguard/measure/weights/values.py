@@ -1,6 +1,5 @@
 """Copies a few values from each of some tensors. It never waits for a device."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -34,7 +33,7 @@ class Values(Generic[T]):
 
     def __init__(self, device: torch.device, clock: DeviceClock | None) -> None:
         """`clock` is for this alone, since reading its marks uses them up."""
-        self._device, self._clock, self._process = device, clock, os.getpid()
+        self._device, self._clock = device, clock
         self._waiting: deque[tuple[T, list[Array]]] = deque()
         self._buffer: Any = None
         self._copies = 0
@@ -79,7 +78,7 @@ class Values(Generic[T]):
             yield self._waiting.popleft()
 
     def close(self) -> None:
-        if self._process == os.getpid():  # A forked child must not free what belongs to the device.
+        if not (self._clock and self._clock.is_inherited):
             self._waiting.clear()
             self._buffer = None
             if self._clock:
