@@ -94,7 +94,9 @@ def test_the_rank_that_went_first_is_named(trainer, victim, tmp_path):
 
 def stuck_until_killed(folder, rank):
     """Under NCCL, the other ranks notice nothing, and the launcher kills them."""
-    if is_under_way(folder, 2):
+    # Both stop in the same step. Otherwise rank 1 could wait for rank 0 in backward, and never die.
+    torch.distributed.broadcast(stops := torch.tensor(int(bool(is_under_way(folder, 2)))), 0)
+    if stops:
         time.sleep(2.1)
         os.kill(os.getpid(), signal.SIGKILL) if rank else time.sleep(600)
 
