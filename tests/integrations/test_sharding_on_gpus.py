@@ -104,8 +104,8 @@ def test_a_healthy_hsdp_job_has_only_the_transfers_that_computing_does_not_hide(
     report, events = run(Job((2, 2)), tmp_path)
     assert not blamed(report) and [group.role for group in report.groups] == ["data"] * 4
     calls = sum(group.calls for group in report.groups if 0 in group.ranks)
-    # Six events mark the phases, and one follows a copy of the weights.
-    assert calls == 4 * LAYERS and events <= 2 * calls + 6 + 1
+    # Six events mark the phases. These first steps all look at the weights, with two copies and one mark.
+    assert calls == 4 * LAYERS and events <= 2 * calls + 6 + 3
     for rank in report.ranks:
         assert 2 * TRANSFER_MS <= rank.phases_ms["comm"] + 0.1 < calls * TRANSFER_MS
         assert rank.phases_ms["forward"] + rank.phases_ms["backward"] == pytest.approx(

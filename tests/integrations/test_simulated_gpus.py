@@ -39,7 +39,8 @@ def test_a_healthy_job_whose_stalls_the_queue_hides(world_size, tmp_path):
         [0, 20, 40], abs=1.5
     )
     assert min(rank.host_phases_ms["data"], rank.host_phases_ms["callbacks"]) >= 15
-    assert trained.events_a_step <= 10 and trained.events_left == 0
+    # A look at the weights takes two events, and 22 of these steps have one.
+    assert trained.events_a_step <= 10 + 2 * 22 / job.steps and trained.events_left == 0
     assert trained.threads == world_size, "only the training thread, and autograd's under DDP"
 
 

@@ -84,14 +84,16 @@ class WeightLooks(Instrument):
         # The job's own collectives may have averaged the weights, which shows only right after them.
         exchanged = self._collectives.take_extra_bytes() if self._collectives else 0
         self._most_exchanged = max(self._most_exchanged, exchanged)
+        kinds: list[Kind] = []
         if self._may_look_again and 2 * exchanged > self._most_exchanged and self._moment > self._looked_at:
             self._may_look_again = False
-            self.recorder.within(OTHER, self._attempt, self._look, "again")
+            kinds.append("again")
         if self._moment >= self._due:
             self._due = self._moment + min(max(self._moment // AGE_PER_PAUSE, 1), LONGEST_PAUSE)
             self._may_look_again, self._looked_at = True, self._moment
-            kind = "whole" if self.checksums.stillness.needs_whole_sums else "next"
-            self.recorder.within(OTHER, self._attempt, self._look, kind)
+            kinds.append("whole" if self.checksums.stillness.needs_whole_sums else "next")
+        if kinds:
+            self.recorder.within(OTHER, self._attempt, self._look_each, kinds)
         elif self._values.is_waiting:
             self._attempt(self._take_arrived)
 
@@ -122,6 +124,12 @@ class WeightLooks(Instrument):
             self.close()
             self.checksums.stillness = Stillness()
             self.rank.warn("stopped looking at the weights", error)
+
+    def _look_each(self, kinds: list[Kind]) -> None:
+        for kind in kinds:
+            self._look(kind)
+        if self.recorder.device:
+            self.recorder.device.work_launched()
 
     def _look(self, kind: Kind) -> None:
         optimizers, models = self._optimizers, self._groups.models()
