@@ -17,7 +17,7 @@ UNTIMED := $(addprefix tests/,analyse cli diagnose present released scaling stor
 # These time real transfers or real computing, and so run one at a time. The rest mostly sleep.
 ALONE := $(addprefix tests/,launchers measure/test_on_gpu.py \
 	measure/test_stack_sampler.py \
-	$(addprefix integrations/,clearml/test_live.py test_rules.py test_techniques.py))
+	$(addprefix integrations/,clearml/test_live.py test_rules.py test_sharding_on_gpus.py test_techniques.py))
 # These start many interpreters, and repeat from end to end what quicker tests check in parts.
 LONG := $(addprefix tests/,selftest/test_selftest.py test_examples.py probe/test_probe.py \
 	probe/test_lazy_connection.py integrations/test_endings.py::test_a_slow_start_is_named_and_the_parts_add_up \

@@ -1,4 +1,7 @@
-"""The real FSDP2 on simulated GPUs, where its collectives run on side streams and no host blocks."""
+"""The real FSDP2 on simulated GPUs, where its collectives run on side streams and no host blocks.
+
+Four hosts that run FSDP2's Python need most of two cores to stay ahead of their devices.
+"""
 
 from dataclasses import dataclass
 
