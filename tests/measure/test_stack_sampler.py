@@ -2,11 +2,13 @@
 
 import sys
 import threading
+import time
 
 import torch
 
-from scaleguard.measure.stacks import profiler
+from scaleguard.measure.stacks import profiler, stack_sampler
 from scaleguard.records.phases import DATA, OTHER
+from scaleguard.records.stacks import RIVALS
 from tests.launchers.launching import in_process
 from tests.support.guilty import Guilty
 from tests.support.tapes import new_recorder
@@ -44,3 +46,17 @@ def test_a_stack_is_not_booked_to_a_phase_that_ended_while_it_was_read(monkeypat
     assert look(0) == ((OTHER, None), ())
     phases, stack = look(0)
     assert phases == (DATA, DATA) and stack
+
+
+def test_the_switch_interval_is_put_back_once_another_thread_holds_the_gil():
+    sampler = stack_sampler.StackSampler(threading.get_ident(), threading.get_native_id(), time.monotonic())
+    usual_s = sys.getswitchinterval()
+    try:
+        for _ in range(stack_sampler.MIN_MISSED):
+            sampler._consider_a_close_look(missed=True, interrupted=False)
+        assert sys.getswitchinterval() < usual_s
+        while not sampler.table:
+            time.sleep(sampler.sample(lambda _: ((RIVALS, RIVALS), ())))
+        assert sys.getswitchinterval() == usual_s
+    finally:
+        sampler.stop()

@@ -76,7 +76,11 @@ class StackSampler:
             missed = missed and (late_s > NEGLIGIBLE_WAIT_S or self._is_running() is False)
             if (phase := phase_then if missed else phase) is not None:
                 self._count(phase, () if missed else stack, late_s, waited, interrupted)
-            self._consider_a_close_look(missed, interrupted)
+            if phase == RIVALS:  # A short interval would hide what that thread costs.
+                self._close_samples, self._recent = 0, [0, 0, 0]
+                self._end_close_look()
+            else:
+                self._consider_a_close_look(missed, interrupted)
         return self.next_pause_s()
 
     def stop(self) -> None:
