@@ -60,7 +60,8 @@ def test_reducing_on_every_micro_batch_and_restarting_workers(trainer, tmp_path)
 @every_loop
 def test_collections_and_a_synced_metric_are_named(trainer, hosts_available, tmp_path):
     pause = Delay("forward", ranks=(1,), action=gc.collect)
-    job = Job(trainer, steps=14, garbage=1_000_000, delays=(pause,), synced_bytes=600_000, rates=94e6)
+    # The metric is about 22% of a step, which is too little for a warning from fewer than ten timed steps.
+    job = Job(trainer, steps=24, garbage=1_000_000, delays=(pause,), synced_bytes=600_000, rates=94e6)
     findings = {finding.rule: finding for finding in run_job(job, tmp_path).serious}
     assert findings["gc-pauses"].ranks == [1] and "straggler" not in findings
     assert "all_reduce in sync_metric (workload.py)" in findings["extra-collectives"].message
