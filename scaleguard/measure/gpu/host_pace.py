@@ -15,6 +15,7 @@ UNHINDERED = 1.3
 class HostPace:
     def __init__(self) -> None:
         self._quickest_s: dict[int, float] = {}  # by phase
+        self._seen_alone: set[int] = set()  # the phases that have once run without a possible synchronisation
         # By phase in the open step: the host's time, and how much of it may have been a synchronisation.
         self._host_s: dict[int, float] = {}
         self._doubtful_s: dict[int, float] = {}
@@ -37,9 +38,11 @@ class HostPace:
     def step_ends(self, met: bool) -> list[float] | None:
         """Where the ranks have met and the host was the slower, its excess in milliseconds by phase."""
         for phase, host_s in self._host_s.items():
+            quickest_s = self._quickest_s[phase] = min(self._quickest_s.get(phase, host_s), host_s)
             if phase not in self._doubtful_s:
-                self._quickest_s[phase] = min(self._quickest_s.get(phase, host_s), host_s)
-            quickest_s = self._quickest_s.get(phase, host_s - self._doubtful_s.get(phase, 0.0))
+                self._seen_alone.add(phase)
+            elif phase not in self._seen_alone:
+                quickest_s = min(quickest_s, host_s - self._doubtful_s[phase])
             self._excess_s[phase] += host_s if host_s <= UNHINDERED * quickest_s else quickest_s
         self._host_s, self._doubtful_s = {}, {}
         if not met:
