@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests.support.gpu_jobs import KERNELS_MS, GpuJob, run_on_gpus, started
-from tests.support.jobs import Delay, hang_in
+from tests.support.jobs import WARMUP_STEPS, Delay, hang_in
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.6", reason="the simulation needs DDP's init_sync")
 LAUNCH_BOUND = {"kernels_ms": {"forward": 8, "backward": 16, "optimizer": 2}, "launch_ms": 6}
@@ -46,7 +46,10 @@ def test_a_healthy_job_whose_stalls_the_queue_hides(world_size, tmp_path):
 
 @pytest.mark.parametrize(("world_size", "nvml"), [(1, True), (2, True), (1, False)])
 def test_a_launch_bound_job(world_size, nvml, tmp_path):
-    trained = run_on_gpus(GpuJob(world_size, nvml=nvml, **LAUNCH_BOUND), tmp_path)
+    # A host that is ahead from the start cannot be told from one that synchronises, which lowers the price.
+    together = Delay("other", stop=WARMUP_STEPS, action=KeepsItsDistance(tmp_path, 0, step_s=0.25))
+    job = GpuJob(world_size, nvml=nvml, host=(together,) * (world_size > 1), **LAUNCH_BOUND)
+    trained = run_on_gpus(job, tmp_path)
     report, busy = trained.report, 26 / trained.step_ms
     assert [(rule, ranks) for rule, ranks, _ in blamed(report)] == [("host-bound", [])]
     if nvml:
@@ -73,10 +76,11 @@ def test_the_slowest_of_hosts_that_are_all_too_slow_is_no_straggler(job, rule, t
 
 @dataclass
 class KeepsItsDistance:
-    """Makes each host's step last 160 ms, and keeps rank 1 `behind_ms` behind rank 0."""
+    """Makes each host's step last `step_s`, and keeps rank 1 `behind_ms` behind rank 0."""
 
     folder: Path
     behind_ms: float
+    step_s: float = 0.16
     steps: int = 0
 
     def __call__(self):
@@ -84,7 +88,9 @@ class KeepsItsDistance:
         while not first_arrivals.all():
             time.sleep(0.001)
         self.steps += 1
-        due = first_arrivals.max() + 0.16 * self.steps + self.behind_ms / 1000 * int(os.environ["RANK"])
+        due = (
+            first_arrivals.max() + self.step_s * self.steps + self.behind_ms / 1000 * int(os.environ["RANK"])
+        )
         time.sleep(max(due - time.perf_counter(), 0))
 
 
