@@ -51,7 +51,8 @@ def test_the_same_code_that_is_merely_slower_points_at_the_machine(tmp_path):
 
 def test_a_function_in_a_loader_worker(tmp_path):
     delay = Delay("data", action=Guilty("query_database", 160))
-    job = Job("lightning", 1, steps=24, workers=2, delays=(delay,), options=BUSY)
+    # The step is short, so that the workers stay behind it even where the machine holds it up.
+    job = Job("lightning", 1, steps=24, forward_ms=5, backward_ms=5, workers=2, delays=(delay,), options=BUSY)
     result = run_job(job, tmp_path)
     assert result.serious[0].rule == "input-bound" and "loader workers' time" in result.serious[0].message
     assert_names(result.serious[0], "query_database")
