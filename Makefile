@@ -18,9 +18,10 @@ UNTIMED := $(addprefix tests/,analyse cli diagnose present released scaling stor
 ALONE := $(addprefix tests/,launchers measure/test_on_gpu.py \
 	measure/test_stack_sampler.py \
 	$(addprefix integrations/,clearml/test_live.py test_rules.py test_sharding_on_gpus.py test_techniques.py))
-# So do these, which expect "Healthy" of short steps. Beside other tests, ScaleGuard rightly sees `cpu-contention`.
+# So do these, which expect no warning in short steps. Beside other tests, ScaleGuard rightly sees `cpu-contention`.
 ALONE += $(addprefix tests/integrations/test_simulated_gpus.py::,test_a_healthy_job_whose_stalls_the_queue_hides \
 	test_synchronising_after_large_kernels_is_no_fault test_a_synchronisation_that_keeps_the_host_from_running_ahead)
+ALONE += tests/integrations/test_collectives.py::test_a_wait_that_cannot_be_timed_leaves_the_rest_and_keeps_the_job_from_being_called_healthy
 # These start many interpreters, and repeat from end to end what quicker tests check in parts.
 LONG := $(addprefix tests/,selftest/test_selftest.py test_examples.py probe/test_probe.py \
 	probe/test_lazy_connection.py integrations/test_endings.py::test_a_slow_start_is_named_and_the_parts_add_up \
