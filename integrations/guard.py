@@ -33,6 +33,8 @@ class Guard:
         output_dir: str | os.PathLike[str] | None = None,
         hang_timeout: float | None = None,
         batch_size: int | Callable[[Any], int] | None = None,
+        flops_per_step: float | None = None,
+        peak_flops: float | None = None,
         warmup_steps: int | None = None,
         sinks: Sequence[Any] | None = None,
         summary: bool | None = None,
@@ -50,6 +52,8 @@ class Guard:
             output_dir: Where each run gets a new folder. Default "scaleguard_logs".
             hang_timeout: Seconds without progress after which a hang is explained. Default 120.
             batch_size: Samples in one rank's batch, or a function of the batch. Default: read from the batch.
+            flops_per_step: Of forward and backward on one replica's batch. Default: counted from shapes.
+            peak_flops: FLOPs a second of one device, for `mfu`. Default: by its name and the precision.
             warmup_steps: First steps that the figures leave out. Default 5.
             sinks: Any of "tensorboard", "clearml", "wandb", "mlflow", "loggers" (the trainer's own) and
                 instances of `scaleguard.Sink`. Default: each of the named ones that the job has.

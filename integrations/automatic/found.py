@@ -3,11 +3,13 @@
 A step is a batch from a DataLoader that a backward pass follows. The run begins at the first such backward
 pass, and ends with the process or its process group. A pass over a loader without gradients, with the model
 in evaluation mode, or without any backward pass, is validation.
+
+The core cuts the steps of a pipeline, and of a loop that has no loader. Such a loop is known once a backward
+pass follows an update, or at once where the rank has been sent its data.
 """
 
 import atexit
 import sys
-import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +25,8 @@ from scaleguard.live import session
 from scaleguard.live.endings import is_failing
 from scaleguard.live.faults import Faults
 from scaleguard.live.options import switched
-from scaleguard.measure.core.passive import attribute, class_names, module_name
+from scaleguard.measure.collectives.roles import holds_activations
+from scaleguard.measure.core.passive import attribute
 from scaleguard.measure.facts.job import find_job
 from scaleguard.measure.facts.model import main_device
 from scaleguard.measure.loop import Loop, Setting, hide_from_compiler
@@ -32,17 +35,22 @@ from scaleguard.records.report import Report
 
 from ..guard import TRAINS_ON, Guard
 from .ends import end_with_the_process, end_with_the_task
+from .surroundings import LoaderRef, data_of, running_engine, trainer_of
 
 # A GAN or PPO updates several times on one batch. More updates than this mean that batches come unseen.
 MAX_UPDATES_A_BATCH = 256
 # A wrapper that reads ahead lets this many updates follow the end of its loader.
 MAX_UPDATES_WITHOUT_LOADER = 8
+# Without a loader, an optimizer for new weights starts another training only after so many updates. One that
+# comes sooner belongs to an inner loop.
+MIN_UPDATES_A_TRAINING = 32
+# A loop without a loader has found one once so many passes in a row have each had a batch from it.
+PASSES_WITH_LOADER = 3
 NO_STEPS = (
-    "cannot tell this loop's steps, because its batches do not come straight from a DataLoader; "
+    "cannot tell this loop's steps, because it has neither a DataLoader nor a `backward` after an update; "
     "put the loop under `with scaleguard.watch(model) as guard:` and iterate over `guard.steps(batches)`"
 )
 NO_MODEL = 'put the loop under `scaleguard.watch`, and forward in `with guard.phase("forward"):`'
-LoaderRef = Callable[[], Any] | None
 
 
 @dataclass
@@ -72,7 +80,12 @@ class FoundLoop(Guard):
         # Some programs train in evaluation mode, so the mode of each epoch's steps is noted.
         self._trains_in_train_mode = self._asks_for_mode = False
         self._epoch_has_begun = False  # and its first batch has not come yet
-        self._updates = 0  # since the latest batch
+        self._updates = 0  # since the latest batch, or in a run without batches since the latest optimizer
+        self._all_updates = 0  # of this training
+        self._passes_with_loader = 0
+        self._core_cuts_steps = False
+        # These say what other ranks have sent since the latest optimizer was made, or the latest run ended.
+        self._is_stage = self._is_sent_data = False
         self._first_parameters: list[weakref.ref[Any]] = []  # one for each of the run's optimizers
         self._left_engines: weakref.WeakSet[Any] = weakref.WeakSet()
         register_optimizer_step_post_hook(self._updated)
@@ -86,11 +99,23 @@ class FoundLoop(Guard):
         groups = attribute(optimizer, "param_groups") or ()
         weights = {id(weight): weight for group in groups for weight in dict.get(group, "params", ())}
         known = any(id(first()) in weights for first in self._first_parameters)
-        if self._loop and self._epoch_is_over and not known:
+        is_over = self._updates >= MIN_UPDATES_A_TRAINING if self._core_cuts_steps else self._epoch_is_over
+        if self._loop and is_over and not known:
             self.end()
+        if self._core_cuts_steps:
+            self._updates = 0
+        elif not self._loop:
+            self._is_stage = self._is_sent_data = False
+            self._all_updates *= known
         self._has_left_its_peers &= known
         if weights and not known and len(self._first_parameters) < MAX_UPDATES_A_BATCH:
             self._first_parameters.append(weakref.ref(next(iter(weights.values()))))
+
+    def receives(self, tensors: Any, from_one_to_one: bool) -> None:
+        """The rank takes part in a receive, a broadcast or a scatter."""
+        if self._loop is None and torch.is_grad_enabled():
+            self._is_stage |= from_one_to_one and type(tensors) is list and holds_activations(tensors)
+            self._is_sent_data = True
 
     def open(self, original: Callable[[Any], Any], loader: Any) -> Any:
         """Make a loader's iterator, which starts its workers."""
@@ -100,7 +125,7 @@ class FoundLoop(Guard):
         if self._is_evaluating(loop):
             loop.enter(VALIDATION)
             return original(loader)
-        if self._has_trained and _data_of(lambda: loader) == self._data:
+        if self._has_trained and not self._core_cuts_steps and data_of(lambda: loader) == self._data:
             self._epoch_begins(loop)
             return original(loader)
         with loop.during(DATA):
@@ -117,18 +142,28 @@ class FoundLoop(Guard):
         try:
             if loop is None:
                 return self._fetch_undecided(original, iterator, loader)
+            if self._core_cuts_steps:
+                return self._fetch_within_step(loop, original, iterator, loader)
             return self._fetch_measured(loop, original, iterator, loader)
         finally:
             self._fetching = None
 
     def trains(self, loss: Any = None) -> None:
         """A backward pass is about to run from `loss`, or an optimizer has stepped."""
+        if self._core_cuts_steps and self._has_found_a_loader():
+            fetched = self._fetched
+            torch.compiler.disable(self.end)()
+            self._fetched = fetched
         loop = self._loop
         if loop is None:
-            may_begin = self._fetched is not None or "ignite.engine" in sys.modules
+            may_begin = (
+                self._fetched or self._all_updates or self._is_sent_data or "ignite.engine" in sys.modules
+            )
             if may_begin and not (self._broken or session.is_running()):
                 # A compiled step may be the caller, and the compiler would go on into all that this calls.
                 torch.compiler.disable(self._begin_run)(loss)
+        elif self._core_cuts_steps:
+            self._fetched = None
         elif loop.is_measured() and not self._fetching:
             if fetched := self._fetched:
                 self._begin_late(loop, fetched)
@@ -136,8 +171,12 @@ class FoundLoop(Guard):
                 loop.enter(FORWARD)
             self._has_trained = True
             if self._updates > (MAX_UPDATES_WITHOUT_LOADER if self._epoch_is_over else MAX_UPDATES_A_BATCH):
-                self.end()
-                self._faults.warn(NO_STEPS)
+                self._leave_steps_to_the_core(loop)
+
+    def trains_from_several(self, tensors: Any) -> None:
+        """`torch.autograd.backward` is about to run, which a pipeline calls by itself."""
+        if self._loop is None and self._is_stage:
+            self.trains(tensors[0] if type(tensors) in (list, tuple) and tensors else tensors)
 
     def end(self, failed: bool = False) -> Report | None:
         """End the run, if there is one, and return its report.
@@ -146,7 +185,8 @@ class FoundLoop(Guard):
         """
         was_running = self._session is not None
         self._finish(failed or is_failing())
-        self._fetched, self._first_parameters = None, []
+        self._fetched, self._first_parameters, self._all_updates = None, [], 0
+        self._core_cuts_steps = self._is_stage = self._is_sent_data = False
         return self._report if was_running else None
 
     def _tracker_closes(self) -> None:
@@ -160,6 +200,27 @@ class FoundLoop(Guard):
         if torch.is_grad_enabled():
             self._fetched, self._updates = _Fetched(batch, weakref.ref(iterator), loader, get_ident()), 0
         return batch
+
+    def _fetch_within_step(
+        self, loop: Loop, original: Callable[[Any], Any], iterator: Any, loader: LoaderRef
+    ) -> Any:
+        if not torch.is_grad_enabled():
+            return original(iterator)
+        with loop.during(DATA):
+            batch = original(iterator)
+        self._fetched = _Fetched(batch, weakref.ref(iterator), loader, get_ident())
+        if self._is_stage:
+            loop.batch_fetched(batch)
+        return batch
+
+    def _has_found_a_loader(self) -> bool:
+        if self._loop and self._loop.is_measured() and not self._is_stage:
+            self._passes_with_loader = self._passes_with_loader + 1 if self._fetched else 0
+        return self._passes_with_loader >= PASSES_WITH_LOADER
+
+    def _leave_steps_to_the_core(self, loop: Loop) -> None:
+        self._core_cuts_steps, self._updates, self._passes_with_loader = True, 0, 0
+        loop.find_steps(by_update=self._is_stage)
 
     def _fetch_measured(
         self, loop: Loop, original: Callable[[Any], Any], iterator: Any, loader: LoaderRef
@@ -180,7 +241,7 @@ class FoundLoop(Guard):
                 if is_current:
                     loop.step_takes_another_batch()
                 return batch
-            elif _data_of(loader) == self._data:
+            elif data_of(loader) == self._data:
                 self._epoch_begins(loop)
                 self._iterator = weakref.ref(iterator)
                 return self._fetch_step(loop, original, iterator)
@@ -221,7 +282,7 @@ class FoundLoop(Guard):
             self._epoch_is_over, self._iterator, self._data = (
                 False,
                 fetched.iterator,
-                _data_of(fetched.loader),
+                data_of(fetched.loader),
             )
             loop.epoch_begins(here=False)
         self._asks_for_mode = True
@@ -237,7 +298,9 @@ class FoundLoop(Guard):
         loop = self._loop
         if is_dynamo_compiling() or not (loop.is_measured() if loop else not session.is_running()):
             return
-        self._updates += 1
+        self._updates, self._all_updates = self._updates + 1, self._all_updates + 1
+        if self._core_cuts_steps:
+            return
         if loop:
             if (
                 self._fetched or not self._has_trained
@@ -260,27 +323,30 @@ class FoundLoop(Guard):
         if self._has_left_its_peers:
             self._faults.warn(TRAINS_ON)
             return
-        if "ignite.engine" in sys.modules and (engine := _running_engine()):
+        if "ignite.engine" in sys.modules and (engine := running_engine()):
             if engine not in self._left_engines:
                 self._left_engines.add(engine)
                 self._attach_to(engine)
             return
-        if fetched is None or fetched.thread != get_ident():
+        fetched = fetched if fetched and fetched.thread == get_ident() else None
+        if not (fetched or self._all_updates or self._is_sent_data):
             return
-        loader = fetched.loader() if fetched.loader else None
+        loader = fetched.loader() if fetched and fetched.loader else None
+        is_by_batch = fetched is not None and not self._is_stage
 
         # Where the optimizer's weights are offloaded to the CPU, the loss shows the device.
         tensors = [*(first() for first in self._first_parameters), loss]
 
         def describe() -> Setting:
             return Setting(
-                trainer=_trainer_of(loader),
+                trainer=trainer_of(loader),
                 models=(),
                 device=main_device((), [tensor for tensor in tensors if tensor is not None]),
                 loader=loader,
                 iterator=lambda: self._iterator(),
                 no_forward_events=NO_MODEL,
                 give_way=self.end,
+                trainer_step=None if is_by_batch else lambda: self._all_updates,
             )
 
         self._start(describe, lambda _: None, tracker_closes=self._tracker_closes)
@@ -288,7 +354,10 @@ class FoundLoop(Guard):
             end_with_the_process(loop, self.end)
             end_with_the_task(loop, self.end)
             self._epoch_is_over, self._has_trained, self._updates = True, True, 0
-            self._begin_late(loop, fetched)
+            if fetched and is_by_batch:
+                self._begin_late(loop, fetched)
+            else:
+                self._leave_steps_to_the_core(loop)
 
     def _attach_to(self, engine: Any) -> None:
         try:
@@ -297,31 +366,3 @@ class FoundLoop(Guard):
             attach_in_mid_step(engine)
         except Exception as error:
             self._faults.warn("could not attach to the engine", error)
-
-
-def _data_of(loader: LoaderRef) -> int:
-    found = loader() if loader else None
-    # Accelerate's loaders keep the real one inside.
-    inner = attribute(found, "base_dataloader")
-    return id(attribute(found if inner is None else inner, "dataset"))
-
-
-def _trainer_of(loader: Any) -> str:
-    if module_name(loader).startswith("accelerate."):
-        return "accelerate"
-    modules = ("lightning.fabric.fabric", "lightning_fabric.fabric")
-    return "fabric" if any(frame.f_globals.get("__name__") in modules for frame in _frames()) else "torch"
-
-
-def _running_engine() -> Any:
-    """The innermost Ignite engine that this code runs under."""
-    for frame in _frames():
-        if frame.f_globals.get("__name__") == "ignite.engine.engine":
-            owner = frame.f_locals.get("self")
-            if "Engine" in class_names(owner):
-                return owner
-    return None
-
-
-def _frames() -> list[Any]:
-    return [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]

@@ -38,7 +38,10 @@ def into_torch() -> None:
     wrap(DataLoader, "_get_iterator", _open_loader)
     wrap(_BaseDataLoaderIter, "__next__", _fetch)
     wrap(torch.Tensor, "backward", _backward)
+    wrap(torch.autograd, "backward", _backward_from_several)
     if dist.is_available():
+        for name in ("recv", "broadcast", "scatter"):
+            wrap(dist.ProcessGroup, name, functools.partial(_receive, name == "recv"))
         # pickle finds a function by the module that defines it, so both names must give the wrapper.
         wrap(dist.distributed_c10d, "destroy_process_group", _end_first)
         dist.destroy_process_group = dist.distributed_c10d.destroy_process_group
@@ -118,6 +121,18 @@ def _backward(original: Function, loss: Any, /, *args: Any, **kwargs: Any) -> An
     if _found:
         _found.trains(loss)
     return original(loss, *args, **kwargs)
+
+
+def _backward_from_several(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if _found:
+        _found.trains_from_several(args[0] if args else kwargs.get("tensors"))
+    return original(*args, **kwargs)
+
+
+def _receive(from_one_to_one: bool, original: Function, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _found and args:
+        _found.receives(args[0], from_one_to_one)
+    return original(group, *args, **kwargs)
 
 
 def _end_first(original: Function, /, group: Any = None) -> Any:

@@ -8,10 +8,12 @@ from ..records.meta import RunMeta
 from ..records.steps import Array, Block, Flag, has, merged
 from .arrays import packed
 from .cutting import CHANNELS, INFO, RoundCutter, as_rounds
+from .mesh import Mesh
 from .rounds import Rounds
 from .run import Run
 from .sample import Sample
 from .series import Series
+from .stages import NO_STAGES, Stages
 from .stretches import numbered_stretches
 from .timeline import TimelineBuilder
 from .totals import Totals
@@ -53,7 +55,7 @@ class Analysis:
         """The steps since warm-up and their milliseconds, both summed over the ranks."""
         return float(self._totals.steps.sum()), float(self._totals.phases_ms.sum())
 
-    def add(self, block: Block) -> None:
+    def add(self, block: Block, stages: Stages = NO_STAGES) -> None:
         if not self._steps:
             self._first_trainer_step = int(block.rows["trainer_step"][0].max())
         self._steps += block.stands_for
@@ -67,18 +69,19 @@ class Analysis:
             block = replace(block.part(early, len(block.rows)), stands_for=block.stands_for - early)
         if len(block.rows):
             self._totals.add(block)
-            self._timeline.add(block)
-            self._sample(block, *self._cutter.cut(block))
+            self._timeline.add(block, stages)
+            self._sample(block, *self._cutter.cut(block, stages))
 
     def run(self, meta: RunMeta, series: Series | None = None) -> Run:
-        warmup = self._warmup.snapshot()
+        warmup, mesh = self._warmup.snapshot(), Mesh.of(meta)
         return Run(
             meta=meta,
+            mesh=mesh,
             steps=self._steps,
             steps_without_records=self._reached - self._steps,
             warmup=warmup,
             totals=self._totals.snapshot() if self.warmed_up else warmup,
-            rounds=self._sampled_rounds(),
+            rounds=self._sampled_rounds(mesh.stages),
             timeline=self._timeline.timeline(),
             first_trainer_step=self._first_trainer_step,
             trainer_step=self._trainer_step,
@@ -100,7 +103,7 @@ class Analysis:
             steps, ms, np.full(len(ms), block.weight), lambda at: merged([block.part(at, at + 1)])
         )
 
-    def _sampled_rounds(self) -> Rounds:
+    def _sampled_rounds(self, stages: Stages) -> Rounds:
         """The sample of the whole run, which ends in the recent sample once that is the finer one."""
         held, weights = self._rounds.items()
         if self._recent_rounds.is_finer_than(self._rounds):
@@ -112,7 +115,7 @@ class Analysis:
         info["weight"] = weights
         if self._rounds.is_complete:
             self._cutter.add_last_pause(info, values)
-        rounds = as_rounds(info, values)
+        rounds = as_rounds(info, values, stages)
         return replace(rounds, stretch=numbered_stretches(rounds))
 
     def _warmup_rows(self, block: Block) -> int:

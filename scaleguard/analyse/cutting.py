@@ -3,16 +3,19 @@
 import numpy as np
 
 from ..records.phases import ASIDE, DATA, PHASES, WAIT
-from ..records.steps import RIVAL_MS, Array, Block, Flag, has
+from ..records.steps import RECEIVED_BYTES, RIVAL_MS, Array, Block, Flag, has
 from .arrays import packed
 from .rounds import Rounds, excess, own_time
+from .stages import NO_STAGES, Stages
 
 # Ranks that have not met for this many steps do not depend on each other. Each step is then a round.
 MAX_ROUND_STEPS = 256
 
 _P = len(PHASES)
 _GC = slice(_P, 2 * _P)
-_LATE, _FIRST_FETCH, _INPUT, _GRADIENT, _REDUNDANT, _EXTRA, _RIVAL, CHANNELS = range(2 * _P, 2 * _P + 8)
+_LATE, _FIRST_FETCH, _INPUT, _GRADIENT, _REDUNDANT, _EXTRA, _RIVAL, _RECEIVED, _SAVING, CHANNELS = range(
+    2 * _P, 2 * _P + 10
+)
 INFO = np.dtype([("first_step", "i8"), ("steps", "i8"), ("weight", "f8"), ("wall", "f8")])
 
 
@@ -25,7 +28,7 @@ class RoundCutter:
         self._left_out: dict[int, float] = {}  # by length: the estimated rounds since the last timed one
         self._last_meeting = -MAX_ROUND_STEPS
 
-    def cut(self, block: Block, warming_up: bool = False) -> tuple[Array, Array]:
+    def cut(self, block: Block, stages: Stages = NO_STAGES, warming_up: bool = False) -> tuple[Array, Array]:
         """The INFO and the values of the rounds that end in `block` and were seen whole."""
         rows, steps = block.rows, block.first_step + np.arange(len(block.rows))
         if block.first_step != self._next_step:
@@ -42,7 +45,7 @@ class RoundCutter:
         head, last_tail = _channels(rows, met)
         head[0] += self._open
         if len(ends) < len(rows) or self._open_steps:
-            head[..., _LATE] += excess(own_time(rows["phases"]))
+            head[..., _LATE] += stages.each(excess, own_time(rows["phases"]))
         closed = int(ends[-1]) + 1 if len(ends) else 0
         self._open = head[closed:].sum(axis=0)
         self._open += last_tail
@@ -96,7 +99,7 @@ class RoundCutter:
             info["wall"][-1] += own.max()
 
 
-def as_rounds(info: Array, values: Array) -> Rounds:
+def as_rounds(info: Array, values: Array, stages: Stages) -> Rounds:
     return Rounds(
         first_step=info["first_step"],
         steps=info["steps"],
@@ -113,6 +116,9 @@ def as_rounds(info: Array, values: Array) -> Rounds:
         redundant_comm=values[..., _REDUNDANT],
         extra_comm=values[..., _EXTRA],
         rival_ms=values[..., _RIVAL],
+        received_bytes=values[..., _RECEIVED],
+        saving_steps=values[..., _SAVING],
+        stages=stages,
     )
 
 
@@ -141,6 +147,8 @@ def _channels(rows: Array, met: Array) -> tuple[Array, Array]:
     head[..., _GRADIENT] = rows["gradient_comm"]
     head[..., _REDUNDANT] = rows["gradient_comm"] * ~has(rows, Flag.UPDATED)
     head[..., _EXTRA] = rows["extra_comm"]
-    if RIVAL_MS in (rows.dtype.names or ()):
-        head[..., _RIVAL] = rows[RIVAL_MS]
+    head[..., _SAVING] = has(rows, Flag.SAVING)
+    for channel, name in ((_RIVAL, RIVAL_MS), (_RECEIVED, RECEIVED_BYTES)):
+        if name in (rows.dtype.names or ()):
+            head[..., channel] = rows[name]
     return head, last_tail

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 
 from ..records.facts import Duplicates, RankFacts
 from ..records.packet import Fingerprints
+from .mesh import Mesh
 
 # Fingerprints that mostly repeat within one rank come from constant or tiny inputs and prove nothing.
 MIN_DISTINCT_SHARE = 0.9
@@ -19,12 +20,13 @@ MIN_DRAWS = 2
 def find_duplicates(prints: Mapping[int, Fingerprints], facts: Mapping[int, RankFacts]) -> Duplicates:
     ranks = sorted(prints.keys() & facts.keys())
     repeated = [rank for rank in ranks if _workers_repeat(prints[rank], facts[rank])]
-    by_group: dict[Hashable, list[int]] = {}
-    for rank in ranks:
-        by_group.setdefault(facts[rank].model.data_group, []).append(rank)
+    # Ranks that hold different parts of a model share their batches by design.
+    places = [
+        own for place in Mesh(len(facts), facts).places if (own := [rank for rank in place if rank in prints])
+    ]
     groups: list[tuple[int, ...]] = []
     evidence = ""
-    for members in by_group.values():
+    for members in places:
         if _properly_sharded([facts[rank] for rank in members]):
             continue
         for name, compare in (
@@ -44,14 +46,10 @@ def find_duplicates(prints: Mapping[int, Fingerprints], facts: Mapping[int, Rank
         repeated_by_workers=tuple(repeated),
         distinct_batches=bool(firsts) and all(firsts) and len(set(firsts)) == len(firsts),
         distinct_datasets=_all_differ(datasets),
-        own_sources=any(_sources_differ(members, prints) for members in by_group.values()),
-        own_listings=any(
-            _all_differ([prints[rank].listing for rank in members]) for members in by_group.values()
-        ),
-        same_draws=tuple(
-            rank for members in by_group.values() if _draw_alike(members, prints) for rank in members
-        ),
-        validation=_same_validation(list(by_group.values()), prints) if len(ranks) == len(facts) else (),
+        own_sources=any(_sources_differ(members, prints) for members in places),
+        own_listings=any(_all_differ([prints[rank].listing for rank in members]) for members in places),
+        same_draws=tuple(rank for members in places if _draw_alike(members, prints) for rank in members),
+        validation=_same_validation(places, prints) if len(ranks) == len(facts) else (),
     )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..records.phases import OWN
 from ..records.steps import Array
+from .rounds import lower_quartile
 
 if TYPE_CHECKING:
     from .run import Run
@@ -20,12 +21,14 @@ class Pace:
     def __init__(self, run: "Run") -> None:
         rounds, self._recorded = run.rounds, run.recorded
         self._input = np.maximum(run.totals.per_step(run.totals.input_size)[run.recorded], 1)
+        stages = run.mesh.stages.ranks if run.recorded.all() else ()
+        self._peers = [np.array(ranks) for ranks in stages] or [np.arange(run.recorded.sum())]
         # By phase, this is how much the lateness of a quick rank varies from step to step.
         self._deviation_ms = np.zeros(len(OWN))
         if len(rounds) > 1 and run.world_size > 1:
             own = rounds.phases[..., OWN]
-            late = (own - own.min(axis=1, keepdims=True)) / np.sqrt(rounds.steps)[:, None, None]
-            self._deviation_ms = np.sort(late.std(axis=0), axis=0)[(run.world_size - 1) // 4]
+            late = rounds.stages.each(lambda ms: ms - ms.min(axis=1, keepdims=True), own)
+            self._deviation_ms = lower_quartile((late / np.sqrt(rounds.steps)[:, None, None]).std(axis=0))
         self._queued_share = use.queued_ms / (run.step_ms or 1) if (use := run.core_use) else 0.0
 
     def alone_ms(self, phases_ms: Array, steps: Array | float) -> Array:
@@ -36,7 +39,10 @@ class Pace:
         phases_ms = phases_ms[..., self._recorded, :]
         own, step_ms = phases_ms[..., OWN], phases_ms.sum(axis=-1).mean(axis=-1)
         # The lower quartile is the peers' pace even when most ranks are the slow ones.
-        peer = np.argsort(own, axis=-2)[..., [(own.shape[-2] - 1) // 4], :]
+        peer = np.zeros(own.shape, int)
+        for ranks in self._peers:
+            order = np.argsort(own[..., ranks, :], axis=-2)
+            peer[..., ranks, :] = ranks[order[..., [(len(ranks) - 1) // 4], :]]
         # Work that comes with a larger input would have to be done by one rank alone too.
         larger = np.maximum(self._input[:, None] / self._input[peer], 1)
         due = np.take_along_axis(own, peer, axis=-2) * larger

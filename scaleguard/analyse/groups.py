@@ -1,48 +1,49 @@
-"""Each process group's members, its role, and its part of a step."""
+"""The part of a step that goes into each process group, and into each role."""
 
-import re
+import numpy as np
 
-from ..records.report import GroupReport, Role
-from ..records.steps import Purpose
+from ..records.report import GroupReport, RoleReport
+from ..records.splitting import ROLE_OF_PURPOSE, Role
+from ..records.steps import Array, Purpose
 from .run import Run
-
-# DeviceMesh and Megatron describe their groups with these words. The first role that matches counts.
-WORDS: dict[Role, str] = {
-    "data": "dp ddp fsdp data replicate shard batch",
-    "pipeline": "pp pipe pipeline",
-    "expert": "ep expert experts",
-    "context": "cp context",
-    "tensor": "tp tensor",
-}
-# A group without such a name has the role of most of its bytes.
-ROLES: dict[int, Role] = {
-    Purpose.GRADIENTS: "data",
-    Purpose.PARAMETERS: "data",
-    Purpose.ACTIVATIONS: "tensor",
-    Purpose.STAGES: "pipeline",
-    Purpose.EXPERTS: "expert",
-}
+from .totals import Totals
 
 
 def group_reports(run: Run) -> list[GroupReport]:
     """In the order of their roles and ranks. A run of format 1 or 2 has none."""
-    members: dict[int, list[int]] = {}
-    for rank, facts in sorted(run.meta.ranks.items()):
-        for label in facts.groups:
-            members.setdefault(label, []).append(rank)
     reports = []
     for label, by_purpose in run.totals.groups.items():
-        if ranks := members.get(label):
-            moved = dict.fromkeys(ROLES.values(), 0.0)
-            for purpose in by_purpose.keys() & ROLES:
-                moved[ROLES[purpose]] += by_purpose[purpose][1]
-            words = set(re.findall("[a-z]+", run.facts(ranks[0]).groups[label].lower()))
-            named = (role for role, names in WORDS.items() if words.intersection(names.split()))
-            role = next(named, max(moved, key=moved.__getitem__) if any(moved.values()) else "other")
-            per_member = run.recorded.sum() / len(ranks) / run.totals.job_steps
-            calls, size, *times = (round(float(one * per_member), 3) for one in sum(by_purpose.values()))  # type: ignore[union-attr]
-            comm_ms, wait_ms = times if run.communication_measured else (None, None)
+        if ranks := run.mesh.members.get(label):
+            sums = np.sum(list(by_purpose.values()), axis=0) * run.recorded.sum() / len(ranks)
+            calls, size, comm_ms, wait_ms = _per_step(run, sums)
+            role = run.facts(ranks[0]).groups[label]
             reports.append(
                 GroupReport(ranks=ranks, role=role, calls=calls, bytes=size, comm_ms=comm_ms, wait_ms=wait_ms)
             )
     return sorted(reports, key=lambda group: (group.role, group.ranks))
+
+
+def role_reports(run: Run) -> list[RoleReport]:
+    reports = []
+    for role, sums in by_role(run, run.totals).items():
+        calls, size, comm_ms, wait_ms = _per_step(run, sums)
+        reports.append(RoleReport(role=role, calls=calls, bytes=size, comm_ms=comm_ms, wait_ms=wait_ms))
+    return sorted(reports, key=lambda one: (one.role == "other", one.role))
+
+
+def by_role(run: Run, totals: Totals) -> dict[Role, Array]:
+    """The sums of GROUP_SUMS. One group may serve several roles, as for both gradients and experts."""
+    found: dict[Role, Array] = {}
+    for label, by_purpose in totals.groups.items():
+        ranks = run.mesh.members.get(label)
+        for purpose, sums in by_purpose.items() if ranks else ():
+            role = ROLE_OF_PURPOSE.get(purpose, "other")
+            if ranks and purpose == Purpose.ACTIVATIONS:
+                role = run.facts(ranks[0]).groups[label]
+            found[role] = found.get(role, 0) + sums
+    return found
+
+
+def _per_step(run: Run, sums: Array) -> tuple[float, float, float | None, float | None]:
+    calls, size, comm_ms, wait_ms = (sums / run.totals.job_steps).round(3).tolist()
+    return (calls, size, comm_ms, wait_ms) if run.communication_measured else (calls, size, None, None)

@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from ..records.phases import CHECKPOINT, COMM, DATA, OWN, VALIDATION, WAIT
 from ..records.steps import Array
+from .stages import NO_STAGES, Stages
 
 # With fewer rounds than this, one stall looks like a pattern.
 MIN_ROUNDS = 4
@@ -40,12 +42,28 @@ class Rounds:
     redundant_comm: Array  # gradient_comm in steps without an optimizer step
     extra_comm: Array
     rival_ms: Array  # the time on a core of other threads that compete for the GIL
+    received_bytes: Array  # in the exchanges between experts
+    saving_steps: Array  # those beside which a checkpoint was written in the background
+    stages: Stages = NO_STAGES
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def __getitem__(self, part: slice | Array) -> "Rounds":
-        return Rounds(**{column.name: getattr(self, column.name)[part] for column in fields(self)})
+        return replace(self, **{name: values[part] for name, values in self._arrays()})
+
+    def _arrays(self) -> list[tuple[str, Any]]:
+        return [(one.name, getattr(self, one.name)) for one in fields(self) if one.name != "stages"]
+
+    def of_ranks(self, ranks: list[int]) -> "Rounds":
+        """Some of the ranks as a job of their own."""
+        by_rank = {name: values[:, ranks] for name, values in self._arrays() if values.ndim > 1}
+        return replace(self, stages=NO_STAGES, **by_rank)
+
+    @cached_property
+    def over_peers(self) -> Array:
+        """Each rank's own time above its peers' pace."""
+        return self.stages.each(excess, self.own)
 
     @cached_property
     def own(self) -> Array:
@@ -115,10 +133,13 @@ class Rounds:
         A rank can finish earlier by what it is spared plus what it spent waiting, and the round ends with
         the last rank. So nothing is gained from a rank that nobody was seen to wait for. With `in_turns`
         the ranks are spared their time on different steps of the round, so the savings may add up. `wait`
-        stands in for the measured waiting after an earlier replay.
+        stands in for the measured waiting after an earlier replay. In a pipeline even the slowest stage
+        waits, while the others fill and drain, and that much is no slack.
         """
         wait = self.phases[..., WAIT] if wait is None else wait
         slack, most = (wait + removed).min(axis=1), removed.max(axis=1)
+        if self.stages:
+            slack = np.maximum(slack - wait.min(axis=1), 0)
         if in_turns:
             most = np.minimum(removed.sum(axis=1), most * self.steps)
         return np.minimum(slack, most)  # type: ignore[no-any-return]

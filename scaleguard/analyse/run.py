@@ -9,21 +9,22 @@ import numpy as np
 
 from ..records.facts import Counters, RankFacts
 from ..records.meta import RunMeta
+from ..records.phases import WAIT
 from ..records.report import Work
 from ..records.steps import Array, Block, Flag, Purpose, merged
 from .efficiency import Pace
 from .host_cores import CoreUse, core_use
+from .mesh import Mesh
 from .rounds import Rounds
 from .series import Series, with_readings
 from .timeline import Timeline
 from .totals import Source, Totals
+from .work import work_of
 
 # More steps than this with a wait that cannot be timed are a pattern.
 MAX_UNOBSERVED_STEPS = 2
 # Unsplit time below this share of the run cannot hide a finding.
 NEGLIGIBLE_UNSPLIT = 0.02
-# Batches that average this share of the largest are full ones with a short one at the end of each epoch.
-MOSTLY_FULL = 0.6
 # The kernel's counters are too coarse for a part of the run that is shorter than this.
 MIN_COUNTED_MS = 1000
 # Reductions of at most this share of the gradients' size have been compressed.
@@ -37,6 +38,7 @@ class Run:
     """The figures of a run so far. Arrays by rank have a place for every rank, recorded or not."""
 
     meta: RunMeta
+    mesh: Mesh
     steps: int  # the number of recorded steps, with warm-up
     warmup: Totals
     totals: Totals  # after warm-up; the warm-up itself while there is nothing else
@@ -157,54 +159,28 @@ class Run:
     @cached_property
     def work(self) -> Work:
         """What one rank does in a step."""
-        totals, steps = self.totals, max(float(self.totals.steps.sum()), 1.0)
-        batch_size, input_size = float(totals.samples.sum()) / steps, float(totals.input_size.sum()) / steps
-        if self.count_disagreement:
-            batch_size = 0.0
-        if 0 < MOSTLY_FULL * totals.largest_batch <= batch_size:
-            batch_size, input_size = totals.largest_batch, input_size * totals.largest_batch / batch_size
-        updates = float(self.ever(Flag.UPDATED).sum())
-        accumulation = round(float(self.ever(Flag.BACKWARD).sum()) / updates) if updates else 1
-        tokens, padded = (float(np.sum(totals.columns.get(name, 0))) for name in ("tokens", "padded_tokens"))
-        # Grouping by length puts the longest batches first, so warm-up counts for the size of a sample.
-        parts = [self.warmup, *[totals] * self.warmed_up]
-        samples = sum(float(part.samples.sum()) for part in parts)
-        all_tokens = sum(float(np.sum(part.columns.get("tokens", 0))) for part in parts)
-        return Work(
-            sample_tokens=round(all_tokens / samples, 2) if padded and samples else None,
-            batch_size=round(batch_size, 2),
-            input_size=round(input_size, 2),
-            accumulation=max(accumulation, 1),
-            padding=round(max(1 - tokens / padded, 0), 4) if padded else None,
-        )
+        return work_of(self)
 
     @cached_property
     def count_disagreement(self) -> str:
         """What the loader, the trainer and the batch say about the samples, where they differ on a rank."""
-        return next(filter(None, (facts.batching.disagreement for facts in self.meta.ranks.values())), "")
+        counting = (facts for rank, facts in self.meta.ranks.items() if self.mesh.batch_shares[rank])
+        return next(filter(None, (facts.batching.disagreement for facts in counting)), "")
 
     @cached_property
     def rank_samples_per_s(self) -> Array:
-        """It is 0 where the samples are unknown."""
-        return self._per_s(self.totals.samples * (not self.count_disagreement))
+        """It is 0 where the samples are unknown, and in the later stages of a pipeline."""
+        return self._per_s(self.totals.samples * (self.mesh.batch_shares > 0) * (not self.count_disagreement))
 
     def _per_s(self, sums: Array) -> Array:
         return 1000 * sums / np.maximum(self.totals.phases_ms.sum(axis=1), 1e-9)  # type: ignore[no-any-return]
-
-    @cached_property
-    def ranks_per_replica(self) -> float:
-        """How many ranks share one batch, as under tensor parallelism."""
-        group = self.facts().model.data_group
-        if group is None or self.meta.duplicates.distinct_batches:
-            return 1.0
-        return self.world_size / min(max(group[1], 1), self.world_size)
 
     @cached_property
     def samples_per_s(self) -> float | None:
         """The throughput of the whole job. It is None where the samples are unknown."""
         if not self.recorded.all() or not self.rank_samples_per_s.any():
             return None
-        return float(self.rank_samples_per_s.sum()) / self.ranks_per_replica
+        return float(self.rank_samples_per_s @ self.mesh.batch_shares)
 
     @cached_property
     def tokens_per_s(self) -> float | None:
@@ -212,7 +188,7 @@ class Run:
         tokens = self.totals.columns.get("tokens")
         if tokens is None or not self.recorded.all() or not tokens.any():
             return None
-        return float(self._per_s(tokens).sum()) / self.ranks_per_replica
+        return float(self._per_s(tokens) @ self.mesh.batch_shares) or None
 
     @cached_property
     def epoch_steps(self) -> float | None:
@@ -231,11 +207,23 @@ class Run:
             share[list(group)] /= len(group)
         for rank in self.meta.duplicates.repeated_by_workers:
             share[rank] /= self.facts(rank).loader.workers or 1
-        return float(share.mean())
+        return float(np.average(share, weights=self.mesh.batch_shares))
+
+    @cached_property
+    def bubble(self) -> float | None:
+        """The share of a step in which a mean stage waits for the others, not for a late peer of its own."""
+        if not self.mesh.stages or self.communication_gap or not self.step_ms:
+            return None
+        return self.bubble_of(self.phases_ms)
+
+    def bubble_of(self, phases_ms: Array) -> float:
+        """The bubble in a part of the run, from its means as [rank, phase]."""
+        waits = [phases_ms[ranks, WAIT].min() for ranks in self.mesh.stages.ranks]
+        return float(np.mean(waits) / max(phases_ms.sum(axis=1).mean(), 1e-9))
 
     @cached_property
     def model_parallel(self) -> bool:
-        """Ranks that exchange activations but no gradients are one model, and share a batch by design."""
+        """Whether the ranks may all be one model, since they exchange activations but no gradients."""
         sources = (*self.warmup.sources.values(), *self.totals.sources.values())
         is_split = any(source.purpose in Purpose.OF_A_SPLIT_MODEL for source in sources)
         return bool(self.steps and not self.ever(Flag.REDUCED).any() and (is_split or self.communication_gap))
@@ -350,7 +338,7 @@ class Run:
         if not self.exposed_reduction_ms or not self.gradient_bytes:
             return None
         model = self.facts().model
-        members = max(model.data_group[1], 1) if model.data_group else self.world_size
+        members = max(model.data_group[1], 1) if model.data_group else self.mesh.replicas
         passes = 1 if model.parallelism.startswith("fsdp") else 2  # a reduce-scatter is half an all-reduce
         link_bytes = passes * self.gradient_bytes * (members - 1) / members
         return 8000 * link_bytes / (self.exposed_reduction_ms + self.hidden_reduction_ms) or None

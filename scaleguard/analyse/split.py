@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..records.phases import COMM, WAIT
-from ..records.steps import SYNC, Array, Flag, Purpose, Shape, has, is_estimated
+from ..records.phases import CHECKPOINT, COMM, WAIT
+from ..records.steps import SAVE_WAIT, SYNC, Array, Flag, Purpose, Shape, has, is_estimated
 from .arrays import grouped
 
 
@@ -42,13 +42,18 @@ def book_calls(rows: Array, calls: Array, row: Array, rank: Array) -> Array:
     matched, wait = split_calls(calls)
     matched &= is_timed[row]
     wait *= matched
-    comm = np.where(matched, calls["ms"] - wait, 0)
     cell = row * rows.shape[1] + rank
 
     def by_cell(values: Array) -> Array:
         return np.bincount(cell, values, rows.size).reshape(rows.shape)
 
-    in_tail = calls["in_tail"] != 0
+    in_tail, ms = calls["in_tail"] != 0, calls["ms"]
+    if (is_saving := calls["purpose"] == Purpose.SAVING).any():
+        rows["phases"][..., CHECKPOINT] += by_cell(ms * is_saving)
+        rows["tail"][..., CHECKPOINT] += by_cell(ms * is_saving * in_tail)
+        rows[SAVE_WAIT] = by_cell(wait * is_saving)
+        ms, wait, matched = ms * ~is_saving, wait * ~is_saving, matched & ~is_saving
+    comm = np.where(matched, ms - wait, 0)
     for phase, values in ((COMM, comm), (WAIT, wait)):
         rows["phases"][..., phase] = by_cell(values)
         rows["tail"][..., phase] = by_cell(values * in_tail) if in_tail.any() else 0
@@ -56,7 +61,7 @@ def book_calls(rows: Array, calls: Array, row: Array, rank: Array) -> Array:
         chosen = calls["purpose"] == purpose
         rows[column] = by_cell(comm * chosen) if chosen.any() else 0
     rows["flags"] |= (by_cell(matched) > 0) * np.uint32(Flag.SPLIT)
-    if (unsplit := calls["ms"] * ~matched).any():
+    if (unsplit := ms * ~matched).any():
         rows["unsplit"] = by_cell(unsplit * is_timed[row])
         np.add.at(rows["phases"], (row, rank, calls["phase"]), unsplit)
         np.add.at(rows["tail"], (row, rank, calls["phase"]), unsplit * in_tail)

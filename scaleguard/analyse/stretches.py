@@ -19,6 +19,7 @@ def numbered_stretches(rounds: Rounds) -> Array:
     numbers = np.zeros(len(rounds), int)
     if len(rounds) < 2 * MIN_ROUNDS:
         return numbers
+    # Only changes count here, and one stage that falls behind the others is such a change.
     late = excess(rounds.own) / np.maximum(rounds.wall_ms, 1e-6)[:, None]
     latest = np.argsort(-late.sum(axis=0))[:MAX_RANKS]
     series = np.c_[np.log(np.maximum(rounds.training_ms / rounds.steps, 1e-6)), late[:, latest]]

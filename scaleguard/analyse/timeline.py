@@ -7,6 +7,7 @@ import numpy as np
 from ..records.phases import PHASES
 from ..records.steps import Array, Block
 from .rounds import excess, own_time
+from .stages import Stages
 
 TIMELINE_CELLS = 32_768  # intervals times ranks: about 2 MB
 MIN_INTERVALS, MAX_INTERVALS = 16, 256
@@ -44,7 +45,7 @@ class TimelineBuilder:
         self._width = 1
         self._origin: int | None = None
 
-    def add(self, block: Block) -> None:
+    def add(self, block: Block, stages: Stages) -> None:
         if self._origin is None:
             self._origin = block.first_step
         rows = block.rows
@@ -60,7 +61,7 @@ class TimelineBuilder:
         values[..., _SAMPLES] = rows["samples"]
         values[..., _INPUT] = rows["input_size"]
         own = own_time(values[..., :_P])
-        values[..., _LATE] = excess(own) * present.all(axis=1, keepdims=True)
+        values[..., _LATE] = stages.each(excess, own) * present.all(axis=1, keepdims=True)
         intervals = offsets // self._width
         starts = np.flatnonzero(np.r_[True, intervals[1:] != intervals[:-1]])
         for start, stop in zip(starts, np.r_[starts[1:], len(rows)], strict=True):

@@ -118,7 +118,7 @@ def function_times(run: Run, culprits: Sequence[int]) -> list[FunctionTime]:
 
 
 def _peers(run: Run, ranks: Sequence[int]) -> list[int]:
-    return sorted(set(range(run.world_size)) - set(ranks))
+    return run.mesh.stages.peers(ranks, run.world_size)
 
 
 def _last_whole_period(run: Run, ranks: Sequence[int], before_step: int) -> int:

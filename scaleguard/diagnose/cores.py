@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..analyse.device_use import device_use
-from ..analyse.rounds import excess, lower_quartile
+from ..analyse.rounds import lower_quartile
 from ..analyse.run import Run
 from ..records import wording
 from ..records.phases import DATA, OWN
@@ -64,8 +64,8 @@ def queueing(run: Run, ranks: Sequence[int]) -> dict[int, Array]:
     # Work that only one rank has also has to queue, and both go when that work does.
     queued_ms *= np.minimum(lower_quartile(work_ms) / work_ms, 1)
     # The kernel gives only sums. Ranks take turns on a core, so those go first where a rank was late.
-    steady_ms = (own_ms - queued_ms) - (own_ms - queued_ms).min()
-    late = np.clip(excess(rounds.own) - steady_ms * steps, 0, 2 * queued_ms * steps)
+    steady_ms = rounds.stages.each(lambda ms: ms - ms.min(), (own_ms - queued_ms)[None])[0]
+    late = np.clip(rounds.over_peers - steady_ms * steps, 0, 2 * queued_ms * steps)
     late *= np.minimum(queued_ms / np.maximum(rounds.per_step(late), 1e-9), 1)
     lost = late + (queued_ms - rounds.per_step(late)) * rounds.own / own_ms
     common = rounds.phases.min(axis=1, keepdims=True)

@@ -83,6 +83,7 @@ def largest_spikes(run: Run, phases: list[int], counts: Array) -> Array:
 
 
 def time_over_peers(run: Run, ranks: Sequence[int], phases: list[int]) -> Array:
-    """[round, rank]: how much longer `ranks` spend in `phases` than the others, who must exist."""
+    """[round, rank]: how much longer `ranks` spend in `phases` than their peers, who must exist."""
     values, chosen = run.rounds.of(phases), mask(run, ranks)
-    return np.maximum(values - values[:, ~chosen].mean(axis=1, keepdims=True), 0) * chosen  # type: ignore[no-any-return]
+    peers = run.mesh.stages.peers(ranks, run.world_size)
+    return np.maximum(values - values[:, peers].mean(axis=1, keepdims=True), 0) * chosen  # type: ignore[no-any-return]

@@ -4,7 +4,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from ..analyse.device_use import device_use
-from ..analyse.groups import group_reports
+from ..analyse.flops import flops_per_s, peak_flops
+from ..analyse.groups import group_reports, role_reports
 from ..analyse.run import Run
 from ..records import wording
 from ..records.report import Report
@@ -30,6 +31,17 @@ def with_figures(report: Report, run: Run) -> Report:
     notes = [PADDING_COUNTED] * bool(run.tokens_per_s and batching.padding_counted)
     notes += [ESTIMATED.format(wording.percent(timed))] * (timed < 1)
     samples_per_s, bandwidth = run.samples_per_s, run.bandwidth_bits_per_s
+    flops, peak = flops_per_s(run), peak_flops(run)
+    # Few users of a CPU look for these figures, so the reasons are for those who have a GPU or an option.
+    if run.facts().device.kind == "cuda" or run.meta.flops_per_step or run.meta.peak_flops:
+        if flops.text and not flops.value:
+            why = f"{flops.text}; pass the flops_per_step option"
+            unmeasured |= dict.fromkeys(("model_flops_per_s", "mfu"), why)
+        elif flops.value and not peak.value:
+            unmeasured["mfu"] = f"{peak.text}; pass the peak_flops option"
+    mfu = flops.value / peak.value if flops.value and peak.value else None
+    if mfu and mfu > 1:
+        mfu, unmeasured["mfu"] = None, f"the FLOPs from {flops.text} exceed the peak from {peak.text}"
     return replace(
         report,
         step_ms=_figure(run.step_ms),
@@ -37,6 +49,14 @@ def with_figures(report: Report, run: Run) -> Report:
         distinct_samples_per_s=_figure(samples_per_s and samples_per_s * run.distinct_share),
         samples_source=(batching.source or None) if samples_per_s else None,
         tokens_per_s=_figure(run.tokens_per_s),
+        parameters=(run.mesh.model and run.mesh.model.parameters) or None,
+        model_flops_per_s=_figure(flops.value),
+        mfu=_figure(mfu),
+        flops_source=flops.text if flops.value else None,
+        peak_source=peak.text if mfu else None,
+        bubble=_figure(run.bubble),
+        mesh=run.mesh.report(),
+        roles=role_reports(run),
         efficiency=_figure(run.efficiency),
         device_busy=_figure(busy),
         work=run.work,

@@ -64,7 +64,7 @@ def _setting(run: Run, workers: int, persistent: bool = False) -> str:
 def _with_discarding(run: Run, cause: str, detail: str, fix: str) -> tuple[str, str, str]:
     """More workers are the wrong fix where each rank throws away most of what it has prepared."""
     loader, passes = run.facts().loader, run.counters().passes
-    replicas = round(run.world_size / run.ranks_per_replica)
+    replicas = run.mesh.replicas
     skips = passes and passes.batches_per_step == replicas and run.meta.duplicates.distinct_batches
     split = (
         "Split the data before it is prepared: give each rank its own files or indices, and read and decode "

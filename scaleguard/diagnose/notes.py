@@ -9,6 +9,7 @@ from ..records import wording
 from ..records.phases import OWN, PHASES, VALIDATION
 from ..records.report import Finding
 from ..records.steps import Array
+from .background_saves import background_saves
 from .chance import our_share
 from .checkpoints import CLONE, holds_views, size_sentence
 from .grading import limits
@@ -72,6 +73,8 @@ def validation_note(run: Run) -> str | None:
     share = float(run.phases_ms[run.recorded, VALIDATION].min()) / run.step_ms
     if share < LARGE_SHARE:
         return None
+    if "data" in run.facts().unmeasured:  # Without a loader, validation is known only by the model's mode.
+        return f"Validation, or collecting rollouts, takes {wording.percent(share)} of this run."
     return f"Validation takes {wording.percent(share)} of this run. If that is too much, validate less often."
 
 
@@ -98,3 +101,8 @@ def checkpoint_note(run: Run, findings: Sequence[Finding]) -> str | None:
     """A checkpoint that is far too large wastes the disk, even where it takes little time."""
     is_said = any(finding.fix == CLONE for finding in findings)
     return f"{size_sentence(run)} {CLONE}".lstrip() if holds_views(run) and not is_said else None
+
+
+def background_save_note(run: Run, findings: Sequence[Finding]) -> str | None:
+    is_said = any("saving_share" in finding.evidence for finding in findings)
+    return saves.sentence if not is_said and (saves := background_saves(run.rounds)) else None

@@ -17,6 +17,7 @@ from .grading import rounded_cost
 from .model.interval import price_of
 from .model.judging import RESOLUTION_MS
 from .notes import (
+    background_save_note,
     checkpoint_note,
     lost_steps_note,
     padding_note,
@@ -59,7 +60,7 @@ def make_report(
     remarks = [
         note(run) for note in (warmup_note, validation_note, padding_note, mismatch_note, lost_steps_note)
     ]
-    remarks.append(checkpoint_note(run, findings))
+    remarks += (note(run, findings) for note in (checkpoint_note, background_save_note))
     notes = [*notes, *dict.fromkeys(broken), *filter(None, remarks)]
     if run.communication_gap and run.communication_measured:
         notes.append(f"comm and wait are incomplete: {run.communication_gap}.")

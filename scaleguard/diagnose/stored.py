@@ -4,6 +4,7 @@ import os
 
 from ..analyse.analysis import Analysis
 from ..analyse.run import Run
+from ..analyse.stages import find_stages
 from ..errors import ScaleGuardError
 from ..records.report import Report
 from ..storage.reader import RunFolder
@@ -13,8 +14,9 @@ from .report import make_report
 def diagnose_folder(folder: RunFolder) -> tuple[Run, Report]:
     analysis = Analysis(folder.meta.world_size, folder.meta.warmup_steps)
     reported = folder.reported_steps()  # first, since a live run adds to both
+    stages = find_stages(folder.meta.world_size, folder.meta.ranks)
     for block in folder.blocks():
-        analysis.add(block)
+        analysis.add(block, stages)
     run = analysis.run(folder.meta, folder.series())
     if reported > 0 and not run.steps and not folder.notices:
         raise ScaleGuardError(

@@ -7,7 +7,7 @@ from ..analyse.rounds import lower_quartile
 from ..analyse.run import Run
 from ..records import wording
 from ..records.phases import OTHER, WAIT
-from ..records.steps import Flag, Purpose
+from ..records.steps import Flag
 from .catalogue import rule_of
 from .chance import our_share
 from .code import main_functions
@@ -79,11 +79,6 @@ def _unknown(run: Run, diagnosis: Balance, unexplained: Price, rules_failed: boo
             of = "of the run" if one.doubted == one.over_run.steady else "of each step now"
             lost = wording.percent(max(one.doubted, one.over_run.cost))
             return f"No fault found, but {lost} {of} is lost: {one.label.doubt}."
-    waited = float(run.phases_ms[run.recorded, WAIT].min()) / (run.step_ms or 1)
-    if run.sources(Purpose.STAGES) and waited >= warning:
-        return (
-            f"No fault found, but every pipeline stage waits for {wording.percent(waited)} of a step or more."
-        )
     if unexplained.steady - ours >= warning:
         return (
             f"No fault found, but {wording.percent(unexplained.cost)} of the run is lost for no known reason."
@@ -91,9 +86,10 @@ def _unknown(run: Run, diagnosis: Balance, unexplained: Price, rules_failed: boo
     if unexplained.cost >= LARGE_SHARE:
         share = wording.percent(unexplained.cost)
         return f"No lasting fault found, but a few stalls of unknown cause cost {share}."
-    own = np.median(run.rounds.own / run.rounds.steps[:, None], axis=0)
-    quickest = int(own.argmin())
-    ahead = min(lower_quartile(own) - own[quickest], run.phases_ms[quickest, WAIT]) / run.rounds.step_ms
+    own = np.median(run.rounds.own / run.rounds.steps[:, None], axis=0, keepdims=True)
+    [lead] = run.mesh.stages.each(lambda ms: lower_quartile(ms, axis=1) - ms, own)
+    quickest = int(lead.argmax())
+    ahead = min(lead[quickest], run.phases_ms[quickest, WAIT]) / run.rounds.step_ms
     if ahead >= warning:
         return (
             f"No fault found, but rank {quickest} is ahead of most ranks by {wording.percent(ahead)} of a "

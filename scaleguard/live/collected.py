@@ -11,6 +11,7 @@ from ..analyse.join import Join
 from ..analyse.replicas import WeightComparison
 from ..analyse.run import Run
 from ..analyse.series import SeriesBuilder, with_readings
+from ..analyse.stages import NO_STAGES, find_stages
 from ..records.facts import Counters, RankFacts
 from ..records.launch import Launch
 from ..records.meta import RunMeta
@@ -66,8 +67,9 @@ class CollectedRun:
     def blocks(self, gone: Collection[int]) -> list[Block]:
         """The steps that all ranks but the `gone` have now delivered."""
         blocks = list(self.join.blocks(gone))
+        stages = find_stages(self.meta.world_size, self._facts) if blocks else NO_STAGES
         for block in blocks:
-            self.analysis.add(block)
+            self.analysis.add(block, stages)
         self.changed |= bool(blocks)
         return blocks
 

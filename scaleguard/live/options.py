@@ -32,6 +32,8 @@ class Options:
     output_dir: Path = Path(DEFAULT_OUTPUT_DIR)
     hang_timeout: float = 120.0  # well under NCCL's ten minutes, even once stretched
     batch_size: int | Callable[[Any], int] | None = None
+    flops_per_step: float | None = None
+    peak_flops: float | None = None
     warmup_steps: int = 5
     sinks: tuple[Any, ...] | None = None  # names and Sinks; None takes whichever trackers are there
     summary: bool = True
@@ -94,6 +96,12 @@ def _positive(value: Any) -> float:
     return float(min(_typed(Annotated[float, Meta(gt=0)])(value), 1e9))
 
 
+def _flops(least: float) -> Callable[[Any], Any]:
+    return lambda value: _typed(Annotated[float, Meta(ge=least, le=1e30)])(
+        float(value) if type(value) is int and abs(value) <= 1e30 else value
+    )
+
+
 def _whole(least: int) -> Callable[[Any], Any]:
     return _typed(Annotated[int, Meta(ge=least, lt=2**31)])
 
@@ -150,6 +158,9 @@ _OPTIONS: dict[str, tuple[str, Callable[[Any], Any], Callable[[str], Any] | None
         lambda value: value if callable(value) else _whole(1)(value),
         int,
     ),
+    "flops_per_step": ("be a number of FLOPs from 1 up, such as 6e12", _flops(1), float),
+    # No device is as slow as this, so a smaller number was meant as teraFLOPs.
+    "peak_flops": ("be one device's FLOPs a second, such as 989e12 for 989 TFLOPS", _flops(1e6), float),
     "warmup_steps": ("be a whole number from 0 up", _whole(0), int),
     "sinks": (f"list {', '.join(map(repr, SINK_NAMES))} or instances of scaleguard.Sink", _sinks, _words),
     "summary": ("be True or False", _typed(bool), lambda text: YES_OR_NO[text.lower()]),

@@ -237,6 +237,8 @@ class Session:
             warmup_steps=options.warmup_steps,
             ignore=options.ignore,
             thresholds=dict(options.thresholds),
+            flops_per_step=options.flops_per_step,
+            peak_flops=options.peak_flops,
             columns=CORE_COLUMNS + self._packets.columns,
         )
         self._role = Coordinator(self._name, meta, options, channel, self._sinks, self.faults, self._began)

@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 
 __all__ = ["Function", "Loop", "Setting", "hide_from_compiler"]
 
+NO_LOADER = (
+    "the batches do not come straight from a DataLoader, so this time is in `other`. "
+    "To have it apart, iterate over them with `guard.steps` under `scaleguard.watch`"
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Setting:
@@ -98,6 +103,15 @@ class Loop:
         if self._recorder.steps == self.last_step[0]:
             self.last_step[1]()
         self._meter.step_begins(batch)
+
+    def find_steps(self, by_update: bool) -> None:
+        """Begin a step without a batch, and have the core begin all later ones.
+
+        A step is then a forward and a backward pass, or `by_update` all that leads to one update.
+        """
+        if not by_update:
+            self._meter.facts.cannot_measure(NO_LOADER, "data", "to_device")
+        self._meter.own_steps.start(self.step_begins, by_update)
 
     def step_takes_another_batch(self) -> None:
         """The step has skipped its batch or needs several, and a further one has come from its loader."""

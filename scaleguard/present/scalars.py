@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..analyse.groups import by_role
 from ..analyse.run import Run
 from ..analyse.totals import Totals
 from ..records.phases import COMM, PHASES, WAIT
@@ -9,6 +10,7 @@ from ..records.report import Report
 from ..records.steps import Array, Purpose
 from .figures.memory import KINDS as MEMORY_KINDS
 from .groups import blamed
+from .mesh import role_rows
 
 # Up to this many ranks each get their own series. Past it a chart shows the spread, and the culprits.
 MAX_RANK_SERIES = 16
@@ -27,14 +29,27 @@ def scalars_since(earlier: Totals | None, run: Run, report: Report) -> dict[str,
     scalars = {"step/step_ms": float(sums.sum() / steps.sum())}
     if report.samples_per_s is not None and seen.all():
         rates = 1000 * (now.samples - before.samples) / np.maximum(sums.sum(axis=1), 1e-9)
-        scalars["throughput/samples_per_s"] = float(rates.sum()) / run.ranks_per_replica
+        scalars["throughput/samples_per_s"] = float(rates @ run.mesh.batch_shares)
     if run.tokens_per_s is not None and seen.all():
         rates = (
             1000
             * (now.columns["tokens"] - before.columns.get("tokens", 0))
             / np.maximum(sums.sum(axis=1), 1e-9)
         )
-        scalars["throughput/tokens_per_s"] = float(rates.sum()) / run.ranks_per_replica
+        scalars["throughput/tokens_per_s"] = float(rates @ run.mesh.batch_shares)
+    for name, figure in (
+        ("throughput/model_flops_per_s", report.model_flops_per_s),
+        ("efficiency/mfu", report.mfu),
+    ):
+        if figure and run.step_ms:
+            scalars[name] = figure * run.step_ms / max(scalars["step/step_ms"], 1e-9)
+    if report.bubble is not None and seen.all():
+        scalars["pipeline/bubble"] = run.bubble_of(means)
+    if role_rows(report) and run.communication_measured:
+        earlier_sums = by_role(run, before)
+        for role, by_name in by_role(run, now).items():
+            *_, comm_ms, wait_ms = ((by_name - earlier_sums.get(role, 0)) / steps.max()).tolist()
+            scalars |= {f"comm_by_role_ms/{role}": comm_ms, f"wait_by_role_ms/{role}": wait_ms}
     if report.efficiency is not None and seen.all():
         scalars["efficiency/estimated"] = float(run.efficiency_of(means, float(steps.max())))
     if bandwidth := _bandwidth(run, before):

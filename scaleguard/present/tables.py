@@ -11,6 +11,7 @@ from ..records.report import Report
 from ..scaling.differences import HOSTS, settings
 from .figures.functions import largest_functions
 from .groups import RankGroup, blamed
+from .mesh import ROLE_COLUMNS, ROLES_TITLE, role_rows
 from .terminal import function_sides
 
 MAX_HOST_ROWS = MAX_FUNCTION_ROWS = 24
@@ -39,6 +40,11 @@ def ranks_table(groups: Sequence[RankGroup]) -> Table:
         numbers_from=2,
         marked=[row for row, group in enumerate(groups) if group.culprit],
     )
+
+
+def roles_table(report: Report) -> Table:
+    header = ["role", *ROLE_COLUMNS]
+    return Table(key="roles", title=ROLES_TITLE, header=header, rows=role_rows(report), numbers_from=1)
 
 
 def functions_table(report: Report) -> Table:

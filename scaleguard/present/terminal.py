@@ -9,7 +9,9 @@ from ..records.phases import PHASES
 from ..records.report import Finding, FunctionTime, Report
 from ..records.stacks import Frame
 from .console import Console, TextTable
-from .groups import rank_groups
+from .groups import blamed, rank_groups
+from .mesh import ROLE_COLUMNS, ROLES_TITLE, grid_of, role_rows
+from .mesh_text import print_grid
 
 MAX_ROWS = 16
 TITLE = "Milliseconds a step"
@@ -37,18 +39,34 @@ def print_report(console: Console, report: Report, extra_lines: Sequence[str] = 
     print_findings(console, report.problems)
     if report.step_ms is not None:
         console.table(_phase_table(console, report))
+        if roles := role_rows(report):
+            console.table(TextTable(ROLES_TITLE, ["role"], ROLE_COLUMNS, roles))
+        if grid := grid_of(report):
+            print_grid(console, grid, set(blamed(report)))
         if (functions := _function_table(report)).rows:
             console.table(functions)
     if parts := [
         f"{part} {wording.milliseconds(1000 * s)}" for part, s in report.wall_time_s.items() if s >= 0.05
     ]:
         console.say(f"Wall time: {', '.join(parts)}.")
-    if report.samples_source:
-        console.say(f"Samples are counted from {report.samples_source}.")
-    for line in [*unmeasured_lines(report), *report.notes, *extra_lines]:
+    for line in [*source_lines(report), *unmeasured_lines(report), *report.notes, *extra_lines]:
         console.say(line)
     if report.run_dir:
         console.say(f"Run folder: {report.run_dir}")
+
+
+def source_lines(report: Report) -> Iterator[str]:
+    if report.samples_source:
+        yield f"Samples are counted from {report.samples_source}."
+    if report.mfu is not None:
+        yield f"MFU takes the FLOPs from {report.flops_source}, and the peak from {report.peak_source}."
+    elif shows_flops(report):
+        yield f"FLOPs are taken from {report.flops_source}."
+
+
+def shows_flops(report: Report) -> bool:
+    """They stand in for an MFU that the user could have expected."""
+    return report.model_flops_per_s is not None and "mfu" in report.unmeasured
 
 
 def unmeasured_lines(report: Report) -> Iterator[str]:
@@ -67,6 +85,12 @@ def figures_line(report: Report) -> str:
             parts[-1] += f" ({wording.percent(1 - distinct / report.samples_per_s)} of them repeats)"
     if report.tokens_per_s is not None:
         parts.append(f"{report.tokens_per_s:,.0f} tokens/s")
+    if report.mfu is not None:
+        parts.append(f"MFU {wording.percent(report.mfu)}")
+    if shows_flops(report):
+        parts.append(wording.flops(report.model_flops_per_s or 0))
+    if report.bubble is not None:
+        parts.append(f"bubble {wording.percent(report.bubble)}")
     if report.work.padding is not None:
         parts.append(f"{wording.percent(report.work.padding)} padding")
     if report.efficiency is not None and report.world_size > 1:
@@ -134,12 +158,12 @@ def _phase_table(console: Console, report: Report) -> TextTable:
     shown_anyway = {"comm", "wait", *report.unmeasured}
     # Phases that never occurred only take up room.
     phases = [p for p in PHASES if any(group.phases_ms[p] for group in groups) or p in shown_anyway]
-    blamed = {(rank, f.phase) for f in report.findings if f.severity != "info" for rank in f.ranks}
+    culprits = {(rank, f.phase) for f in report.findings if f.severity != "info" for rank in f.ranks}
     guilty = {
         (row, column)
         for row, group in enumerate(groups)
         for column, phase in enumerate(phases)
-        if any((rank, phase) in blamed for rank in group.ranks)
+        if any((rank, phase) in culprits for rank in group.ranks)
     }
 
     def cell(row: int, column: int) -> str:

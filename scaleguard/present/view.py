@@ -19,14 +19,15 @@ from .figures.functions import functions_figure
 from .figures.lateness import lateness_figure
 from .figures.links import links_figure
 from .figures.memory import memory_figure
+from .figures.mesh import mesh_figure
 from .figures.phases import phases_figure
 from .figures.progress import progress_figure
 from .figures.scaling import forecast_figure
 from .figures.style import MAX_LEGIBLE_ROWS, Figure
 from .figures.wall_time import wall_time_figure
 from .groups import rank_groups
-from .tables import Table, functions_table, hosts_table, ranks_table, settings_table
-from .terminal import unmeasured_lines
+from .tables import Table, functions_table, hosts_table, ranks_table, roles_table, settings_table
+from .terminal import shows_flops, source_lines, unmeasured_lines
 
 # Evidence may list a thousand ranks. The report's JSON has all of it.
 MAX_EVIDENCE_LENGTH = 300
@@ -87,6 +88,7 @@ def run_view(run: Run, report: Report, probe: ProbeResult | None = None) -> View
     groups = rank_groups(report, MAX_LEGIBLE_ROWS)
     figures = [
         phases_figure(report, groups),
+        mesh_figure(report),
         connections_figure(report),
         functions_figure(report),
         lateness_figure(run, groups),
@@ -99,7 +101,7 @@ def run_view(run: Run, report: Report, probe: ProbeResult | None = None) -> View
     if any("grows" in finding.evidence for finding in report.findings):
         figures.sort(key=lambda figure: figure is None or figure.key not in ("phases", "memory"))
     tables = [ranks_table(groups)] if report.step_ms is not None else []
-    tables += [functions_table(report), hosts_table(run, report), settings_table(run)]
+    tables += [roles_table(report), functions_table(report), hosts_table(run, report), settings_table(run)]
     words = run_words(run, report)
     return msgspec.structs.replace(
         words,
@@ -114,7 +116,6 @@ def run_words(run: Run, report: Report) -> View:
     problems = sorted(report.problems, key=lambda problem: not _is_lasting_hang(problem[0]))
     folder = Path(report.run_dir).name if report.run_dir else run.meta.started
     worst = report.findings[0].severity if report.findings else "warning"
-    source = [f"Samples are counted from {report.samples_source}."] if report.samples_source else []
     return View(
         name=f"{report.name} ({folder})" if report.name else folder,
         verdict=report.verdict,
@@ -123,7 +124,7 @@ def run_words(run: Run, report: Report) -> View:
         cards=[card(finding, changes=changes) for finding, changes in problems],
         figures=[],
         tables=[],
-        notes=[*source, *unmeasured_lines(report), *report.notes],
+        notes=[*source_lines(report), *unmeasured_lines(report), *report.notes],
         hung=any(_is_lasting_hang(finding) for finding, _ in problems),
         typed=_typed_names(run, report),
     )
@@ -214,6 +215,12 @@ def _headlines(report: Report) -> Iterator[tuple[str, str]]:
             yield samples_per_s(distinct), "distinct samples/s"
     if report.tokens_per_s is not None:
         yield samples_per_s(report.tokens_per_s), "tokens/s"
+    if report.mfu is not None:
+        yield wording.percent(report.mfu), "MFU"
+    if shows_flops(report):
+        yield wording.flops(report.model_flops_per_s or 0), "in the model"
+    if report.bubble is not None:
+        yield wording.percent(report.bubble), "bubble"
     if report.work.padding is not None:
         yield wording.percent(report.work.padding), "padding"
     if report.efficiency is not None and report.world_size > 1:

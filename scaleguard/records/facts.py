@@ -4,6 +4,7 @@ from msgspec import field
 
 from .base import Record
 from .batching import UNDESCRIBED, Batching
+from .splitting import UNSPLIT, Flops, Role, Splitting
 from .weights import Stale
 
 # This class of Accelerate's reads the whole of a stream on every rank, and keeps that rank's share.
@@ -47,7 +48,11 @@ class DataParallelUse(Record, frozen=True):
 
 class Model(Record, frozen=True):
     name: str = ""
-    parameters: int = 0
+    parameters: int = 0  # Those that FSDP, ZeRO or DTensor shard count in full.
+    # Of those, so many are marked as differing between the ranks of an expert group, and of a tensor group.
+    expert_parameters: int = 0
+    tensor_parameters: int = 0
+    has_dtensors: bool = False
     bytes: int = 0  # of its parameters and buffers
     gradient_bytes: int = 0
     gpus: int = 0  # how many hold its parameters or replicas
@@ -95,7 +100,8 @@ class RankFacts(Record, frozen=True):
     model: Model = field(default_factory=Model)
     loader: Loader = field(default_factory=Loader)
     batching: Batching = UNDESCRIBED
-    groups: dict[int, str] = field(default_factory=dict)  # torch's description of each that it uses, by label
+    groups: dict[int, Role] = field(default_factory=dict)  # the process groups that it uses, by label
+    splitting: Splitting = UNSPLIT
     unmeasured: dict[str, str] = field(default_factory=dict)  # phase -> why
     stopped_at_step: int | None = None  # where a fault of ScaleGuard's own ended the measuring
 
@@ -204,6 +210,8 @@ class Counters(Record, frozen=True):
     backward_passes: float = 0.0
     backward_bytes: float = 0.0  # the gradients that a step's passes computed, summed over the passes
     # These count from the first step.
+    flops: Flops | None = None
+    microbatches: int = 0  # the backward passes in a pipeline stage's latest update
     weights_move: bool = False  # at the latest look
     stale: Stale | None = None
     local_sgd: bool = False  # The job uses torch's own parts for it, or all-reduces weights in place.

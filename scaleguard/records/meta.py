@@ -50,6 +50,8 @@ class RunMeta(Struct, frozen=True, kw_only=True):
     warmup_steps: Annotated[int, Meta(ge=0)] = DEFAULT_WARMUP_STEPS
     ignore: tuple[str, ...] = ()
     thresholds: dict[str, float] = field(default_factory=dict)
+    flops_per_step: float | None = None  # These two are the options.
+    peak_flops: float | None = None
     columns: Annotated[tuple[Column, ...], Meta(max_length=MAX_COLUMNS)] = CORE_COLUMNS  # of the step records
     ranks: dict[int, RankFacts] = field(default_factory=dict)
     absent: tuple[int, ...] = ()  # ranks that never answered while the others trained

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from . import wording
+from .splitting import Role
 
 # This numbers the layout of a run folder, report.json included.
 FORMAT = 3
@@ -13,7 +14,6 @@ RESULT_FORMAT = 1
 
 Severity = Literal["info", "warning", "critical"]
 Bound = Literal["at least", "at most"]
-Role = Literal["data", "tensor", "pipeline", "expert", "context", "other"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 # A job that stands still is watched for, logged and drawn apart from the diagnosis. This is its rule.
 HANG = "hang"
@@ -104,6 +104,31 @@ class GroupReport(Struct, frozen=True, kw_only=True):
     wait_ms: float | None
 
 
+class RoleReport(Struct, frozen=True, kw_only=True):
+    """All collectives of one role. Its figures are those of a mean rank in a mean step."""
+
+    role: Role
+    calls: float
+    bytes: float
+    comm_ms: float | None
+    wait_ms: float | None
+
+
+class MeshReport(Struct, frozen=True, kw_only=True):
+    """How the job is laid out over its ranks."""
+
+    sizes: dict[Role, int]  # the data-parallel replicas, and the parts of each kind that the model has
+    replicas: list[list[int]]  # the ranks that hold one copy of the model, in the order of their stages
+    stages: list[list[int]] = field(default_factory=list)  # the ranks of each stage of a pipeline
+
+    @property
+    def name(self) -> str:
+        """Such as "data 4 x tensor 2". Experts lie across the replicas, so they are no further factor."""
+        factors = [f"{role} {size:,}" for role, size in self.sizes.items() if role != "expert"]
+        experts = f", with experts over {self.sizes['expert']:,}" if "expert" in self.sizes else ""
+        return " x ".join(factors) + experts
+
+
 class Work(Struct, frozen=True, kw_only=True):
     """What one rank does in a step. Two runs' step times compare only where this is equal."""
 
@@ -129,6 +154,12 @@ class Report(Struct, frozen=True, kw_only=True):
     distinct_samples_per_s: float | None = None  # without samples that another rank or worker repeats
     samples_source: str | None = None  # where the count of samples comes from
     tokens_per_s: float | None = None
+    parameters: int | None = None  # of the whole model
+    model_flops_per_s: float | None = None  # of the whole job, without what is computed again to save memory
+    mfu: float | None = None  # that figure over the peak of all devices
+    flops_source: str | None = None  # where the FLOPs come from
+    peak_source: str | None = None  # where the peak comes from
+    bubble: float | None = None  # the share of a step in which a mean pipeline stage waits for the others
     # This estimates what `compare` would measure: the step with every rank at its peers' pace and no comm or
     # wait, over the real step.
     efficiency: float | None = None
@@ -138,6 +169,8 @@ class Report(Struct, frozen=True, kw_only=True):
     bandwidth_bits_per_s: float | None = None
     bandwidth_is_upper_bound: bool = False
     ranks: list[RankReport]
+    mesh: MeshReport | None = None
+    roles: list[RoleReport] = field(default_factory=list)
     groups: list[GroupReport] = field(default_factory=list)  # those that ran collectives after warm-up
     measured_in_full: float = 1.0  # the share of the steps whose collectives were timed
     findings: list[Finding]

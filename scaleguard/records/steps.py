@@ -31,7 +31,8 @@ class Flag:
     NO_FORWARD = 128  # the trainer's adapter never saw the model being called
     SPLIT = 256  # at least one collective was split into comm and wait
     ESTIMATED = 512  # its collectives were not timed, so comm and wait are estimated from other steps
-    COUNT = 10
+    SAVING = 1024  # a checkpoint was being written in the background
+    COUNT = 11
 
 
 class Shape:
@@ -54,6 +55,7 @@ class Purpose:
     STAGES = 5  # sends and receives
     EXPERTS = 6  # all-to-all
     OF_A_SPLIT_MODEL = (ACTIVATIONS, STAGES, EXPERTS)
+    SAVING = 7  # The time in these is part of the checkpoint.
 
 
 class Column(Struct, frozen=True, gc=False):
@@ -83,6 +85,12 @@ CORE_COLUMNS = (
 )
 # This further column has the CPU time of other threads that have been seen to hold the GIL.
 RIVAL_MS = "rival_ms"
+# A job of several ranks has these columns too.
+RECEIVED_BYTES, SAVE_WAIT = "received_bytes", "save_wait"
+CALL_COLUMNS = (
+    Column(RECEIVED_BYTES),  # in collectives with Purpose.EXPERTS
+    Column(SAVE_WAIT),  # the part of `checkpoint` in which the rank waited for the others
+)
 # On a GPU, `phases` is the device's time, and a step has these columns too.
 DEVICE_COLUMNS = (
     Column("host_phases", width=len(PHASES)),  # the same phases on the host's clock

@@ -44,6 +44,10 @@ def rate(bits_per_s: float) -> str:
     return _scaled(bits_per_s, ("bit/s", "kbit/s", "Mbit/s", "Gbit/s", "Tbit/s"))
 
 
+def flops(per_s: float) -> str:
+    return _scaled(per_s, [f"{prefix}FLOP/s" for prefix in ("", *"kMGTPE")])
+
+
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 

@@ -183,7 +183,8 @@ def _measure(source: RunSource, notes: list[str]) -> _Measured:
     if not run.step_ms:
         raise ScaleGuardError(f"{folder.path} has no steps to compare")
     notes += [text if folder.path.name in text else f"{folder.path.name}: {text}" for text in folder.notices]
-    replicas, work = run.world_size / run.ranks_per_replica, run.work
+    replicas, work = run.mesh.replicas, run.work
+    shares = run.mesh.batch_shares * run.recorded
     batches = {
         "batch size": f"{work.batch_size:g}" if work.batch_size else "unknown",
         "accumulation": str(work.accumulation),
@@ -200,7 +201,7 @@ def _measure(source: RunSource, notes: list[str]) -> _Measured:
         work=work,
         batching=run.facts().batching,
         epoch_steps=run.epoch_steps,
-        samples_per_s=float(run.rank_samples_per_s[run.recorded].mean()) * replicas,
+        samples_per_s=float(run.rank_samples_per_s @ shares) * replicas / max(float(shares.sum()), 1e-9),
         distinct_share=run.distinct_share,
         shares=[run.share(phase) for phase in range(len(PHASES))],
         settings=settings(run.meta) | batches,

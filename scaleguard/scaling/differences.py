@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from ..analyse.mesh import Mesh
 from ..records import wording
 from ..records.facts import RankFacts
 from ..records.meta import RunMeta
 
-UNSET = "unset"
+UNSET, MESH = "unset", "mesh"
 HOSTS, MODEL, TRAINED, DATA_SET = "hosts", "model", "trainable parameters", "data set length"
 
 
@@ -31,10 +32,14 @@ def settings(meta: RunMeta) -> dict[str, str]:
     for rank in sorted(meta.ranks):
         by_host.setdefault(meta.ranks[rank].host, []).append(rank)
     # A host's first and last rank stand for the ones between, which keeps this quick for thousands.
-    described = [dict(_describe(meta.ranks[rank])) for own in by_host.values() for rank in {own[0], own[-1]}]
+    mesh = Mesh.of(meta)
+    described = [
+        dict(_describe(meta.ranks[rank], mesh)) for own in by_host.values() for rank in {own[0], own[-1]}
+    ]
     found = {
         HOSTS: wording.listed(host_names(meta)) or UNSET,
         "ranks per host": wording.listed(map(str, sorted({len(own) for own in by_host.values()}))) or UNSET,
+        MESH: mesh.report().name if mesh.splits_the_model else "data parallel",
         "script": meta.script or UNSET,
     }
     for name in dict.fromkeys(name for own in described for name in own):
@@ -49,7 +54,8 @@ def host_names(meta: RunMeta) -> list[str]:
     return sorted({facts.node or facts.host for facts in meta.ranks.values()})
 
 
-def _describe(facts: RankFacts) -> Iterator[tuple[str, str]]:
+def _describe(facts: RankFacts, mesh: Mesh) -> Iterator[tuple[str, str]]:
+    whole = (mesh.splits_the_model and mesh.model) or facts.model
     machine, model, loader = facts.machine, facts.model, facts.loader
     rated = [link.rated_bits_per_s for link in machine.interfaces if link.physical and link.rated_bits_per_s]
     known: dict[str, object] = {
@@ -64,8 +70,8 @@ def _describe(facts: RankFacts) -> Iterator[tuple[str, str]]:
         "RDMA devices": len(machine.rdma_devices) or "none",
         "backend": facts.backend or "none",
         "trainer": facts.trainer,
-        MODEL: model.name and f"{model.name} ({wording.count(model.parameters, 'parameter')})",
-        TRAINED: wording.size(model.gradient_bytes) if model.gradient_bytes else None,
+        MODEL: whole.name and f"{whole.name} ({wording.count(whole.parameters, 'parameter')})",
+        TRAINED: wording.size(whole.gradient_bytes) if whole.gradient_bytes else None,
         "parallelism": "DataParallel" if model.data_parallel else model.parallelism,
         "find_unused_parameters": "on" if model.find_unused_parameters else "off",
         "communication hook": "on" if model.has_comm_hook else None,

@@ -137,7 +137,7 @@ def forecast_run(run: Run | JobRuns, ranks: Iterable[int], with_remedies: bool =
 
 def summary_line(run: Run) -> str | None:
     """One line for the end of a run, about twice its size."""
-    if not _can_forecast(run) or not run.step_ms or not run.gradient_bytes or run.ranks_per_replica > 1:
+    if not _can_forecast(run) or not run.step_ms or not run.gradient_bytes or run.mesh.splits_the_model:
         return None
     if run.meta.duplicates.groups:
         return "Forecast: until the data is sharded, more ranks only repeat the same samples."

@@ -113,8 +113,11 @@ def run_workload(run: Run, gradient_bytes: float | None = None) -> Workload:
     """`gradient_bytes` stands in where the run recorded none."""
     if not run.step_ms:
         raise ScaleGuardError("the run has no steps to forecast from")
-    if run.ranks_per_replica > 1:
-        raise ScaleGuardError("the run splits its model over ranks; a forecast covers data parallelism only")
+    if run.mesh.splits_the_model:
+        raise ScaleGuardError(
+            f"a forecast does not model this run's layout ({run.mesh.report().name}); it covers data "
+            "parallelism only. `scaleguard scale` measures the job at other sizes"
+        )
     moved = _all_reduced_bytes(run) or gradient_bytes
     if not moved:
         raise ScaleGuardError("the run did not record the size of its gradients: give --gradient-size")

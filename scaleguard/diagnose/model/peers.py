@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -40,9 +41,9 @@ class Late:
     def compared(self, rounds: Rounds) -> tuple[list[int], float]:
         """The peers, which are the ranks that are not late in the main phase, and how often these are."""
         means, values = rounds.means[:, self.phase], rounds.of(list(self.ms))
-        is_peer = means - lower_quartile(means) <= (means[self.ranks].mean() - lower_quartile(means)) / 2
-        is_peer[self.ranks] = False
-        peers = np.flatnonzero(is_peer).tolist() or sorted(set(range(len(means))) - set(self.ranks))
+        others = rounds.stages.peers(self.ranks, len(means))
+        halfway = (means[self.ranks].mean() + lower_quartile(means[[*others, *self.ranks]])) / 2
+        peers = [rank for rank in others if means[rank] <= halfway] or others
         behind = values[:, self.ranks].mean(axis=1) - np.median(values[:, peers], axis=1)
         is_late = behind > max(BESIDE_THE_WORST * float(rounds.per_step(behind)), 0) * rounds.steps
         return peers, float(rounds.per_step(is_late * rounds.steps))
@@ -59,6 +60,8 @@ class _Excess:
 
 def may_be_late(rounds: Rounds, least: float) -> bool:
     """A quick look for a rank that is behind by the share `least`, in all of its time or phase by phase."""
+    if rounds.stages:
+        return any(may_be_late(rounds.of_ranks(ranks), least) for ranks in rounds.stages.ranks)
     behind = np.maximum(rounds.own - lower_quartile(rounds.own, axis=1)[:, None], 0)
     by_phase = np.maximum(rounds.means - lower_quartile(rounds.means), 0)[:, OWN].sum(axis=1)
     return is_notable(rounds, behind, least) or by_phase.max() >= least * rounds.step_ms
@@ -66,6 +69,17 @@ def may_be_late(rounds: Rounds, least: float) -> bool:
 
 def late_ranks(rounds: Rounds) -> Iterator[Late]:
     """The time that ranks would be spared if they ran like their peers, noise included."""
+    if not rounds.stages:
+        yield from _late_among_peers(rounds)
+    for ranks in rounds.stages.ranks:
+        for late in _late_among_peers(rounds.of_ranks(ranks)):
+            ms = {phase: np.zeros_like(rounds.late) for phase in late.ms}
+            for phase, values in late.ms.items():
+                ms[phase][:, ranks] = values
+            yield Late(sorted(ranks[at] for at in late.ranks), late.phase, ms, late.error_ms)
+
+
+def _late_among_peers(rounds: Rounds) -> Iterator[Late]:
     found = {phase: one for phase in OWN if (one := _excess(rounds, phase))}
     # By stretch, rank and phase, this is the excess in a step.
     means = np.zeros((len(rounds.stretches), *rounds.means.shape))
@@ -94,11 +108,15 @@ def late_ranks(rounds: Rounds) -> Iterator[Late]:
 
 def in_turns(rounds: Rounds) -> Array:
     """[round, rank]: the time behind the peers' pace, whoever is late."""
-    pace, steps = peers_pace(rounds.own), rounds.steps[:, None]
+    return rounds.stages.each(partial(_in_turns, rounds.steps[:, None]), rounds.own)
+
+
+def _in_turns(steps: Array, own: Array) -> Array:
+    pace = peers_pace(own)
     # The quick ranks are partly just lucky, and no fix makes every rank lucky in every round.
     luck = np.median(np.abs(np.diff(pace / steps, axis=0))) * steps
-    standard = np.clip(rounds.own.mean(axis=1, keepdims=True), pace, pace + luck)
-    return np.maximum(rounds.own - standard, 0)  # type: ignore[no-any-return]
+    standard = np.clip(own.mean(axis=1, keepdims=True), pace, pace + luck)
+    return np.maximum(own - standard, 0)  # type: ignore[no-any-return]
 
 
 def _slowed_together(excess_ms: Array, phases_ms: Array) -> Iterator[list[int]]:

@@ -200,3 +200,8 @@ def _declared_samples(batch: Any) -> int:
         images, targets = map(stored_length, parts)
         return images if targets and images == targets and is_a(items(parts[1], 1)[0], dict) else 0
     return 0
+
+
+def is_no_batch(batch: Any) -> bool:
+    """A loop over a range of numbers gets its data in another way."""
+    return batch is None or type(batch) is int

@@ -5,7 +5,7 @@ batch's own shapes count, and then the size that the step logs. Where the first 
 these sources, the count is unknown.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -24,6 +24,7 @@ BatchSize = int | Callable[[Any], int] | None
 # These all lie within the default warm-up.
 FIRST_BATCHES = 4
 OPTION, BATCH, TRAINER = "the batch_size option", "the batch", "the trainer"
+INPUT = "the model's input"
 
 
 class SampleCounter:
@@ -33,8 +34,7 @@ class SampleCounter:
         self._loader, self._time_first = LoaderBatches(), False
         try:
             self._loader = loader_batches(setting.loader)
-            modules = (module for model in setting.models for _, module in named_modules(model))
-            self._time_first = any(attribute(module, "batch_first") is False for module in modules)
+            self._time_first = _takes_time_first(setting.models)
         except Exception as error:
             warn("could not read the loader's batch size", error)
         self._teller = "the loader"
@@ -48,7 +48,7 @@ class SampleCounter:
         self._steady: set[int] | None = None
         self._counted: list[int] = []
         self._logged: set[int] = set()
-        self._is_confirmed = self._has_tokens = False
+        self._is_confirmed = self._has_tokens = self._counts_inputs = self._is_counted = False
         # Whenever this is replaced, rank 0 gets the new one.
         self.facts = Batching(
             manual_optimization=setting.manual_optimization,
@@ -59,13 +59,30 @@ class SampleCounter:
 
     def count(self, batch: Any) -> tuple[int, int]:
         """The batch's samples, which are 0 where they are unknown, and the elements in its tensors."""
+        self._is_counted = self._given is not None and not (batch is None and callable(self._given))
+        return self._measured(batch, self._is_counted)
+
+    def count_input(self, module: Any, inputs: Any) -> tuple[int, int]:
+        """The same for what a step without a batch calls its model with. That may be a part of a batch."""
+        if not self._counts_inputs:
+            self._counts_inputs, self._loader, self._batches = True, LoaderBatches(), 0
+            self._counted, self._lengths, self._steady, self._is_confirmed = [], set(), None, False
+            self._time_first |= _takes_time_first([module])
+        samples, elements = self._measured(inputs, self._given is not None and not self._is_counted)
+        return samples * (not self._is_counted), elements
+
+    def inputs_disagree(self, why: str) -> None:
+        if not self._is_counted:
+            self.facts = replace(self.facts, source="", disagreement=why)
+
+    def _measured(self, batch: Any, by_option: bool) -> tuple[int, int]:
         try:
             samples, elements = (0, 0) if batch is None else self._count(batch)
         except Exception as error:  # The report then asks for the batch_size option.
             reraise_if_the_jobs(error)
             samples, elements = 0, 0
         try:
-            if self._given is not None:
+            if by_option and self._given is not None:
                 samples = max(int(self._given(batch)), 0) if callable(self._given) else self._given
         except Exception as error:
             self._warn("stopped calling the batch_size function", error)
@@ -119,7 +136,7 @@ class SampleCounter:
 
     def _judge(self, **fields: Any) -> None:
         size, counted, logged = self._loader.size, set(self._counted) - {0}, self._logged
-        source, disagreement = BATCH if counted else "", ""
+        source, disagreement = (INPUT if self._counts_inputs else BATCH) if counted else "", ""
         if self._is_confirmed:
             source = f"{self._teller} and the batch"
         elif self._loader.certain:
@@ -146,3 +163,7 @@ class SampleCounter:
         )
         if facts != self.facts:
             self.facts = facts
+
+
+def _takes_time_first(models: Iterable[Any]) -> bool:
+    return any(attribute(one, "batch_first") is False for model in models for _, one in named_modules(model))

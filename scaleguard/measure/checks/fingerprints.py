@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, IterableDataset
 from ...jobs_errors import reraise_if_the_jobs
 from ...records.packet import Fingerprints
 from ...records.steps import Array
-from ..batches.contents import contents_of, guess_samples
+from ..batches.contents import contents_of, guess_samples, is_no_batch
 from ..batches.lengths import length_of
 from ..core import passive
 from ..core.instrument import Instrument, Rank
@@ -76,7 +76,7 @@ class BatchChecksums(Instrument):
 
     def batch_comes(self, batch: Any) -> None:
         recorder, prints = self.recorder, self.prints
-        if prints.wanted and self._read_in != recorder.steps:
+        if prints.wanted and self._read_in != recorder.steps and not is_no_batch(batch):
             self._read_in = recorder.steps
             try:
                 # A second epoch repeats the first one's samples, as it should.
@@ -86,6 +86,10 @@ class BatchChecksums(Instrument):
             except Exception as error:  # A batch that cannot be read tells nothing, and that is no fault.
                 reraise_if_the_jobs(error)
                 prints.wanted = False
+
+    def input_comes(self, inputs: Any) -> None:
+        if not self.rank.facts.latest.loader.sampler:  # Otherwise its batches are read, on the CPU.
+            self.batch_comes(inputs)
 
 
 def batch_checksum(batch: Any) -> int | None:

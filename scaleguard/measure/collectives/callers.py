@@ -27,7 +27,7 @@ _SPLITTERS = DTENSOR, COMPILED, PIPELINE, LAYER = (
     "the pipeline",
     "a split layer",
 )
-AVERAGER = "the model averager"
+AVERAGER, SAVER = "the model averager", "torch.distributed.checkpoint"
 _PASS = "pass"
 # By the start of a module's name, with Lightning's packages all spelled "lightning". The first match counts.
 _MODULES = (
@@ -44,7 +44,7 @@ _MODULES = (
     *((name, COMPILED) for name in ("torch._inductor", "torch._functorch._aot_autograd", "<eval_with_key")),
     ("torch.distributed.algorithms.model_averaging", AVERAGER),
     ("torch.distributed.optim", SHARDED_OPTIMIZER),
-    ("torch.distributed.checkpoint", "torch.distributed.checkpoint"),
+    (SAVER, SAVER),
     ("torch.distributed.algorithms.join", "Join"),
     ("torch.nn.modules._functions", "SyncBatchNorm"),
     ("torch.nn.parallel", DDP),
@@ -61,14 +61,7 @@ _MODULES = (
         for name in ("accelerate.", "torch.", "lightning", "ignite.distributed", "horovod.", "scaleguard.")
     ),
 )
-_BOOKKEEPING = {
-    "Lightning",
-    "the Trainer",
-    "Accelerate",
-    "Join",
-    DDP,
-    "torch.distributed.checkpoint",
-}
+_BOOKKEEPING = {"Lightning", "the Trainer", "Accelerate", "Join", DDP}
 MAX_DEPTH = 40
 MAX_CACHED = 4096
 
@@ -91,6 +84,8 @@ class Callers:
         node = _autograd_node() if in_backward else None
         # Hooks on a parameter run in the node that stores its gradient, and final callbacks in none.
         has_gradients = in_backward and (node is None or type(node).__name__ == "AccumulateGrad")
+        if kind is SAVER:
+            return source, Purpose.SAVING
         if operation in ("send", "recv") and not is_aside:
             return source, Purpose.STAGES
         if kind is AVERAGER:  # Under local SGD, this takes the place of the gradients' reduction.
@@ -159,4 +154,4 @@ def _kind(frame: FrameType) -> str:
 def _source(operation: str, kind: str, function: str, file: str) -> str:
     if kind is USER:
         return printable(f"{operation} in {function} ({os.path.basename(file)})")
-    return f"{kind}'s {operation}" if kind in (*_SHARDERS, *_SPLITTERS, *_BOOKKEEPING) else kind
+    return f"{kind}'s {operation}" if kind in (*_SHARDERS, *_SPLITTERS, *_BOOKKEEPING, SAVER) else kind

@@ -20,6 +20,7 @@ from ..core.wrapping import Function
 from .callers import BUFFERS, GRADIENTS, SCALARS_BYTES, Callers
 from .dispatcher import KERNELS, Operator
 from .groups import MAX_GROUPS, Group, Groups, Sequence
+from .roles import Roles
 from .streams import SideStreams
 
 # Collectives that nobody waits for are forgotten once there are this many.
@@ -35,7 +36,7 @@ class Collectives(Instrument):
         self.reducing_groups: set[Group] = set()  # those that have all-reduced gradients
         self.all_reduced: set[int] = set()  # the addresses that the job's own all-reduces have written
         self._gradient_bits = self._extra_bytes = 0
-        self._groups = Groups(lambda described: rank.facts.update(groups=described))
+        self._groups, self.roles = Groups(), Roles(rank)
         self._sequence, self.callers = Sequence(), Callers()
         self._streams = SideStreams(rank.recorder, rank.recorder.device) if rank.recorder.device else None
         # Holding a Work would hold its tensors, so only the latest is held, until it has reached its caller.
@@ -112,6 +113,8 @@ class Collectives(Instrument):
         try:
             if recorder.thread is not None and (call := self._record(operator, args)):
                 blocks = not (operator.has_work and operator.argument("async_op", args, True))
+                # gloo may hold up the launch of a send or a receive while the connection is busy.
+                blocks |= operator.shape == Shape.PAIR and not recorder.device
                 blocks = (blocks or self._is_in_native_wait) and self._stalls_here(call)
         except Exception as error:
             recorder.fail(error)
@@ -140,6 +143,10 @@ class Collectives(Instrument):
             are_counts = name == "all_reduce" and any(one.dtype == torch.int32 for one in args[0][:1])
         call.source, call.purpose = self.callers.describe(name, call.bytes, are_counts, call.phase in ASIDE)
         call.name = GRADIENTS if call.source == GRADIENTS else name
+        self.roles.note(call, process_group, args[0], operator.argument("src", args, -1))
+        if call.purpose == Purpose.EXPERTS:
+            with unobserved():
+                call.received = _size(args[0])
         recorder.launched(call)
         if call.purpose == Purpose.GRADIENTS and call.bytes:
             self._note_gradients(name, group, args[0])
@@ -159,7 +166,7 @@ class Collectives(Instrument):
             self._from_anyone = (call, *kind[1:]) if kind[0] < 0 else self._from_anyone
         else:
             kind = (-2, label_of(name), call.bytes if name == "all_reduce" else 0)
-        call.sequence = self._sequence.next(recorder.steps, group.label, *kind)
+        call.sequence = self._sequence.next(recorder.numbered_step, group.label, *kind)
         if call.source == BUFFERS and not self._sees_buffers:
             recorder.flag(Flag.UNOBSERVED)
         return call
@@ -214,7 +221,7 @@ class Collectives(Instrument):
             self._from_anyone = None
             with contextlib.suppress(AttributeError, RuntimeError):  # It then has no match.
                 kind = (work._source_rank(), *receive[1:])
-                call.sequence = self._sequence.next(self.recorder.steps, call.group, *kind)
+                call.sequence = self._sequence.next(self.recorder.numbered_step, call.group, *kind)
         return result
 
     def _wait_tensor(self, run: Callable[[], Any], tensor: torch.Tensor) -> Any:

@@ -1,14 +1,12 @@
 """Names process groups, and numbers their collectives, alike on every member."""
 
 from collections import Counter
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from ...jobs_errors import reraise_if_the_jobs
 from ...records.steps import label_of
-from ...records.wording import printable
 
 # A job may make a new group on every step.
 MAX_GROUPS = 256
@@ -23,11 +21,8 @@ class Group(NamedTuple):
 class Groups:
     """It holds no process group, since one that outlives its destruction can abort the process at exit."""
 
-    def __init__(self, found: Callable[[dict[int, str]], None]) -> None:
-        """`found` is given the descriptions of this rank's groups, by label, whenever there is a new one."""
-        self._found = found
+    def __init__(self) -> None:
         self._known: dict[tuple[str, int, int], Group] = {}
-        self._described: dict[int, str] = {}
 
     def of(self, process_group: Any) -> Group:
         try:
@@ -41,8 +36,6 @@ class Groups:
             group = Group(label_of(f"{key[:2]} {lowest}"), *key[1:])
             if len(self._known) < MAX_GROUPS:
                 self._known[key] = group
-                self._described = self._described | {group.label: printable(process_group.group_desc)}
-                self._found(self._described)
         return group
 
 
@@ -60,6 +53,10 @@ class Sequence:
             self._step, self._counts = step, Counter()
         self._counts[kind] = count = self._counts[kind] + 1
         return hash((step, count, kind)) & 0xFFFFFFFF  # The hash of numbers is the same in every process.
+
+
+def global_rank(process_group: Any, place: int) -> int | None:
+    return dist.get_global_rank(process_group, place) if _is_registered(process_group) else None
 
 
 def _is_registered(process_group: Any) -> bool:

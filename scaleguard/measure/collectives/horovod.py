@@ -106,7 +106,7 @@ class Horovod(Instrument):
             else:
                 call.source = caller_of(name)[1]
             if call.group not in facts.latest.groups:
-                facts.update(groups=facts.latest.groups | {call.group: ""})
+                facts.update(groups=facts.latest.groups | {call.group: "data"})
             recorder.launched(call)
         except Exception as error:
             recorder.fail(error)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 
 class StepColumn(ABC):
-    """One number for each step. Both methods run on the training thread, so they may only read clocks and
+    """One number for each step. Its methods run on the training thread, so they may only read clocks and
     what the batch has stored."""
 
     name: ClassVar[str]
@@ -13,6 +13,9 @@ class StepColumn(ABC):
 
     def step_begins(self, batch: Any) -> None:  # noqa: B027
         """The step's batch has come."""
+
+    def input_comes(self, inputs: Any) -> None:  # noqa: B027
+        """The step has no batch, and calls its model with these. That may happen several times."""
 
     def further_values(self) -> tuple[float, ...]:
         return ()

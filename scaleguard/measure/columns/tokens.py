@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...jobs_errors import reraise_if_the_jobs
+from ..batches.contents import is_no_batch
 from ..batches.tokens import Tokens, tokens_of
 from . import StepColumn
 
@@ -15,21 +16,25 @@ class TokenCount(StepColumn):
     further = ("padded_tokens",)
 
     def __init__(self) -> None:
-        self._tokens, self._searches_left = Tokens(), FIRST_BATCHES
+        self._number, self._padded, self._searches_left = 0, 0, FIRST_BATCHES
 
     def step_begins(self, batch: Any) -> None:
+        self._number = self._padded = 0
+        if not is_no_batch(batch):
+            self.input_comes(batch)
+
+    def input_comes(self, inputs: Any) -> None:
         if self._searches_left:
             try:
-                self._tokens = tokens_of(batch)
+                tokens = tokens_of(inputs)
             except Exception as error:  # A batch that cannot be read has no tokens to count.
                 reraise_if_the_jobs(error)
-                self._tokens = Tokens()
-            self._searches_left = (
-                -1 if self._tokens.number or self._searches_left < 0 else self._searches_left - 1
-            )
+                tokens = Tokens()
+            self._number, self._padded = self._number + tokens.number, self._padded + tokens.padded
+            self._searches_left = -1 if tokens.number or self._searches_left < 0 else self._searches_left - 1
 
     def step_ends(self) -> float:
-        return self._tokens.number
+        return self._number
 
     def further_values(self) -> tuple[float, ...]:
-        return (self._tokens.padded,)
+        return (self._padded,)

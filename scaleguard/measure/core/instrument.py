@@ -55,6 +55,12 @@ class Instrument:
     def step_takes_another_batch(self) -> None:
         """A further batch has come from the step's loader before any backward pass."""
 
+    def model_is_called(self, module: Any, inputs: Any) -> None:
+        """With gradients, in a step that has no batch. A module inside the model may be told too."""
+
+    def input_comes(self, inputs: Any) -> None:
+        """What the model is called with stands for the step's batch, or for a part of that."""
+
     def backward_begins(self, tensors: Any) -> None:
         """Under reentrant checkpointing this is also told inside another backward pass."""
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..batches.inputs import ModelInputs
 from ..batches.sample_count import BatchSize, SampleCounter
 from ..checks.draws import Draws
 from ..checks.fingerprints import BatchChecksums
@@ -18,6 +19,7 @@ from ..collectives.schedule import Schedule
 from ..facts.collector import Facts, Warn
 from ..facts.job import Job
 from ..facts.model import main_device
+from ..flops.count import FlopCount
 from ..gpu.allocator import Allocator
 from ..gpu.captures import Captures
 from ..gpu.clock import device_clock
@@ -25,7 +27,9 @@ from ..hangs.skips import SkippedBatches
 from ..loop import Setting
 from ..step.buckets import BucketTimes
 from ..step.collector_pauses import PauseTimer
+from ..step.distributed_saves import DistributedSaves
 from ..step.forward import ModelCalls
+from ..step.own_steps import OwnSteps
 from ..step.saves import Saves
 from ..step.step_columns import StepColumns
 from ..step.training import Training
@@ -63,10 +67,12 @@ class Meter:
         self.saves, self.skips = Saves(rank), SkippedBatches(rank)
         self.draws = Draws(rank, clock) if job.world_size > 1 else None
         self.allocator = Allocator(rank, clock) if clock else None
+        self.own_steps = OwnSteps(rank)
         chosen: list[Instrument | None] = [
+            *(self.own_steps, ModelInputs(rank, self.samples), FlopCount(rank)),
             *(self.columns, self.checksums, self.loaders, self.model_calls, self.allocator, self.pauses),
             Training(rank, setting.optimizers, ends_forward=self.model_calls is not None),
-            *(self.draws, self.saves, self.skips),
+            *(self.draws, self.saves, DistributedSaves(rank, self.saves), self.skips),
             Prefetching(rank, setting.iterator) if self.facts.latest.loader.workers else None,
             Captures(rank, clock) if clock else None,
         ]
@@ -79,7 +85,7 @@ class Meter:
             self.facts.cannot_measure("XLA compiles its collectives into the step", "comm")
         else:
             ddp = Ddp(rank, collectives := Collectives(rank))
-            chosen += (collectives, Schedule(rank, collectives, warmup_steps), ddp)
+            chosen += (collectives, collectives.roles, Schedule(rank, collectives, warmup_steps), ddp)
         self.weights = WeightLooks(rank, device, device_clock(device), ddp, collectives)
         rank.instruments += filter(None, [*chosen, self.weights])
 

@@ -22,7 +22,9 @@ class Packets:
     def __init__(self, meter: Meter, warmup_steps: int, hang_timeout_s: float, warn: Warn) -> None:
         self._meter, self._warmup_steps, self._warn = meter, warmup_steps, warn
         given = list(map(Column, meter.columns.names))
-        self._rows = RowBuilder(meter.recorder, meter.pauses.seen, given, meter.saves.widen)
+        self._rows = RowBuilder(
+            meter.recorder, meter.pauses.seen, given, meter.saves.widen, meter.rank.job.world_size > 1
+        )
         self.columns = self._rows.columns
         self._watcher = Watcher(threading.get_ident(), hang_timeout_s, time.monotonic())
         self._machine: Machine | None = None

@@ -56,6 +56,7 @@ class Recorder:
         self.flags = 0  # of the open step
         self.values: list[float] = [0, 0, 0]  # of the open step, as in TapePart
         self.steps = 0  # that have begun
+        self.numbered_step = 0  # Collectives are numbered within this step, which may be about to begin.
         self.epochs = 0  # that have begun
         self.out_of_batches = False  # in the current epoch
         self.beats = 0  # signs of progress that leave nothing on the tape
@@ -218,6 +219,15 @@ class Recorder:
             except Exception as error:
                 self.fail(error)
 
+    def step_is_over(self) -> None:
+        """All ranks end their step here, so the collectives that follow are those of the next one."""
+        self.fetch_begins()
+        self.numbered_step = self.steps + 1
+
+    def input_comes(self, samples: int, input_size: int) -> None:
+        self.values[1] += samples
+        self.values[2] += input_size
+
     def no_step_began(self, slot: int) -> None:
         """Take back the latest `fetch_begins`, book the time since then to `slot`, and go on with that."""
         self.enter(slot)
@@ -237,7 +247,7 @@ class Recorder:
                 self.device.next_step()
         except Exception as error:
             self.fail(error)
-        self.steps += 1
+        self.steps = self.numbered_step = self.steps + 1
         self.flags |= self._next_flags
         self.values, self._next_flags, self._cut = [self.steps, samples, input_size], 0, None
 

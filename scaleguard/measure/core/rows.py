@@ -13,8 +13,10 @@ import numpy as np
 from ...records.phases import BEFORE_FORWARD, OTHER, PHASES, TO_DEVICE, VALIDATION
 from ...records.steps import (
     CALL,
+    CALL_COLUMNS,
     CORE_COLUMNS,
     DEVICE_COLUMNS,
+    RECEIVED_BYTES,
     Column,
     Flag,
     Purpose,
@@ -40,13 +42,14 @@ class _OpenStep:
     """The sums of the step whose tape is being read. Lists go by phase, with the tape's own ones at the
     end."""
 
-    __slots__ = ("calls", "further", "gc", "launched", "meeting", "phases", "spans", "surplus")
+    __slots__ = ("calls", "further", "gc", "launched", "meeting", "phases", "received", "spans", "surplus")
 
     def __init__(self) -> None:
         self.phases = [0.0] * _SLOTS
         self.further: dict[str, list[float]] = {}  # columns by phase that most steps do not have
         self.spans: dict[int, float] = {}  # by slot
         self.gc = 0.0
+        self.received = 0  # bytes
         self.calls: dict[Call, list[float]] = {}  # the time in it, the arrival, and the end
         self.launched: dict[tuple[int, str], tuple[Call, int, int]] = {}  # by group and source: calls, bytes
         self.surplus: dict[int, Call] = {}  # by phase: what stands for the calls past MAX_CALLS
@@ -65,10 +68,11 @@ class RowBuilder:
         pauses: CollectorPauses,
         given: Sequence[Column] = (),
         amend: Callable[[TapePart], None] = lambda _: None,
+        has_peers: bool = False,
     ) -> None:
         """`given` are the columns whose values end each step's `values`. `amend` may change its entries."""
         self.steps, self._amend = 0, amend
-        self.columns = (*given, *(DEVICE_COLUMNS if recorder.device else ()))
+        self.columns = (*given, *CALL_COLUMNS * has_peers, *(DEVICE_COLUMNS if recorder.device else ()))
         self._recorder, self._pauses = recorder, pauses
         self._given = ["trainer_step", "samples", "input_size", *(column.name for column in given)]
         self._device = DeviceTimes(recorder.device.reached) if recorder.device else None
@@ -171,13 +175,15 @@ class RowBuilder:
             call = launches.popleft()[1]
             _, calls, size = step.launched.get(key := (call.group, call.source), (call, 0, 0))
             step.launched[key] = call, calls + 1, size + call.bytes
+            step.received += call.received
             # The other side of a send needs a row to be matched with, even if this side never waits.
             if call.shape == Shape.PAIR and len(step.calls) < MAX_CALLS:
                 step.calls.setdefault(call, [0.0, math.nan, 0.0])
 
     def _add_call(self, call: Call, start: float, end: float) -> None:
         step = self._step
-        if call.shape == Shape.SYMMETRIC and (not step.meeting or call.members >= step.meeting[0]):
+        is_meeting = call.shape == Shape.SYMMETRIC and call.purpose != Purpose.SAVING
+        if is_meeting and (not step.meeting or call.members >= step.meeting[0]):
             step.meeting = call.members, end, step.phases[:], step.gc
         arrival_ms = (start - self._met_at.get(call.group, math.nan)) * 1000
         if call.shape == Shape.SYMMETRIC:
@@ -199,6 +205,8 @@ class RowBuilder:
                 self._set("gc_tail", step.gc - gc_head)
         if self._device and (excess := self._host_pace.step_ends(bool(flags & (Flag.MET | Flag.ESTIMATED)))):
             self._set("covered_phases", excess)
+        if step.received:
+            self._set(RECEIVED_BYTES, step.received)
         for column, sums in step.further.items():
             self._set(column, _by_phase(sums, flags))
         if step.spans and max(step.spans.values()) >= MIN_SPAN_MS:

@@ -34,6 +34,7 @@ class Call:
     phase: int = OTHER  # the phase around it
     sequence: int = 0  # equal on all those ranks
     bytes: int = 0
+    received: int = 0  # the bytes that an all-to-all brings this rank
     awaited: bool = False
     batch: "Call | None" = None  # Where several are launched and awaited together, this one has their time.
     # DDP copies the gradients back while it waits for them, which on a GPU takes at least this long.

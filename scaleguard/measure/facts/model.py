@@ -78,14 +78,21 @@ def describe_model(models: Sequence[nn.Module], device: torch.device) -> Model:
     spread = [(path, m) for path, m in modules if is_a(m, nn.DataParallel)]
     with unobserved():
         gpus = {p.device.index for p in parameters if p.device.type == "cuda"}
-        count = sum(p.numel() for p in parameters)
+        whole = _whole_parameters([m for _, m in modules], parameters)
+        count, size = sum(n for _, n in whole), sum(n * p.element_size() for p, n in whole)
+        trained_size = sum(n * p.element_size() for p, n in whole if p.requires_grad)
+    experts = {id(p) for _, m in modules for p in _left_out_of_ddp(m)}
     gpus.update(index for _, m in spread for index in m.device_ids)
     parallelism, data_group = _parallelism([m for _, m in modules], parameters)
     return Model(
         name="+".join(dict.fromkeys(model_name(model) for model in models)),
         parameters=count,
-        bytes=bytes_in([*parameters, *(one for model in models for one in tensors_of(model, "_buffers"))]),
-        gradient_bytes=gradient_bytes(parameters),
+        # DeepSpeed and Megatron mark their parameters with these attributes.
+        expert_parameters=sum(n for p, n in whole if id(p) in experts or attribute(p, "allreduce") is False),
+        tensor_parameters=sum(n for p, n in whole if attribute(p, "tensor_model_parallel") is True),
+        has_dtensors=any(class_name(p) == "DTensor" for p in parameters),
+        bytes=size + bytes_in([one for model in models for one in tensors_of(model, "_buffers")]),
+        gradient_bytes=trained_size,
         gpus=len(gpus) or int(device.type == "cuda"),
         parallelism="xla" if device.type == "xla" else parallelism,
         data_group=data_group,
@@ -98,6 +105,25 @@ def describe_model(models: Sequence[nn.Module], device: torch.device) -> Model:
         ),
         data_parallel=tuple(DataParallelUse(path=path, devices=len(m.device_ids)) for path, m in spread),
     )
+
+
+def _whole_parameters(modules: list[Any], parameters: list[Any]) -> list[tuple[Any, int]]:
+    """Each with its number of elements before FSDP1 or ZeRO sharded it."""
+    flat = [one for m in modules if (one := attribute(attribute(m, "_handle"), "flat_param")) is not None]
+    if flat:
+        return [(one, sum(attribute(one, "_numels"))) for one in {id(one): one for one in flat}.values()]
+    return [(one, attribute(one, "ds_numel") or one.numel() * (not one.is_sparse)) for one in parameters]
+
+
+def _left_out_of_ddp(module: Any) -> list[Any]:
+    if not is_a(module, DistributedDataParallel) or not (names := attribute(module, "parameters_to_ignore")):
+        return []
+    return [
+        parameter
+        for path, inner in named_modules(attribute(module, "_modules")["module"])
+        for name, parameter in attribute(inner, "_parameters").items()
+        if f"{path}.{name}".lstrip(".") in names
+    ]
 
 
 def default_buckets(models: Iterable[nn.Module]) -> tuple[int, ...]:
@@ -123,6 +149,10 @@ def _parallelism(modules: list[Any], parameters: list[Any]) -> tuple[str, tuple[
             ranks = dist.get_process_group_ranks(module.process_group)
             return "ddp", (min(ranks), len(ranks))
         if kind := next(filter(None, map(WRAPPERS.get, class_names(module))), None):
+            if kind == "deepspeed" and is_a(
+                group := attribute(module, "data_parallel_group"), dist.ProcessGroup
+            ):
+                return kind, (min(dist.get_process_group_ranks(group)), group.size())
             return kind, _sharding_group(module) if kind == "fsdp2" else None
     for parameter in parameters:
         if class_name(parameter) == "DTensor":

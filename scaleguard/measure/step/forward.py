@@ -9,8 +9,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from ...records.phases import BEFORE_FORWARD, OPTIMIZER, OTHER
+from ...records.phases import BEFORE_FORWARD, FORWARD, OPTIMIZER, OTHER
 from ...records.steps import Flag
+from ..batches.contents import is_no_batch
 from ..core.instrument import Instrument, Rank
 from ..core.passive import attribute, named_modules, tensors_of
 from ..core.tape import UNMARKED_VALIDATION
@@ -27,7 +28,8 @@ class ModelCalls(Instrument):
     """Uses torch's hook for all modules, which no model carries into a copy or a pickle.
 
     That hook slows every call of a module, so it is there only while a call could change the phase: it is
-    taken out again by the call that begins forward.
+    taken out again by the call that begins forward. A step without a batch keeps it while a later call may
+    still bring its input, or a part of the model that is not known yet.
     """
 
     def __init__(self, rank: Rank, advice: str) -> None:
@@ -40,7 +42,7 @@ class ModelCalls(Instrument):
         self._hooks: Any = {}
         self._key = 0
         self._hook, self._compiling = self._called, self._compilation_begins
-        self._causes_recompiles = False
+        self._causes_recompiles = self._has_no_batch = False
         self._compiler_callbacks: list[Any] | None = None
 
     def install(self) -> None:
@@ -53,6 +55,7 @@ class ModelCalls(Instrument):
         self.look_away()
 
     def step_begins(self, batch: Any) -> None:
+        self._has_no_batch = is_no_batch(batch)
         self.recorder.flag(Flag.NO_FORWARD)
         self.look()
 
@@ -91,9 +94,10 @@ class ModelCalls(Instrument):
         return attribute(model, "training") is False or attribute(inner, "training") is False
 
     def _is_searching(self) -> bool:
-        return self._searched_steps <= MAX_SEARCHED_STEPS
+        is_early = self._has_no_batch and self.recorder.steps <= MAX_SEARCHED_STEPS
+        return is_early or self._searched_steps <= MAX_SEARCHED_STEPS
 
-    def _called(self, module: Any, *_: Any) -> None:
+    def _called(self, module: Any, args: Any = (), kwargs: Any = None) -> None:
         recorder = self.recorder
         if is_dynamo_compiling() or not recorder.is_measuring():
             return
@@ -105,14 +109,25 @@ class ModelCalls(Instrument):
         if after_training and not torch.is_grad_enabled() and not attribute(module, "training"):
             if current in _BESIDE_FORWARD or recorder.in_callback():
                 recorder.enter(UNMARKED_VALIDATION)
-        elif current in _BESIDE_FORWARD:
+        elif current in _BESIDE_FORWARD or (self._has_no_batch and current == FORWARD):
+            if self._has_no_batch and torch.is_grad_enabled():
+                if not args and kwargs is None:  # torch does not hand them to a hook for all modules.
+                    kwargs = sys._getframe(1).f_locals.get("kwargs")
+                self.rank.tell("model_is_called", module, args[0] if len(args) == 1 else args or kwargs)
             # Forward lasts until backward begins, so that it holds the loss too.
             recorder.forward_begins()
-            self.look_away()
+            if not (self._has_no_batch and self._expects_more_calls()):
+                self.look_away()
+
+    def _expects_more_calls(self) -> bool:
+        splitting = self.rank.facts.latest.splitting
+        is_first_stage = splitting.is_stage and splitting.upstream is None
+        return is_first_stage or self._is_searching() or not torch.is_grad_enabled()
 
     def _adopt(self, module: Any) -> bool:
         # A closure calls the model inside the optimizer's step.
-        if self.recorder.current not in (BEFORE_FORWARD, OPTIMIZER) or not self._is_searching():
+        places = (BEFORE_FORWARD, OPTIMIZER, *(OTHER, FORWARD) * self._has_no_batch)
+        if self.recorder.current not in places or not self._is_searching():
             return False
         try:
             if not gradient_bytes(tensors_of(module)):
@@ -157,7 +172,7 @@ class ModelCalls(Instrument):
     def _without_hook(self, original: Function, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._key not in self._hooks:
             return original(module, *args, **kwargs)
-        self._called(module)
+        self._called(module, args, kwargs)
         still_looking = self._hooks.pop(self._key, None)
         try:
             return original(module, *args, **kwargs)

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 
 from ...records.phases import CHECKPOINT, OTHER
+from ...records.steps import Flag
 from ..core.instrument import Instrument, Rank
 from ..core.memory import local_part
 from ..core.passive import bytes_in, is_a, items, tensors_of, unobserved
 from ..core.tape import TapePart
-from ..core.wrapping import Function
+from ..core.wrapping import Function, always
 from ..stacks.frames import Stack, frames_of, is_own
 
 # The functions that train are those that run backward in this many steps.
@@ -38,16 +39,22 @@ class Saves(Instrument):
         self._samples: deque[tuple[float, Stack]] = deque(maxlen=MAX_SAMPLES)  # those in `other`
         self._votes: Counter[tuple[bool, bool]] = Counter()  # by whether a save precedes, and one follows
         self._in_step = self._largest = 0, 0  # bytes, as in `Counters`
+        self._in_background: set[int] = set()  # the other threads that are saving
+        self._has_saved_in_background = False  # since the step began
 
     def install(self) -> None:
-        self.patches.require(torch.serialization, "_save", self._save, "checkpoint")
+        self.patches.require(torch.serialization, "_save", self._save, "checkpoint", when=always)
+
+    def step_begins(self, batch: Any) -> None:
+        self.recorder.flag(Flag.SAVING * bool(self._in_background))
 
     def backward_begins(self, tensors: Any) -> None:
         if self.recorder.steps <= FIRST_STEPS:
             self._training.update((*code[:2], line) for code in _own_lines() for line in (0, code[2]))
 
     def step_ends(self) -> None:
-        self._in_step = 0, 0
+        self.recorder.flag(Flag.SAVING * self._has_saved_in_background)
+        self._in_step, self._has_saved_in_background = (0, 0), False
 
     def counters(self) -> dict[str, Any]:
         return dict(zip(("saved_bytes", "saved_tensor_bytes"), self._largest, strict=True))
@@ -80,16 +87,26 @@ class Saves(Instrument):
                     if (votes if seen else self._votes[side]) >= 0:
                         part.entries[at] = CHECKPOINT
 
+    def timed(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function that saves, or that waits for a save."""
+        if self.recorder.current == OTHER:
+            self.rank.facts.attempt("find the function that saves", self._note_saver, None)
+        return self.recorder.within(CHECKPOINT, function, *args, **kwargs)
+
     def _has_saver(self, stack: Stack) -> bool:
         """The saver's time in the user's other functions is no part of it, since it may evaluate too."""
         name, file, line, _ = next((frame for frame in reversed(stack) if frame[3]), ("", "", 0, False))
         return not self._savers.isdisjoint([(name, file, 0), (name, file, line)])
 
     def _save(self, original: Function, saved: Any, /, *args: Any, **kwargs: Any) -> Any:
-        recorder = self.recorder
-        if recorder.current == OTHER:
-            self.rank.facts.attempt("find the function that saves", self._note_saver, None)
-        result = recorder.within(CHECKPOINT, original, saved, *args, **kwargs)
+        if not self.recorder.is_own_thread():
+            self._in_background.add(get_ident())
+            self._has_saved_in_background = True
+            try:
+                return original(saved, *args, **kwargs)
+            finally:
+                self._in_background.discard(get_ident())
+        result = self.timed(original, saved, *args, **kwargs)
         sizes = self.rank.facts.attempt("measure a checkpoint", lambda: _sizes(saved), (0, 0))
         self._in_step = self._in_step[0] + sizes[0], self._in_step[1] + sizes[1]
         self._largest = max(self._largest, self._in_step)

@@ -20,6 +20,10 @@ class StepColumns(Instrument):
         for column in self.all:
             column.step_begins(batch)
 
+    def input_comes(self, inputs: Any) -> None:
+        for column in self.all:
+            column.input_comes(inputs)
+
     def step_ends(self) -> None:
         done = int(self._trainer_step()) if self._trainer_step else None
         values = [column.step_ends() for column in self.all]

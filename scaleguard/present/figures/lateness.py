@@ -6,11 +6,10 @@ import numpy as np
 
 from ...analyse.run import Run
 from ..groups import RankGroup
+from ..mesh import MIN_SCALE_SHARE
 from . import style
 from .style import Figure
 
-# The scale reaches at least this share of a step, so that a healthy run's jitter stays pale.
-MIN_SCALE_SHARE = 0.25
 # The scale ends at this quantile of the worst row, so that one stall does not bleach the rest.
 SCALE_QUANTILE = 0.95
 

@@ -31,8 +31,8 @@ def progress_figure(run: Run, report: Report) -> Figure | None:
     if report.samples_per_s is None:
         name, values = "steps/s", 1000 / step_ms
     else:
-        replicas = run.world_size / run.ranks_per_replica
-        name, values = "samples/s", 1000 * timeline.over_ranks(timeline.samples) * replicas / step_ms
+        samples = timeline.over_ranks(timeline.samples * run.mesh.batch_shares) * run.world_size
+        name, values = "samples/s", 1000 * samples / step_ms
     episodes = _episodes(report, steps[0])
     data = [_line(f"throughput, {name}", steps, values, style.LINE, ",.1f")]
     if episodes:

@@ -65,7 +65,7 @@ class DroppedData(Rule):
 
 
 def _split_twice(run: Run, loaders: list[Loader]) -> Found | None:
-    first, replicas = loaders[0], round(run.world_size / run.ranks_per_replica)
+    first, replicas = loaders[0], run.mesh.replicas
     if replicas == 1 or not all(loader.splitters for loader in loaders):
         return None
     starts = {loader.dataset_start for loader in loaders}

@@ -21,7 +21,7 @@ class FixedStepBudget(Rule):
     false_alarms = "The budget was already divided."
 
     def check(self, run: Run) -> Iterator[Cause]:
-        budget, replicas = run.facts().step_budget, round(run.world_size / run.ranks_per_replica)
+        budget, replicas = run.facts().step_budget, run.mesh.replicas
         if budget and replicas > 1 and not run.meta.duplicates.groups:
             steps = -(-budget // replicas)
             setting = for_trainer(

@@ -43,7 +43,14 @@ class NoGradientSync(Rule):
             return
         sources = [*run.warmup.sources.values(), *run.totals.sources.values()]
 
-        moved = max((source.peak_bytes for source in sources if source.purpose != Purpose.TRAINER), default=0)
+        moved = max(
+            (
+                source.peak_bytes
+                for source in sources
+                if source.purpose not in (Purpose.TRAINER, Purpose.SAVING)
+            ),
+            default=0,
+        )
         if moved > max(SCALARS_BYTES, WEIGHT_SIZED * model.gradient_bytes) and model.parallelism != "ddp":
             return
         if model.parallelism == "ddp":

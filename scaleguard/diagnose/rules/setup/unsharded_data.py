@@ -11,6 +11,7 @@ SEEN = {
     "dataset": "each goes through the whole of the same data set",
     "samples": "their first batches hold the same samples in another order",
 }
+SEED_FIX = "Have each rank draw other batches, as with torch.manual_seed(seed + rank) before the loop."
 STREAM_FIX = (
     "A stream is not sharded for you: in __iter__, yield only the part that belongs to this rank "
     "(torch.distributed.get_rank()) and this worker (torch.utils.data.get_worker_info())."
@@ -69,12 +70,20 @@ class UnshardedData(Rule):
                 "sampler": loader.sampler,
                 "repeated_by_workers": duplicates.repeated_by_workers,
             },
-            fix=_sampler_fix(run) if loader.sampler else STREAM_FIX,
+            fix=_fix(run),
         )
 
 
-def _sampler_fix(run: Run) -> str:
-    if run.facts().loader.shard:
+def _fix(run: Run) -> str:
+    loader, mesh = run.facts().loader, run.mesh
+    if mesh.replicas < run.world_size:
+        return (
+            f"Shard the data among the {mesh.replicas:,} replicas, by a rank's place in its data-parallel "
+            "group. The ranks of one replica must keep getting the same batches."
+        )
+    if not loader.sampler:
+        return SEED_FIX if "data" in run.facts().unmeasured else STREAM_FIX
+    if loader.shard:
         return "Leave the DistributedSampler's rank and num_replicas at their defaults."
     return for_trainer(
         run,

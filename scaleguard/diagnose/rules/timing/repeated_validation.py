@@ -28,7 +28,7 @@ class RepeatedValidation(Rule):
     def check(self, run: Run) -> Iterator[Claim]:
         if not run.meta.duplicates.validation or run.model_parallel:
             return
-        replicas = round(run.world_size / run.ranks_per_replica)
+        replicas = run.mesh.replicas
         by_rank = [run.counters(rank).validation for rank in range(run.world_size)]
         repeated = [
             by_rank[0][index]

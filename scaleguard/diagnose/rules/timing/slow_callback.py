@@ -12,7 +12,7 @@ from ....analyse.run import Run
 from ....records import wording
 from ....records.phases import CALLBACKS, CHECKPOINT, OTHER, PHASES, VALIDATION
 from ....records.steps import Array, Flag
-from ...checkpoints import CLONE, holds_views, size_sentence
+from ...checkpoints import CLONE, holds_views, size_sentence, slow_writers
 from ...code import functions_in, main_functions
 from ...evidence import run_less_often, slowest_span
 from ...gil import gil_claim, held_up_ranks
@@ -109,14 +109,16 @@ def _label(phase: int, loss: Loss) -> Label:
     functions, is_save = functions_in(loss, ranks, phase), phase == CHECKPOINT
     fix = FIXES[phase].format(what=what, how=for_trainer(run, **SAVING))
     if is_save and (written := sum(one.saved_bytes for one in run.meta.counters.values())):
-        evidence |= {"checkpoint_bytes": written, "model_bytes": run.facts().model.bytes}
+        evidence |= {"checkpoint_bytes": written, "model_bytes": (run.mesh.model or run.facts().model).bytes}
+    writers = slow_writers(run) if is_save else []
+    held_up = f"Most of that is waiting for {wording.ranks(writers)} to write." if writers else ""
     return Label(
-        ranks=culprits(run, ranks),
+        ranks=writers or culprits(run, ranks),
         phase=PHASES[phase],
         message=f"{subject} {wording.milliseconds(own_ms)} a step on average{where(run, ranks)}, and up to "
         f"{wording.milliseconds(longest_ms)} at "
         f"once{', while the other ranks wait' * bool(culprits(run, ranks))}.",
-        details=[size_sentence(run) * is_save, functions.sentence],
+        details=[held_up, size_sentence(run) * is_save, functions.sentence],
         code=functions.code,
         evidence=evidence,
         fix=CLONE if is_save and holds_views(run) else functions.fix(fix),

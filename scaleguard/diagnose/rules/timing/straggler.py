@@ -32,7 +32,8 @@ class Straggler(Rule):
     in_brief = "{ranks} {are} slow in {phase}"
     detects = (
         "The same rank, or ranks, spend longer in a phase than their peers, and the peers are seen waiting "
-        "for them. For `callbacks` it names the callback or handler. It names a function that only those "
+        "for them. In a pipeline the peers are the ranks of the same stage. "
+        "For `callbacks` it names the callback or handler. It names a function that only those "
         "ranks run, or another thread of theirs that holds the GIL, and otherwise says that the same code is "
         "slower there. Of stragglers that hide behind "
         "each other, each costs what fixing it adds once the worse ones are fixed, or they share the gain "
@@ -41,7 +42,7 @@ class Straggler(Rule):
     matters = "Ranks meet at every gradient reduction, so the whole job runs at the pace of the slowest."
     fix = "Start at the function or callback that it names. Otherwise check the machine or its storage."
     false_alarms = (
-        "Ranks that are meant to do different work, such as unequal pipeline stages. The cores of a shared "
+        "Ranks that are meant to do different work, other than a pipeline's stages. The cores of a shared "
         "machine differ for seconds at a time. So where a CPU rank on its peers' machine is slower as such "
         "a core would be, the first 3 s that it loses do not count towards a warning. Nor does the time that "
         "ScaleGuard's own threads take from it."

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from ....analyse.rounds import Rounds, excess
+from ....analyse.rounds import Rounds
 from ....analyse.run import Run
 from ....records import wording
 from ....records.phases import ASIDE, OWN, PHASES, WAIT
@@ -59,7 +59,7 @@ class UnevenLoad(Rule):
 
 def _evened_out(rounds: Rounds) -> Array:
     """Work that comes with the input has to be done by some rank, so at best nobody waits."""
-    over_mean = np.maximum(rounds.own - rounds.own.mean(axis=1, keepdims=True), 0)
+    over_mean = np.maximum(rounds.stages.over_the_mean(rounds.own), 0)
     idle = np.minimum(rounds.phases[..., WAIT].mean(axis=1), rounds.late.max(axis=1))
     return np.maximum(over_mean, idle[:, None])  # type: ignore[no-any-return]
 
@@ -67,8 +67,8 @@ def _evened_out(rounds: Rounds) -> Array:
 def _by_phase(run: Run) -> Array:
     """Each phase's share of the time by which the latest rank is behind."""
     rounds, ms = run.rounds, np.zeros(len(PHASES))
-    latest = rounds.phases[np.arange(len(rounds)), rounds.own.argmax(axis=1)]
-    ms[OWN] = np.maximum(rounds.per_step(latest - rounds.phases.mean(axis=1)), 0)[OWN]
+    latest = np.arange(len(rounds)), rounds.stages.over_the_mean(rounds.own).argmax(axis=1)
+    ms[OWN] = np.maximum(rounds.per_step(rounds.stages.over_the_mean(rounds.phases)[latest]), 0)[OWN]
     # Under accumulation the ranks' rounds can be equal while their steps are not.
     if ms.sum() < rounds.per_step(rounds.late).mean():
         ms[OWN] = np.maximum(run.totals.late_by_phase, 0)[OWN]
@@ -77,7 +77,7 @@ def _by_phase(run: Run) -> Array:
 
 def _label(follows_input: bool, loss: Loss) -> Label:
     run, rounds, correlation = loss.run, loss.run.rounds, _input_correlation(loss.run)
-    late, phase = np.maximum(excess(rounds.own), rounds.late), int(_by_phase(run).argmax())
+    late, phase = np.maximum(rounds.over_peers, rounds.late), int(_by_phase(run).argmax())
     late_ms, blame = float(rounds.per_step(late.max(axis=1))), rounds.per_step(late)
     top_share, details, chance_ms = float(blame.max() / max(blame.sum(), 1e-9)), [], 0.0
     if follows_input:
@@ -124,11 +124,9 @@ def _fix(run: Run, phase: int, top_share: float) -> str:
 
 def _input_correlation(run: Run) -> float:
     """How well a rank's input size, against its peers' in the same round or step, predicts its time."""
-    size, time = (
-        ms - ms.mean(axis=1, keepdims=True, dtype=float) for ms in (run.rounds.input_size, run.rounds.own)
-    )
+    size, time = map(run.rounds.stages.over_the_mean, (run.rounds.input_size, run.rounds.own))
     by_round = _correlation((size * time).sum(), (size**2).sum(), (time**2).sum())
-    return max(by_round, _correlation(*run.totals.input_moments))
+    return by_round if run.rounds.stages else max(by_round, _correlation(*run.totals.input_moments))
 
 
 def _correlation(products: float, squares: float, other_squares: float) -> float:
