@@ -74,6 +74,7 @@ class Analysis:
 
     def run(self, meta: RunMeta, series: Series | None = None) -> Run:
         warmup, mesh = self._warmup.snapshot(), Mesh.of(meta)
+        microbatches = min((counters.microbatches for counters in meta.counters.values()), default=0)
         return Run(
             meta=meta,
             mesh=mesh,
@@ -81,7 +82,7 @@ class Analysis:
             steps_without_records=self._reached - self._steps,
             warmup=warmup,
             totals=self._totals.snapshot() if self.warmed_up else warmup,
-            rounds=self._sampled_rounds(mesh.stages),
+            rounds=self._sampled_rounds(replace(mesh.stages, microbatches=microbatches)),
             timeline=self._timeline.timeline(),
             first_trainer_step=self._first_trainer_step,
             trainer_step=self._trainer_step,

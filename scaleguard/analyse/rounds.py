@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..records.phases import CHECKPOINT, COMM, DATA, OWN, VALIDATION, WAIT
+from ..records.phases import BACKWARD, CHECKPOINT, COMM, DATA, FORWARD, OWN, VALIDATION, WAIT
 from ..records.steps import Array
 from .stages import NO_STAGES, Stages
 
@@ -64,6 +64,11 @@ class Rounds:
     def over_peers(self) -> Array:
         """Each rank's own time above its peers' pace."""
         return self.stages.each(excess, self.own)
+
+    @cached_property
+    def filling_ms(self) -> Array:
+        """By round, how long a pipeline of stages like its quickest takes to fill and drain."""
+        return self.stages.fill * self.of([FORWARD, BACKWARD]).min(axis=1)  # type: ignore[no-any-return]
 
     @cached_property
     def own(self) -> Array:
@@ -133,13 +138,13 @@ class Rounds:
         A rank can finish earlier by what it is spared plus what it spent waiting, and the round ends with
         the last rank. So nothing is gained from a rank that nobody was seen to wait for. With `in_turns`
         the ranks are spared their time on different steps of the round, so the savings may add up. `wait`
-        stands in for the measured waiting after an earlier replay. In a pipeline even the slowest stage
-        waits, while the others fill and drain, and that much is no slack.
+        stands in for the measured waiting after an earlier replay. In a pipeline every stage waits
+        while it fills and drains, and would do so after any fix, so that much is no slack.
         """
         wait = self.phases[..., WAIT] if wait is None else wait
         slack, most = (wait + removed).min(axis=1), removed.max(axis=1)
         if self.stages:
-            slack = np.maximum(slack - wait.min(axis=1), 0)
+            slack = np.maximum(slack - np.maximum(wait.min(axis=1), self.filling_ms), 0)
         if in_turns:
             most = np.minimum(removed.sum(axis=1), most * self.steps)
         return np.minimum(slack, most)  # type: ignore[no-any-return]

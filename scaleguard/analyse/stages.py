@@ -12,9 +12,15 @@ from ..records.steps import Array
 @dataclass(frozen=True)
 class Stages:
     ranks: tuple[list[int], ...] = ()  # of each stage, in the order of the forward pass; empty without any
+    microbatches: int = 0  # the backward passes of an update; 0 where that is not known
 
     def __len__(self) -> int:
         return len(self.ranks)
+
+    @property
+    def fill(self) -> float:
+        """The time in which the pipeline fills and drains, as a share of one stage's passes."""
+        return (len(self) - 1) / self.microbatches if self.microbatches else 0.0
 
     def each(self, function: Callable[[Array], Array], values: Array) -> Array:
         """Apply `function` to each stage's part of `values`, whose second axis is the rank."""

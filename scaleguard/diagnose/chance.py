@@ -94,9 +94,11 @@ def waking_ms(loss: Loss) -> float:
     """The part of some time in collectives that goes into waiting for threads to run.
 
     Between the CPU ranks of one host there is no link, so only the quickest rounds show the real transfer.
+    It is work for all ranks at once, and so takes longer even then where they outnumber the cores.
     """
     run = loss.run
     ms = (loss.ms[COMM].min(axis=1) / run.rounds.steps)[loss.ms[COMM].any(axis=1)]
     if not run.on_one_cpu_host or not ms.any():
         return queueing_ms(run)
-    return max(queueing_ms(run), loss.step_ms * (1 - float(np.quantile(ms, QUICKEST) / ms.mean())))
+    at_once = min(run.core_use.cores / run.world_size, 1) if run.core_use else 1
+    return max(queueing_ms(run), loss.step_ms * (1 - at_once * float(np.quantile(ms, QUICKEST) / ms.mean())))

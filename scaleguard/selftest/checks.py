@@ -11,9 +11,10 @@ import torch.distributed as dist
 from ..records import wording
 from .job import Fault, Job, Outcome
 from .result import Check
+from .split_models import STAGE_MS, TensorParallel, pipeline_passes
 
-# A phase may be off by the larger of these two, and a price by this many points.
-PHASE_MS, PHASE_SHARE, PRICE = 1.5, 0.1, 0.1
+# A phase may be off by the larger of these two, and a price and a bubble by so many points.
+PHASE_MS, PHASE_SHARE, PRICE, BUBBLE = 1.5, 0.1, 0.1, 0.05
 # This is a check without its setup: the name, what is expected, what was found, and whether that passes.
 Row = tuple[str, str, str, bool]
 
@@ -52,6 +53,26 @@ def together(job: Job, rank: int, last: int) -> Iterator[Row]:
     yield "one rank hangs", f"hang on rank {last}", found, hangs == [[last]]
 
 
+def split(job: Job, device: torch.device, rank: int, last: int) -> Iterator[Row]:
+    torch.manual_seed(0)  # The parts of one model get the same batches.
+    model, slow = TensorParallel(job, device), Fault(device_ms={"forward": 80}) if rank == last else Fault()
+    yield _quiet("a healthy tensor-parallel job", healthy := job.run(model, Fault(steps=35)))
+    yield _blamed(
+        "one slow tensor-parallel rank", job.run(model, slow), healthy, "straggler", [last], "forward"
+    )
+    healthy = job.run(job, Fault(), passes=pipeline_passes)
+    idle, bubble = 1 - STAGE_MS / healthy.step_ms, healthy.report.bubble if healthy.report else None
+    found = "nothing" if bubble is None else wording.percent(bubble)
+    yield (
+        "a pipeline's bubble",
+        wording.percent(idle),
+        found,
+        bubble is not None and abs(bubble - idle) <= BUBBLE,
+    )
+    outcome = job.run(job, slow, passes=pipeline_passes)
+    yield _blamed("one slow stage", outcome, healthy, "unbalanced-stages", [last], "forward")
+
+
 def _quiet(name: str, outcome: Outcome) -> Row:
     report = outcome.report
     return (
@@ -67,7 +88,8 @@ def _blamed(name: str, outcome: Outcome, healthy: Outcome, rule: str, ranks: lis
     expected = f"{rule}{f' on {wording.ranks(ranks)}' if ranks else ''}, in {phase}, {wording.percent(gain)}"
     if not outcome.report or not outcome.report.findings:
         return name, expected, _said(outcome), False
-    first = outcome.report.findings[0]
+    # A long pipeline loses more to its bubble than to any one stage.
+    first = min(outcome.report.findings, key=lambda finding: finding.rule == "pipeline-bubble")
     error = (first.cost or 0) - gain
     priced = abs(error) <= PRICE or first.cost_bound == ("at most" if error > 0 else "at least")
     right = (first.rule, first.ranks, first.phase) == (rule, ranks, phase) and first.severity != "info"
@@ -101,7 +123,9 @@ def main(folder: Path, rank: int, world_size: int, backend: str) -> None:
         write(alone(job, device.type == "cuda"), f"1 {kind}")
     if world_size > 1:
         dist.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=world_size)
-        write(together(job, rank, world_size - 1), f"{world_size} {kind} ranks, {backend}")
+        write(together(job, rank, world_size - 1), setup := f"{world_size} {kind} ranks, {backend}")
+        if device.type == "cpu" or backend == "nccl":  # gloo cannot send from a GPU to one other rank.
+            write(split(job, device, rank, world_size - 1), setup)
         dist.destroy_process_group()
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import scaleguard
 from ..records.report import Report
 
 WORK_MS = {"forward": 15.0, "backward": 30.0, "optimizer": 5.0}
-STEPS, WARMUP_STEPS = 20, 5
+STEPS, WARMUP_STEPS, WIDTH = 20, 5, 8
 CALIBRATION_CYCLES = 50_000_000
 # The self-test's own setup is unusual on purpose, which these rules would rightly point out.
 IGNORED = (
@@ -62,7 +62,7 @@ class _InBackward(torch.autograd.Function):
 class Job(torch.nn.Module):
     def __init__(self, device: torch.device, folder: Path) -> None:
         super().__init__()
-        self.layer, self._device, self._folder = torch.nn.Linear(8, 1, device=device), device, folder
+        self.layer, self._device, self._folder = torch.nn.Linear(WIDTH, 1, device=device), device, folder
         self._fault, self._cycles_per_ms = Fault(), 0.0
         if device.type == "cuda":
             for _ in range(3):  # The last one finds the clock at its full speed.
@@ -75,12 +75,17 @@ class Job(torch.nn.Module):
         return _InBackward.apply(self.layer(batch), self._work)  # type: ignore[no-untyped-call]
 
     def run(
-        self, model: torch.nn.Module, fault: Fault, watched: bool = True, synchronised: bool = False
+        self,
+        model: torch.nn.Module,
+        fault: Fault,
+        watched: bool = True,
+        synchronised: bool = False,
+        passes: "Callable[[Job, torch.Tensor], None] | None" = None,
     ) -> Outcome:
-        """Train `model`, which is this module or a wrapper of it."""
+        """Train `model`, which is this module or a wrapper of it. `passes` replaces forward and backward."""
         self._fault, marks = fault, []
         ran_ms: list[float] = []
-        optimizer = torch.optim.SGD(self.parameters(), 0.001)
+        optimizer = torch.optim.SGD(model.parameters(), 0.001, foreach=False)
         options = {"output_dir": self._folder, "sinks": [], "summary": False, "ignore": IGNORED}
         watch = scaleguard.watch(model, hang_timeout=fault.hang_s / 3 or None, **options) if watched else None
         if dist.is_available() and dist.is_initialized():
@@ -90,9 +95,10 @@ class Job(torch.nn.Module):
             optimizer.register_step_pre_hook(lambda *_: self._work("optimizer"))
             for batch in watch.steps(self._batches(ran_ms)) if watch else self._batches(ran_ms):
                 began = self._now(synchronised)
-                loss = model(batch).mean()
+                loss = passes(self, batch) if passes else model(batch).mean()
                 forward = self._now(synchronised)
-                loss.backward()
+                if loss is not None:
+                    loss.backward()
                 backward = self._now(synchronised)
                 optimizer.step()
                 marks.append((began, forward, backward, self._now(synchronised)))
@@ -112,7 +118,7 @@ class Job(torch.nn.Module):
             if self._fault.hangs and step == 2 * WARMUP_STEPS:
                 time.sleep(self._fault.hang_s)
             self._work("data")
-            yield torch.rand(4, 8, device=self._device)
+            yield torch.rand(4, WIDTH, device=self._device)
         ran_ms.append(1000 * (self._now(True) - began))
 
     def _work(self, phase: str) -> None:

@@ -34,9 +34,8 @@ def gains(run: Run, claims: Sequence[Claim], last: Sequence[bool]) -> list[Array
         hidden = rounds.share(hidden_ms)
         # Faults that hide each other win little until the last one is fixed, so they share that by size.
         rivals = [one for one in won if rounds.share(won[one]) < min(hidden, sizes[one] - hidden / 2)]
-        pooled_ms = (hidden_ms + sum(won[one] for one in rivals)) / sum(
-            sizes[one] for one in (index, *rivals)
-        )
+        pooled_size = max(sum(sizes[one] for one in (index, *rivals)), 1e-9)
+        pooled_ms = (hidden_ms + sum(won[one] for one in rivals)) / pooled_size
         won |= {one: pooled_ms * sizes[one] for one in rivals}
         won[index] = gain - hidden_ms + pooled_ms * sizes[index]
     return [won[index] for index in range(len(claims))]

@@ -1,15 +1,13 @@
 """Reports the time for which all stages of a pipeline stand idle while it fills and drains."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
 from ....analyse.run import Run
 from ....records import wording
-from ....records.phases import BACKWARD, FORWARD, WAIT
+from ....records.phases import WAIT
 from ....records.steps import Purpose
-from ...chance import queueing_ms
 from ...grading import limits
 from ...model.claims import Claim, Label, Loss
 from ...rule import Rule, Stage
@@ -28,8 +26,8 @@ class PipelineBubble(Rule):
     matters = "With p stages and m microbatches, each stage idles for (p - 1) / (m + p - 1) of the step."
     fix = "Use more microbatches, an interleaved or zero-bubble schedule, or fewer stages."
     false_alarms = (
-        "Microbatches that are so small already that halving them leaves the device underused. The price "
-        "takes a microbatch of half the size to need half the time."
+        "Microbatches that are too small to halve. The price takes one of half the size to need half the "
+        "time, so it is an upper bound."
     )
     unseen_on_hardware = "All of it."
 
@@ -37,24 +35,22 @@ class PipelineBubble(Rule):
         rounds = run.rounds
         if run.bubble is None:
             return
-        idle_ms = rounds.phases[..., WAIT].min(axis=1)
-        if microbatches := min(run.counters(rank).microbatches for rank in run.meta.ranks):
-            # Any waiting beyond what the other stages need for one microbatch has another reason.
-            passes = rounds.of([FORWARD, BACKWARD]).mean(axis=1)
-            idle_ms = np.minimum(idle_ms, passes * (len(rounds.stages) - 1) / microbatches)
+        # Any waiting beyond that for filling and draining has another reason.
+        idle_ms = rounds.filling_ms if rounds.stages.microbatches else rounds.phases[..., WAIT].min(axis=1)
+        idle_ms = np.minimum(idle_ms, rounds.phases[..., WAIT].mean(axis=1))
         sending_ms = sum(one.comm_ms for one in run.sources(Purpose.STAGES).values()) / run.totals.job_steps
         won_ms = idle_ms / 2 * max(1 - 2 * sending_ms / max(float(rounds.per_step(idle_ms)), 1e-9), 0)
         is_large = rounds.share(idle_ms) >= limits(self.name, run.meta.thresholds)[1]
         yield Claim(
             {WAIT: np.repeat(won_ms[:, None], run.world_size, axis=1)},
-            partial(_label, microbatches),
+            _label,
             is_certain=True,
             at_least="info" if is_large else None,
         )
 
 
-def _label(microbatches: int, loss: Loss) -> Label:
-    run, stages = loss.run, len(loss.run.mesh.stages)
+def _label(loss: Loss) -> Label:
+    run, stages, microbatches = loss.run, len(loss.measured.stages), loss.measured.stages.microbatches
     bubble, evidence = run.bubble or 0.0, {"stages": stages, "microbatches": microbatches or None}
     message = (
         f"A mean stage of this pipeline waits for the others for {wording.percent(bubble)} of each step."
@@ -77,7 +73,7 @@ def _label(microbatches: int, loss: Loss) -> Label:
     return Label(
         phase="wait",
         message=message,
-        chance_ms=queueing_ms(run),
+        bound="at most",
         evidence={"bubble": bubble, **evidence},
         fix=fix,
     )
