@@ -106,7 +106,6 @@ class FoundLoop(Guard):
             self._updates = 0
         elif not self._loop:
             self._is_stage = self._is_sent_data = False
-            self._all_updates *= known
         self._has_left_its_peers &= known
         if weights and not known and len(self._first_parameters) < MAX_UPDATES_A_BATCH:
             self._first_parameters.append(weakref.ref(next(iter(weights.values()))))

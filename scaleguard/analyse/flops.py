@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+import numpy as np
+
 from .run import Run
 
 # These are the makers' teraFLOPs without sparsity, in 16 bits, TF32 and FP32. The first match counts.
@@ -35,7 +37,7 @@ def flops_per_s(run: Run) -> Figure:
     if given := run.meta.flops_per_step:
         return Figure(1000 * given * run.mesh.replicas / run.step_ms, "the flops_per_step option")
     sizes, total = run.mesh.sizes, 0.0
-    tensor, input_size = sizes.get("tensor", 1), run.totals.per_step(run.totals.input_size)
+    tensor, counted_input = sizes.get("tensor", 1), np.zeros(run.world_size)
     for rank in range(run.world_size):
         if (flops := run.counters(rank).flops) is None:
             return Figure(None, "")
@@ -43,9 +45,12 @@ def flops_per_s(run: Run) -> Figure:
             return Figure(None, flops.unknown)
         if "context" in sizes or (tensor > 1 and not flops.shared):
             return Figure(None, "the shapes do not show which products the parts of a split layer repeat")
-        # The steps that were counted may have had larger or smaller batches than the rest.
-        scale = input_size[rank] / flops.input_size if flops.input_size and input_size[rank] else 1
-        total += (flops.own + flops.shared / tensor) * scale
+        total, counted_input[rank] = total + flops.own + flops.shared / tensor, flops.input_size
+    # The steps that were counted may have had larger or smaller batches than the rest.
+    then, usual = (
+        np.array([counted_input, run.totals.per_step(run.totals.input_size)]) @ run.mesh.batch_shares
+    )
+    total *= float(usual / then) if then and usual else 1
     return Figure(1000 * total / run.step_ms, SHAPES) if total else Figure(None, "")
 
 

@@ -41,7 +41,8 @@ def print_report(console: Console, report: Report, extra_lines: Sequence[str] = 
         console.table(_phase_table(console, report))
         if roles := role_rows(report):
             console.table(TextTable(ROLES_TITLE, ["role"], ROLE_COLUMNS, roles))
-        if grid := grid_of(report):
+        # Where the model is not split, the table of phases goes by host already.
+        if report.mesh and len(report.mesh.sizes) > 1 and (grid := grid_of(report)):
             print_grid(console, grid, set(blamed(report)))
         if (functions := _function_table(report)).rows:
             console.table(functions)

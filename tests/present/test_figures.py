@@ -136,7 +136,7 @@ def test_the_time_budget_gives_each_parts_share(everything):
 
 def test_a_thousand_ranks_keep_their_culprit_in_a_few_rows():
     view = view_of(Job(1024, 24, ranks_per_host=8).add("data", 30, ranks=[777]))
-    for figure in view.figures[:2]:
+    for figure in (one for one in view.figures if one.key in ("phases", "lateness")):
         labels = figure.layout["yaxis"]["ticktext"]
         assert len(labels) <= style.MAX_LEGIBLE_ROWS
         assert ["rank 777 (node97)" in labels[row] for row in marked_rows(figure)] == [True]

@@ -145,12 +145,16 @@ def pipeline():
     return Layout(block, step, 0)
 
 
-def zero(stage):
+def deepspeed_on_cpus():
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Only inference needs it compiled.
-    model = network()
+    return deepspeed
+
+
+def zero(stage):
+    model, deepspeed = network(), deepspeed_on_cpus()
     sharding = {"stage": stage, "stage3_param_persistence_threshold": 0}
     config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": sharding}
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
@@ -235,5 +239,6 @@ def check(by_rank):
     counted = sum(group.calls for group in healthy.report.groups if 0 in group.ranks)
     assert counted * (STEPS - WARMUP_STEPS) == without.profiled > 0
     assert not blamed(healthy.report) and not healthy.report.unmeasured.keys() & {"comm", "wait"}
-    assert blamed(slow.report) == [("straggler", [CULPRIT])]
+    rule = "unbalanced-stages" if slow.report.mesh.stages else "straggler"
+    assert blamed(slow.report) == [(rule, [CULPRIT])]
     return healthy.report, slow.report

@@ -21,6 +21,7 @@ from scaleguard.analyse.analysis import Analysis
 from scaleguard.analyse.join import Join
 from scaleguard.analyse.run import Run
 from scaleguard.analyse.series import SeriesBuilder
+from scaleguard.analyse.stages import find_stages
 from scaleguard.diagnose.report import make_report
 from scaleguard.records.facts import Counters, Loader, Machine, Model, RankFacts
 from scaleguard.records.meta import RunMeta
@@ -254,8 +255,9 @@ class Job:
     def run(self, steps_per_packet: int = 20) -> Run:
         meta = self.meta
         analysis = Analysis(self.world_size, meta.warmup_steps)
+        stages = find_stages(self.world_size, meta.ranks)
         for block in self.blocks(steps_per_packet):
-            analysis.add(block)
+            analysis.add(block, stages)
         series, step_s = (
             SeriesBuilder(self.world_size),
             self.own_ms.sum(axis=2).mean() / 1000 if self.steps else 0,

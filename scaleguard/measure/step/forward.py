@@ -39,6 +39,8 @@ class ModelCalls(Instrument):
         self._modules = {key: one for model in rank.facts.models() for key, one in _weakly(model).items()}
         self._searched_steps = 0
         self._called_first: Any = None
+        # No loader shows validation in a step without a batch, so it is known by the mode of these modules.
+        self._seen_training: set[int] = set()
         self._hooks: Any = {}
         self._key = 0
         self._hook, self._compiling = self._called, self._compilation_begins
@@ -106,14 +108,17 @@ class ModelCalls(Instrument):
             return
         current = recorder.current
         after_training = recorder.in_callback() or recorder.out_of_batches or recorder.flags & Flag.UPDATED
-        if after_training and not torch.is_grad_enabled() and not attribute(module, "training"):
+        is_training = attribute(module, "training")
+        may_validate = not torch.is_grad_enabled() or id(module) in self._seen_training
+        if after_training and may_validate and not is_training:
             if current in _BESIDE_FORWARD or recorder.in_callback():
                 recorder.enter(UNMARKED_VALIDATION)
         elif current in _BESIDE_FORWARD or (self._has_no_batch and current == FORWARD):
             if self._has_no_batch and torch.is_grad_enabled():
                 if not args and kwargs is None:  # torch does not hand them to a hook for all modules.
                     kwargs = sys._getframe(1).f_locals.get("kwargs")
-                self.rank.tell("model_is_called", module, args[0] if len(args) == 1 else args or kwargs)
+                self._seen_training.update([id(module)] * bool(is_training))
+                self.rank.tell("model_is_called", module, _inputs(args, kwargs))
             # Forward lasts until backward begins, so that it holds the loss too.
             recorder.forward_begins()
             if not (self._has_no_batch and self._expects_more_calls()):
@@ -185,6 +190,12 @@ class ModelCalls(Instrument):
         self._modules, self._called_first = {}, None
         if self._compiler_callbacks and self._compiling in self._compiler_callbacks:
             self._compiler_callbacks.remove(self._compiling)
+
+
+def _inputs(args: tuple[Any, ...], kwargs: Any) -> Any:
+    """A call's arguments in the form of a batch."""
+    given = args or tuple(kwargs.values() if type(kwargs) is dict else ())
+    return given[0] if len(given) == 1 else args or kwargs
 
 
 def _weakly(model: torch.nn.Module) -> "dict[int, weakref.ref[Any]]":

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -226,11 +227,98 @@ def cached_batches(s):
     s.epoch(itertools.islice(itertools.cycle(s.loader), 40))
 
 
-@pytest.mark.parametrize("loop", [no_loader, cached_batches])
-def test_a_loop_whose_steps_cannot_be_told_is_pointed_to_watch(loop, tmp_path):
+def batches_from_a_thread(s):
+    with ThreadPoolExecutor(1) as pool:
+        batches = iter(DataLoader(torch.randn(20 * BATCH, 2), BATCH))
+        s.epoch(pool.submit(next, batches).result() for _ in range(20))
+
+
+def targets_without_gradients(s):
+    for _ in range(20):
+        with torch.no_grad():
+            s.model(torch.ones(9, 2))
+        s.step(torch.ones(BATCH, 2))
+
+
+def an_inner_optimizer_on_each_step(s):
+    for _ in range(20):
+        torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+        s.step(torch.ones(BATCH, 2))
+
+
+def validation_with_gradients(s):
+    for step in range(20):
+        s.step(torch.ones(BATCH, 2))
+        if step % 5 == 4:
+            s.model.eval()
+            for batch in s.held_out:
+                s.model(batch)
+            s.model.train()
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        no_loader,
+        batches_from_a_thread,
+        targets_without_gradients,
+        an_inner_optimizer_on_each_step,
+        validation_with_gradients,
+    ],
+)
+def test_a_loop_without_a_loader_is_measured_from_its_second_update(loop, tmp_path):
     _, output = in_process(run, tmp_path, loop)
+    report = only(tmp_path)
+    assert "Training is not affected" not in output and report.ranks[0].phases_ms["data"] is None
+    assert (report.steps, report.work.batch_size, report.samples_source) == (19, BATCH, "the model's input")
+
+
+def test_a_loop_that_outlives_its_loader_is_measured_on(tmp_path):
+    in_process(run, tmp_path, cached_batches)
+    assert only(tmp_path).steps == 40 - STEPS
+
+
+def warm_up_and_then_a_loader(s):
+    no_loader(s)
+    for _ in range(3):
+        s.epoch()
+
+
+def a_sweep_without_a_loader(_):
+    for _ in range(2):
+        Script().epoch(torch.ones(40, BATCH, 2))
+
+
+@pytest.mark.parametrize(
+    ("loop", "steps"), [(warm_up_and_then_a_loader, [21, 22]), (a_sweep_without_a_loader, [39, 39])]
+)
+def test_another_training_after_one_without_a_loader_has_its_own_run(loop, steps, tmp_path):
+    in_process(run, tmp_path, loop)
+    assert [read_report(path).steps for path in runs_under(tmp_path)] == steps
+
+
+def one_call_for_each_time_step(s):
+    for _ in range(20):
+        sum(s.model(torch.ones(BATCH, 2)).sum() for _ in range(3)).backward()
+        s.optimizer.step()
+
+
+def test_samples_are_unknown_where_several_calls_lead_to_one_backward_pass(tmp_path):
+    in_process(run, tmp_path, one_call_for_each_time_step)
+    report = only(tmp_path)
+    assert report.steps == 19 and "several times" in report.unmeasured["samples_per_s"]
+
+
+def neither_loader_nor_backward(s):
+    for _ in range(20):
+        s.model.weight.grad = torch.ones(1, 2)
+        s.optimizer.step()
+
+
+def test_a_loop_whose_steps_cannot_be_told_is_pointed_to_watch(tmp_path):
+    _, output = in_process(run, tmp_path, neither_loader_nor_backward)
     assert output.count("cannot tell this loop's steps") == 1 and "scaleguard.watch" in output
-    assert [read_report(path).steps for path in runs_under(tmp_path)] == [STEPS] * (loop is cached_batches)
+    assert not runs_under(tmp_path)
 
 
 def only_evaluates(s):
