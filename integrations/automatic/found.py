@@ -110,11 +110,12 @@ class FoundLoop(Guard):
         if weights and not known and len(self._first_parameters) < MAX_UPDATES_A_BATCH:
             self._first_parameters.append(weakref.ref(next(iter(weights.values()))))
 
-    def receives(self, tensors: Any, from_one_to_one: bool) -> None:
-        """The rank takes part in a receive, a broadcast or a scatter."""
+    def receives(self, tensors: Any, from_one_to_one: bool) -> bool:
+        """The rank takes part in a receive, a broadcast or a scatter. Returns whether it is a stage."""
         if self._loop is None and torch.is_grad_enabled():
             self._is_stage |= from_one_to_one and type(tensors) is list and holds_activations(tensors)
             self._is_sent_data = True
+        return self._is_stage
 
     def open(self, original: Callable[[Any], Any], loader: Any) -> Any:
         """Make a loader's iterator, which starts its workers."""
@@ -173,7 +174,7 @@ class FoundLoop(Guard):
                 self._leave_steps_to_the_core(loop)
 
     def trains_from_several(self, tensors: Any) -> None:
-        """`torch.autograd.backward` is about to run, which a pipeline calls by itself."""
+        """`torch.autograd.backward` or `grad` is about to run, which a pipeline calls by itself."""
         if self._loop is None and self._is_stage:
             self.trains(tensors[0] if type(tensors) in (list, tuple) and tensors else tensors)
 

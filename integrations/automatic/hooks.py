@@ -38,7 +38,6 @@ def into_torch() -> None:
     wrap(DataLoader, "_get_iterator", _open_loader)
     wrap(_BaseDataLoaderIter, "__next__", _fetch)
     wrap(torch.Tensor, "backward", _backward)
-    wrap(torch.autograd, "backward", _backward_from_several)
     if dist.is_available():
         for name in ("recv", "broadcast", "scatter"):
             wrap(dist.ProcessGroup, name, functools.partial(_receive, name == "recv"))
@@ -63,6 +62,12 @@ def into_accelerate() -> None:
 @functools.cache
 def into_transformers() -> None:
     wrap(sys.modules["transformers.trainer"].Trainer, "train", _train_with_the_callback)
+
+
+@functools.cache
+def _into_autograd() -> None:
+    for name in ("backward", "grad"):
+        wrap(torch.autograd, name, _backward_from_several)
 
 
 def _stay_off(error: Exception) -> None:
@@ -125,13 +130,13 @@ def _backward(original: Function, loss: Any, /, *args: Any, **kwargs: Any) -> An
 
 def _backward_from_several(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     if _found:
-        _found.trains_from_several(args[0] if args else kwargs.get("tensors"))
+        _found.trains_from_several(args[0] if args else None)
     return original(*args, **kwargs)
 
 
 def _receive(from_one_to_one: bool, original: Function, group: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _found and args:
-        _found.receives(args[0], from_one_to_one)
+    if _found and args and _found.receives(args[0], from_one_to_one):
+        _into_autograd()
     return original(group, *args, **kwargs)
 
 

@@ -211,7 +211,7 @@ class Counters(Record, frozen=True):
     backward_bytes: float = 0.0  # the gradients that a step's passes computed, summed over the passes
     # These count from the first step.
     flops: Flops | None = None
-    microbatches: int = 0  # the backward passes in a pipeline stage's latest update
+    microbatches: int = 0  # the backward passes in a pipeline stage's latest update, if each is whole
     weights_move: bool = False  # at the latest look
     stale: Stale | None = None
     local_sgd: bool = False  # The job uses torch's own parts for it, or all-reduces weights in place.

@@ -145,6 +145,25 @@ def pipeline(schedule="Schedule1F1B", replicas=1, last_ms=LAYER_MS, microbatches
     return part, loader(mesh["dp"].get_local_rank()) if is_first or is_last else range(STEPS), passes
 
 
+def interleaved(schedule):
+    """Each rank holds two parts of the model, and no rank has a loader."""
+    from torch.distributed import pipelining
+
+    rank, size = dist.get_rank(), dist.get_world_size()
+    model, places = language_model(*(Layer(4) for _ in range(2 * size))), (rank, rank + size)
+    parts = nn.ModuleList(model[at + (at > 0) : at + 2 + (at == 2 * size - 1)] for at in places)
+    stages = [
+        pipelining.PipelineStage(part, at, 2 * size, torch.device("cpu"))
+        for part, at in zip(parts, places, strict=True)
+    ]
+    run = getattr(pipelining, schedule)(stages, MICROBATCHES, loss_of)
+    return (
+        parts,
+        text(0).split(BATCH),
+        lambda ids: run.step(*[ids] * (rank == 0), target=ids if rank == size - 1 else None),
+    )
+
+
 class Experts(nn.Module):
     def __init__(self, counts):
         """Each rank sends so many of its tokens to each expert."""

@@ -5,6 +5,11 @@ from typing import Any
 from ..core.instrument import Instrument, Rank
 from .sample_count import SampleCounter
 
+# The first step may be seen only in part, so the third is the first that is compared with the one before.
+COMPARED_STEPS = range(3, 9)
+REPEATED = "a step calls its model several times for one backward pass"
+IN_TURNS = "the steps train different models in turn, which may share a batch"
+
 
 class ModelInputs(Instrument):
     """Only the module that a step calls first counts: once for each pass, and in a pipeline every time."""
@@ -12,26 +17,30 @@ class ModelInputs(Instrument):
     def __init__(self, rank: Rank, samples: SampleCounter) -> None:
         super().__init__(rank)
         self._samples = samples
-        self._module = 0  # its id
+        self._module = self._earlier_module = 0  # the ids of this step's, and of the step before's
         self._calls = 0  # since the latest backward pass
         self._is_ambiguous = False
 
     def step_begins(self, batch: Any) -> None:
+        self._earlier_module = self._module * (self.recorder.steps in COMPARED_STEPS)
         self._module = self._calls = 0
 
     def backward_ends(self) -> None:
         self._calls = 0
 
     def model_is_called(self, module: Any, inputs: Any) -> None:
+        if self.recorder.open_ended and self.recorder.steps == 1:  # It was found in mid-step.
+            return
         self._module = self._module or id(module)
         if id(module) != self._module or self._is_ambiguous:
             return
         self._calls += 1
         facts = self.rank.facts
         # The calls may be those of one batch's time steps, of its views, or of several batches.
-        self._is_ambiguous = self._calls > 1 and not facts.latest.splitting.is_stage
+        is_repeated = self._calls > 1 and not facts.latest.splitting.is_stage
+        self._is_ambiguous = is_repeated or self._earlier_module not in (0, self._module)
         if self._is_ambiguous:
-            self._samples.inputs_disagree("a step calls its model several times for one backward pass")
+            self._samples.inputs_disagree(REPEATED if is_repeated else IN_TURNS)
         else:
             self.rank.tell("input_comes", inputs)
             self.recorder.input_comes(*self._samples.count_input(module, inputs))

@@ -35,7 +35,7 @@ class Roles(Instrument):
         super().__init__(rank)
         self._named: dict[int, Role | None] = {}  # by label
         self._bytes: Counter[tuple[int, Role]] = Counter()
-        self._is_placed = False
+        self._is_placed = self._splits_backward = False
         self._passes = self._microbatches = 0  # since the latest update, and in it
 
     def note(self, call: Call, process_group: Any, tensors: Any, sender: int) -> None:
@@ -53,7 +53,7 @@ class Roles(Instrument):
             call.purpose = Purpose.ACTIVATIONS
         if not (role := ROLE_OF_PURPOSE.get(call.purpose)):
             return
-        if not named:
+        if not named and (is_large or role == "data"):  # A loss or a norm says nothing of a split.
             self._bytes[label, role] += call.bytes
             if self._bytes[label, role] > CLEARLY_MORE * self._bytes[label, facts.latest.groups[label]]:
                 facts.update(groups=facts.latest.groups | {label: role})
@@ -64,6 +64,9 @@ class Roles(Instrument):
             has_upstream = self._is_placed and sender >= 0 and not self._passes
             self._update(is_stage=True, upstream=global_rank(process_group, sender) if has_upstream else None)
 
+    def backward_is_split(self) -> None:
+        self._splits_backward = True
+
     def backward_ends(self) -> None:
         self._passes += not self.recorder.backward_depth
 
@@ -71,7 +74,8 @@ class Roles(Instrument):
         self._microbatches, self._passes = self._passes or self._microbatches, 0
 
     def counters(self) -> dict[str, Any]:
-        return {"microbatches": self._microbatches * self.rank.facts.latest.splitting.is_stage}
+        is_known = self.rank.facts.latest.splitting.is_stage and not self._splits_backward
+        return {"microbatches": self._microbatches * is_known}
 
     def _update(self, **fields: Any) -> None:
         facts = self.rank.facts

@@ -61,6 +61,9 @@ class Instrument:
     def input_comes(self, inputs: Any) -> None:
         """What the model is called with stands for the step's batch, or for a part of that."""
 
+    def backward_is_split(self) -> None:
+        """The backward pass that begins next computes only some of the gradients."""
+
     def backward_begins(self, tensors: Any) -> None:
         """Under reentrant checkpointing this is also told inside another backward pass."""
 

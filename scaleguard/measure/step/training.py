@@ -38,6 +38,10 @@ class Training(Instrument):
         for kind in self._foreign:
             patches.require(kind, "step", self._foreign_step, "optimizer")
 
+    def step_begins(self, batch: Any) -> None:
+        if self.rank.facts.latest.splitting.is_stage:
+            self.patches.wrap(torch.autograd, "grad", self._part_of_backward, when=self.recorder.is_training)
+
     def backward_begins(self, tensors: Any) -> None:
         recorder = self.recorder
         self._detects_anomalies |= torch.is_anomaly_enabled()
@@ -59,13 +63,20 @@ class Training(Instrument):
             return original(*args, **kwargs)
         following = recorder.backward_begins()
         try:
-            self.rank.tell("backward_begins", args[0] if args else kwargs.get("tensors"))
+            self.rank.tell(
+                "backward_begins", args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
+            )
             return original(*args, **kwargs)
         finally:
             if following in self._ended:
                 following = OPTIMIZER if self._before_optimizer else OTHER
             recorder.backward_ends(following)
             self.rank.tell("backward_ends")
+
+    def _part_of_backward(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """A zero-bubble schedule computes the inputs' gradients and the weights' apart."""
+        self.rank.tell("backward_is_split")
+        return self._backward(original, *args, **kwargs)
 
     def _foreign_step(self, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._optimizer_begins(optimizer)

@@ -303,10 +303,20 @@ def one_call_for_each_time_step(s):
         s.optimizer.step()
 
 
-def test_samples_are_unknown_where_several_calls_lead_to_one_backward_pass(tmp_path):
-    in_process(run, tmp_path, one_call_for_each_time_step)
+def an_actor_and_a_critic(s):
+    critic = Script()
+    for _ in range(10):
+        for one in (s, critic):
+            one.step(torch.ones(BATCH, 2))
+
+
+@pytest.mark.parametrize(
+    ("loop", "why"), [(one_call_for_each_time_step, "several times"), (an_actor_and_a_critic, "in turn")]
+)
+def test_samples_are_unknown_where_several_calls_may_share_a_batch(loop, why, tmp_path):
+    in_process(run, tmp_path, loop)
     report = only(tmp_path)
-    assert report.steps == 19 and "several times" in report.unmeasured["samples_per_s"]
+    assert report.steps == 19 and why in report.unmeasured["samples_per_s"]
 
 
 def neither_loader_nor_backward(s):

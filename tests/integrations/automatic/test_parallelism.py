@@ -22,6 +22,20 @@ LAYOUTS = {
     "1F1B": (3, jobs.pipeline, {"data": 1, "pipeline": 3}, 1, 3),
     "GPipe": (2, partial(jobs.pipeline, "ScheduleGPipe"), {"data": 1, "pipeline": 2}, 1, 2),
     "data and pipeline": (4, partial(jobs.pipeline, replicas=2), {"data": 2, "pipeline": 2}, 2, 2),
+    "interleaved": (
+        2,
+        partial(jobs.interleaved, "ScheduleInterleaved1F1B"),
+        {"data": 1, "pipeline": 2},
+        1,
+        4,
+    ),
+    "zero bubble": (
+        2,
+        partial(jobs.interleaved, "ScheduleInterleavedZeroBubble"),
+        {"data": 1, "pipeline": 2},
+        1,
+        4,
+    ),
     "experts": (2, jobs.experts, {"data": 2, "expert": 2}, 2, 1),
 }
 
@@ -51,6 +65,7 @@ def test_a_healthy_job_is_counted_once_for_each_replica_and_blames_nobody(name, 
         ("1F1B", 1, "unbalanced-stages"),
         ("GPipe", 0, "unbalanced-stages"),
         ("data and pipeline", 2, "straggler"),
+        ("zero bubble", 1, "unbalanced-stages"),
         ("experts", 1, "straggler"),
     ],
 )
