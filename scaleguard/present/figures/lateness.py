@@ -16,7 +16,8 @@ SCALE_QUANTILE = 0.95
 
 def lateness_figure(run: Run, groups: Sequence[RankGroup]) -> Figure | None:
     timeline = run.timeline
-    if run.world_size == 1 or not len(timeline) or not run.recorded.all():
+    has_peers = run.world_size > (len(run.mesh.stages) or 1)
+    if not has_peers or not len(timeline) or not run.recorded.all():
         return None
     late_ms = np.array([timeline.late_ms[:, group.ranks].max(axis=1) for group in groups])
     worst = np.sort(late_ms.max(axis=0))
