@@ -40,7 +40,7 @@ def into_torch() -> None:
     wrap(torch.Tensor, "backward", _backward)
     if dist.is_available():
         for name in ("recv", "broadcast", "scatter"):
-            wrap(dist.ProcessGroup, name, functools.partial(_receive, name == "recv"))
+            wrap(dist.ProcessGroup, name, _receiving(name))
         # pickle finds a function by the module that defines it, so both names must give the wrapper.
         wrap(dist.distributed_c10d, "destroy_process_group", _end_first)
         dist.destroy_process_group = dist.distributed_c10d.destroy_process_group
@@ -134,10 +134,20 @@ def _backward_from_several(original: Function, /, *args: Any, **kwargs: Any) -> 
     return original(*args, **kwargs)
 
 
-def _receive(from_one_to_one: bool, original: Function, group: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _found and args and _found.receives(args[0], from_one_to_one):
-        _into_autograd()
-    return original(group, *args, **kwargs)
+def _receiving(name: str) -> Function:
+    def call(group: Any, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return original(group, *args, **kwargs)
+
+    # In a group of a Python subclass, pybind11 takes a wrapper for an override and calls it again, unless the
+    # call comes from a function that has the method's name and takes the group first.
+    call.__code__ = call.__code__.replace(co_name=name)
+
+    def receive(original: Function, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _found and args and _found.receives(args[0], from_one_to_one=name == "recv"):
+            _into_autograd()
+        return call(group, original, *args, **kwargs)
+
+    return receive
 
 
 def _end_first(original: Function, /, group: Any = None) -> Any:

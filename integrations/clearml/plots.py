@@ -16,12 +16,12 @@ from scaleguard import Update
 Plotly = dict[str, Any]
 
 # A plot's place here is the number in its title, which must stay the same throughout a task.
+# A task may be continued with a later version, so new plots go at the end.
 ORDER = (
     "verdict",
     "findings",
     "stacks",
     "phases",
-    "mesh",
     "connections",
     "functions",
     "lateness",
@@ -31,10 +31,11 @@ ORDER = (
     "scaling",
     "links",
     "ranks",
-    "roles",
     "lines",
     "hosts",
     "settings",
+    "mesh",
+    "roles",
 )
 TITLES = {key: f"ScaleGuard {number:02d} {key}" for number, key in enumerate(ORDER, 1)}
 MARGIN = {"l": 20, "r": 30, "t": 80, "b": 20}

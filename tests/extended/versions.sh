@@ -33,7 +33,7 @@ if [ "$which" = oldest ]; then
 else
     wanted="--upgrade $floors"
 fi
-tools='boto3 build cloudpickle hypothesis jsonargparse[signatures] mlflow-skinny playwright pytest pytest-timeout pyyaml scikit-learn setuptools>=70.1 trio wandb'
+tools='boto3 build cloudpickle hypothesis jsonargparse[signatures]<5 mlflow-skinny playwright pytest pytest-timeout pyyaml scikit-learn setuptools>=70.1 trio wandb'
 set -f
 # shellcheck disable=SC2086
 "$python" -m pip install --quiet $wanted $tools --editable .

@@ -30,16 +30,17 @@ class FlopCount(Instrument):
                 self._add(self._graph(tensors))
             except Exception as error:
                 reraise_if_the_jobs(error)
-                self._unknown = "this version of torch does not show the shapes in its graph"
+                self._unknown = "autograd's graph does not show the shapes"
 
     def step_ends(self) -> None:
         recorder = self.recorder
         if recorder.steps in STEPS:
             self._input_size += recorder.values[2]
         if recorder.steps == STEPS[-1]:
+            is_flat = self.rank.facts.latest.model.parallelism in ("fsdp1", "deepspeed")
             with unobserved():
                 parameters = parameters_of(self.rank.facts.models())
-                if any(one.dim() > 1 and not one.requires_grad for one in parameters):
+                if any((is_flat or one.dim() > 1) and not one.requires_grad for one in parameters):
                     self._unknown = self._unknown or "the graph need not hold the products of frozen weights"
             counted = (not self._unknown) / len(STEPS)
             precision = max(self._by_precision, key=self._by_precision.__getitem__, default="")

@@ -17,7 +17,7 @@ from ...records.steps import Flag
 from ..core.instrument import Instrument, Rank
 from ..core.memory import local_part
 from ..core.passive import bytes_in, is_a, items, tensors_of, unobserved
-from ..core.tape import TapePart
+from ..core.tape import TapePart, phase_of
 from ..core.wrapping import Function, always
 from ..stacks.frames import Stack, frames_of, is_own
 
@@ -101,7 +101,8 @@ class Saves(Instrument):
     def _save(self, original: Function, saved: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self.recorder.is_own_thread():
             self._in_background.add(get_ident())
-            self._has_saved_in_background = True
+            # A save that stops training may have threads of its own.
+            self._has_saved_in_background |= phase_of(self.recorder.current) != CHECKPOINT
             try:
                 return original(saved, *args, **kwargs)
             finally:

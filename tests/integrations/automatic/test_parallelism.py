@@ -6,9 +6,12 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.support import split_jobs as jobs
+from tests.support.automatic import switch_on
 from tests.support.layouts import blamed
+from tests.support.ranks import run_ranks
 from tests.support.split_jobs import BATCH, LENGTH, Layer, language_model, measured, size_of
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="these layouts need a newer torch on CPUs")
@@ -121,8 +124,23 @@ def test_replicas_with_the_same_data_are_still_found(world_size, layout, groups,
     assert (finding.evidence["groups"], finding.cost) == (groups, 0.5) and advice in finding.fix
 
 
+def broadcast_in_a_subclass(rank, folder):
+    class Group(dist.ProcessGroup):
+        pass
+
+    switch_on(folder)
+    group, value = Group(rank, 2), torch.tensor([rank + 1.0])
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    group.broadcast([value], dist.BroadcastOptions()).wait()
+    return value.item()
+
+
+def test_a_group_of_a_python_subclass_keeps_the_methods_that_it_inherits(tmp_path):
+    assert run_ranks(broadcast_in_a_subclass, 2, tmp_path) == [1, 1]
+
+
 def saver(in_background, slow_ranks):
-    import torch.distributed as dist
     from torch.distributed.checkpoint import FileSystemWriter, async_save, save
 
     class Writer(FileSystemWriter):
@@ -133,7 +151,7 @@ def saver(in_background, slow_ranks):
     group, pending = dist.new_group(), []
 
     def write(model):
-        options = {"storage_writer": Writer("checkpoint"), "process_group": group}
+        options = {"storage_writer": Writer("checkpoint", thread_count=2), "process_group": group}
         if in_background:
             pending.append(async_save(model.state_dict(), **options))
             if len(pending) == 2:  # The last save is waited for at once.
