@@ -7,7 +7,7 @@ from ..analyse.rounds import lower_quartile
 from ..analyse.run import Run
 from ..records import wording
 from ..records.phases import OTHER, WAIT
-from ..records.steps import Flag
+from ..records.steps import Flag, Purpose
 from .catalogue import rule_of
 from .chance import our_share
 from .code import main_functions
@@ -79,6 +79,12 @@ def _unknown(run: Run, diagnosis: Balance, unexplained: Price, rules_failed: boo
             of = "of the run" if one.doubted == one.over_run.steady else "of each step now"
             lost = wording.percent(max(one.doubted, one.over_run.cost))
             return f"No fault found, but {lost} {of} is lost: {one.label.doubt}."
+    waited = float(run.phases_ms[run.recorded, WAIT].min()) / (run.step_ms or 1)
+    # Filling and draining have a rule. Any further waiting of all stages has no known cause.
+    if run.sources(Purpose.STAGES) and waited - run.rounds.share(run.rounds.filling_ms) >= warning:
+        return (
+            f"No fault found, but every pipeline stage waits for {wording.percent(waited)} of a step or more."
+        )
     if unexplained.steady - ours >= warning:
         return (
             f"No fault found, but {wording.percent(unexplained.cost)} of the run is lost for no known reason."

@@ -143,3 +143,15 @@ def test_a_background_save_costs_what_it_slows_the_steps(slower_ms):
         )
     else:
         assert any("in the background during 41% of the steps" in note for note in report.notes)
+
+
+@pytest.mark.parametrize(("microbatches", "healthy"), [(None, None), (64, None), (6, True)])
+def test_waiting_of_all_stages_is_healthy_only_as_far_as_filling_and_draining_explain_it(
+    microbatches, healthy
+):
+    job = laid_out(pipeline=2 if microbatches else 1, data=1 if microbatches else 2, reduce_every=0)
+    for phase, rank in (("forward", 0), ("backward", 1)):  # Each rank waits once for the other.
+        job.add(phase, 10, [rank]).collective(phase, 0.1, phase, purpose=Purpose.STAGES)
+    job.counters(microbatches=microbatches or 0).set(ignore=("straggler", "pipeline-bubble"))
+    report = job.report()
+    assert report.healthy is healthy and ("every pipeline stage waits" in report.verdict) == (not healthy)

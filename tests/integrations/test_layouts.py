@@ -37,7 +37,7 @@ def test_counts_equal_the_profilers_and_only_a_slow_rank_is_named(make, tmp_path
     for phase in ("comm", "wait"):
         in_groups = sum(getattr(group, f"{phase}_ms") * len(group.ranks) for group in slow.groups)
         assert in_groups == pytest.approx(sum(rank.phases_ms[phase] for rank in slow.ranks), abs=0.05)
-    assert healthy.measured_in_full == 1
+    assert healthy.measured_in_full == 1 and not (make is layouts.pipeline and healthy.healthy)
     whole = {layouts.ddp: 2 * layouts.WIDTH, layouts.pipeline: -layouts.WIDTH * (layouts.WIDTH + 1)}.get(
         make, 0
     )
