@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..records.splitting import PRECISIONS
 from .run import Run
 
 # These are the makers' teraFLOPs without sparsity, in 16 bits, TF32 and FP32. The first match counts.
@@ -22,7 +23,6 @@ PEAKS = {
     "V100-SXM[23]": (125, 15.7, 15.7),
     "V100-PCIE": (112, 14, 14),
 }
-PRECISIONS = ("16-bit", "tf32", "fp32")
 SHAPES = "the shapes of the matrix products"
 
 

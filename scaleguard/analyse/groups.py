@@ -35,10 +35,11 @@ def by_role(run: Run, totals: Totals) -> dict[Role, Array]:
     """The sums of GROUP_SUMS. One group may serve several roles, as for both gradients and experts."""
     found: dict[Role, Array] = {}
     for label, by_purpose in totals.groups.items():
-        ranks = run.mesh.members.get(label)
-        for purpose, sums in by_purpose.items() if ranks else ():
+        if not (ranks := run.mesh.members.get(label)):
+            continue
+        for purpose, sums in by_purpose.items():
             role = ROLE_OF_PURPOSE.get(purpose, "other")
-            if ranks and purpose == Purpose.ACTIVATIONS:
+            if purpose == Purpose.ACTIVATIONS:
                 role = run.facts(ranks[0]).groups[label]
             found[role] = found.get(role, 0) + sums
     return found

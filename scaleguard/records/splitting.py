@@ -6,6 +6,7 @@ from .base import Record
 from .steps import Purpose
 
 Role = Literal["data", "tensor", "pipeline", "expert", "context", "other"]
+PRECISIONS = HALF, TF32, FP32 = "16-bit", "tf32", "fp32"
 ROLE_OF_PURPOSE: dict[int, Role] = {
     Purpose.GRADIENTS: "data",
     Purpose.PARAMETERS: "data",
@@ -29,7 +30,7 @@ class Flops(Record, frozen=True):
     own: float = 0.0
     shared: float = 0.0  # Every rank of a tensor-parallel group counts these in full.
     input_size: float = 0.0  # of that step
-    precision: str = ""  # "16-bit", "tf32" or "fp32"; empty where it is unknown or another
+    precision: str = ""  # one of PRECISIONS; empty where it is unknown or another
     unknown: str = ""  # why they could not be counted
 
 

@@ -31,8 +31,8 @@ def settings(meta: RunMeta) -> dict[str, str]:
     by_host: dict[str, list[int]] = {}
     for rank in sorted(meta.ranks):
         by_host.setdefault(meta.ranks[rank].host, []).append(rank)
-    # A host's first and last rank stand for the ones between, which keeps this quick for thousands.
     mesh = Mesh.of(meta)
+    # A host's first and last rank stand for the ones between, which keeps this quick for thousands.
     described = [
         dict(_describe(meta.ranks[rank], mesh)) for own in by_host.values() for rank in {own[0], own[-1]}
     ]

@@ -149,6 +149,20 @@ def root_nodes(tensors: object) -> list[Any]:
     return [node for node in nodes if node is not None]
 
 
+def graph_nodes(tensors: object, limit: int) -> list[Any]:
+    """The nodes of that backward pass. The search ends once it has found more than `limit`."""
+    nodes = list(set(root_nodes(tensors)))
+    seen = set(nodes)
+    for node in nodes:
+        if len(nodes) > limit:
+            break
+        for below, _ in node.next_functions:
+            if below is not None and below not in seen:
+                seen.add(below)
+                nodes.append(below)
+    return nodes
+
+
 def _instance_dict(value: object) -> dict[str, Any]:
     descriptor = class_attribute(value, "__dict__")
     if type(descriptor) is GetSetDescriptorType or type(descriptor) is MemberDescriptorType:

@@ -4,11 +4,11 @@ from collections import defaultdict
 from typing import Any
 
 from ...jobs_errors import reraise_if_the_jobs
-from ...records.splitting import Flops
+from ...records.splitting import HALF, Flops
 from ..core.instrument import Instrument, Rank
-from ..core.passive import root_nodes, unobserved
+from ..core.passive import graph_nodes, unobserved
 from ..facts.model import parameters_of
-from .products import HALF, UncountableError, is_on_a_shard, precision_of, product_of
+from .products import UncountableError, is_on_a_shard, precision_of, product_of
 
 # These steps are seen whole, and two hold both turns of a GAN's.
 STEPS = range(3, 5)
@@ -57,16 +57,10 @@ class FlopCount(Instrument):
         return {"flops": self._result}
 
     def _graph(self, tensors: Any) -> list[Any]:
-        nodes = list(set(root_nodes(tensors)))
-        seen = set(nodes)
-        for node in nodes:
-            if len(nodes) > self._nodes_left:
-                self._unknown = f"a step's graph has over {MAX_NODES // len(STEPS):,} nodes"
-                nodes = nodes[: self._nodes_left]
-                break
-            below = {one for one, _ in node.next_functions if one is not None} - seen
-            seen |= below
-            nodes += below
+        nodes = graph_nodes(tensors, self._nodes_left)
+        if len(nodes) > self._nodes_left:
+            self._unknown = f"a step's graph has over {MAX_NODES // len(STEPS):,} nodes"
+            del nodes[self._nodes_left :]
         self._nodes_left -= len(nodes)
         return nodes
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from ...records.splitting import FP32, HALF, TF32
 from ...records.wording import printable
 
-HALF = "16-bit"
 Shape = tuple[int, ...]
 
 # By node: the places of the two matrices among its inputs.
@@ -33,7 +33,7 @@ def product_of(node: Any) -> float:
     if isinstance(node, BackwardCFunction):
         _check_opaque(node, name)
     elif name in _MATRICES:
-        left, right = (_inputs(node)[at] for at in _MATRICES[name])
+        left, right = map(_inputs(node).__getitem__, _MATRICES[name])
         inner = left[-1] if left else right[-2] if right else 0
         return _with_backward(math.prod(_output(node)) * inner, left, right)
     elif name == "Convolution":
@@ -60,7 +60,7 @@ def precision_of(node: Any, on_gpu: bool) -> str:
         takes_tf32 = (backend.conv if is_convolution else backend).fp32_precision == "tf32"
     else:
         takes_tf32 = backend.allow_tf32
-    return "tf32" if on_gpu and takes_tf32 else "fp32"
+    return TF32 if on_gpu and takes_tf32 else FP32
 
 
 def is_on_a_shard(node: Any) -> bool:

@@ -15,7 +15,7 @@ import torch
 
 from ...records.phases import BACKWARD
 from ..core.instrument import Instrument, Rank
-from ..core.passive import bytes_in, is_a, root_nodes
+from ..core.passive import bytes_in, graph_nodes, is_a
 from ..facts.model import BUCKET_BYTES, FIRST_BUCKET_BYTES, default_buckets
 from ..gpu.clock import DeviceClock
 
@@ -141,13 +141,7 @@ class BucketTimes(Instrument):
 
 def gradient_nodes(tensors: Any, kind: type = torch.nn.Parameter) -> list[Any]:
     """The nodes that store a gradient. A compiled graph gives none, since DDP would cut it differently."""
-    found = list(set(root_nodes(tensors)))
-    seen = set(found)
-    for node in found:
-        if len(found) > MAX_NODES or "Compiled" in type(node).__name__:
-            return []
-        for below, _ in node.next_functions:
-            if below is not None and below not in seen:
-                seen.add(below)
-                found.append(below)
+    found = graph_nodes(tensors, MAX_NODES)
+    if len(found) > MAX_NODES or any("Compiled" in type(node).__name__ for node in found):
+        return []
     return [node for node in found if is_a(getattr(node, "variable", None), kind)]

@@ -37,9 +37,9 @@ class ExpertImbalance(Rule):
 
     def check(self, run: Run) -> Iterator[Claim]:
         rounds, each = run.rounds, np.arange(len(run.rounds))
-        spared = np.zeros_like(rounds.late)
+        spared, passes_ms = np.zeros_like(rounds.late), rounds.of(PASSES)
         for ranks in run.mesh.expert_groups:
-            load, ms = _loads(rounds, ranks), rounds.of(PASSES)[:, ranks]
+            load, ms = _loads(rounds, ranks), passes_ms[:, ranks]
             busiest = each, load.argmax(axis=1)
             over_ms, over = ms[busiest] - ms.mean(axis=1), np.maximum(load[busiest] - 1, 1e-9)
             # This is the time for an even share. At most all of the passes grow with the tokens.
