@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from scaleguard.autostart.environment import steps_to_stop_after
+from scaleguard.autostart.environment import is_tuned, steps_to_stop_after
 from scaleguard.errors import ScaleGuardError
 from scaleguard.live.faults import LOG, Faults
 from scaleguard.live.lookout import LOOKOUT
@@ -138,8 +138,18 @@ class Guard:
             sinks.extend(self._sinks(log_dir, loggers))
             return sinks
 
+        def describe_as_tuned() -> "Setting":
+            from scaleguard.tune.job import applying
+
+            applying.run_begins(setting := describe())
+            return setting
+
         def connect(loop: "Loop") -> None:
             watch(loop)
+            if is_tuned():
+                from scaleguard.tune.job import applying
+
+                loop.on_stop(applying.run_ends)
             if tracker_closes:
                 before_closing(sinks, loop, tracker_closes)
             if (steps := steps_to_stop_after()) is not None:
@@ -153,7 +163,7 @@ class Guard:
             if (new := Session(self._options, self._token)).claim():
                 session = self._session = new
                 self._report, self._ran_here = None, True
-                session.start(describe, connect, make_the_sinks)
+                session.start(describe_as_tuned if is_tuned() else describe, connect, make_the_sinks)
         except BaseException as error:
             if session is not None:
                 self._finish(failed=True, summary=False)

@@ -2,6 +2,8 @@
 
 import sys
 
+from scaleguard.autostart.environment import is_tuned
+
 __all__: list[str] = []
 
 
@@ -16,3 +18,7 @@ def imported(name: str) -> None:
     }
     if name in sys.modules:
         install[name]()
+        if is_tuned():
+            from scaleguard.tune.job import applying
+
+            applying.imported(name)

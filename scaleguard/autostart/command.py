@@ -12,7 +12,7 @@ from typing import NoReturn
 import psutil
 
 from ..paths import hide_from_git
-from .environment import switched_on
+from .environment import APPLY, OF_TUNE, switched_on
 from .marker import FIRST_PROCESS, MARKER, PREFIX, say_if_nothing_trained
 
 # The processes of these launchers may run on other machines, which share only the working folder.
@@ -20,10 +20,12 @@ CLUSTER_LAUNCHERS = ("srun", "salloc", "mpirun", "mpiexec", "deepspeed", "horovo
 POLL_S = 0.05
 
 
-def become(command: Sequence[str], measured: bool) -> NoReturn:
-    """Raises OSError if the command cannot be started."""
+def become(command: Sequence[str], measured: bool, settings: str | None = None) -> NoReturn:
+    """`settings` are those to apply, as JSON. Raises OSError if the command cannot be started."""
+    for name in OF_TUNE:
+        os.environ.pop(name, None)
     if measured:
-        os.environ.update(switched_on(os.environ))
+        os.environ.update(switched_on(os.environ) | ({APPLY: settings} if settings else {}))
         with contextlib.suppress(OSError):  # Without the marker, only the line about an idle command is lost.
             _leave_marker(command)
     # Python ignores these two, and a program inherits that.

@@ -11,6 +11,12 @@ STOP_AFTER = "SCALEGUARD_STOP_AFTER"
 TRIAL = "SCALEGUARD_TRIAL"
 # This is set there too where the kernel cannot hold the command's system calls.
 UNHELD = "SCALEGUARD_UNHELD"
+# This holds the settings to apply, as JSON.
+APPLY = "SCALEGUARD_APPLIED"
+# In a trial of `tune`, the first names the folder for the ranks' notes. The second asks for all that shows
+# whether two runs train alike.
+NOTES, CHECKED = "SCALEGUARD_TRIAL_NOTES", "SCALEGUARD_TRIAL_CHECKED"
+OF_TUNE = (APPLY, NOTES, CHECKED)
 
 
 def switched_on(environ: Mapping[str, str], stop_after_steps: int | None = None) -> dict[str, str]:
@@ -21,7 +27,13 @@ def switched_on(environ: Mapping[str, str], stop_after_steps: int | None = None)
     others = [path for path in environ.get("PYTHONPATH", "").split(os.pathsep) if path != BOOT]
     paths = [BOOT, *others] if any(others) else [BOOT]
     stop = {} if stop_after_steps is None else {STOP_AFTER: str(stop_after_steps)}
-    return {**environ, "SCALEGUARD": "1", "PYTHONPATH": os.pathsep.join(paths), **stop}
+    kept = {name: value for name, value in environ.items() if name not in OF_TUNE}
+    return {**kept, "SCALEGUARD": "1", "PYTHONPATH": os.pathsep.join(paths), **stop}
+
+
+def is_tuned() -> bool:
+    """Whether this process has settings to apply, or is part of a trial of `tune`."""
+    return APPLY in os.environ
 
 
 def steps_to_stop_after() -> int | None:

@@ -2,19 +2,10 @@
 
 import math
 import sys
-from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
 
 import click
 
 from ..errors import ScaleGuardError
-
-if TYPE_CHECKING:
-    from ..present.console import Console
-    from ..scaling.comparison import Comparison
-
-Compared = TypeVar("Compared", bound="Comparison")
 
 
 @click.command()
@@ -37,8 +28,9 @@ def compare(
     RUNS are two or more runs, or one folder of runs.
     """
     from ..present.comparison_table import print_comparison
+    from ..present.comparison_view import comparison_view
     from ..scaling.compare import compare_runs
-    from .outputs import output_path
+    from .outputs import output_path, show
     from .sources import open_run
 
     floor, ceiling = (
@@ -49,29 +41,9 @@ def compare(
     # A lone argument can only be a folder of runs, which `open_run` would narrow to its newest.
     sources = runs if len(runs) == 1 else map(open_run, runs)
     comparison = compare_runs(sources, min_efficiency=floor, max_slowdown=ceiling)
-    show(comparison, print_comparison, json, page)
+    show(comparison, print_comparison, comparison_view, json, page)
     if comparison.failures:
         sys.exit(1)
-
-
-def show(
-    comparison: Compared, print_text: Callable[["Console", Compared], None], json: bool, page: Path | None
-) -> None:
-    """The figures come first, so that a page that cannot be written does not cost them."""
-    from ..present.console import Console
-    from ..storage.documents import to_json
-    from .outputs import open_output
-
-    if json:
-        sys.stdout.buffer.write(to_json(comparison))
-    else:
-        print_text(Console(sys.stdout), comparison)
-    if page:
-        from ..present.comparison_view import comparison_view
-        from ..present.page import write_page
-
-        with open_output(page) as file:
-            write_page(comparison_view(comparison), file)
 
 
 def read_share(option: str, text: str | None) -> float | None:

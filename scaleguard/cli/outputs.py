@@ -2,15 +2,22 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING, TypeVar
 
 from ..errors import ScaleGuardError
 from ..paths import local_path
+from ..present.console import Console
 from ..records.links import ProbeResult
-from ..storage.documents import read_document, replacing
+from ..storage.documents import read_document, replacing, to_json
 from ..storage.reader import is_record
+
+if TYPE_CHECKING:
+    from ..present.view import View
+
+Result = TypeVar("Result")
 
 
 def output_path(text: str, inputs: Iterable[str | Path] = (), holds_probe: bool = False) -> Path:
@@ -42,6 +49,25 @@ def open_output(path: Path) -> Iterator[IO[bytes]]:
                 yield file
     except OSError as error:
         raise ScaleGuardError(f"cannot write {path}: {error.strerror}") from None
+
+
+def show(
+    result: Result,
+    print_text: Callable[[Console, Result], None],
+    view: Callable[[Result], "View"],
+    json: bool,
+    page: Path | None,
+) -> None:
+    """The figures come first, so that a page that cannot be written does not cost them."""
+    if json:
+        sys.stdout.buffer.write(to_json(result))
+    else:
+        print_text(Console(sys.stdout), result)
+    if page:
+        from ..present.page import write_page
+
+        with open_output(page) as file:
+            write_page(view(result), file)
 
 
 def _is_probe_result(path: Path) -> bool:

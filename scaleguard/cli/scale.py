@@ -1,15 +1,7 @@
 """`scaleguard scale`."""
 
-import contextlib
-import math
-import os
 import re
-import shutil
-import signal
 import sys
-import time
-from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -17,21 +9,15 @@ import click
 from ..errors import ScaleGuardError
 from ..records import wording
 from ..records.meta import MAX_WORLD_SIZE
-from .compare import read_share, show
+from .compare import read_share
 
 if TYPE_CHECKING:
     from ..scaling.study import FailedSize
     from ..storage.reader import RunFolder
+    from .trials import Trials
 
 PLACEHOLDER = "{ranks}"
 EXAMPLE = "scaleguard scale --ranks 1,2,4 -- torchrun --nproc_per_node={ranks} train.py"
-# A log gets a line of progress at most this often.
-PROGRESS_S = 10.0
-INTERRUPTED = 130
-# So many of the newest runs are looked at for one that is still going.
-MAX_LIVE_RUNS = 32
-# A trial would otherwise resume or overwrite the real job's run in these trackers.
-OFFLINE = {"wandb": ("WANDB_MODE", "offline"), "clearml": ("CLEARML_OFFLINE_MODE", "1")}
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -73,43 +59,29 @@ def scale(
     The script needs no change, and is ended after --steps steps. What it does to files is undone.
     The exit status is 1 if a size fails.
     """
-    from ..autostart.environment import switched_on
-    from ..live.options import read_options, switched
-    from ..live.unread import unread_variables
+    from ..present.comparison_view import comparison_view
     from ..present.study_table import print_study
     from ..scaling.study import make_study
-    from ..trial.undo import undo_abandoned
-    from .outputs import output_path
+    from .outputs import output_path, show
+    from .trials import INTERRUPTED, Trials, ended_like_ctrl_c
 
     sizes, floor = _sizes(ranks), read_share("--min-efficiency", min_efficiency)
     _check(command)
-    if switched() is False:
-        raise ScaleGuardError("SCALEGUARD=0 is set, so nothing would be measured")
-    if timeout is not None and not 0 < timeout < math.inf:
-        raise ScaleGuardError(f"--timeout must be a positive number of seconds, not {timeout}")
-    options, page = read_options({"hang_timeout": timeout}), output_path(html) if html else None
-    _refuse_beside_the_real_job(command, options.output_dir)
-    for text in (*unread_variables(), *undo_abandoned(options.output_dir)):
-        print(wording.printable(f"scaleguard scale: {text}"), file=sys.stderr)
-    folder = _new_folder(options.output_dir)
-    quiet = {name: value for sink, (name, value) in OFFLINE.items() if sink not in (options.sinks or ())}
-    environ = {"SCALEGUARD_SINKS": "none", **quiet, **switched_on(os.environ, steps)} | {
-        "SCALEGUARD_OUTPUT_DIR": str(folder),
-        "SCALEGUARD_HANG_TIMEOUT": str(options.hang_timeout),
-    }
-    results = _Results(len(sizes), steps, folder, options.hang_timeout)
+    page = output_path(html) if html else None
+    trials = Trials("scale", command, timeout)
+    results = _Results(len(sizes), steps, trials)
     interrupted = False
     try:
-        with _ended_like_ctrl_c():
+        with ended_like_ctrl_c():
             for size in sizes:
-                results.add(size, [word.replace(PLACEHOLDER, str(size)) for word in command], environ)
+                results.add(size, [word.replace(PLACEHOLDER, str(size)) for word in command])
     except KeyboardInterrupt:
         interrupted = True
-        results.say("interrupted; the command's processes have been ended")
+        trials.say("interrupted; the command's processes have been ended")
         results.notes.append("The study was interrupted before it had run every size.")
     if results.runs:
-        study = make_study(results.runs, results.failed, str(folder), results.notes, floor)
-        show(study, print_study, json, page)
+        study = make_study(results.runs, results.failed, str(trials.folder), results.notes, floor)
+        show(study, print_study, comparison_view, json, page)
         sys.exit(INTERRUPTED if interrupted else int(bool(study.failures)))
     if interrupted:
         sys.exit(INTERRUPTED)
@@ -119,44 +91,28 @@ def scale(
 class _Results:
     """Runs the sizes, and tells standard error how far they have come."""
 
-    def __init__(self, sizes: int, steps: int, folder: Path, timeout_s: float) -> None:
+    def __init__(self, sizes: int, steps: int, trials: "Trials") -> None:
         self.runs: list[RunFolder] = []
         self.failed: list[FailedSize] = []
         self.notes: list[str] = []
-        self._sizes, self._steps, self._folder, self._timeout_s = sizes, steps, folder, timeout_s
-        self._opening, self._due = "", 0.0
+        self._sizes, self._steps, self._trials = sizes, steps, trials
 
-    def add(self, size: int, command: list[str], environ: dict[str, str]) -> None:
+    def add(self, size: int, command: list[str]) -> None:
         from ..scaling.study import FailedSize
         from .trial import Trial
 
-        ranks = wording.count(size, "rank")
-        self._opening = f"[{len(self.runs) + len(self.failed) + 1}/{self._sizes}] {ranks}: "
-        self._due = 0.0
-        self.say("starting")
-        trial = Trial(size, self._steps, self._folder, self._timeout_s)
-        outcome = trial.run(command, environ, self._progress)
+        ranks, trials, steps = wording.count(size, "rank"), self._trials, self._steps
+        trials.begin(f"[{len(self.runs) + len(self.failed) + 1}/{self._sizes}] {ranks}: ")
+        trials.say("starting")
+        trial = Trial(trials.folder / f"{size}-ranks.log", steps, trials.timeout_s, ranks=size)
+        outcome = trial.run(command, trials.environment(steps), lambda done: trials.progress(done, steps))
         if outcome.run is None:
             self.failed.append(FailedSize(ranks=size, reason=outcome.remark, log=str(trial.log)))
-            self.say(f"failed: {outcome.remark}")
+            trials.say(f"failed: {outcome.remark}")
             return
         self.runs.append(outcome.run)
         self.notes += [f"On {ranks}, {outcome.remark}."] * bool(outcome.remark)
-        self.say("done")
-
-    def say(self, text: str, end: str = "\n") -> None:
-        clear = "\r\x1b[K" * sys.stderr.isatty()
-        with contextlib.suppress(OSError):  # The terminal may have been closed.
-            line = wording.printable(f"scaleguard scale: {self._opening}{text}")
-            print(clear + line, end=end, file=sys.stderr, flush=True)
-
-    def _progress(self, measured: int) -> None:
-        text = f"step {measured:,} of {self._steps:,}" if measured else "warming up"
-        if sys.stderr.isatty():
-            self.say(text, end="")
-        elif measured and (now := time.monotonic()) >= self._due:
-            self._due = now + PROGRESS_S
-            self.say(text)
+        trials.say("done")
 
 
 def _sizes(text: str) -> list[int]:
@@ -169,6 +125,8 @@ def _sizes(text: str) -> list[int]:
 
 
 def _check(command: tuple[str, ...]) -> None:
+    from .trials import require_program
+
     if not command:
         raise ScaleGuardError(f"scale needs a command, as in: {EXAMPLE}")
     if not any(PLACEHOLDER in word for word in command):
@@ -176,43 +134,5 @@ def _check(command: tuple[str, ...]) -> None:
             f"the command has no {PLACEHOLDER}, so every size would be the same run. Put it where the number "
             f"of ranks goes, as in: {EXAMPLE}"
         )
-    if PLACEHOLDER not in command[0] and not shutil.which(command[0]):
-        raise ScaleGuardError(f"cannot run {command[0]!r}: there is no such program, or it is not executable")
-
-
-def _refuse_beside_the_real_job(command: tuple[str, ...], output_dir: Path) -> None:
-    from ..storage.reader import RunFolder, runs_in
-    from ..trial.others import process_running, scripts
-
-    found = [f"process {process}"] if (process := process_running(command)) else []
-    for path in runs_in(output_dir)[-MAX_LIVE_RUNS:] if output_dir.is_dir() else ():
-        with contextlib.suppress(ScaleGuardError):
-            meta = RunFolder(path).meta
-            if meta.state == "running" and not meta.endings and meta.script in scripts(command):
-                found.append(f"the run {path}")
-    if found:
-        raise ScaleGuardError(
-            f"this script is running here already, as {found[0]}. Undoing a trial would also take back what "
-            "that job saves meanwhile, so wait for it, or measure in a copy of the project"
-        )
-
-
-def _new_folder(output_dir: Path) -> Path:
-    from ..storage.writer import new_folder
-
-    try:
-        return new_folder(output_dir, time.strftime("scale-%Y%m%d-%H%M%S"))
-    except OSError as error:
-        raise ScaleGuardError(
-            f"cannot make a folder in {output_dir}: {error.strerror}. Set SCALEGUARD_OUTPUT_DIR to another"
-        ) from None
-
-
-@contextlib.contextmanager
-def _ended_like_ctrl_c() -> Iterator[None]:
-    """Has SIGTERM and SIGHUP raise KeyboardInterrupt, unless they are ignored, as under nohup."""
-    with contextlib.ExitStack() as stack:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) is signal.SIG_DFL:
-                stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
-        yield
+    if PLACEHOLDER not in command[0]:
+        require_program(command[0])

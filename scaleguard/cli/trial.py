@@ -1,5 +1,4 @@
-"""Runs the command of a scaling study at one size, until it has trained enough, has failed or stands
-still."""
+"""Runs the user's command once, until it has trained enough, has failed or stands still."""
 
 import contextlib
 import re
@@ -38,22 +37,23 @@ _TORCHRUN_FAILURE = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)"
 
 @dataclass(frozen=True)
 class Outcome:
-    run: RunFolder | None  # None where the size has failed
+    run: RunFolder | None  # None where the trial has failed
     remark: str = ""  # why it has, or what else the user should know
 
 
 class Trial:
-    def __init__(self, ranks: int, steps: int, folder: Path, timeout_s: float) -> None:
-        self.log = folder / f"{ranks}-ranks.log"
-        self._ranks, self._steps, self._folder, self._timeout_s = ranks, steps, folder, timeout_s
-        self._earlier = set(runs_in(folder))
+    def __init__(self, log: Path, steps: int, timeout_s: float, ranks: int | None = None) -> None:
+        """The runs go into the folder of `log`. With `ranks`, a run on another number of them fails."""
+        self.log = log
+        self._ranks, self._steps, self._folder, self._timeout_s = ranks, steps, log.parent, timeout_s
+        self._earlier = set(runs_in(self._folder))
         self._usage = 0.0, 0.0, 0  # when it was last looked at, the CPU seconds, and the bytes printed
         self._alive_at = time.monotonic()
 
     def run(
         self, command: Sequence[str], environ: Mapping[str, str], progress: Callable[[int], None]
     ) -> Outcome:
-        """`progress` gets the measured steps.
+        """`progress` gets the measured steps several times a second, and may end the trial by raising.
 
         When this returns or raises, no process of the command is left, and its changes to files are undone.
         """
@@ -109,8 +109,7 @@ class Trial:
             if _ends_within(keeper, POLL_S):
                 return ""
             now, runs = time.monotonic(), self._runs()
-            if runs:
-                progress(min(max(map(self._measured, runs)), self._steps))
+            progress(min(max(map(self._measured, runs), default=0), self._steps))
             if any(run.meta.state == "finished" and self._measured(run) >= self._steps for run in runs):
                 _ends_within(keeper, GRACE_S)
                 return ""
@@ -160,14 +159,15 @@ class Trial:
         if not (run := max(runs, key=self._measured, default=None)):
             return Outcome(None, failure or NOTHING_TRAINED)
         measured, size = self._measured(run), run.meta.world_size
-        if size != self._ranks and not failure:
+        has_its_size = self._ranks in (None, size)
+        if not has_its_size and not failure:
             found = wording.count(size, "rank")
             if size == 1 < len(runs):
                 return Outcome(None, f"its {len(runs)} processes trained alone, without a process group")
             return Outcome(
                 None, f"the command trained on {found}: {{ranks}} must set the number of all ranks"
             )
-        is_whole = run.meta.state == "finished" and size == self._ranks
+        is_whole = run.meta.state == "finished" and has_its_size
         if is_whole and measured >= self._steps:
             return Outcome(run)
         if failure or not is_whole:

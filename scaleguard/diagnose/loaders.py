@@ -28,7 +28,7 @@ def why_slow(run: Run, cost: float) -> tuple[str, str, str]:
     return _with_discarding(run, *_cause(run, cost))
 
 
-def _cores_per_rank(run: Run) -> float:
+def cores_per_rank(run: Run) -> float:
     """Rank 0's part of the cores that it may use. It is infinite where those are not known."""
     facts = run.facts()
     own, neighbours = facts.machine, [run.facts(rank).machine for rank in run.hosts.get(facts.host, ())]
@@ -45,10 +45,10 @@ def cores_for_workers(run: Run) -> float:
     counters, facts = run.counters(), run.facts()
     computing = counters.seconds >= MIN_OBSERVED_S and counters.cpu_s >= BUSY_RANK * counters.seconds
     threads = facts.machine.threads if facts.device.kind == "cpu" else 1
-    return _cores_per_rank(run) - threads if computing else max(_cores_per_rank(run), 1)
+    return cores_per_rank(run) - threads if computing else max(cores_per_rank(run), 1)
 
 
-def _setting(run: Run, workers: int, persistent: bool = False) -> str:
+def workers_setting(run: Run, workers: int, persistent: bool = False) -> str:
     """How this trainer's user asks for that many workers on each rank."""
     names = [f"num_workers={workers}", *["persistent_workers=True"] * persistent]
     plain = f"{' and '.join(names)} on each rank's DataLoader"
@@ -103,10 +103,23 @@ def _slow_to_hand_over(run: Run) -> bool:
     return bool(ahead and np.mean(ahead) >= MOSTLY_AHEAD and np.median(fetches) >= fetches.mean() / 2)
 
 
-def _is_quickly_prepared(run: Run) -> bool:
+def is_quickly_prepared(run: Run) -> bool:
     """Whether the workers were seen to take less time over a batch than the rank waits for one."""
     samples = samples_of(run.meta.profiles, range(run.world_size))
     return 0 < samples.total(WORKERS).ms < float(run.rounds.means[:, DATA].mean())
+
+
+def enough_workers(workers: int, cost: float) -> int:
+    """So many workers would deliver a batch in the time that the rest of the step takes."""
+    return max(math.ceil(max(workers, cost) / max(1 - cost, 0.02)), workers + 1, 2)
+
+
+def workers_busy(run: Run) -> float | None:
+    """The share of its time in which a mean worker wants a core, where that was seen."""
+    observed = [c for c in run.meta.counters.values() if c.seconds >= MIN_OBSERVED_S and c.worker_samples]
+    if not observed or not (workers := run.facts().loader.workers):
+        return None
+    return float(np.mean([(c.worker_cpu_s + c.worker_queue_s) / c.seconds / workers for c in observed]))
 
 
 def _cause(run: Run, cost: float) -> tuple[str, str, str]:
@@ -117,10 +130,9 @@ def _cause(run: Run, cost: float) -> tuple[str, str, str]:
             "",
             "Prepare batches ahead in other processes, as a DataLoader with num_workers does.",
         )
-    # This many workers would deliver a batch in the time that the rest of the step takes.
-    enough = max(math.ceil(max(workers, cost) / max(1 - cost, 0.02)), workers + 1, 2)
+    enough = enough_workers(workers, cost)
     possible = int(min(enough, max(cores_for_workers(run), 0)))
-    more = _setting(run, possible, persistent=not workers) if possible > workers else None
+    more = workers_setting(run, possible, persistent=not workers) if possible > workers else None
     if workers == 0:
         detail = " The loader has no workers, so each batch is prepared while training stands still."
         fix = f"Set {more}."
@@ -129,11 +141,12 @@ def _cause(run: Run, cost: float) -> tuple[str, str, str]:
                 "Make each sample cheaper (cache or precompute it): loading is computation, and the ranks "
                 "leave no core for workers."
             )
-            if (threads := int(_cores_per_rank(run)) - 1) > 0:
+            if (threads := int(cores_per_rank(run)) - 1) > 0:
                 fix += (
-                    f" Or free one with torch.set_num_threads({threads}), and set {_setting(run, 1, True)}."
+                    f" Or free one with torch.set_num_threads({threads}), and set "
+                    f"{workers_setting(run, 1, True)}."
                 )
-        elif possible < enough and cores_for_workers(run) < _cores_per_rank(run):
+        elif possible < enough and cores_for_workers(run) < cores_per_rank(run):
             fix += " A rank has no cores for more, so make each sample cheaper if that is not enough."
         return "no-workers", detail, fix
     if _slow_to_hand_over(run):
@@ -141,19 +154,17 @@ def _cause(run: Run, cost: float) -> tuple[str, str, str]:
             "hand-over",
             " The loader's workers have the batches ready, so the time goes in handing them over.",
             "Collate a batch into a few compact tensors: each one passes between processes by itself."
-            + f" Or set {_setting(run, 0)}, since preparing a batch takes less time."
-            * _is_quickly_prepared(run),
+            + f" Or set {workers_setting(run, 0)}, since preparing a batch takes less time."
+            * is_quickly_prepared(run),
         )
-    observed = [c for c in run.meta.counters.values() if c.seconds >= MIN_OBSERVED_S and c.worker_samples]
     subject = f"The loader's {wording.count(workers, 'worker')} per rank"
-    if not observed:
+    if (busy := workers_busy(run)) is None:
         fix = (
             f"Try {more}, and check the storage."
             if more
             else "Check the storage, and make each sample cheaper."
         )
         return "unknown", f" {subject} cannot keep up.", fix
-    busy = float(np.mean([(c.worker_cpu_s + c.worker_queue_s) / c.seconds / workers for c in observed]))
     if busy >= BUSY_WORKER:
         detail = (
             f" {subject} {'is' if workers == 1 else 'are'} computing {wording.percent(min(busy, 1))} of the "
@@ -172,7 +183,7 @@ def _cause(run: Run, cost: float) -> tuple[str, str, str]:
     )
     # Workers that mostly wait can share a core.
     possible = int(min(enough, max(cores_for_workers(run), 0) / max(busy, 1 / MAX_WORKERS_A_CORE)))
-    more = _setting(run, possible) if possible > workers else None
+    more = workers_setting(run, possible) if possible > workers else None
     overlap = f"overlap reads with {more}" if more else "overlap reads with threads in each worker"
     fix = f"Copy or cache the data on a local disk, read it in larger pieces, or {overlap}."
     return "slow-storage", detail, fix

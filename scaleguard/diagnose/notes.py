@@ -106,3 +106,14 @@ def checkpoint_note(run: Run, findings: Sequence[Finding]) -> str | None:
 def background_save_note(run: Run, findings: Sequence[Finding]) -> str | None:
     is_said = any("saving_share" in finding.evidence for finding in findings)
     return saves.sentence if not is_said and (saves := background_saves(run.rounds)) else None
+
+
+def applied_note(run: Run) -> str | None:
+    facts = run.facts()
+    groups = {"--apply has set": facts.applied, "--apply has found nothing to change for": facts.not_applied}
+    said = [
+        f"{opening} {', '.join(f'{name}={value}' for name, value in settings.items())}."
+        for opening, settings in groups.items()
+        if settings
+    ]
+    return " ".join(said) or None

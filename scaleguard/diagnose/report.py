@@ -17,6 +17,7 @@ from .grading import rounded_cost
 from .model.interval import price_of
 from .model.judging import RESOLUTION_MS
 from .notes import (
+    applied_note,
     background_save_note,
     checkpoint_note,
     lost_steps_note,
@@ -61,7 +62,7 @@ def make_report(
         note(run) for note in (warmup_note, validation_note, padding_note, mismatch_note, lost_steps_note)
     ]
     remarks += (note(run, findings) for note in (checkpoint_note, background_save_note))
-    notes = [*notes, *dict.fromkeys(broken), *filter(None, remarks)]
+    notes = [*notes, *dict.fromkeys(broken), *filter(None, [applied_note(run), *remarks])]
     if run.communication_gap and run.communication_measured:
         notes.append(f"comm and wait are incomplete: {run.communication_gap}.")
     if timed(run):
@@ -88,6 +89,7 @@ def make_report(
         function_ranks=culprits if run.meta.profiles else [],
         wall_time_s=wall_time_s(run),
         unmeasured=unmeasured,
+        applied=run.facts().applied,
         notes=notes,
         run_dir=run_dir,
     )

@@ -34,16 +34,16 @@ def launch(run: Run, processes: int) -> str:
     )
 
 
-def ddp_option(run: Run, name: str) -> str:
-    """How to pass `name=False` to DistributedDataParallel."""
+def ddp_option(run: Run, name: str, value: object = False) -> str:
+    """How to pass an option to DistributedDataParallel."""
     return for_trainer(
         run,
-        f"DistributedDataParallel(model, {name}=False)",
-        lightning=f"Trainer(strategy=DDPStrategy({name}=False))",
-        ignite=f"idist.auto_model(model, {name}=False)",
-        transformers=f"TrainingArguments(ddp_{name}=False)",
-        accelerate=f"Accelerator(kwargs_handlers=[DistributedDataParallelKwargs({name}=False)])",
-        fabric=f"Fabric(strategy=DDPStrategy({name}=False))",
+        f"DistributedDataParallel(model, {name}={value})",
+        lightning=f"Trainer(strategy=DDPStrategy({name}={value}))",
+        ignite=f"idist.auto_model(model, {name}={value})",
+        transformers=f"TrainingArguments(ddp_{name}={value})",
+        accelerate=f"Accelerator(kwargs_handlers=[DistributedDataParallelKwargs({name}={value})])",
+        fabric=f"Fabric(strategy=DDPStrategy({name}={value}))",
     )
 
 
@@ -64,17 +64,45 @@ def groups_by_length(run: Run) -> bool:
     return padding is not None and len(sizes) > 0 and padding < sizes.std() / max(sizes.mean(), 1e-9) / 2
 
 
+def length_grouping(run: Run) -> str:
+    if run.facts().versions.get("transformers", "").startswith("4."):
+        return "TrainingArguments(group_by_length=True)"
+    return 'TrainingArguments(train_sampling_strategy="group_by_length")'
+
+
+def anomaly_detection_off(run: Run) -> str:
+    plain = "torch.autograd.set_detect_anomaly(False)"
+    return for_trainer(run, plain, lightning=f"Trainer(detect_anomaly=False), or {plain}")
+
+
 def batching_by_length(run: Run) -> str:
     """The ways to have batches with less padding and of equal work that this job does not use yet."""
     if groups_by_length(run):
         return "batch by token count, or pack sequences."
-    grouped = "group_by_length=True"
-    if not run.facts().versions.get("transformers", "").startswith("4."):
-        grouped = 'train_sampling_strategy="group_by_length"'
     return "batch by length or token count, or pack sequences." + for_trainer(
         run,
         "",
         lightning=" Lightning reshuffles unless the Trainer has use_distributed_sampler=False.",
-        transformers=f" TrainingArguments({grouped}) batches by length.",
+        transformers=f" {length_grouping(run)} batches by length.",
         fabric=" Fabric reshuffles unless setup_dataloaders has use_distributed_sampler=False.",
+    )
+
+
+def skipping_reductions(run: Run) -> str:
+    which = "on micro-batches that don't step"
+    if run.facts().model.parallelism == "fsdp2":
+        return f"Call model.set_requires_gradient_sync(False) {which}."
+    plain = f"Run forward and backward under model.no_sync() {which}."
+    return for_trainer(
+        run,
+        plain,
+        lightning=f"Run forward and backward under optimizer.toggled_model(sync_grad=False) {which}."
+        if run.facts().batching.manual_optimization
+        else "Accumulate with Trainer(accumulate_grad_batches=...) alone, which skips those reductions.",
+        ignite=f"{plain} Ignite's gradient_accumulation_steps does not.",
+        transformers="Accumulate with TrainingArguments(gradient_accumulation_steps=...) alone, and leave "
+        "sync_each_batch off in its accelerator_config.",
+        accelerate=f"Run forward and backward under accelerator.no_sync(model) {which}, as "
+        "accelerator.accumulate(model) does.",
+        fabric=f"Run forward and backward under fabric.no_backward_sync(model) {which}.",
     )

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
-from ..autostart.environment import STOP_AFTER, TRIAL, UNHELD
+from ..autostart.environment import OF_TUNE, STOP_AFTER, TRIAL, UNHELD
 from ..autostart.marker import FIRST_PROCESS, MARKER
 from ..records.wording import printable
 from .options import SWITCH, VARIABLES, switched
@@ -15,11 +15,12 @@ OUR_VARIABLE = re.compile(r"SCALE_?GUARD(?:_+(.*))?", re.IGNORECASE)
 # Kubernetes sets these for a service whose name begins like ours.
 SERVICE_VARIABLE = re.compile(r"_(SERVICE_HOST|SERVICE_PORT\w*|PORT|PORT_\d+_\w+)$")
 SAID = "SCALEGUARD_SAID"  # what `scaleguard run` has said of the variables, so that no rank repeats it
-INTERNAL = (STOP_AFTER, TRIAL, UNHELD, MARKER, FIRST_PROCESS, SAID)
+INTERNAL = (STOP_AFTER, TRIAL, UNHELD, MARKER, FIRST_PROCESS, SAID, *OF_TUNE)
 OTHER_WORDS = {
     f"{SWITCH}=0": "DISABLE DISABLED OFF SKIP",
     f"{SWITCH}=1 or {SWITCH}=0": "ENABLE ENABLED ON MODE",
     f"{SWITCH}_OUTPUT_DIR": "FOLDER PATH LOGDIR OUT OUTDIR LOGS",
+    "`scaleguard run --apply FILE`": "APPLY TUNE TUNED SETTINGS",
     f"{SWITCH}_SUMMARY=0": "QUIET SILENT",
     "the level of the Python logger 'scaleguard'": "DEBUG VERBOSE LEVEL LOGLEVEL",
 }

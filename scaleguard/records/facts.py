@@ -103,6 +103,9 @@ class RankFacts(Record, frozen=True):
     groups: dict[int, Role] = field(default_factory=dict)  # the process groups that it uses, by label
     splitting: Splitting = UNSPLIT
     unmeasured: dict[str, str] = field(default_factory=dict)  # phase -> why
+    # These are the settings of `scaleguard run --apply`, and those of them that have found nothing to change.
+    applied: dict[str, str] = field(default_factory=dict)
+    not_applied: dict[str, str] = field(default_factory=dict)
     stopped_at_step: int | None = None  # where a fault of ScaleGuard's own ended the measuring
 
     @property

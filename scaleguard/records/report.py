@@ -183,6 +183,7 @@ class Report(Struct, frozen=True, kw_only=True):
     # compiling, steps, validation, checkpoints, and end or unmeasured. A part that is not known is left out.
     wall_time_s: dict[str, float] = field(default_factory=dict)
     unmeasured: dict[str, str] = field(default_factory=dict)  # phase or figure -> why it is null
+    applied: dict[str, str] = field(default_factory=dict)  # what `scaleguard run --apply` has set on rank 0
     notes: list[str] = field(default_factory=list)
     run_dir: str | None = None
 

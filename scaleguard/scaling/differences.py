@@ -81,6 +81,7 @@ def _describe(facts: RankFacts, mesh: Mesh) -> Iterator[tuple[str, str]]:
         DATA_SET: loader.dataset_length,
         "loader workers": loader.workers,
         "persistent workers": "on" if loader.persistent_workers else "off",
+        "set by --apply": ", ".join(f"{name}={value}" for name, value in sorted(facts.applied.items())),
     }
     for name, value in (known | facts.versions | facts.environment).items():
         if value not in (None, ""):

@@ -118,7 +118,7 @@ def _keep_and_answer(
     try:
         real = [resolved(path, follow=call.effect in (WRITE, ATTRIBUTES)) for path in paths]
         if not _sees_our_files(held.thread, paths[0]):
-            raise journal.refuse(f"it would change {paths[0]} inside a container: start `scale` in there")
+            raise journal.refuse(f"it would change {paths[0]} inside a container: start ScaleGuard in there")
         if call.effect == RENAME:
             journal.before_rename(*real)
         elif call.effect == WRITE:

@@ -125,6 +125,7 @@ class Meter:
         if self.recorder.steps == 1:  # Lazy modules have their parameters now.
             self.facts.describe_models()
         if self.recorder.steps:
+            self.facts.note_applied()
             self.rank.tell("step_ends")
 
     def _failed(self, error: Exception) -> None:

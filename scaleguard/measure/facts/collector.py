@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
+from ...autostart import applied
 from ...records.facts import Device, Loader, Model, RankFacts
 from . import environment
 from .job import Job
@@ -44,6 +45,11 @@ class Facts:
             loader=self.attempt("describe the loader", lambda: describe_loader(setting.loader), Loader()),
         )
         self.describe_models()
+        self.note_applied()
+
+    def note_applied(self) -> None:
+        if applied.waiting is not self.latest.not_applied:
+            self.update(applied=applied.in_effect, not_applied=applied.waiting)
 
     def update(self, **fields: Any) -> None:
         self.latest = replace(self.latest, **fields)

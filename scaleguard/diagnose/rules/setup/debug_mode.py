@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from ....analyse.run import Run
 from ....records import wording
-from ...rule import Cause, Rule, culprits, for_trainer, where
+from ...rule import Cause, Rule, culprits, where
+from ...settings import anomaly_detection_off
 
 ANOMALY, BLOCKING, DETAIL = "anomaly detection", "CUDA_LAUNCH_BLOCKING", "TORCH_DISTRIBUTED_DEBUG=DETAIL"
 EFFECTS = {
@@ -52,8 +53,7 @@ class DebugMode(Rule):
         said = [
             f"{wording.sentence(m)} is on{where(run, on)}: it {EFFECTS[m][0]}." for m, on in modes.items()
         ]
-        plain = "torch.autograd.set_detect_anomaly(False)"
-        anomaly = for_trainer(run, plain, lightning=f"Trainer(detect_anomaly=False), or {plain}")
+        anomaly = anomaly_detection_off(run)
         yield Cause(
             ranks=culprits(run, {rank for on in modes.values() for rank in on}),
             at_least="warning" if harmful else "info",

@@ -9,7 +9,8 @@ from ....records import wording
 from ....records.phases import COMM
 from ....records.steps import Flag
 from ...model.claims import Claim, Label
-from ...rule import Rule, Stage, for_trainer
+from ...rule import Rule, Stage
+from ...settings import skipping_reductions
 
 # Accumulating over two steps gives 2. A GradScaler that skips now and then stays well below this.
 MIN_REDUCTIONS_PER_UPDATE = 1.6
@@ -32,27 +33,7 @@ class RedundantSync(Rule):
                 message=f"Gradients are reduced {reductions / updates:.1f} times per optimizer step, "
                 f"{wording.size(run.gradient_bytes or 0)} each time, where once would do.",
                 evidence={"reductions": round(reductions), "optimizer_steps": round(updates)},
-                fix=_fix(run),
+                fix=skipping_reductions(run),
             )
             ms = np.minimum(run.rounds.redundant_comm, run.rounds.phases[..., COMM])
             yield Claim({COMM: ms}, lambda loss: label, at_least="warning")
-
-
-def _fix(run: Run) -> str:
-    which = "on micro-batches that don't step"
-    if run.facts().model.parallelism == "fsdp2":
-        return f"Call model.set_requires_gradient_sync(False) {which}."
-    plain = f"Run forward and backward under model.no_sync() {which}."
-    return for_trainer(
-        run,
-        plain,
-        lightning=f"Run forward and backward under optimizer.toggled_model(sync_grad=False) {which}."
-        if run.facts().batching.manual_optimization
-        else "Accumulate with Trainer(accumulate_grad_batches=...) alone, which skips those reductions.",
-        ignite=f"{plain} Ignite's gradient_accumulation_steps does not.",
-        transformers="Accumulate with TrainingArguments(gradient_accumulation_steps=...) alone, and leave "
-        "sync_each_batch off in its accelerator_config.",
-        accelerate=f"Run forward and backward under accelerator.no_sync(model) {which}, as "
-        "accelerator.accumulate(model) does.",
-        fabric=f"Run forward and backward under fabric.no_backward_sync(model) {which}.",
-    )

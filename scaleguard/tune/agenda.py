@@ -1,0 +1,73 @@
+"""Keeps what is still to be tried, and in which order."""
+
+from collections.abc import Collection
+
+from ..records.tuning import Settings
+from .change import Proposal, Seen, all_changes, changes_in
+from .pairs import MIN_GAIN
+
+# A change to the numbers looks promising if it could win this share of the run.
+PROMISING = 0.1
+ALL = "all"
+
+
+def changes_numbers(settings: Settings) -> bool:
+    return any(change.changes_numbers for change in changes_in(settings))
+
+
+class Agenda:
+    def __init__(self, also: Collection[str]) -> None:
+        """`also` has the changes to the numbers that the user has asked for, or ALL."""
+        self.waiting: list[Proposal] = []
+        self.promising: dict[str, Proposal] = {}
+        self._also = also
+        self._tried: list[Settings] = []
+        self._broken: set[str] = set()
+        # Since the latest win, these settings have been proposed, with whichever value.
+        self._proposed: set[str] = set()
+
+    def learn_from(self, seen: Seen, winners: Settings) -> None:
+        """`seen` is a run with the winners applied."""
+        for change in all_changes().values():
+            for proposal in filter(None, map(self._without_broken, change.propose(seen))):
+                is_new = proposal.settings not in self._tried and winners | proposal.settings != winners
+                if not is_new or change.name in self._proposed:
+                    continue
+                is_worth_it = proposal.share >= (PROMISING if change.changes_numbers else MIN_GAIN)
+                if change.name in self._also or (
+                    is_worth_it and (ALL in self._also or not change.changes_numbers)
+                ):
+                    self._add(proposal)
+                elif is_worth_it:
+                    self.promising[change.name] = proposal
+
+    def take(self) -> Proposal | None:
+        """Those that keep the numbers come first, since the others are judged less strictly."""
+        if not self.waiting:
+            return None
+        best = min(self.waiting, key=lambda one: (changes_numbers(one.settings), -one.share))
+        self.waiting.remove(best)
+        self._tried.append(best.settings)
+        return best
+
+    def broke(self, proposal: Proposal) -> None:
+        """It has crashed the job or changed its training. What its fallback leaves out is given up."""
+        fallback = proposal.fallback
+        dropped = proposal.settings.keys() - (fallback.settings if fallback else ())
+        self._broken |= dropped or proposal.settings.keys()
+        if fallback:
+            self._add(fallback)
+
+    def won(self, proposal: Proposal) -> None:
+        """The job is another one now, so the settings that have won or lost may be proposed again."""
+        self.waiting = [one for one in self.waiting if not one.settings.keys() & proposal.settings.keys()]
+        self._proposed = {name for one in self.waiting for name in one.settings}
+
+    def _without_broken(self, proposal: Proposal | None) -> Proposal | None:
+        while proposal and self._broken & proposal.settings.keys():
+            proposal = proposal.fallback
+        return proposal
+
+    def _add(self, proposal: Proposal) -> None:
+        self.waiting.append(proposal)
+        self._proposed.add(next(iter(proposal.settings)))

@@ -1,0 +1,1 @@
+"""One file for each setting that `tune` can change."""

@@ -1,0 +1,178 @@
+"""Tries each proposal on top of the winners so far, and then confirms the winners in fresh runs."""
+
+import contextlib
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from ..records.tuning import Settings, settings_text
+from .agenda import Agenda
+from .change import Proposal, changes_in
+from .length import first_run, steps_for
+from .measured import Measured, OutOfTime, RunFailed, Runner
+from .notes import Notes
+from .pairs import Estimate, gain
+from .sameness import TrainsDifferently, same_training
+
+USUAL_PAIRS, MOST_PAIRS = 3, 10
+# Confirming goes on until the interval reaches no further than this share of the gain to either side.
+SHARP = 1 / 3
+# A run that takes this many times as long as the longest so far, and this much more, has hung.
+PATIENCE, SPARE_S = 3, 15.0
+
+
+@dataclass
+class Comparison:
+    """Runs with and without some settings, in pairs."""
+
+    before: Settings
+    after: Settings
+    gains: list[float] = field(default_factory=list)
+    sameness: str = ""  # what the check of the training has found equal
+    failure: str = ""  # why the settings lose, whatever their speed
+    is_over: bool = False  # Otherwise the budget or the user has cut it short.
+
+    @property
+    def estimate(self) -> Estimate | None:
+        return Estimate.of(self.gains)
+
+    @property
+    def is_proven(self) -> bool:
+        return not self.failure and self.estimate is not None and self.estimate.is_proven
+
+
+class Search:
+    """Its attributes hold all that is known at any moment, so that an interrupted search can be reported."""
+
+    def __init__(self, runner: Runner, steps: int | None, also: Collection[str]) -> None:
+        self.agenda = Agenda(also)
+        self.runs: list[Measured] = []
+        self.trials: list[tuple[Proposal, Comparison]] = []
+        self.confirmation: Comparison | None = None
+        self.winners: Settings = {}
+        self.steps = steps or 0
+        self.failure = ""  # of a run that had worked before
+        self._runner, self._unpaired = runner, list[Measured]()
+
+    def run(self) -> None:
+        """Raises RunFailed or OutOfTime only where not even the first run succeeds."""
+        budget_s = self._runner.seconds_left()
+        self.runs.append(first := first_run(self._runner, self.steps or None))
+        self.steps = self.steps or steps_for(first, budget_s)
+        self.agenda.learn_from(first.seen, {})
+        with contextlib.suppress(OutOfTime):
+            try:
+                is_longer = self.steps > 2 * len(first.steps.ms) or _reaches_an_epoch(first, self.steps)
+                if not self.agenda.waiting and is_longer and not first.is_whole_job:
+                    self.agenda.learn_from(self._run({}, False, "measuring for longer", 1).seen, {})
+                while self._can_afford(2) and (proposal := self.agenda.take()):
+                    self._try(proposal)
+            except RunFailed as failure:
+                self.failure = str(failure)
+            if self.winners:
+                self._confirm()
+
+    def _try(self, proposal: Proposal) -> None:
+        trial = Comparison(self.winners, self.winners | proposal.settings)
+        self.trials.append((proposal, trial))
+        while not trial.is_over and (len(trial.gains) < 2 or self._can_afford(1, trial)):
+            before, after = self._pair(trial, settings_text(proposal.settings), checked=True)
+            if before and after and not trial.sameness:
+                self.agenda.learn_from(before.seen, self.winners)
+                self._check(trial, proposal, before, after)
+            estimate = trial.estimate
+            is_decided = estimate is not None and (estimate.is_proven or estimate.is_hopeless)
+            trial.is_over = bool(trial.failure) or is_decided or len(trial.gains) >= MOST_PAIRS
+        if trial.is_proven:
+            self.winners = trial.after
+            self.agenda.won(proposal)
+            self.agenda.learn_from(self.latest(self.winners).seen, self.winners)
+        elif trial.failure:
+            self.agenda.broke(proposal)
+
+    def _check(self, trial: Comparison, proposal: Proposal, before: Measured, after: Measured) -> None:
+        def again() -> Notes:
+            others = [run for run in self.runs if run.is_checked and run.settings == trial.before]
+            if other := next((run for run in others if run is not before), None):
+                return other.seen.notes
+            self._unpaired.append(other := self._run(trial.before, True, "does the job repeat itself", 4))
+            return other.seen.notes
+
+        if missed := [name for name in proposal.settings if name in after.seen.run.facts().not_applied]:
+            trial.failure = f"It cannot be applied: {missed[0]} found nothing to change in this job."
+            return
+        try:
+            trial.sameness = same_training(
+                before.seen.notes, after.seen.notes, again, changes_in(proposal.settings)
+            )
+        except TrainsDifferently as difference:
+            trial.failure = f"It trains differently: {difference}."
+
+    def _confirm(self) -> None:
+        self.confirmation = fresh = Comparison({}, self.winners)
+        self._unpaired.clear()
+        while not fresh.is_over and self._runner.seconds_left() >= 2 * self._usual_s():
+            try:
+                self._pair(fresh, "confirming", checked=False)
+            except RunFailed as failure:
+                self.failure = str(failure)
+                return
+            estimate = fresh.estimate if len(fresh.gains) >= USUAL_PAIRS else None
+            is_sharp = estimate and estimate.is_proven and estimate.margin <= SHARP * estimate.mean
+            is_decided = estimate is not None and (is_sharp or estimate.is_hopeless)
+            fresh.is_over = bool(fresh.failure) or is_decided or len(fresh.gains) >= MOST_PAIRS
+
+    def _pair(
+        self, comparison: Comparison, label: str, checked: bool
+    ) -> tuple[Measured | None, Measured | None]:
+        """The two sides take turns in going first, so that a machine's drift favours neither."""
+        number = len(comparison.gains)
+        label, left = f"{label}, pair {number + 1}", 2 * max(USUAL_PAIRS - number, 1)
+        left += 2 * USUAL_PAIRS * (len(self.agenda.waiting) + 1) * checked
+        sides = [comparison.before, comparison.after]
+        if number % 2 and not self._unpaired:
+            sides.reverse()
+        done = {}
+        for at, settings in enumerate(sides):
+            is_changed = settings is comparison.after
+            if self._unpaired and self._unpaired[-1].settings == settings:
+                done[is_changed] = self._unpaired.pop()
+                continue
+            try:
+                done[is_changed] = self._run(
+                    settings, checked, f"{label}, {'with' if is_changed else 'without'}", left - at
+                )
+            except RunFailed as failure:
+                if not is_changed:
+                    raise
+                comparison.failure = f"It breaks the job: {failure}."
+                return None, None
+        self._unpaired.clear()
+        comparison.gains.append(gain(done[False].steps, done[True].steps))
+        return done[False], done[True]
+
+    def _run(self, settings: Settings, checked: bool, label: str, runs_left: int) -> Measured:
+        longest_s = max(run.seconds * max(self.steps / (len(run.steps.ms) + 1), 1) for run in self.runs)
+        starts_slowly = any(change.starts_slowly for change in changes_in(settings))
+        limit_s = math.inf if starts_slowly else PATIENCE * longest_s + SPARE_S
+        self.runs.append(run := self._runner.run(settings, self.steps, checked, label, runs_left, limit_s))
+        return run
+
+    def latest(self, settings: Settings) -> Measured:
+        return next(run for run in reversed(self.runs) if run.settings == settings)
+
+    def _usual_s(self) -> float:
+        recent = self.runs[-4:]
+        return sum(run.seconds for run in recent) / len(recent)
+
+    def _can_afford(self, pairs: int, trial: Comparison | None = None) -> bool:
+        """Time is kept for confirming the winners, and an undecided trial leaves some to those that wait."""
+        kept = USUAL_PAIRS * bool(self.winners)
+        if trial and len(trial.gains) >= USUAL_PAIRS:
+            kept = USUAL_PAIRS + 2 * len(self.agenda.waiting)
+        return self._runner.seconds_left() >= 2 * (pairs + kept) * self._usual_s()
+
+
+def _reaches_an_epoch(first: Measured, steps: int) -> bool:
+    """Whether a run of `steps` would see a second epoch begin, which the first run has not."""
+    return not first.seen.run.epoch_steps and (first.seen.epoch_steps or math.inf) <= steps
