@@ -9,7 +9,7 @@ TORCH := torch==2.13.0
 unexport PYTHONDONTWRITEBYTECODE
 
 # The tests run in three groups. These check no timing and keep the cores busy.
-UNTIMED := $(addprefix tests/,analyse cli diagnose present released scaling storage trial test_docs.py test_examples.py \
+UNTIMED := $(addprefix tests/,analyse cli diagnose present released scaling storage trial tune test_docs.py test_examples.py \
 	test_packaging.py $(addprefix integrations/,clearml/test_plots.py clearml/test_server.py clearml/test_sink.py \
 	automatic/test_found_loops.py automatic/test_wasted_work.py test_gan.py test_loggers.py test_weights.py \
 	lightning/test_autoload.py lightning/test_cli.py lightning/test_packages.py tensorboard test_compile.py \
@@ -26,6 +26,7 @@ ALONE += tests/integrations/test_collectives.py::test_a_wait_that_cannot_be_time
 LONG := $(addprefix tests/,selftest/test_selftest.py test_examples.py probe/test_probe.py \
 	probe/test_lazy_connection.py integrations/test_endings.py::test_a_slow_start_is_named_and_the_parts_add_up \
 	cli/test_scale.py::test_an_endless_job_with_a_straggler_is_measured_as_by_a_stopwatch \
+	cli/test_tune.py::test_a_starved_job_is_tuned_and_runs_as_fast_with_the_saved_file \
 	cli/test_scale.py::test_a_size_that_hangs_is_explained_and_ended \
 	integrations/clearml/test_live.py::test_short_runs_do_not_wait_for_the_sdks_cycle_and_all_arrives \
 	integrations/clearml/test_sink.py::test_report_takes_a_task_id_from_a_server \
@@ -40,7 +41,7 @@ PYTEST := $(BIN)/pytest $(addprefix --deselect=,$(LONG))
 GPU_PACKAGES := pytest pytest-timeout
 GPU_PYTHON_VERSION ?= 3.12
 
-.PHONY: demo test test-quick test-long stress gpu wheels lint docs field accuracy simulated forecast-accuracy bench layouts horovod slurm versions cases screenshot clean
+.PHONY: demo test test-quick test-long stress gpu wheels lint docs field accuracy simulated forecast-accuracy tuning bench layouts horovod slurm versions cases screenshot clean
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -91,6 +92,10 @@ simulated: $(READY)
 
 forecast-accuracy: $(READY)
 	$(BIN)/python -m tests.benchmarks.forecast_accuracy $(ARGS)
+
+tuning: $(READY) .venv-field .venv-train-doctor
+	.venv-field/bin/pip install --quiet --force-reinstall --no-deps .
+	$(BIN)/python -m tests.benchmarks.tuning $(ARGS)
 
 bench: $(READY) .venv-traceml
 	$(BIN)/python -m tests.benchmarks.overhead $(ARGS)
@@ -143,6 +148,11 @@ $(READY): pyproject.toml
 
 .venv-horovod: | $(READY)
 	tests/extended/build_horovod.sh $(abspath $(VENV)) $(CURDIR)/$@
+
+# The peer of `scaleguard tune`. It runs a job with that job's own Python.
+.venv-train-doctor:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet train-doctor==0.2.0 || (rm -rf $@; exit 1)
 
 # The peer that the benchmark measures against. It sees our environment, and adds nothing to it.
 .venv-traceml: | $(READY)

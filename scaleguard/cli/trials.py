@@ -53,9 +53,9 @@ class Trials:
             "SCALEGUARD_HANG_TIMEOUT": str(self.timeout_s),
         }
 
-    def begin(self, opening: str) -> None:
-        """All that is said from now on opens so."""
-        self._opening, self._due = opening, 0.0
+    def begin(self, opening: str, is_short: bool = False) -> None:
+        """All that is said from now on opens so. A log gets no steps of a short trial unless it drags on."""
+        self._opening, self._due = opening, time.monotonic() + PROGRESS_S * is_short
 
     def say(self, text: str, end: str = "\n") -> None:
         line = wording.printable(f"scaleguard {self._name}: {self._opening}{text}")

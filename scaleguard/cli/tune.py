@@ -4,6 +4,7 @@ import math
 import re
 import shlex
 import sys
+from pathlib import Path
 
 import click
 
@@ -78,6 +79,8 @@ def tune(
     budget_s, asked = _seconds(budget), _changes_asked_for(also)
     page = output_path(html, command) if html else None
     saved = output_path(save, [*command, *filter(None, [html])]) if save else None
+    if saved and saved.is_file():
+        _require_settings(saved)
     trials = Trials("tune", command, timeout)
     runs = Runs(command, trials, budget_s)
     search, interrupted = Search(runs, steps, asked), False
@@ -113,6 +116,15 @@ def tune(
             with open_output(saved) as file:
                 file.write(file_text(result).encode(errors="replace"))
     sys.exit(INTERRUPTED if interrupted else 0)
+
+
+def _require_settings(path: Path) -> None:
+    from ..tune.settings_file import read_settings
+
+    try:
+        read_settings(path)
+    except ScaleGuardError:
+        raise ScaleGuardError(f"{path} exists and is no file of settings: choose another name") from None
 
 
 def _seconds(text: str) -> float:

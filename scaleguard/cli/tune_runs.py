@@ -65,7 +65,7 @@ class Runs:
     ) -> Measured:
         trials, began = self._trials, time.monotonic()
         self._started += 1
-        trials.begin(f"[{self._started}] {label}: ")
+        trials.begin(f"[{self._started}] {label}: ", is_short=bool(self._seconds))
         trial = Trial(trials.folder / f"{self._started}.log", steps, trials.timeout_s)
         notes_folder = trials.folder / f".notes-{self._started}"
         environ = {"PYTHONHASHSEED": "0", **trials.environment(steps), **({CHECKED: "1"} if checked else {})}

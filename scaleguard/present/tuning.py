@@ -32,7 +32,8 @@ def print_tuning(console: Console, tuning: Tuning) -> None:
         if edits:
             console.say(f"\n{title}:", "bold")
         for edit in edits:
-            console.say(f"{edit.change}{f', at {edit.place}' * bool(edit.place)}: {edit.text}", indent=2)
+            opening = edit.place if edits is tuning.edits else edit.change.partition("=")[0]
+            console.say(f"{opening}: {edit.text}" if opening else edit.text, indent=2)
             if note := _note(edit, is_kept=edits is tuning.edits):
                 console.say(note, indent=4)
     if tuning.findings:

@@ -14,6 +14,7 @@ from ..records.steps import Array, Block
 
 # These are the factors of Student's t for a 95% interval, from one degree of freedom on.
 STUDENT = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20)
+USUAL_PAIRS, MOST_PAIRS = 3, 10
 # A smaller gain than this is not worth a change, even where it is certain.
 MIN_GAIN = 0.02
 # Batches that were prepared during warm-up are left out, up to this share of the steps.
@@ -62,13 +63,16 @@ class Estimate:
     mean: float
     error: float  # the standard error
     margin: float  # half the width of the 95% interval
+    pairs: int = 0
 
     @classmethod
     def of(cls, gains: Sequence[float]) -> "Estimate | None":
         if len(gains) < 2:
             return None
         error = statistics.stdev(gains) / math.sqrt(len(gains))
-        return cls(statistics.fmean(gains), error, STUDENT[min(len(gains) - 1, len(STUDENT)) - 1] * error)
+        return cls(
+            statistics.fmean(gains), error, STUDENT[min(len(gains) - 1, len(STUDENT)) - 1] * error, len(gains)
+        )
 
     @classmethod
     def in_turn(cls, parts: "Sequence[Estimate]") -> "Estimate":
@@ -88,4 +92,8 @@ class Estimate:
     @property
     def is_hopeless(self) -> bool:
         """Whether more pairs would hardly prove a gain that is worth having."""
-        return self.mean + self.error < MIN_GAIN or self.mean < 0
+        if self.pairs < USUAL_PAIRS:
+            return self.mean + self.error < MIN_GAIN
+        # Even the most pairs would leave this margin.
+        reachable = STUDENT[MOST_PAIRS - 2] * self.error * math.sqrt(self.pairs / MOST_PAIRS)
+        return self.mean < MIN_GAIN or self.mean + self.error < reachable

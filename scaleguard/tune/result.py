@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from ..records import wording
 from ..records.report import Finding
-from ..records.tuning import Edit, Settings, Tried, Tuning, settings_text, speedup_text
+from ..records.tuning import Edit, Tried, Tuning, settings_text, speedup_text
 from .agenda import ALL, changes_numbers
 from .change import Proposal
 from .edits import edits_for
 from .measured import Measured
-from .pairs import MIN_GAIN, Estimate
-from .search import USUAL_PAIRS, Comparison, Search
+from .pairs import MIN_GAIN, USUAL_PAIRS, Estimate
+from .search import Comparison, Search
 
 
 def result_of(
@@ -30,8 +30,8 @@ def result_of(
     total = fresh.estimate if fresh and is_confirmed else Estimate.in_turn(won if winners else [])
     speedup, low, high = total.figures if total else (1.0, 1.0, 1.0)
     unchanged = [run for run in search.runs if not run.settings and not run.is_checked]
-    first, last = search.runs[0].seen, _most_telling(search, winners)
-    findings = _remaining(last)
+    first, last = search.runs[0].seen, search.latest(winners)
+    findings = [one for one, _ in last.seen.report.problems if one.severity != "info"]
     trials = [
         _tried(proposal, trial, fresh if is_refuted else None, stopped) for proposal, trial in search.trials
     ]
@@ -74,17 +74,6 @@ def result_of(
         seconds=seconds,
         folder=folder,
     )
-
-
-def _most_telling(search: Search, winners: Settings) -> Measured:
-    """The latest run with these settings, and without the pinned draws of a checked one if possible."""
-    return min(reversed(search.runs), key=lambda run: (run.settings != winners, run.is_checked))
-
-
-def _remaining(last: Measured) -> list[Finding]:
-    # Pinned draws are the same on all ranks, which would look like mistakes in the setup.
-    found = [one for one, _ in last.seen.report.problems if one.phase or not last.is_checked]
-    return [one for one in found if one.severity != "info"]
 
 
 def _without_winners(search: Search, last: Measured, findings: list[Finding], stopped: str) -> str:

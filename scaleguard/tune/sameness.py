@@ -127,6 +127,8 @@ class _Check:
         scale = statistics.fmean(abs(one) for one, _ in finite) or 1
         if (rise := statistics.fmean(other - one for one, other in finite) / scale) > MAX_LOSS_RISE:
             raise TrainsDifferently(f"its mean loss is {wording.percent(rise)} higher")
+        if abs(rise) < ROUNDING:
+            return f"a mean loss within {ROUNDING:.1%}"
         return f"a mean loss that is {abs(rise):.1%} {'higher' if rise > 0 else 'lower'}"
 
 
@@ -156,7 +158,9 @@ def same_training(before: Notes, after: Notes, again: Callable[[], Notes], chang
 
 def _passes(before: Notes, after: Notes) -> Iterator[tuple[Pass, Pass]]:
     for one, other in zip(before.ranks, after.ranks, strict=True):
-        yield from zip(one.passes, other.passes, strict=False)
+        yield from (
+            pair for pair in zip(one.passes, other.passes, strict=False) if any(own.batches for own in pair)
+        )
 
 
 def _agree(one: Sequence[object], other: Sequence[object]) -> bool:

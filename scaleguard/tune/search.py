@@ -11,10 +11,11 @@ from .change import Proposal, changes_in
 from .length import first_run, steps_for
 from .measured import Measured, OutOfTime, RunFailed, Runner
 from .notes import Notes
-from .pairs import Estimate, gain
+from .pairs import MOST_PAIRS, USUAL_PAIRS, Estimate, gain
 from .sameness import TrainsDifferently, same_training
 
-USUAL_PAIRS, MOST_PAIRS = 3, 10
+# Checking adds up to a millisecond to a step. The checked pair counts only where steps take this long.
+CHECKED_STEP_MS = 20
 # Confirming goes on until the interval reaches no further than this share of the gain to either side.
 SHARP = 1 / 3
 # A run that takes this many times as long as the longest so far, and this much more, has hung.
@@ -52,7 +53,7 @@ class Search:
         self.winners: Settings = {}
         self.steps = steps or 0
         self.failure = ""  # of a run that had worked before
-        self._runner, self._unpaired = runner, list[Measured]()
+        self._runner = runner
 
     def run(self) -> None:
         """Raises RunFailed or OutOfTime only where not even the first run succeeds."""
@@ -75,14 +76,18 @@ class Search:
     def _try(self, proposal: Proposal) -> None:
         trial = Comparison(self.winners, self.winners | proposal.settings)
         self.trials.append((proposal, trial))
-        while not trial.is_over and (len(trial.gains) < 2 or self._can_afford(1, trial)):
-            before, after = self._pair(trial, settings_text(proposal.settings), checked=True)
-            if before and after and not trial.sameness:
-                self.agenda.learn_from(before.seen, self.winners)
-                self._check(trial, proposal, before, after)
+        label = settings_text(proposal.settings)
+        if checked := self._pair(trial, label, checked=True):
+            self._check(trial, proposal, *checked)
+        while (
+            not trial.failure and not trial.is_over and (len(trial.gains) < 2 or self._can_afford(1, trial))
+        ):
+            if pair := self._pair(trial, label, checked=False):
+                self.agenda.learn_from(pair[0].seen, self.winners)
             estimate = trial.estimate
             is_decided = estimate is not None and (estimate.is_proven or estimate.is_hopeless)
-            trial.is_over = bool(trial.failure) or is_decided or len(trial.gains) >= MOST_PAIRS
+            trial.is_over = is_decided or len(trial.gains) >= MOST_PAIRS
+        trial.is_over |= bool(trial.failure)
         if trial.is_proven:
             self.winners = trial.after
             self.agenda.won(proposal)
@@ -95,8 +100,9 @@ class Search:
             others = [run for run in self.runs if run.is_checked and run.settings == trial.before]
             if other := next((run for run in others if run is not before), None):
                 return other.seen.notes
-            self._unpaired.append(other := self._run(trial.before, True, "does the job repeat itself", 4))
-            return other.seen.notes
+            return self._run(
+                trial.before, True, "seeing whether the job repeats itself", 4 * USUAL_PAIRS
+            ).seen.notes
 
         if missed := [name for name in proposal.settings if name in after.seen.run.facts().not_applied]:
             trial.failure = f"It cannot be applied: {missed[0]} found nothing to change in this job."
@@ -110,7 +116,6 @@ class Search:
 
     def _confirm(self) -> None:
         self.confirmation = fresh = Comparison({}, self.winners)
-        self._unpaired.clear()
         while not fresh.is_over and self._runner.seconds_left() >= 2 * self._usual_s():
             try:
                 self._pair(fresh, "confirming", checked=False)
@@ -122,34 +127,26 @@ class Search:
             is_decided = estimate is not None and (is_sharp or estimate.is_hopeless)
             fresh.is_over = bool(fresh.failure) or is_decided or len(fresh.gains) >= MOST_PAIRS
 
-    def _pair(
-        self, comparison: Comparison, label: str, checked: bool
-    ) -> tuple[Measured | None, Measured | None]:
+    def _pair(self, comparison: Comparison, label: str, checked: bool) -> tuple[Measured, Measured] | None:
         """The two sides take turns in going first, so that a machine's drift favours neither."""
-        number = len(comparison.gains)
-        label, left = f"{label}, pair {number + 1}", 2 * max(USUAL_PAIRS - number, 1)
-        left += 2 * USUAL_PAIRS * (len(self.agenda.waiting) + 1) * checked
-        sides = [comparison.before, comparison.after]
-        if number % 2 and not self._unpaired:
-            sides.reverse()
-        done = {}
-        for at, settings in enumerate(sides):
-            is_changed = settings is comparison.after
-            if self._unpaired and self._unpaired[-1].settings == settings:
-                done[is_changed] = self._unpaired.pop()
-                continue
+        number, done = len(comparison.gains), {}
+        pairs_left = max(USUAL_PAIRS - number, 1)
+        if comparison is not self.confirmation:
+            pairs_left += USUAL_PAIRS * (len(self.agenda.waiting) + 1)
+        label = f"{label}, {'checking' if checked else f'pair {number + 1}'}"
+        for at, is_changed in enumerate((True, False) if number % 2 else (False, True)):
+            settings, side = (comparison.after, "with") if is_changed else (comparison.before, "without")
             try:
-                done[is_changed] = self._run(
-                    settings, checked, f"{label}, {'with' if is_changed else 'without'}", left - at
-                )
+                done[is_changed] = self._run(settings, checked, f"{label}, {side}", 2 * pairs_left - at)
             except RunFailed as failure:
                 if not is_changed:
                     raise
                 comparison.failure = f"It breaks the job: {failure}."
-                return None, None
-        self._unpaired.clear()
-        comparison.gains.append(gain(done[False].steps, done[True].steps))
-        return done[False], done[True]
+                return None
+        before, after = done[False], done[True]
+        if not checked or min(before.steps.ms.mean(), after.steps.ms.mean()) >= CHECKED_STEP_MS:
+            comparison.gains.append(gain(before.steps, after.steps))
+        return before, after
 
     def _run(self, settings: Settings, checked: bool, label: str, runs_left: int) -> Measured:
         longest_s = max(run.seconds * max(self.steps / (len(run.steps.ms) + 1), 1) for run in self.runs)
@@ -159,7 +156,8 @@ class Search:
         return run
 
     def latest(self, settings: Settings) -> Measured:
-        return next(run for run in reversed(self.runs) if run.settings == settings)
+        """The draws of a checked run are the same on all ranks, which would mislead a diagnosis."""
+        return next(run for run in reversed(self.runs) if run.settings == settings and not run.is_checked)
 
     def _usual_s(self) -> float:
         recent = self.runs[-4:]

@@ -62,14 +62,16 @@ def _comment(text: str) -> list[str]:
 
 
 def _entries(path: Path) -> dict[str, str]:
-    parser = configparser.ConfigParser(inline_comment_prefixes=("#", ";"), interpolation=None)
+    parser = configparser.ConfigParser(interpolation=None)
     parser.optionxform = lambda name: name.strip(QUOTES).lower().replace("-", "_")  # type: ignore[method-assign,assignment]
     try:
         if (size := require_plain_file(path)) > MAX_BYTES:
             raise ScaleGuardError(f"{path} has {size:,} bytes; a file of settings has at most {MAX_BYTES:,}")
         raw = path.read_bytes()
         # An indented line would otherwise continue the value above it.
-        lines = [line.strip() for line in raw.decode(json.detect_encoding(raw)).splitlines()]
+        lines = [
+            line.partition("#")[0].strip() for line in raw.decode(json.detect_encoding(raw)).splitlines()
+        ]
         parser.read_file([f"[{SECTION}]", *lines])
     except OSError as error:
         raise ScaleGuardError(f"cannot read {path}: {error.strerror}") from None

@@ -29,7 +29,7 @@ class CompressedGradients(Change):
         from ..job import ddp
 
         def compress(model: Any) -> None:
-            if not ddp.has_comm_hook(model):
+            if not model._get_ddp_logging_data().get("comm_hook"):
                 model.register_comm_hook(model.process_group, fp16_compress_hook)
                 applied.took_effect(self.name)
 

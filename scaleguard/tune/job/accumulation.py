@@ -4,6 +4,7 @@ Whether an update follows a pass is only a forecast. Where one comes sooner, as 
 gradients are averaged before anything clips, unscales or applies them.
 """
 
+import itertools
 import math
 import weakref
 from dataclasses import dataclass
@@ -17,13 +18,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ...autostart import applied
 from ...measure.core.wrapping import Function, wrap
-from .ddp import has_comm_hook
 
 
 @dataclass
 class _Model:
     weights: set[int]
-    can_skip: bool
     passes: float = math.inf  # since its latest update; none is skipped before the first
     owes_reduction: bool = False
 
@@ -47,13 +46,11 @@ class Accumulation:
         if not torch.is_grad_enabled():
             return original(model, *args, **kwargs)
         if (state := self._models.get(model)) is None:
-            # These keep state of their own about each reduction, which one made by hand would leave wrong.
-            is_special = model.find_unused_parameters or model.static_graph or has_comm_hook(model)
-            state = self._models[model] = _Model(set(map(id, model.parameters())), not is_special)
+            state = self._models[model] = _Model(set(map(id, model.parameters())))
         state.passes += 1
         if not model.require_backward_grad_sync:  # The script skips this one itself.
             return original(model, *args, **kwargs)
-        state.owes_reduction = state.can_skip and state.passes < self._passes
+        state.owes_reduction = state.passes < self._passes and not model.static_graph
         if not state.owes_reduction:
             return original(model, *args, **kwargs)
         applied.took_effect(self._name)
@@ -82,8 +79,15 @@ class Accumulation:
 
 
 def _reduce_if_owed(model: Any, state: _Model) -> None:
-    if state.owes_reduction:
-        state.owes_reduction = False
-        for name, weight in model.module.named_parameters():
-            if weight.grad is not None and name not in model.parameters_to_ignore:
-                dist.all_reduce(weight.grad.div_(model.process_group.size()), group=model.process_group)
+    if not state.owes_reduction:
+        return
+    state.owes_reduction, group = False, model.process_group
+    weights = [one for name, one in model.module.named_parameters() if name not in model.parameters_to_ignore]
+    # A weight that only some ranks have used has a gradient only there.
+    users = torch.tensor(
+        [one.grad is not None for one in weights], dtype=torch.int32, device=weights[0].device
+    )
+    dist.all_reduce(users, group=group)
+    for weight in itertools.compress(weights, users.tolist()):
+        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        dist.all_reduce(weight.grad.div_(group.size()), group=group)

@@ -31,14 +31,14 @@ def imported(module: str) -> None:
         for name, value in saved.settings.items():
             applied.ask_for(name, value_text(value))
             _chosen.append((all_changes()[name], value))
+        if NOTES in os.environ:  # Its wrappers go inside those of the changes, and so see the changed job.
+            from .witness import Witness
+
+            _witness = Witness(Path(os.environ[NOTES]), is_checked=CHECKED in os.environ)
     for change, value in _chosen:
         if change.module == module:
             with or_warn(f"apply {change.name}"):
                 change.apply(value)
-    if module == "torch" and NOTES in os.environ:
-        from .witness import Witness
-
-        _witness = Witness(Path(os.environ[NOTES]), is_checked=CHECKED in os.environ)
 
 
 def run_begins(setting: "Setting") -> None:

@@ -24,10 +24,6 @@ def set_option(name: str, value: Value) -> None:
     _install()
 
 
-def has_comm_hook(model: Any) -> bool:
-    return bool(model._get_ddp_logging_data().get("comm_hook"))
-
-
 def before_first_forward(name: str, action: Callable[[Any], None]) -> None:
     """By then the script has done all that it does to a model."""
     done: weakref.WeakSet[Any] = weakref.WeakSet()
