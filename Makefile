@@ -45,6 +45,8 @@ GPU_PYTHON_VERSION ?= 3.12
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
+	@printf '\n=== A job that waits for its data: trying the fix, and proving it ===\n'
+	$(BIN)/scaleguard tune --budget 3m -- $(BIN)/python examples/slow_loader.py
 
 test: lint
 	$(PYTEST) -n 3 $(UNTIMED)

@@ -21,7 +21,7 @@ from ..trial.journal import Journal
 from ..trial.undo import JOURNAL, owning, undo
 
 POLL_S = 0.2
-# Once its run has finished, a command gets this long to end by itself. Some launchers would wait for ever.
+# Once its run has finished, a launcher gets this long to end its ranks in order. Some would wait for ever.
 GRACE_S = 5.0
 # A command that is starting is alive while it prints, or keeps this share of a core busy.
 BUSY_SHARE, LOOK_S = 0.1, 1.0
@@ -110,8 +110,10 @@ class Trial:
                 return ""
             now, runs = time.monotonic(), self._runs()
             progress(min(max(map(self._measured, runs), default=0), self._steps))
-            if any(run.meta.state == "finished" and self._measured(run) >= self._steps for run in runs):
-                _ends_within(keeper, GRACE_S)
+            if done := [
+                run for run in runs if run.meta.state == "finished" and self._measured(run) >= self._steps
+            ]:
+                _ends_within(keeper, GRACE_S * (done[0].meta.world_size > 1))
                 return ""
             going = [run for run in runs if run.meta.state == "running"]
             hang = next(filter(None, map(_hang_of, going)), "")

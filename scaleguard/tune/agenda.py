@@ -5,7 +5,7 @@ from collections.abc import Collection
 from ..records.tuning import Settings
 from .change import Proposal, Seen, all_changes, changes_in
 
-# A change to the numbers looks promising if it could win this share of the run.
+# A change to the numbers, or more of one that has won, looks promising if it could win this share of the run.
 PROMISING = 0.1
 # Any other is tried if it could win this share. Few fixes win all that they could.
 WORTH_TRYING = 0.05
@@ -34,7 +34,8 @@ class Agenda:
                 is_new = proposal.settings not in self._tried and winners | proposal.settings != winners
                 if not is_new or change.name in self._proposed:
                     continue
-                is_worth_it = proposal.share >= (PROMISING if change.changes_numbers else WORTH_TRYING)
+                is_doubtful = change.changes_numbers or change.name in winners
+                is_worth_it = proposal.share >= (PROMISING if is_doubtful else WORTH_TRYING)
                 if change.name in self._also or (
                     is_worth_it and (ALL in self._also or not change.changes_numbers)
                 ):

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from ..records.tuning import Settings, settings_text
 from .agenda import Agenda
 from .change import Proposal, changes_in
-from .length import first_run, steps_for
+from .length import first_run, longer_for, steps_for
 from .measured import Measured, OutOfTime, RunFailed, Runner
 from .notes import Notes
-from .pairs import MOST_PAIRS, USUAL_PAIRS, Estimate, gain
+from .pairs import MIN_GAIN, MOST_PAIRS, USUAL_PAIRS, Estimate, gain
 from .sameness import TrainsDifferently, same_training
 
 # Checking adds up to a millisecond to a step. The checked pair counts only where steps take this long.
@@ -53,13 +53,12 @@ class Search:
         self.winners: Settings = {}
         self.steps = steps or 0
         self.failure = ""  # of a run that had worked before
-        self._runner = runner
+        self._runner, self._given_steps, self._budget_s = runner, steps, runner.seconds_left()
 
     def run(self) -> None:
         """Raises RunFailed or OutOfTime only where not even the first run succeeds."""
-        budget_s = self._runner.seconds_left()
         self.runs.append(first := first_run(self._runner, self.steps or None))
-        self.steps = self.steps or steps_for(first, budget_s)
+        self.steps = self.steps or steps_for(first, self._budget_s)
         self.agenda.learn_from(first.seen, {})
         with contextlib.suppress(OutOfTime):
             try:
@@ -77,23 +76,34 @@ class Search:
         trial = Comparison(self.winners, self.winners | proposal.settings)
         self.trials.append((proposal, trial))
         label = settings_text(proposal.settings)
-        if checked := self._pair(trial, label, checked=True):
-            self._check(trial, proposal, *checked)
-        while (
-            not trial.failure and not trial.is_over and (len(trial.gains) < 2 or self._can_afford(1, trial))
-        ):
-            if pair := self._pair(trial, label, checked=False):
+        while not (trial.failure or trial.is_over):
+            is_checked = not trial.sameness and (trial.is_proven or self._is_check_free(trial))
+            if len(trial.gains) >= 2 and not is_checked and not self._can_afford(1, trial):
+                break
+            if (pair := self._pair(trial, label, is_checked)) and is_checked:
+                self._check(trial, proposal, *pair)
+            elif pair:
                 self.agenda.learn_from(pair[0].seen, self.winners)
+                _require_effect(trial, proposal, pair[1])
             estimate = trial.estimate
-            is_decided = estimate is not None and (estimate.is_proven or estimate.is_hopeless)
-            trial.is_over = is_decided or len(trial.gains) >= MOST_PAIRS
+            is_lost = estimate is not None and (estimate.is_hopeless or len(trial.gains) >= MOST_PAIRS)
+            trial.is_over = bool(trial.sameness) if trial.is_proven else is_lost
         trial.is_over |= bool(trial.failure)
         if trial.is_proven:
             self.winners = trial.after
+            self.steps = self._given_steps or longer_for(
+                self.latest(self.winners), self.runs[0], self.steps, self._budget_s
+            )
             self.agenda.won(proposal)
             self.agenda.learn_from(self.latest(self.winners).seen, self.winners)
         elif trial.failure:
             self.agenda.broke(proposal)
+
+    def _is_check_free(self, trial: Comparison) -> bool:
+        """Whether the next pair is needed anyway, may well make a winner, and would count though checked."""
+        if len(trial.gains) != 1 or trial.gains[0] < MIN_GAIN:
+            return False
+        return bool(self.latest(trial.after).steps.ms.mean() >= CHECKED_STEP_MS)
 
     def _check(self, trial: Comparison, proposal: Proposal, before: Measured, after: Measured) -> None:
         def again() -> Notes:
@@ -104,9 +114,6 @@ class Search:
                 trial.before, True, "seeing whether the job repeats itself", 4 * USUAL_PAIRS
             ).seen.notes
 
-        if missed := [name for name in proposal.settings if name in after.seen.run.facts().not_applied]:
-            trial.failure = f"It cannot be applied: {missed[0]} found nothing to change in this job."
-            return
         try:
             trial.sameness = same_training(
                 before.seen.notes, after.seen.notes, again, changes_in(proposal.settings)
@@ -136,6 +143,9 @@ class Search:
         label = f"{label}, {'checking' if checked else f'pair {number + 1}'}"
         for at, is_changed in enumerate((True, False) if number % 2 else (False, True)):
             settings, side = (comparison.after, "with") if is_changed else (comparison.before, "without")
+            if not (number or at) and comparison is not self.confirmation and self._would_repeat(settings):
+                done[is_changed] = self.runs[-1]
+                continue
             try:
                 done[is_changed] = self._run(settings, checked, f"{label}, {side}", 2 * pairs_left - at)
             except RunFailed as failure:
@@ -147,6 +157,12 @@ class Search:
         if not checked or min(before.steps.ms.mean(), after.steps.ms.mean()) >= CHECKED_STEP_MS:
             comparison.gains.append(gain(before.steps, after.steps))
         return before, after
+
+    def _would_repeat(self, settings: Settings) -> bool:
+        """Whether the run that has just ended can stand for one with these settings."""
+        last = self.runs[-1]
+        is_as_long = last.is_whole_job or len(last.steps.ms) + 1 >= self.steps
+        return last.settings == settings and not last.is_checked and is_as_long
 
     def _run(self, settings: Settings, checked: bool, label: str, runs_left: int) -> Measured:
         longest_s = max(run.seconds * max(self.steps / (len(run.steps.ms) + 1), 1) for run in self.runs)
@@ -169,6 +185,11 @@ class Search:
         if trial and len(trial.gains) >= USUAL_PAIRS:
             kept = USUAL_PAIRS + 2 * len(self.agenda.waiting)
         return self._runner.seconds_left() >= 2 * (pairs + kept) * self._usual_s()
+
+
+def _require_effect(trial: Comparison, proposal: Proposal, after: Measured) -> None:
+    if missed := [name for name in proposal.settings if name in after.seen.run.facts().not_applied]:
+        trial.failure = f"It cannot be applied: {missed[0]} found nothing to change in this job."
 
 
 def _reaches_an_epoch(first: Measured, steps: int) -> bool:

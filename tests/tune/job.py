@@ -49,7 +49,8 @@ class Stream(IterableDataset):
 
 
 def late_on_rank_one():
-    time.sleep(0.03 * (RANK == 1 and "straggler" in HAS))
+    if RANK == 1 and "straggler" in HAS:
+        time.sleep(0.03)
 
 
 if WORLD_SIZE > 1:

@@ -80,11 +80,11 @@ def test_a_real_gain_is_kept_and_its_interval_holds_the_truth():
 def test_the_sides_take_turns_in_going_first():
     machine = Machinery(lambda _: 2, noise=0.001)
     machine.tuned()
-    assert [bool(settings) for settings in machine.made] == [0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1]
+    assert [bool(settings) for settings in machine.made] == [0, 1, 1, 0, 0, 1, 1, 0, 0, 1]
 
 
 def test_a_winner_that_fresh_runs_do_not_confirm_is_dropped():
-    machine = Machinery(lambda _: 2 if len(machine.made) <= 5 else 1, noise=0.001)
+    machine = Machinery(lambda _: 2 if len(machine.made) <= 4 else 1, noise=0.001)
     result = machine.tuned()
     assert (result.settings, result.speedup, result.edits) == ({}, 1, [])
     assert not result.trials[0].kept and "did not confirm" in result.trials[0].reason
@@ -122,7 +122,7 @@ def test_changes_to_the_numbers_are_listed_and_tried_only_on_request():
     assert result.notes == ["tf32 does not apply to this job, so it was not tried."]
 
 
-@pytest.mark.parametrize(("runs", "is_proven"), [(3, False), (7, True)])
+@pytest.mark.parametrize(("runs", "is_proven"), [(3, False), (6, True)])
 def test_an_interrupted_search_says_what_it_has_proven(runs, is_proven):
     def speedup(_):
         if len(machine.made) >= runs:
@@ -140,7 +140,7 @@ def test_any_budget_ends_with_no_more_than_was_proven(budget_s):
     machine = Machinery(lambda _: 2, noise=0.001, budget_s=budget_s)
     result = machine.tuned()
     assert machine.left_s >= 0
-    assert (bool(result.settings), result.confirmed) == (budget_s >= 25, budget_s >= 45)
+    assert (bool(result.settings), result.confirmed) == (budget_s >= 25, budget_s >= 40)
     assert result.confirmed or "budget" in result.verdict
 
 

@@ -118,7 +118,7 @@ def nothing_to_gain(tries, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=[*CASES, "sound"], help=f"of {', '.join(CASES)} and sound")
-    parser.add_argument("--rounds", type=int, default=4, help="how often the stopwatch times each side")
+    parser.add_argument("--rounds", type=int, default=3, help="how often the stopwatch times each side")
     parser.add_argument("--tries", type=int, default=20, help="on the job with nothing to gain")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
