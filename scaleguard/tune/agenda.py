@@ -60,10 +60,9 @@ class Agenda:
         if fallback:
             self._add(fallback)
 
-    def won(self, proposal: Proposal) -> None:
-        """The job is another one now, so the settings that have won or lost may be proposed again."""
-        self.waiting = [one for one in self.waiting if not one.settings.keys() & proposal.settings.keys()]
-        self._proposed = {name for one in self.waiting for name in one.settings}
+    def start_over(self) -> None:
+        """A change has won, so what was proposed for the slower job may no longer be worth trying."""
+        self.waiting, self.promising, self._proposed = [], {}, set()
 
     def _without_broken(self, proposal: Proposal | None) -> Proposal | None:
         while proposal and self._broken & proposal.settings.keys():

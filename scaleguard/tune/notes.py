@@ -29,6 +29,7 @@ class RankNotes(Struct, kw_only=True):
     prefetch_factor: int = 0
     pins_memory: bool = False
     has_gradient_views: bool = False
+    passes_an_update: int = 0  # the usual number of a DDP model's forward passes from one update to the next
     can_fuse: bool = False  # An optimizer has a fused form, and does not use it.
     recomputes: bool = False  # Gradient checkpointing is on.
     dataset_changes: bool = False  # The script changes a data set between epochs.

@@ -83,10 +83,11 @@ def _without_winners(search: Search, last: Measured, findings: list[Finding], st
         tried = wording.count(len(search.trials), "change")
         return f"Nothing to keep: of {tried} tried, none is proven to be faster and to train the same."
     if findings:
-        return f"No setting would fix what is wrong, so none was tried: {findings[0].headline}."
+        return f"Nothing was tried, since no setting of `tune` would fix this: {findings[0].headline}."
     if last.seen.report.healthy is None:
         return f"Nothing was tried, since the run shows no cause. {last.seen.report.verdict}"
-    return "Nothing to gain: the job loses no time that a setting could win back, so none was tried."
+    unless = " without changing the numbers" * bool(search.agenda.promising)
+    return f"Nothing to gain{unless}: the job loses no time that a setting could win back, so none was tried."
 
 
 def _tried(proposal: Proposal, trial: Comparison, refuted: Comparison | None, stopped: str) -> Tried:

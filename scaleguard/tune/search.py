@@ -94,7 +94,7 @@ class Search:
             self.steps = self._given_steps or longer_for(
                 self.latest(self.winners), self.runs[0], self.steps, self._budget_s
             )
-            self.agenda.won(proposal)
+            self.agenda.start_over()
             self.agenda.learn_from(self.latest(self.winners).seen, self.winners)
         elif trial.failure:
             self.agenda.broke(proposal)

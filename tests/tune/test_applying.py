@@ -9,6 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from scaleguard.autostart import applied
+from scaleguard.measure.loop import Setting
+from scaleguard.tune.notes import read_notes
 from tests.tune.support import in_processes
 
 
@@ -102,6 +104,25 @@ def test_skipped_reductions_give_the_same_weights_even_where_an_update_comes_ear
     (first, after), (second, _) = in_processes(job, {"reduce_every": 3}, 2)
     assert first == second == pytest.approx(plain, rel=1e-4, abs=1e-5)
     assert (before, after) == (17, 10 if how == "closure" else 8)
+
+
+def test_a_trial_counts_the_usual_passes_to_an_update_exactly(tmp_path):
+    def job(rank):
+        from scaleguard.tune.job import applying
+
+        model = DistributedDataParallel(torch.nn.Linear(1, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(31):
+            model(torch.ones(1)).sum().backward()
+            with torch.no_grad():
+                model(torch.ones(1))
+            if step % 8 == 0:
+                optimizer.step()
+        applying.run_begins(Setting(trainer="torch", models=[model]))
+        applying.run_ends()
+
+    in_processes(job, {}, 2, notes=tmp_path)
+    assert [rank.passes_an_update for rank in read_notes(tmp_path, 2).ranks] == [8, 8]
 
 
 def test_ddp_gets_its_options_however_the_script_passes_its_own():

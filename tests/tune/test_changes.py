@@ -50,7 +50,7 @@ def proposed(job, **notes):
     ],
 )
 def test_the_diagnosis_chooses_the_changes(job, expected):
-    assert proposed(job)[0] == expected
+    assert proposed(job, passes_an_update=4)[0] == expected
 
 
 def test_a_gpu_has_changes_of_its_own():

@@ -90,6 +90,17 @@ def test_a_winner_that_fresh_runs_do_not_confirm_is_dropped():
     assert not result.trials[0].kept and "did not confirm" in result.trials[0].reason
 
 
+def test_after_a_win_only_the_faster_jobs_diagnosis_counts():
+    class Cured(Machinery):
+        def run(self, settings, *arguments):
+            self.sick = HEALTHY if settings else sick
+            return super().run(settings, *arguments)
+
+    sick = seen(starved().counters(anomaly_detection=True))
+    assert len(Machinery(lambda _: 2, sick, noise=0.001).tuned().trials) == 2
+    assert len(Cured(lambda _: 2, sick, noise=0.001).tuned().trials) == 1
+
+
 def test_what_breaks_the_job_gives_way_to_a_milder_form():
     def speedup(settings):
         if settings.get("persistent_workers") or settings["num_workers"] > 1:

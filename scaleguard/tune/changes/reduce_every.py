@@ -14,9 +14,8 @@ class ReduceEvery(Change):
     name, kind, limits, leaves_alone, reorders_sums = "reduce_every", int, (1, 2**20), 1, True
 
     def propose(self, seen: Seen) -> Iterator[Proposal]:
-        if seen.uses_ddp and (finding := seen.finding("redundant-sync")):
-            passes = round(finding.evidence["reductions"] / finding.evidence["optimizer_steps"])
-            yield Proposal.against(finding, reduce_every=max(passes, seen.run.work.accumulation))
+        if (passes := seen.first.passes_an_update) > 1 and (finding := seen.finding("redundant-sync")):
+            yield Proposal.against(finding, reduce_every=passes)
 
     def apply(self, value: Value) -> None:
         from ..job.accumulation import Accumulation

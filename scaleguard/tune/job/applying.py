@@ -42,6 +42,7 @@ def imported(module: str) -> None:
 
 
 def run_begins(setting: "Setting") -> None:
+    imported("torch")  # A launcher that replaces PYTHONPATH has kept this from running as the process began.
     # Some trainers begin their run before they open the loader, and the run is to describe the changed one.
     loaders.adjust_inside(setting.loader)
     for change, value in _chosen:

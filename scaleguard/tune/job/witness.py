@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import Counter
 from pathlib import Path
 from threading import get_ident
 from typing import Any
@@ -35,10 +36,14 @@ class Witness:
         self._loaders_made: dict[int, Place | None] = {}  # by data set, since trainers make a loader anew
         self._numbers: list[tuple[Any, bool]] = []  # tensors, each with whether it is a loss
         self._watched: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+        self._passes: Counter[int] = Counter()  # by model, since the latest update
+        self._accumulations: Counter[int] = Counter()  # how many updates have followed so many passes
         seed_process()
         wrap(DataLoader, "__init__", self._make_loader)
         wrap(DataLoader, "__iter__", self._open_loader)
         wrap(DistributedDataParallel, "__init__", self._make_ddp)
+        wrap(DistributedDataParallel, "forward", self._forward, torch.is_grad_enabled)
+        register_optimizer_step_post_hook(self._count_passes)
         wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
         wrap(torch, "set_anomaly_enabled", self._set_anomaly)
         wrap(torch.utils.checkpoint, "checkpoint", self._recompute, lambda: not self._notes.recomputes)
@@ -57,6 +62,7 @@ class Witness:
         notes.losses = [
             one for one, (_, is_loss) in zip(notes.numbers, self._numbers, strict=True) if is_loss
         ]
+        notes.passes_an_update = max(self._accumulations, key=self._accumulations.__getitem__, default=0)
         notes.dataset_changes = loaders.dataset_has_changed
         rank_file(self._folder, self._rank).write_bytes(compact_json(notes))
 
@@ -83,6 +89,15 @@ class Witness:
         original(model, *args, **kwargs)
         self._note(DDP, _users_line())
         self._notes.has_gradient_views = bool(model.gradient_as_bucket_view)
+
+    def _forward(self, original: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._passes[id(model)] += 1
+        return original(model, *args, **kwargs)
+
+    def _count_passes(self, *_: object) -> None:
+        if not is_dynamo_compiling() and self._passes:
+            self._accumulations[max(self._passes.values())] += 1
+            self._passes.clear()
 
     def _make_optimizer(self, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
