@@ -101,8 +101,8 @@ def _tried(proposal: Proposal, trial: Comparison, refuted: Comparison | None, st
         reason = f"Faster. {trial.sameness}"
     elif not trial.is_over or not estimate:
         reason = f"Not decided before {stopped}."
-    elif estimate.mean < -estimate.margin:
-        reason = "Slower."
+    elif max(trial.gains) < -MIN_GAIN:
+        reason = "Slower in every pair."
     elif estimate.mean > estimate.margin:
         reason = f"It gains less than {wording.percent(MIN_GAIN)}."
     else:

@@ -125,7 +125,9 @@ class _Check:
         if not (finite := [(one, other) for one, other in pairs if one is not None and other is not None]):
             return "no loss to compare"
         scale = statistics.fmean(abs(one) for one, _ in finite) or 1
-        if (rise := statistics.fmean(other - one for one, other in finite) / scale) > MAX_LOSS_RISE:
+        rise = statistics.fmean(other - one for one, other in finite) / scale
+        # Other batches have another loss, even for the same weights.
+        if rise > MAX_LOSS_RISE and not any(change.regroups_samples for change in self.changes):
             raise TrainsDifferently(f"its mean loss is {wording.percent(rise)} higher")
         if abs(rise) < ROUNDING:
             return f"a mean loss within {ROUNDING:.1%}"

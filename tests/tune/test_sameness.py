@@ -158,6 +158,7 @@ def test_persistent_workers_lose_where_the_script_changes_its_data_set(tmp_path)
         ("gc_every", [1.5, 2, 3], [0.7, 2, 3], "differs from run to run anyway"),
         ("mixed_precision", [], [1.1, 2, 3.02], "2.0% higher"),
         ("mixed_precision", [], [2, 3, 4], "its mean loss is 50% higher"),
+        ("group_by_length", [], [2, 3, 4], "a mean loss that is 50.0% higher"),
         ("mixed_precision", [], [1, 2, None], "no longer finite"),
     ],
 )

@@ -93,7 +93,7 @@ def test_a_winner_that_fresh_runs_do_not_confirm_is_dropped():
 def test_after_a_win_only_the_faster_jobs_diagnosis_counts():
     class Cured(Machinery):
         def run(self, settings, *arguments):
-            self.sick = HEALTHY if settings else sick
+            self.sick = seen(Job(1)) if settings else sick
             return super().run(settings, *arguments)
 
     sick = seen(starved().counters(anomaly_detection=True))
