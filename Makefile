@@ -16,7 +16,7 @@ UNTIMED := $(addprefix tests/,analyse cli diagnose present released scaling stor
 	test_process.py test_same_process.py test_sink_close.py test_trainer_step.py test_users_objects.py))
 # These time real transfers or real computing, and so run one at a time. The rest mostly sleep.
 ALONE := $(addprefix tests/,launchers measure/test_on_gpu.py \
-	measure/test_stack_sampler.py \
+	measure/test_stack_sampler.py cli/test_tune.py::test_a_straggler_is_named_and_costs_no_trial \
 	$(addprefix integrations/,clearml/test_live.py test_rules.py test_sharding_on_gpus.py test_techniques.py))
 # So do these, which expect no warning in short steps. Beside other tests, ScaleGuard rightly sees `cpu-contention`.
 ALONE += $(addprefix tests/integrations/test_simulated_gpus.py::,test_a_healthy_job_whose_stalls_the_queue_hides \
@@ -49,7 +49,7 @@ demo: $(READY)
 	$(BIN)/scaleguard tune --budget 3m -- $(BIN)/python examples/slow_loader.py
 
 test: lint
-	$(PYTEST) -n 3 $(UNTIMED)
+	$(PYTEST) -n 3 $(UNTIMED) $(addprefix --deselect=,$(ALONE))
 	$(PYTEST) -n 3 $(addprefix --ignore=,$(UNTIMED)) $(addprefix --deselect=,$(ALONE))
 	$(PYTEST) $(ALONE)
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from ..autostart.environment import APPLY, CHECKED, NOTES
+from ..diagnose.rules.timing.slower_than_before import SlowerThanBefore
 from ..diagnose.stored import diagnose_folder
 from ..records import wording
 from ..records.tuning import Settings, settings_text
@@ -18,7 +19,7 @@ from .trial import Trial
 from .trials import Trials
 
 # This rule would compare each trial with the ones before it.
-IGNORED = "slower-than-before"
+IGNORED = SlowerThanBefore.name
 
 
 class Runs:

@@ -83,7 +83,7 @@ def test_ctrl_c_after_a_crashed_trial_reports_that_and_leaves_nothing(tmp_path):
     with started(
         tmp_path, "tune", "--steps", 20, "--json", "--save", "tuned.toml", "--", *command
     ) as process:
-        assert any("[4]" in line for line in iter(process.stderr.readline, ""))
+        assert any("failed" in line for line in iter(process.stderr.readline, ""))
         process.send_signal(signal.SIGINT)
         result = json.loads(process.communicate(timeout=60)[0])
     assert process.returncode == 130 and result["interrupted"] and not running_in(tmp_path)

@@ -177,7 +177,8 @@ def test_shared_code_names_no_rule():
     named = {
         (path.relative_to(root.parent).as_posix(), node.value)
         for path in (*root.rglob("*.py"), *(root.parent / "integrations").rglob("*.py"))
-        if not {"rules", "selftest"} & set(path.parts)  # The self-test expects certain findings.
+        # The self-test expects certain findings, and each change of `tune` answers some.
+        if not {"rules", "selftest", "changes"} & set(path.parts)
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and node.value in tuple(built_in_rules())
     }

@@ -25,9 +25,9 @@ class BucketCapMb(Change):
             return
         wanted = math.ceil(sum(buckets) / BUCKETS / 2**20)
         if len(buckets) > MANY:
-            yield Proposal.against(finding, bucket_cap_mb=wanted)
+            yield Proposal({self.name: wanted}, finding.cost_low or 0, finding.headline)
         elif len(buckets) < FEW and max(buckets) > 2 * wanted * 2**20:
-            share = min(finding.cost or 1, seen.run.share(BACKWARD))  # Only backward can hide a transfer.
+            share = min(finding.cost_low or 0, seen.run.share(BACKWARD))  # Only backward can hide a transfer.
             yield Proposal({self.name: wanted}, share, finding.headline)
 
     def apply(self, value: Value) -> None:

@@ -22,7 +22,7 @@ class GradientAsBucketView(Change):
             and (finding := seen.finding("communication-bound"))
         ):
             # A copy in memory takes a small part of the time that the same bytes take between ranks.
-            yield Proposal({self.name: True}, min(finding.cost or 1, UNPRICED), finding.headline)
+            yield Proposal({self.name: True}, min(finding.cost_low or 0, UNPRICED), finding.headline)
 
     def apply(self, value: Value) -> None:
         from ..job import ddp
