@@ -52,8 +52,8 @@ def left_running(folder):
     return list(filter(psutil.pid_exists, pids))
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 30
+def wait_for(condition, timeout_s=30):
+    deadline = time.monotonic() + timeout_s
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)

@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 from scaleguard import ScaleGuardError, read_report
 from scaleguard.cli import app
+from tests.cli.test_scale import wait_for
 
 JOB = str(Path(__file__).parents[1] / "tune" / "job.py")
 TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"
@@ -83,7 +84,7 @@ def test_ctrl_c_after_a_crashed_trial_reports_that_and_leaves_nothing(tmp_path):
     with started(
         tmp_path, "tune", "--steps", 20, "--json", "--save", "tuned.toml", "--", *command
     ) as process:
-        assert any("failed" in line for line in iter(process.stderr.readline, ""))
+        wait_for(lambda: any(tmp_path.glob("scaleguard_logs/tune-*/3.log")), timeout_s=120)
         process.send_signal(signal.SIGINT)
         result = json.loads(process.communicate(timeout=60)[0])
     assert process.returncode == 130 and result["interrupted"] and not running_in(tmp_path)
