@@ -76,8 +76,8 @@ for epoch in range(1000):
         data.scale = 1.0 + epoch
     for batch in loader:
         time.sleep(COMPUTE_S)
-        late_on_rank_one()
         output = checkpoint(model, batch, use_reentrant=False) if "recomputes" in HAS else model(batch)
+        late_on_rank_one()
         (output - batch[:, :1]).square().mean().backward()
         steps += 1
         if steps % (4 if "accumulates" in HAS else 1) == 0:
