@@ -75,16 +75,26 @@ def require_plain_file(path: Path) -> int:
     return status.st_size
 
 
-def read_document(path: Path, kind: type[T]) -> T:
-    """Read a JSON file with a `format` number, in any encoding that an editor may have saved it in."""
-    text, newest = "", PROBE_FORMAT if kind is ProbeResult else FORMAT
+def read_text(path: Path, max_bytes: int, limit: str) -> str:
+    """A file's text, in any encoding that an editor may have saved it in. `limit` is said of a larger one."""
     try:
-        if (size := require_plain_file(path)) > MAX_JSON_BYTES:
-            raise ScaleGuardError(f"{path} has {size} bytes; the limit is {MAX_JSON_BYTES}")
+        if (size := require_plain_file(path)) > max_bytes:
+            raise ScaleGuardError(f"{path} has {size} bytes; {limit}")
         raw = path.read_bytes()
-        if not raw.strip():
-            raise ScaleGuardError(f"{path} is empty")
-        text = raw.decode(json.detect_encoding(raw))
+        return raw.decode(json.detect_encoding(raw))
+    except OSError as error:
+        raise ScaleGuardError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ScaleGuardError(f"{path} is not UTF-8 at byte {error.start}: save it as UTF-8") from None
+
+
+def read_document(path: Path, kind: type[T]) -> T:
+    """Read a JSON file with a `format` number."""
+    text = read_text(path, MAX_JSON_BYTES, f"the limit is {MAX_JSON_BYTES}")
+    if not text.strip():
+        raise ScaleGuardError(f"{path} is empty")
+    newest = PROBE_FORMAT if kind is ProbeResult else FORMAT
+    try:
         if (version := msgspec.json.decode(text, type=_Versioned).format) > newest:
             raise ScaleGuardError(
                 f"{path} has format {version}, and this ScaleGuard reads up to {newest}: upgrade ScaleGuard"
@@ -92,10 +102,6 @@ def read_document(path: Path, kind: type[T]) -> T:
         if version < 1:
             raise ScaleGuardError(f"{path} is damaged: there is no format {version}")
         return msgspec.json.decode(text, type=kind)
-    except OSError as error:
-        raise ScaleGuardError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise ScaleGuardError(f"{path} is not UTF-8 at byte {error.start}: save it as UTF-8") from None
     except (msgspec.DecodeError, UnicodeEncodeError, RecursionError) as error:
         raise ScaleGuardError(f"{path} is damaged{_line(text, error)}: {error}") from None
 

@@ -13,7 +13,7 @@ from msgspec import Struct, field
 from ..errors import ScaleGuardError
 from ..records.tuning import Settings, Tuning, Value, value_text
 from ..records.wording import printable
-from ..storage.documents import require_plain_file
+from ..storage.documents import read_text
 from .change import LOADER, Change, all_changes, changes_in
 
 DATASETS, SECTION, MAX_BYTES, WIDTH = "datasets", "settings", 2**16, 100
@@ -64,19 +64,11 @@ def _comment(text: str) -> list[str]:
 def _entries(path: Path) -> dict[str, str]:
     parser = configparser.ConfigParser(interpolation=None)
     parser.optionxform = lambda name: name.strip(QUOTES).lower().replace("-", "_")  # type: ignore[method-assign,assignment]
+    text = read_text(path, MAX_BYTES, f"a file of settings has at most {MAX_BYTES:,}")
+    # An indented line would otherwise continue the value above it.
+    lines = [line.partition("#")[0].strip() for line in text.splitlines()]
     try:
-        if (size := require_plain_file(path)) > MAX_BYTES:
-            raise ScaleGuardError(f"{path} has {size:,} bytes; a file of settings has at most {MAX_BYTES:,}")
-        raw = path.read_bytes()
-        # An indented line would otherwise continue the value above it.
-        lines = [
-            line.partition("#")[0].strip() for line in raw.decode(json.detect_encoding(raw)).splitlines()
-        ]
         parser.read_file([f"[{SECTION}]", *lines])
-    except OSError as error:
-        raise ScaleGuardError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise ScaleGuardError(f"{path} is not UTF-8 at byte {error.start}: save it as UTF-8") from None
     except configparser.DuplicateOptionError as error:
         raise ScaleGuardError(f"{path} sets {error.option} twice: remove one of the lines") from None
     except configparser.ParsingError as error:
