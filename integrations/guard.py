@@ -14,7 +14,7 @@ from scaleguard.live.options import read_options, switched
 from scaleguard.live.unread import unread_variables
 from scaleguard.records.report import Report
 
-from .sinks import before_closing, make_sinks, require_installed
+from .sinks import before_closing, make_sinks, prometheus_sinks, require_installed
 
 if TYPE_CHECKING:
     from scaleguard.live.session import Session
@@ -32,11 +32,14 @@ class Guard:
         name: str | None = None,
         output_dir: str | os.PathLike[str] | None = None,
         hang_timeout: float | None = None,
+        on_hang: str | None = None,
         batch_size: int | Callable[[Any], int] | None = None,
         flops_per_step: float | None = None,
         peak_flops: float | None = None,
         warmup_steps: int | None = None,
         sinks: Sequence[Any] | None = None,
+        prometheus: str | os.PathLike[str] | None = None,
+        webhook: str | None = None,
         summary: bool | None = None,
         ignore: Sequence[str] | None = None,
         thresholds: Mapping[str, float] | None = None,
@@ -51,12 +54,15 @@ class Guard:
             name: A label for the run, by which reports and comparisons call it. Default: none.
             output_dir: Where each run gets a new folder. Default "scaleguard_logs".
             hang_timeout: Seconds without progress after which a hang is explained. Default 120.
+            on_hang: "explain", or "exit" to end a hung job with status 75 after that. Default "explain".
             batch_size: Samples in one rank's batch, or a function of the batch. Default: read from the batch.
             flops_per_step: Of forward and backward on one replica's batch. Default: counted from shapes.
             peak_flops: FLOPs a second of one device, for `mfu`. Default: by its name and the precision.
             warmup_steps: First steps that the figures leave out. Default 5.
             sinks: Any of "tensorboard", "clearml", "wandb", "mlflow", "loggers" (the trainer's own) and
                 instances of `scaleguard.Sink`. Default: each of the named ones that the job has.
+            prometheus: A file or folder for the node exporter, or a Pushgateway's address. Default: none.
+            webhook: A URL to post alerts to, such as Slack's. It is never recorded. Default: none.
             summary: Whether to print the summary at the end. Default True.
             ignore: Names of rules to leave out, your own included.
             thresholds: Shares of wall time where a severity begins, by "warning" or "straggler.warning".
@@ -68,7 +74,7 @@ class Guard:
         """
         self._options = read_options(locals())
         if switched() is not False:
-            require_installed(self._options.sinks)
+            require_installed(self._options)
         for text in unread_variables():
             LOG.warning("%s", text)
         # Ends the names of this object's run folders, which is how a parent finds its spawned child's.
@@ -200,7 +206,7 @@ class Guard:
         self, log_dir: Callable[[], Path | None], loggers: "Callable[[], Sequence[LoggerSink]]"
     ) -> list[Any]:
         try:
-            return make_sinks(self._options.sinks, log_dir(), loggers())
+            return [*make_sinks(self._options.sinks, log_dir(), loggers()), *prometheus_sinks(self._options)]
         except Exception as error:
             Faults().warn("could not set up its trackers", error)
             return [sink for sink in self._options.sinks or () if not isinstance(sink, str)]

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from .clearml import ClearMLSink
 from .versions import installed
 
 if TYPE_CHECKING:
+    from scaleguard.live.options import Options
     from scaleguard.measure.loop import Function, Loop
     from scaleguard.present.update import Sink
 
@@ -27,8 +29,12 @@ REQUIREMENTS = {
 }
 
 
-def require_installed(sinks: tuple[Any, ...] | None) -> None:
-    for name in sinks or ():
+def require_installed(options: "Options") -> None:
+    if options.prometheus and not installed("prometheus_client"):
+        raise ScaleGuardError(
+            "the option `prometheus` needs its client: pip install 'scaleguard[prometheus]'"
+        )
+    for name in options.sinks or ():
         if isinstance(name, str) and name in REQUIREMENTS and not installed(name):
             raise ScaleGuardError(f"sinks={name!r} needs {name}: pip install {REQUIREMENTS[name]}")
 
@@ -46,6 +52,18 @@ def make_sinks(
         else:
             sinks.append(_named(sink, log_dir) if isinstance(sink, str) else sink)
     return sinks
+
+
+def prometheus_sinks(options: "Options") -> "list[Sink]":
+    if options.prometheus is None:
+        return []
+    from scaleguard.measure.facts.program import command_checksum, script_name
+
+    from .prometheus.sink import PrometheusSink
+
+    # This is the same for all attempts of a job, so that each replaces the series of the one before.
+    job = str(options.output_dir), script_name(), options.name, command_checksum(sys.argv[1:])
+    return [PrometheusSink(options.prometheus, f"{zlib.crc32(ascii(job).encode()):08x}")]
 
 
 def before_closing(sinks: Sequence[Any], loop: "Loop", action: Callable[[], None]) -> None:

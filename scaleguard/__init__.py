@@ -15,16 +15,20 @@ if TYPE_CHECKING:
     from .diagnose.rule import Rule
     from .diagnose.stored import read_report
     from .errors import ScaleGuardError
+    from .goodput.folder import read_goodput
     from .integrations.plain import watch  # type: ignore[import-not-found,unused-ignore]
     from .present.update import Sink, Update
     from .probe.run import probe_links
-    from .records.report import Finding, RankReport, Report
+    from .records.goodput import Goodput
+    from .records.report import Alert, Finding, RankReport, Report
     from .scaling.compare import compare_runs
     from .scaling.forecast import forecast_scaling
 
 __version__ = "0.1.0"
 __all__ = [
+    "Alert",
     "Finding",
+    "Goodput",
     "RankReport",
     "Report",
     "Rule",
@@ -35,13 +39,16 @@ __all__ = [
     "compare_runs",
     "forecast_scaling",
     "probe_links",
+    "read_goodput",
     "read_report",
     "watch",
 ]
 
 # Loaded on first use: Lightning imports this package for every Trainer, wanted or not.
 _HOMES = {
+    "Alert": "records.report",
     "Finding": "records.report",
+    "Goodput": "records.goodput",
     "RankReport": "records.report",
     "Report": "records.report",
     "Rule": "diagnose.rule",
@@ -52,6 +59,7 @@ _HOMES = {
     "compare_runs": "scaling.compare",
     "forecast_scaling": "scaling.forecast",
     "probe_links": "probe.run",
+    "read_goodput": "goodput.folder",
     "read_report": "diagnose.stored",
     "watch": "integrations.plain",
 }

@@ -26,7 +26,12 @@ OF_A_RUN = {
 TRAINERS_HOOKS = re.compile(r"on_\w+|setup|teardown")
 # These are not exported, but users get them from what is.
 GUARD = ROOT / "integrations/guard.py", "Guard"
-REACHED_THROUGH = {"watch": ["Watch"], "Finding": ["Code"], "Report": ["FunctionTime", "GroupReport", "Work"]}
+REACHED_THROUGH = {
+    "watch": ["Watch"],
+    "Finding": ["Code"],
+    "Goodput": ["AttemptReport", "CheckpointAdvice"],
+    "Report": ["FunctionTime", "GroupReport", "Work"],
+}
 MAX_WIDTH = 100
 
 Definition = ast.ClassDef | ast.FunctionDef

@@ -347,6 +347,7 @@ class FoundLoop(Guard):
                 no_forward_events=NO_MODEL,
                 give_way=self.end,
                 trainer_step=None if is_by_batch else lambda: self._all_updates,
+                updates_before=self._all_updates,
             )
 
         self._start(describe, lambda _: None, tracker_closes=self._tracker_closes)

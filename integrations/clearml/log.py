@@ -67,7 +67,7 @@ class TaskLog:
                 for chart, _, series in [name.partition("/")]
             ]
             self._scalars.spent_bytes += self._server.send(scalars)
-        news = bool(update.new_findings)
+        news = bool(update.new_findings or update.alerts)
         if update.final or ((news or update.run.warmed_up) and self._plots.due(now, news)):
             self._plots.spent_bytes += self._server.send(self._summary(update))
         if update.final or news:
@@ -123,6 +123,8 @@ class TaskLog:
 
     def _tag(self, update: Update) -> None:
         self._said |= {finding.rule for finding in update.new_findings if finding.severity != "info"}
+        closed = {alert.finding.rule for alert in update.alerts if alert.closes}
+        self._said -= closed - {finding.rule for finding in update.open_findings}
         rules = self._said
         if update.final:
             rules = {cause.rule for cause, _ in update.report.problems if cause.severity != "info"}
@@ -170,6 +172,7 @@ def _single_values(update: Update) -> dict[str, float]:
         "bubble": report.bubble,
         "distinct_samples_per_s_per_rank": distinct and distinct / report.world_size,
         "efficiency": report.efficiency,
+        "goodput": update.goodput.goodput if update.goodput else None,
         "bandwidth_mbit_per_s": bandwidth and bandwidth / 1e6,
     }
     if report.step_ms is not None and "comm" not in report.unmeasured:

@@ -39,6 +39,7 @@ def describe(
         optimizers=optimizers or [each for each in found if is_a(each, torch.optim.Optimizer)],
         step_budget=getattr(engine.state, "max_iters", None),
         trainer_step=steps_done,
+        job_step=steps_done,
         no_forward_events="call the module itself, and name it as in attach(trainer, model=model)",
     )
 

@@ -63,6 +63,7 @@ class EngineEvents:
 
     def step_begins(self) -> None:
         state = self._engine.state
+        self._iteration = self._iteration or state.iteration - 1  # A resumed engine has done some already.
         self._loop.step_begins(state.batch)
         self._iteration = state.iteration
 

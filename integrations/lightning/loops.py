@@ -29,6 +29,7 @@ def describe(trainer: Any) -> Setting:
         manual_optimization=not trainer.lightning_module.automatic_optimization,
         limits_batches=trainer.limit_train_batches != 1.0 or type(trainer.limit_train_batches) is int,
         trainer_step=lambda: trainer_step(trainer),
+        job_step=lambda: trainer.global_step,
     )
 
 

@@ -16,7 +16,7 @@ from ..pace import Backoff, FindingFeed, ScalarFeed
 from .entries import ORIGIN_TAG, PULSE_TAG, VIEW_TAG, Origin, Pulse
 from .events import EventFile, is_remote
 from .tab import PLUGIN_NAME
-from .text import finding_text, verdict_text
+from .text import alert_text, finding_text, verdict_text
 
 # Keeps the charts together, and apart from the user's own, in the stock views.
 PREFIX = "scaleguard."
@@ -71,7 +71,10 @@ class RunLog:
                 self._lay_out({name.partition("/")[0] for name in scalars}, update.report.ranks[0].phases_ms)
         for finding in self._findings.take(update):
             events.markdown(step, f"{PREFIX}findings/{finding.rule}", finding_text(finding, update))
-        news = update.final or bool(update.new_findings)
+        for alert in update.alerts:
+            if alert.finding not in update.new_findings:
+                events.markdown(step, f"{PREFIX}findings/{alert.finding.rule}", alert_text(alert))
+        news = update.final or bool(update.new_findings or update.alerts)
         if self._is_verdict_due(update, now, news):
             events.markdown(step, VERDICT_TAG, verdict_text(update))
         if self._views and self._views.due(now, news):
@@ -88,7 +91,7 @@ class RunLog:
         self._events.close()
 
     def _is_verdict_due(self, update: Update, now: float, news: bool) -> bool:
-        """No new finding announces that a fault has ended, or that a young run has turned out healthy."""
+        """No news announces that a young run has turned out healthy."""
         if not (news or update.run.warmed_up):
             return False
         standing = update.report.healthy, sum(f.severity != "info" for f, _ in update.report.problems)

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from scaleguard import Finding, Update
+from scaleguard import Alert, Finding, Update
 
 _PLAIN = str.maketrans({"\n": " ", "&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
@@ -23,6 +23,10 @@ def finding_text(finding: Finding, update: Update) -> str:
     card = update.card(finding)
     parts = [f"**{card.severity}: {_literal(card.headline)}**", *_explained(card, update)]
     return "\n\n".join(filter(None, parts))
+
+
+def alert_text(alert: Alert) -> str:
+    return f"**{_literal(alert.summary)}**"
 
 
 def _explained(card: Any, update: Update) -> list[str]:

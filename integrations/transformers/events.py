@@ -28,6 +28,7 @@ def describe(trainer: Any, loader: Any) -> Setting:
         groups_by_length=getattr(args, "group_by_length", False) is True
         or getattr(args, "train_sampling_strategy", None) == "group_by_length",
         trainer_step=lambda: trainer.state.global_step,
+        job_step=lambda: trainer.state.global_step,
     )
 
 

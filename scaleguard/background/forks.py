@@ -1,10 +1,11 @@
 """Has a fork wait until our threads are between jobs, so that the child inherits no lock that they hold."""
 
+import contextlib
 import os
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from .threads import current_frames
@@ -31,6 +32,17 @@ def job_begins() -> None:
 
 def job_ends() -> None:
     _jobs.pop(threading.get_ident(), None)
+
+
+@contextlib.contextmanager
+def not_awaited() -> Iterator[None]:
+    """For a part of a job that only waits for the network."""
+    began = _jobs.pop(threading.get_ident(), None)
+    try:
+        yield
+    finally:
+        if began is not None:
+            job_begins()
 
 
 def after_the_jobs(fork: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -19,6 +19,10 @@ class Retry:
         return self._now() >= self._next_at
 
     @property
+    def left_s(self) -> float:
+        return max(self._next_at - self._now(), 0.0)
+
+    @property
     def failing_s(self) -> float:
         return self._now() - self._first_at if self.failures else 0.0
 

@@ -30,13 +30,18 @@ def open_run(text: str) -> RunFolder:
         return UnpackedRun(fetch.from_session(path))
     if path.suffix == ".zip" and os.path.isfile(path):
         return UnpackedRun(fetch.from_archive(path, path.stem))
+    return RunFolder(local_run(text))
+
+
+def local_run(text: str) -> Path:
+    """The path of a run or of a folder of runs. Findings and comparisons call a run by its folder's name."""
+    path = local_path(text)
     if not os.path.exists(path):
-        # Findings and comparisons call a run by its folder's name.
         if os.path.exists(DEFAULT_OUTPUT_DIR / path / META_FILE):
-            return RunFolder(DEFAULT_OUTPUT_DIR / path)
+            return DEFAULT_OUTPUT_DIR / path
         if path == Path(DEFAULT_OUTPUT_DIR):
             raise ScaleGuardError(f"{path} does not exist here: name a run folder, or the job's output_dir")
-    return RunFolder(text)
+    return path
 
 
 def open_runs(text: str) -> RunFolder | Path:

@@ -4,8 +4,9 @@ from datetime import datetime, timezone
 
 from ..analyse.run import Run
 from ..records import wording
-from ..records.launch import DIED, EXIT_STATUS, LEFT, SIGTERM, SILENT, UNRECORDED, Ending
-from .rule import who
+from ..records.launch import DIED, EXIT_STATUS, HUNG, LEFT, SIGTERM, SILENT, UNRECORDED, Ending
+from ..records.meta import RunMeta
+from .rule import named_ranks, who
 
 
 def step_of(run: Run, ending: Ending) -> int:
@@ -15,24 +16,28 @@ def step_of(run: Run, ending: Ending) -> int:
 
 def ending_sentence(run: Run) -> str:
     """It is empty for a run that is going on or has ended well."""
-    if not run.meta.endings:
-        return "Ended in an exception." * (run.meta.state == "failed")
-    sentence, last = _cause(run, run.meta.endings[0]), run.meta.endings[-1]
-    if last.how == LEFT:
+    endings = run.meta.endings
+    sentence = ending_words(run.meta, f"step {step_of(run, endings[0]):,}" if endings else "")
+    if endings and (last := endings[-1]).how == LEFT:
         sentence += f" {who(run, last.ranks)} had left training at step {last.step:,}, without an exception."
     return sentence
 
 
-def _cause(run: Run, first: Ending) -> str:
-    step = f"step {step_of(run, first):,}"
+def ending_words(meta: RunMeta, step: str) -> str:
+    """The likeliest cause of the ending, which came at `step`."""
+    if not meta.endings:
+        return "Ended in an exception." * (meta.state == "failed")
+    first = meta.endings[0]
     if first.how == DIED and first.ranks:
-        return f"The job died at {step}: r{who(run, first.ranks)[1:]} went first."
+        return f"The job died at {step}: r{named_ranks(meta, first.ranks)[1:]} went first."
     if first.how == DIED:
         return f"The job died at {step}{'' if first.step else ' or soon after'}."
     if first.how == SILENT:
-        return f"The job died or froze at {step} or soon after{_last_heard(run)}."
+        return f"The job died or froze at {step} or soon after{_last_heard(meta)}."
     if first.how == UNRECORDED:
-        return f"Not known to be healthy: the records stop at {step}, without an ending{_last_heard(run)}."
+        return f"Not known to be healthy: the records stop at {step}, without an ending{_last_heard(meta)}."
+    if first.how == HUNG:
+        return "ScaleGuard ended the hung job, as `on_hang` asks."
     where = f"on {wording.ranks(first.ranks)} at {step}"
     if first.how == SIGTERM:
         return f"Ended by SIGTERM {where}."
@@ -52,8 +57,8 @@ def death_sentence(run: Run) -> str:
     )
 
 
-def _last_heard(run: Run) -> str:
-    if not 0 < run.meta.heard_at < 1e11:
+def _last_heard(meta: RunMeta) -> str:
+    if not 0 < meta.heard_at < 1e11:
         return ""
-    at = datetime.fromtimestamp(run.meta.heard_at, timezone.utc)
+    at = datetime.fromtimestamp(meta.heard_at, timezone.utc)
     return f"; it was last heard from at {at:%Y-%m-%d %H:%M:%S} UTC"

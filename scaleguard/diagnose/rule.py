@@ -9,6 +9,8 @@ from typing import ClassVar
 from ..analyse.rounds import MIN_ROUNDS
 from ..analyse.run import Run
 from ..records import wording
+from ..records.facts import RankFacts
+from ..records.meta import RunMeta
 from ..records.report import Finding, Severity
 from .model.claims import Claim, Description, Symptom
 
@@ -53,6 +55,8 @@ class Rule(ABC):
     names_a_cause: ClassVar[bool] = True  # False where it only says that the job is slower
     # Where a run with this finding is no measure of speed, this says what the run did.
     spoils_speed: ClassVar[str] = ""
+    costs_step_time: ClassVar[bool] = True  # False where its cost lies outside the steps
+    may_be_the_host: ClassVar[bool] = False  # whether another host in the culprit's place may cure it
 
     @abstractmethod
     def check(self, run: Run) -> Iterable[Finding | Cause | Claim | Symptom]:
@@ -65,14 +69,22 @@ def timed(run: Run) -> bool:
 
 
 def host_name(run: Run, rank: int) -> str:
-    facts = run.facts(rank)
-    return f"{facts.host} on {facts.node}" if facts.node else facts.host
+    return _place(run.facts(rank))
 
 
 def who(run: Run, ranks: Sequence[int]) -> str:
     """ "Rank 3 (node-b)", to open a sentence."""
-    hosts = wording.listed(dict.fromkeys(name for rank in ranks if (name := host_name(run, rank))))
+    return named_ranks(run.meta, ranks)
+
+
+def named_ranks(meta: RunMeta, ranks: Sequence[int]) -> str:
+    places = dict.fromkeys(_place(meta.ranks[rank]) for rank in ranks if rank in meta.ranks)
+    hosts = wording.listed(filter(None, places))
     return wording.sentence(wording.ranks(ranks)) + (f" ({hosts})" if hosts else "")
+
+
+def _place(facts: RankFacts) -> str:
+    return f"{facts.host} on {facts.node}" if facts.node else facts.host
 
 
 def culprits(run: Run, ranks: Iterable[int]) -> list[int]:

@@ -6,18 +6,30 @@ from ..analyse.analysis import Analysis
 from ..analyse.run import Run
 from ..analyse.stages import find_stages
 from ..errors import ScaleGuardError
+from ..records.meta import RunMeta
 from ..records.report import Report
 from ..storage.reader import RunFolder
 from .report import make_report
 
 
-def diagnose_folder(folder: RunFolder) -> tuple[Run, Report]:
-    analysis = Analysis(folder.meta.world_size, folder.meta.warmup_steps)
+class Follower:
+    """Diagnoses one run again and again, and reads each of its records once."""
+
+    def __init__(self, meta: RunMeta) -> None:
+        self._analysis = Analysis(meta.world_size, meta.warmup_steps)
+        self._reached = 0
+
+    def run(self, folder: RunFolder) -> Run:
+        stages = find_stages(folder.meta.world_size, folder.meta.ranks)
+        for block in folder.blocks(since=self._reached):
+            self._analysis.add(block, stages)
+            self._reached = block.first_step + block.stands_for
+        return self._analysis.run(folder.meta, folder.series())
+
+
+def diagnose_folder(folder: RunFolder, follower: Follower | None = None) -> tuple[Run, Report]:
     reported = folder.reported_steps()  # first, since a live run adds to both
-    stages = find_stages(folder.meta.world_size, folder.meta.ranks)
-    for block in folder.blocks():
-        analysis.add(block, stages)
-    run = analysis.run(folder.meta, folder.series())
+    run = (follower or Follower(folder.meta)).run(folder)
     if reported > 0 and not run.steps and not folder.notices:
         raise ScaleGuardError(
             f"{folder.path} has no step records (steps-*.bin), though its report counts {reported:,} steps"

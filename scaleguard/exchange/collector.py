@@ -3,7 +3,7 @@
 import msgspec
 
 from ..records.packet import Packet
-from .mailboxes import EMPTY, FAILED, RUN_KEY, mailbox
+from .mailboxes import EMPTY, FAILED, HUNG, RUN_KEY, mailbox
 from .stores import Store
 
 # Mailboxes read in one call. The GIL is held while their contents become Python objects.
@@ -41,11 +41,11 @@ class Collector:
         taken, self._taken = self._taken, []
         return taken
 
-    def close(self, store: Store, failed: bool) -> None:
+    def close(self, store: Store, failed: bool, hung: bool = False) -> None:
         if not self._opened:
             return
         if failed:
-            store.multi_set([RUN_KEY], [FAILED])
+            store.multi_set([RUN_KEY], [HUNG if hung else FAILED])
         else:
             store.delete_key(RUN_KEY)
         for keys in self._keys.values():

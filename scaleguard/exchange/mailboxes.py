@@ -12,6 +12,8 @@ RUN_KEY = "scaleguard/run"
 EMPTY = b"-"
 # What RUN_KEY holds after an exception on rank 0. After a normal end it is gone, like the mailboxes.
 FAILED = b"failed"
+# It holds this once rank 0 has decided to end a hung job.
+HUNG = b"hung"
 _ABSENT = b"?"
 
 

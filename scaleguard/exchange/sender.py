@@ -7,7 +7,7 @@ from collections import deque
 import msgspec
 
 from ..records.packet import Packet
-from .mailboxes import EMPTY, FAILED, RUN_KEY, mailbox, peek
+from .mailboxes import EMPTY, FAILED, HUNG, RUN_KEY, mailbox, peek
 from .stores import Store
 
 # Older steps are dropped past this, which is well under the 8 MB that a TCPStore takes in one value.
@@ -26,7 +26,7 @@ class Sender:
         self.run: str | None = None
         self.heard = False  # whether rank 0 has been seen to take a packet
         self.untaken_s = 0.0  # how long the store has shown the last packet lying in the mailbox
-        self.rank_0_ended = self.rank_0_failed = False
+        self.rank_0_ended = self.rank_0_failed = self.job_is_ending = False
         self._rank = rank
         self._offers = 0
         self._full_since: float | None = None
@@ -70,7 +70,9 @@ class Sender:
             self._put_back(packet)
             return False
         if found == EMPTY:  # there is no such key
-            self.rank_0_ended, self.rank_0_failed = True, peek(store, RUN_KEY) == FAILED
+            last_word = peek(store, RUN_KEY)
+            self.job_is_ending = last_word == HUNG
+            self.rank_0_ended, self.rank_0_failed = True, last_word == FAILED
             return True
         # From the first answer to the latest question: time spent waiting for the store is not rank 0's.
         if self._full_since is None:
@@ -86,7 +88,7 @@ class Sender:
 
     def _look_for_run(self, store: Store) -> None:
         value = peek(store, RUN_KEY)
-        if value is None or value == FAILED:
+        if value is None or value in (FAILED, HUNG):
             return
         run = value.decode()
         if run != self.run and (run, self._rank) not in _left:

@@ -1,4 +1,4 @@
-"""Says each fault once, through logging, as soon as it is sure."""
+"""Says each fault through logging as soon as it is sure, and again when it is worse, over or withdrawn."""
 
 import contextlib
 import logging
@@ -11,14 +11,14 @@ from ..diagnose.catalogue import built_in_rules
 from ..diagnose.model.words import WORSE_SINCE
 from ..diagnose.rule import Rule
 from ..present.terminal import finding_text
-from ..records.report import Finding, Report
+from ..records.report import Alert, Finding, Report
+from ..records.wording import printable
 from .faults import LOG
+from .moment import Moment
+from .open_findings import OpenFindings, is_at, is_the_same
 
-# A finding from timings is sure once it has held over this many further rounds and seconds. Where rounds are
-# long, one more is enough once the longer time has passed.
-LASTING_ROUNDS, LASTING_S, LONG_S = 8, 0.5, 3.0
 MAX_REMEMBERED = 256
-# A fault that keeps coming back is said this often.
+# A fault that keeps coming back is said this often, until it has been closed.
 MAX_TIMES = 3
 
 
@@ -28,6 +28,14 @@ def say(finding: Finding, changes: Sequence[Finding] = ()) -> None:
     if not quiet and LOG.isEnabledFor(logging.WARNING):
         _leave_progress_bar()
     LOG.log(logging.INFO if quiet else logging.WARNING, "%s", finding_text(finding, changes))
+
+
+def _say_change(alert: Alert) -> None:
+    """This is a warning too, so that it reaches whoever saw the first one."""
+    if LOG.isEnabledFor(logging.WARNING):
+        _leave_progress_bar()
+    word, _, rest = alert.summary.partition(": ")
+    LOG.warning("%s", printable(f"ScaleGuard {word.lower()}: {rest}"))
 
 
 def _leave_progress_bar() -> None:
@@ -42,32 +50,47 @@ def _leave_progress_bar() -> None:
 class _Said:
     finding: Finding
     at_step: int  # at which it was last seen
+    is_closed: bool  # It had ended when it was said, or has been said to be over or withdrawn since.
 
 
 class Announcer:
     def __init__(self, own_rules: Sequence[Rule]) -> None:
-        self.is_confirming = False  # whether a serious finding is waiting to have lasted
+        self.is_confirming = False  # whether a serious finding, or a change in one, is waiting to have lasted
+        self.open = OpenFindings()
         self._immediate = {rule.name for rule in (*built_in_rules().values(), *own_rules) if rule.immediate}
         self._said: list[_Said] = []
-        self._held_since: dict[tuple[object, ...], tuple[float, float]] = {}
+        self._held_since: dict[tuple[object, ...], Moment] = {}
 
-    def announce(self, report: Report, run: Run, now: float, final: bool) -> list[Finding]:
-        """Say the report's problems that are new and sure, and return them."""
+    def announce(
+        self, report: Report, run: Run, now: float, final: bool
+    ) -> tuple[list[Finding], list[Alert]]:
+        """Say what is new and sure. The result is the findings that were said, and the alerts."""
+        moment = Moment(now, run.steps / float(run.rounds.steps[-1] if len(run.rounds) else 1))
+        new = self._say_new(report, run, moment, final)
+        alerts = [alert for finding in new if (alert := self.open.said(finding))]
+        for alert in self.open.follow(report.findings, moment, final):
+            alerts.append(alert)
+            _say_change(alert)
+            if alert.closes:
+                self._close(alert.finding)
+        self.is_confirming |= self.open.is_confirming
+        return new, alerts
+
+    def _say_new(self, report: Report, run: Run, now: Moment, final: bool) -> list[Finding]:
         # Until every rank has been heard of, a mistake that all of them make would be laid on a few.
         everyone = final or len(run.meta.ranks) + len(run.meta.absent) >= run.world_size
-        rounds = run.steps / float(run.rounds.steps[-1] if len(run.rounds) else 1)
-        held: dict[tuple[object, ...], tuple[float, float]] = {}
+        held: dict[tuple[object, ...], Moment] = {}
         new, self.is_confirming = [], False
         for finding, changes in report.problems:
             if not (everyone or finding.is_hang) or self._was_said(finding, report.findings, run.steps):
                 continue
             serious = finding.severity != "info"
             key = finding.rule, serious, finding.phase, *finding.ranks
-            since, rounds_then = held[key] = self._held_since.get(key, (now, rounds))
-            lasted = now - since >= (LASTING_S if rounds - rounds_then >= LASTING_ROUNDS else LONG_S)
+            since = held[key] = self._held_since.get(key, now)
             # Small costs come and go, so information from timings waits for the end.
-            if final or finding.rule in self._immediate or (serious and lasted and rounds >= rounds_then + 1):
-                self._said = [*self._said[-MAX_REMEMBERED:], _Said(finding, run.steps)]
+            if final or finding.rule in self._immediate or (serious and now.is_long_after(since)):
+                said = _Said(finding, run.steps, is_closed=bool(finding.until_step))
+                self._said = [*self._said[-MAX_REMEMBERED:], said]
                 new.append(finding)
                 say(finding, changes)
             else:
@@ -78,12 +101,21 @@ class Announcer:
     def _was_said(self, finding: Finding, current: Sequence[Finding], step: int) -> bool:
         if finding.is_hang:
             return any(said.finding == finding for said in self._said)
-        if sum(_is_alike(said.finding, finding) for said in self._said) >= MAX_TIMES:
+        # A warning that comes back after it was closed is said anew.
+        stands = finding.severity != "info" and not finding.until_step
+        known = [said for said in self._said if not (stands and said.is_closed)]
+        if sum(_is_alike(said.finding, finding) for said in known) >= MAX_TIMES:
             return True
-        alike = [said for said in self._said if _may_be_the_same(said, finding, current)]
+        alike = [said for said in known if _may_be_the_same(said, finding, current)]
         for said in alike if not finding.until_step else ():
             said.at_step = step
         return bool(alike) and {rank for one in alike for rank in one.finding.ranks}.issuperset(finding.ranks)
+
+    def _close(self, closed: Finding) -> None:
+        still_open = [one for one in self.open.findings if one.rule == closed.rule]
+        for said in self._said:
+            if said.finding.rule == closed.rule:
+                said.is_closed |= not any(is_the_same(one, said.finding) for one in still_open)
 
 
 def _may_be_the_same(said: _Said, finding: Finding, current: Sequence[Finding]) -> bool:
@@ -99,14 +131,8 @@ def _may_be_the_same(said: _Said, finding: Finding, current: Sequence[Finding]) 
             return False
     elif (finding.since_step or 0) > max(said.at_step, 1):
         return False
-    return _place(old) == _place(finding) or not any(
-        other.rule == old.rule and _place(other) == _place(old) for other in current
-    )
+    return is_at(old, finding) or not any(other.rule == old.rule and is_at(other, old) for other in current)
 
 
 def _is_alike(one: Finding, other: Finding) -> bool:
-    return (one.rule, one.ranks, _place(one)) == (other.rule, other.ranks, _place(other))
-
-
-def _place(finding: Finding) -> tuple[object, ...]:
-    return finding.phase, finding.evidence.get("callback")
+    return (one.rule, one.ranks) == (other.rule, other.ranks) and is_at(one, other)

@@ -8,6 +8,7 @@ from ..analyse.analysis import Analysis
 from ..analyse.duplicates import find_duplicates
 from ..analyse.functions import Profiles
 from ..analyse.join import Join
+from ..analyse.progress import advanced
 from ..analyse.replicas import WeightComparison
 from ..analyse.run import Run
 from ..analyse.series import SeriesBuilder, with_readings
@@ -70,6 +71,7 @@ class CollectedRun:
         stages = find_stages(self.meta.world_size, self._facts) if blocks else NO_STAGES
         for block in blocks:
             self.analysis.add(block, stages)
+            self.amend(progress=advanced(self.meta.progress, block))
         self.changed |= bool(blocks)
         return blocks
 

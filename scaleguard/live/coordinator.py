@@ -5,10 +5,12 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ..background import retry
 from ..exchange.collector import Collector
 from ..exchange.stores import Store
-from ..records.launch import DIED, LEFT, LOST_PEER, Ending, by_likely_cause
+from ..records.launch import DIED, HUNG, LEFT, LOST_PEER, Ending, by_likely_cause
 from ..records.meta import RunMeta
 from ..records.packet import Packet, Status
 from . import pace
@@ -16,12 +18,13 @@ from .channel import Channel
 from .collected import CollectedRun
 from .endings import endings_of
 from .faults import Faults
+from .hang_exit import ends_the_job
 from .history import History
 from .options import Options
 from .publisher import Publisher
 from .roster import Roster
 from .schedule import Schedule
-from .sink_outlet import SinkOutlet
+from .sink_outlet import Outlet
 from .stalls import Stalls
 
 STORE_WAIT_S = 0.5
@@ -36,12 +39,13 @@ class Coordinator:
         meta: RunMeta,
         options: Options,
         channel: Channel | None,
-        sinks: Sequence[SinkOutlet],
+        sinks: Sequence[Outlet],
         faults: Faults,
         began: float = 0.0,
     ) -> None:
         self.publisher = Publisher(name, options, sinks, faults)
-        self._channel, self._world_size = channel, meta.world_size
+        self.must_exit = False  # The job hangs, and is to be ended for that.
+        self._channel, self._world_size, self._options = channel, meta.world_size, options
         self._collected = CollectedRun(meta)
         self._history = History(name, options, faults)
         self._silent_after_s = pace.silent_after_s(options.hang_timeout)
@@ -68,9 +72,10 @@ class Coordinator:
         cut_off = channel is not None and (channel.lost or channel.stuck_s > self._silent_after_s)
         if age_s > pace.ABSENT_AFTER_S and not cut_off and roster.collected_at > roster.excused_until:
             collected.amend(absent=tuple(roster.unheard()))
-        self.publisher.folder.append(collected.blocks(self._gone()))
         endings = self._endings()
         self._watch_for_stall(own.status, now, store_answers=not cut_off, has_failed=bool(endings))
+        self._count_stalls()
+        self.publisher.folder.append(collected.blocks(self._gone()))
         urgent = self._stalls.records != collected.meta.stalls or endings != collected.meta.endings
         collected.amend(endings=endings)
         done = collected.analysis.done
@@ -105,6 +110,20 @@ class Coordinator:
         finally:
             self.close(deadline, failed)
 
+    def end_hung(self, began: float) -> float:
+        """End the run in place of the training thread. The result is when all ranks will know."""
+        collected, deadline = self._collected, began + pace.END_WAIT_S
+        if self._channel:
+            self._channel.close(
+                began + STORE_WAIT_S, lambda store: self._collector.close(store, True, hung=True)
+            )
+        ending = Ending(how=HUNG, ranks=(), step=self._roster.statuses[0].step)
+        collected.amend(state="failed", endings=self._endings([ending]))
+        self.publisher.folder.append(collected.blocks(range(self._world_size)))
+        self._publish(began, deadline)
+        self.publisher.folder.close(deadline)
+        return began + (STORE_WAIT_S + self._longest_tick_s) * bool(self._channel)
+
     def close(self, deadline: float, failed: bool) -> None:
         self.publisher.folder.close(deadline)
         if self._channel:
@@ -123,6 +142,12 @@ class Coordinator:
         if not self._stalls.ongoing and (own.stack or overdue) and (stall := roster.stall(store_answers)):
             idle_s = own.idle_s if own.stack else max(roster.statuses[rank].idle_s for rank in overdue)
             self._stalls.begin(stall, now - idle_s)
+            self.must_exit = ends_the_job(stall, self._options)
+
+    def _count_stalls(self) -> None:
+        self._collected.amend(
+            progress=replace(self._collected.meta.progress, stalled_s=self._stalls.resumed_s)
+        )
 
     def _endings(self, inferred: Sequence[Ending] = ()) -> tuple[Ending, ...]:
         return by_likely_cause(
@@ -203,6 +228,7 @@ class Coordinator:
     def _publish(self, now: float, deadline: float | None) -> None:
         collected, final = self._collected, deadline is not None
         collected.amend(elapsed_s=round(time.monotonic() - self._began, 3))
+        self._count_stalls()
         collected.amend(stalls=self._stalls.records, lost_steps=dict(collected.join.lost))
         if collected.analysis.warmed_up:
             collected.amend(baseline=self._history.baseline(collected.described(), wait_s=0.5 * final))

@@ -9,6 +9,7 @@ from ..background import Worker, done_within
 from ..background.retry import Retry
 from ..paths import hide_from_git
 from ..records import wording
+from ..records.lineage import Lineage
 from ..records.meta import RunMeta
 from ..records.report import Report
 from ..records.steps import Block
@@ -30,6 +31,8 @@ class FolderOutlet:
         self._has_ending = False  # whether run.json says how the run ended
         self._blocks: deque[Block] = deque()
         self._documents: deque[tuple[RunMeta, Series, Report]] = deque(maxlen=1)
+        self._lineage: Lineage | None = None
+        self._written_lineage: Lineage | None = None
         self._dropped_steps = 0
         self._retry = Retry()
         self._worker = Worker("folder", self._warn)
@@ -65,6 +68,10 @@ class FolderOutlet:
 
     def write(self, meta: RunMeta, series: Series, report: Report) -> None:
         self._documents.append((meta, series, report))
+        self._write_soon()
+
+    def write_lineage(self, lineage: Lineage) -> None:
+        self._lineage = lineage
         self._write_soon()
 
     def flush(self, wait_s: float) -> None:
@@ -106,7 +113,7 @@ class FolderOutlet:
             self._writer = RunWriter(new_folder(self._output_dir, self._name), self._cap_bytes)
         elif not (self._presence and self._presence.exists):
             if presence := self._presence:
-                self._presence = None
+                self._presence = self._written_lineage = None
                 presence.close(has_ending=False)
                 self._faults.warn(f"makes its run folder again, since {self._writer.folder} was deleted")
             self._writer.folder.mkdir(parents=True, exist_ok=True)
@@ -115,6 +122,9 @@ class FolderOutlet:
         return self._writer
 
     def _write_waiting(self, writer: RunWriter) -> None:
+        if (lineage := self._lineage) and lineage is not self._written_lineage:
+            writer.write_lineage(lineage)
+            self._written_lineage = lineage
         while self._blocks:
             block = self._blocks.popleft()
             try:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from ..background import Worker
+from ..measure.facts.program import process_lineage
 from ..measure.hangs.position import Position, position_of
 from ..measure.hangs.timeouts import shortest_timeout_s
 from ..measure.stacks.frames import frames_of
@@ -53,6 +54,10 @@ class Lookout:
         self._has_trained = self._has_begun = self._has_failed = self._is_released = False
         self._since = self._turned_at = 0.0
         self._rendezvous_s = 0.0  # the timeout of the rendezvous that the program is in
+
+    @property
+    def has_trained(self) -> bool:
+        return self._has_trained
 
     @property
     def is_explaining(self) -> bool:
@@ -175,7 +180,8 @@ class Lookout:
         if self._hangs is None and (meeting.world_size > 1 or (status.is_stuck and not status.may_be_done)):
             from .outside import OutsideHangs
 
-            self._hangs = OutsideHangs(meeting, self._options, period_s)
+            lineage = process_lineage(not self._has_trained, self._thread)
+            self._hangs = OutsideHangs(meeting, self._options, period_s, lineage)
         if self._hangs:
             self._hangs.take_turn(status, training, now)
 

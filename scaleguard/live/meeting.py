@@ -12,7 +12,7 @@ from ..records.packet import Rendezvous
 from ..records.wording import printable
 
 # Beside those that every run records, these say how the ranks were meant to find each other.
-VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID")
+VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "SLURM_STEP_ID", "SLURM_PROCID")
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,18 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 from msgspec import Meta
 
 from ..autostart.environment import STOP_AFTER
+from ..background.requests import is_address
 from ..errors import ScaleGuardError
-from ..paths import local_path
+from ..paths import as_url, local_path
 from ..records.meta import DEFAULT_OUTPUT_DIR
 from ..records.report import SEVERITIES
 from ..records.wording import printable
@@ -22,7 +23,9 @@ SWITCH = "SCALEGUARD"
 YES_OR_NO = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
-SINK_NAMES = ("tensorboard", "clearml", "wandb", "mlflow", "loggers")
+SINK_NAMES = ("tensorboard", "clearml", "wandb", "mlflow", "loggers", "prometheus", "webhook")
+# Each of these sinks is switched on by the option of its name, whose value may be a secret.
+ENDPOINTS = ("prometheus", "webhook")
 MAX_NAME_LENGTH = 200
 
 
@@ -31,11 +34,14 @@ class Options:
     name: str = ""
     output_dir: Path = Path(DEFAULT_OUTPUT_DIR)
     hang_timeout: float = 120.0  # well under NCCL's ten minutes, even once stretched
+    on_hang: Literal["explain", "exit"] = "explain"
     batch_size: int | Callable[[Any], int] | None = None
     flops_per_step: float | None = None
     peak_flops: float | None = None
     warmup_steps: int = 5
     sinks: tuple[Any, ...] | None = None  # names and Sinks; None takes whichever trackers are there
+    prometheus: str | None = field(default=None, repr=False)  # an absolute path, or an address
+    webhook: str | None = field(default=None, repr=False)
     summary: bool = True
     ignore: tuple[str, ...] = ()
     thresholds: tuple[tuple[str, float], ...] = ()
@@ -64,9 +70,17 @@ def read_options(given: Mapping[str, Any], environ: Mapping[str, str] = os.envir
                 values[name] = read(parse(text) if value is None and parse else value)
         except (ValueError, TypeError, KeyError, msgspec.ValidationError, ScaleGuardError) as error:
             quoted = f"{name}={value!r}" if value is not None else f"{VARIABLES[name]}={text!r}"
+            quoted = quoted.partition("=")[0] if name in ENDPOINTS else quoted
             why = error if isinstance(error, ScaleGuardError) else f"must {wanted}"
             raise ScaleGuardError(f"{quoted}: {why}") from None
     values["output_dir"] = Path(os.path.abspath(values.get("output_dir", Options.output_dir)))
+    for name in ENDPOINTS:
+        if name in values.get("sinks", ()) and name not in values and switched(environ) is not False:
+            raise ScaleGuardError(f"sinks={name!r} needs the option `{name}`, or {VARIABLES[name]}")
+    if "sinks" in values:
+        values["sinks"] = tuple(sink for sink in values["sinks"] if sink not in ENDPOINTS)
+    if STOP_AFTER in environ:  # A trial is not the job that people watch, and its command ends it.
+        values = {name: value for name, value in values.items() if name not in (*ENDPOINTS, "on_hang")}
     options = Options(**values)
     if options.ignore or options.thresholds or options.rules:
         _check_rule_names(options)
@@ -140,6 +154,19 @@ def _store(value: Any) -> Any:
     return _required(value, hasattr(value, "compare_set") or (address and 0 < int(address[1]) < 2**16))
 
 
+def _address(value: Any) -> str:
+    text = _typed(str)(value).strip().strip("\"'")
+    return str(_required(text, is_address(text)))
+
+
+def _file_or_address(value: Any) -> str:
+    """Prometheus's own tools take "host:port" for an address."""
+    text = _typed(str)(os.fspath(value)).strip()
+    if re.fullmatch(r"[^/]+:\d{1,5}/?", text):
+        return _address(f"http://{text}")
+    return _address(text) if as_url(text.strip("\"'")) else os.path.abspath(_folder(text))
+
+
 def _words(text: str) -> list[str]:
     return [] if text.lower() == "none" else text.replace(",", " ").split()
 
@@ -153,6 +180,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[Any], Any], Callable[[str], Any] | None
     ),
     "output_dir": ("be the path of a local folder", _folder, str),
     "hang_timeout": ("be a positive number of seconds", _positive, float),
+    "on_hang": ("be 'explain' or 'exit'", _typed(Literal["explain", "exit"]), str.lower),
     "batch_size": (
         "be a whole number from 1 up, or a function from a batch to its samples",
         lambda value: value if callable(value) else _whole(1)(value),
@@ -163,6 +191,8 @@ _OPTIONS: dict[str, tuple[str, Callable[[Any], Any], Callable[[str], Any] | None
     "peak_flops": ("be one device's FLOPs a second, such as 989e12 for 989 TFLOPS", _flops(1e6), float),
     "warmup_steps": ("be a whole number from 0 up", _whole(0), int),
     "sinks": (f"list {', '.join(map(repr, SINK_NAMES))} or instances of scaleguard.Sink", _sinks, _words),
+    "prometheus": ("be a file, a folder, or a Pushgateway's http or https address", _file_or_address, str),
+    "webhook": ("be an http or https address", _address, str),
     "summary": ("be True or False", _typed(bool), lambda text: YES_OR_NO[text.lower()]),
     "ignore": (
         "list the names of rules",  # A rule may stand for its name.

@@ -1,6 +1,7 @@
 """Explains a hang before training or after it, from what the ranks post."""
 
 import contextlib
+import math
 import os
 import shutil
 import time
@@ -16,11 +17,16 @@ from ..exchange.posts import SILENT_TURNS, Post, Posts
 from ..measure.facts.environment import host_and_node
 from ..measure.facts.program import script_name
 from ..records.facts import RankFacts
+from ..records.launch import HUNG, Ending
+from ..records.lineage import Lineage
 from ..records.meta import MAX_WORLD_SIZE, RunMeta
 from ..records.packet import AGENTS_RENDEZVOUS, RENDEZVOUS, Stall, Status
 from ..storage.presence import Presence
 from ..storage.writer import RunWriter, new_folder
+from .alerts.webhook import Webhook
 from .announcer import say
+from .faults import Faults
+from .hang_exit import ends_the_job, exit_process
 from .meeting import Meeting
 from .options import Options
 from .schedule import HEARTBEAT_S
@@ -33,8 +39,8 @@ SLOW_POST_S = 5.0
 class OutsideHangs:
     """One rank's part, for as long as its `Meeting` is the same. It takes a turn every `period_s`."""
 
-    def __init__(self, meeting: Meeting, options: Options, period_s: float) -> None:
-        self.meeting = meeting
+    def __init__(self, meeting: Meeting, options: Options, period_s: float, lineage: Lineage) -> None:
+        self.meeting, self._lineage = meeting, lineage
         self.has_speaker = False
         self._options, self._period_s = options, period_s
         self._host = host_and_node(os.environ)[0]
@@ -47,7 +53,8 @@ class OutsideHangs:
         self._stalls = Stalls()
         self._writer: RunWriter | None = None
         self._presence: Presence | None = None
-        self._written_at = 0.0
+        self._webhook: Webhook | None = None
+        self._written_at = self._began_at = 0.0
 
     def take_turn(self, status: Status, training: bool, now: float) -> None:
         self._turns += 1
@@ -58,7 +65,11 @@ class OutsideHangs:
         posts = self._exchange(status, is_stuck)
         if is_stuck and not self._stalls.ongoing and (stall := self._stall(status, posts)):
             self._stalls.begin(stall, now - status.idle_s)
-            self._tell()
+            self._began_at = time.time() - status.idle_s
+            self._tell(is_last=(must_exit := ends_the_job(stall, self._options)))
+            if must_exit:
+                self._close_webhook()
+                exit_process()
         elif self._stalls.ongoing and now - self._written_at > HEARTBEAT_S:
             self._tell(aloud=False)
 
@@ -73,6 +84,12 @@ class OutsideHangs:
         if self._posts:
             self._worker.submit(self._posts.close)
         self._worker.close(time.monotonic() + self._period_s / 4)
+        self._close_webhook()
+
+    def _close_webhook(self) -> None:
+        if self._webhook:
+            self._webhook.close_soon()
+            self._webhook.wait(math.inf)
 
     def _exchange(self, status: Status, is_stuck: bool) -> dict[int, Post] | None:
         """Post this rank's status. The result is every post if this rank is the one to speak."""
@@ -130,26 +147,34 @@ class OutsideHangs:
             return None
         return replace(stall_of(statuses, silent, absent), rendezvous=rendezvous)
 
-    def _tell(self, aloud: bool = True) -> None:
+    def _tell(self, aloud: bool = True, is_last: bool = False) -> None:
         """While the hang lasts it has a run folder, without steps, that `scaleguard report` reads."""
         hosts = {rank: post.host for rank, (post, _) in self._heard.items()} | {self.meeting.rank: self._host}
         meta = RunMeta(
             world_size=min(max(self.meeting.world_size, max(hosts) + 1), MAX_WORLD_SIZE),
             name=self._options.name,
             script=script_name(),
-            started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            started=datetime.fromtimestamp(self._began_at, timezone.utc).isoformat(timespec="seconds"),
+            began_at=round(self._began_at, 3),
             heard_at=round(time.time(), 1),
+            elapsed_s=round(time.time() - self._began_at, 3),
+            state="failed" if is_last else "running",
+            endings=(Ending(how=HUNG, ranks=(), step=0),) * is_last,
             ranks={rank: RankFacts(host=host) for rank, host in hosts.items()},
             stalls=self._stalls.records[-1:],
         )
         report = make_report(Analysis(meta.world_size, meta.warmup_steps).run(meta))
         if aloud:
-            say(next(finding for finding in report.findings if finding.is_hang))
+            say(hang := next(finding for finding in report.findings if finding.is_hang))
+            if self._options.webhook:
+                self._webhook = self._webhook or Webhook(self._options, Faults(self.meeting.rank))
+                self._webhook.tell_of_hang(hang, None, sorted({hosts[r] for r in hang.ranks if r in hosts}))
         self._written_at = time.monotonic()
         with contextlib.suppress(OSError):  # The log has it all.
             if self._stalls.ongoing:
                 self._writer = writer = self._writer or RunWriter(self._new_folder(), 0)
                 self._presence = self._presence or Presence(writer.folder)
+                writer.write_lineage(self._lineage)
                 writer.write_meta(meta)
                 writer.write_report(replace(report, run_dir=str(writer.folder)))
             elif self._writer:  # It would otherwise pass for the newest run.

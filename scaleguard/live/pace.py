@@ -10,6 +10,8 @@ ABSENT_AFTER_S = 15.0
 # At the end of the run, the wait for such a rank, for the ranks that do run it, and for everything.
 END_WAIT_FOR_ABSENT_S, END_WAIT_FOR_RANKS_S, END_WAIT_S = 2.0, 3.0, 4.4
 END_WAIT_FOR_CAUSE_S = 0.5
+# In a hung job that is to be ended, the other ranks wait this long, so that rank 0 goes first.
+EXIT_WAIT_S = END_WAIT_S + 1.5
 RANKS_A_SECOND, LONGEST_READING_PAUSE_S = 128, 8
 
 

@@ -13,12 +13,15 @@ from ..diagnose.catalogue import built_in_rules
 from ..diagnose.model.words import WHILE_IT_LASTED
 from ..diagnose.report import make_report
 from ..present.update import Update
+from ..records.goodput import Goodput
+from ..records.lineage import Lineage
 from ..records.report import Finding, Report
 from .announcer import Announcer
 from .faults import Faults
 from .folder_outlet import FolderOutlet
 from .options import Options
-from .sink_outlet import SinkOutlet
+from .restarts import Restarts
+from .sink_outlet import Outlet
 
 # At the end of the run, the sinks wait this long at most for the folder, whose files they may upload.
 DISK_WAIT_S = 1.0
@@ -26,13 +29,20 @@ MAX_ENDED = 8
 
 
 class Publisher:
-    def __init__(self, name: str, options: Options, sinks: Sequence[SinkOutlet], faults: Faults) -> None:
+    def __init__(self, name: str, options: Options, sinks: Sequence[Outlet], faults: Faults) -> None:
         self.run: Run | None = None
         self.report: Report | None = None
+        self.goodput: Goodput | None = None
+        self._lineage, self._restarts = Lineage(), Restarts(faults)
         self.folder = FolderOutlet(options.output_dir, name, round(options.max_disk_mb * 2**20), faults)
         self.announcer = Announcer(options.rules)
         self._rules, self._sinks, self._faults = options.rules, sinks, faults
         self._ended: tuple[Finding, ...] = ()
+
+    def note_lineage(self, lineage: Lineage) -> None:
+        if lineage is not self._lineage:
+            self._lineage = lineage
+            self.folder.write_lineage(lineage)
 
     def publish(self, run: Run, now: float, deadline: float | None = None) -> None:
         """A `deadline` makes this the last time."""
@@ -52,10 +62,21 @@ class Publisher:
             recorded=(*self._ended, *own),
         )
         self.folder.write(meta, run.series, report)
-        said = self.announcer.announce(report, run, now, final)
+        said, alerts = self.announcer.announce(report, run, now, final)
         if deadline is not None:
             self.folder.flush(min(DISK_WAIT_S, left_until(deadline)))
-        update = Update(report=report, step=run.steps, scalars={}, new_findings=said, final=final, run=run)
+        self.goodput = self._restarts.goodput(run, report, self._lineage, final)
+        update = Update(
+            report=report,
+            step=run.steps,
+            scalars={},
+            new_findings=said,
+            final=final,
+            run=run,
+            alerts=alerts,
+            open_findings=self.announcer.open.findings,
+            goodput=self.goodput,
+        )
         for sink in self._sinks:
             sink.write(update)
 

@@ -1,5 +1,6 @@
 """What every other rank does on each tick: send, and speak up itself only when rank 0 cannot."""
 
+import math
 import os
 import time
 from pathlib import Path
@@ -15,9 +16,11 @@ from ..records.packet import Packet, Stall, Status
 from ..records.report import FORMAT, HANG
 from ..storage.documents import replace_file, to_json
 from . import pace
+from .alerts.webhook import Webhook
 from .announcer import say
 from .channel import Channel
 from .faults import Faults
+from .hang_exit import ends_the_job
 from .options import Options
 from .stalls import Stalls, stall_alone
 
@@ -33,7 +36,9 @@ class Reporter:
         self._said_missing = MissingRanks.name in options.ignore
         self._host = ""
         self._disk: Worker | None = None
-        self._done = False
+        self._webhook: Webhook | None = None
+        self._done = self.must_exit = False
+        self._exit_at = math.inf  # for a job that hangs, once rank 0 has had its time to store and tell that
 
     @property
     def folder(self) -> Path | None:
@@ -49,10 +54,17 @@ class Reporter:
             self._check_rank_0_is_there()
         status, moved_at = own.status, now - own.status.idle_s
         self._stalls.end_if_moved(moved_at)
-        is_stuck = status.is_stuck and not status.may_be_done
+        if self._sender.job_is_ending:
+            self._channel.may_close, self._exit_at = True, min(self._exit_at, now + pace.EXIT_WAIT_S)
+        elif not self._stalls.ongoing:
+            self._exit_at = math.inf
+        is_stuck = status.is_stuck and not (status.may_be_done or self._sender.job_is_ending)
         if is_stuck and not self._stalls.ongoing and (why := self._why_alone(status)):
             self._stalls.begin(stall_alone(self._job.rank, status, *why), moved_at)
+            if ends_the_job(self._stalls.records[-1], self._options):
+                self._exit_at = now + pace.EXIT_WAIT_S
         self._tell_of_stalls()
+        self.must_exit = now >= self._exit_at
 
     def end(self, own: Packet, began: float) -> None:
         sender, channel = self._sender, self._channel
@@ -82,6 +94,9 @@ class Reporter:
         self._channel.close(deadline)
         if self._disk:
             self._disk.close(deadline)
+        if self._webhook:
+            self._webhook.close_soon()
+            self._webhook.wait(deadline)
 
     def _check_rank_0_is_there(self) -> None:
         channel = self._channel
@@ -120,6 +135,10 @@ class Reporter:
         say(findings[-1])
         folder = self._options.output_dir / Path(self._sender.run or self._name).name
         rank = self._job.rank
+        # One rank posts for all. The last is the likeliest to have outlived rank 0's machine.
+        if self._options.webhook and rank == self._job.world_size - 1:
+            self._webhook = self._webhook or Webhook(self._options, self._faults)
+            self._webhook.tell_of_hang(findings[-1], str(folder), [])
         content = to_json({"format": FORMAT, "rank": rank, "host": self._host, "findings": findings})
 
         def job() -> None:

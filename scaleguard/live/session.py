@@ -11,12 +11,13 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
+from typing import NoReturn
 
 from msgspec.structs import replace
 
 from ..autostart.environment import steps_to_stop_after
 from ..autostart.marker import remove_marker
-from ..background import Worker
+from ..background import Worker, left_until
 from ..background.forks import after_the_jobs
 from ..exchange.stores import choose_store
 from ..measure.core.meter import Meter
@@ -24,12 +25,13 @@ from ..measure.core.packets import Packets
 from ..measure.core.passive import attribute
 from ..measure.core.wrapping import always
 from ..measure.facts.job import find_job
-from ..measure.facts.program import script_name
+from ..measure.facts.program import process_lineage, script_name
 from ..measure.hangs.timeouts import shortest_timeout_s
 from ..measure.loop import Loop, Setting
 from ..measure.stacks.profiler import Profiler
 from ..measure.stacks.startup import Startup
 from ..measure.stacks.worker_stacks import WORKER_STACKS
+from ..present.goodput import goodput_sentence
 from ..present.terminal import print_report
 from ..present.update import Sink
 from ..records.meta import RunMeta
@@ -37,14 +39,16 @@ from ..records.packet import Packet
 from ..records.report import Report
 from ..records.steps import CORE_COLUMNS
 from . import pace
+from .alerts.webhook import Webhook
 from .channel import Channel
 from .coordinator import Coordinator
 from .endings import how_it_ends
 from .faults import Faults
+from .hang_exit import exit_process
 from .lookout import LOOKOUT
 from .options import Options
 from .reporter import Reporter
-from .sink_outlet import SinkOutlet
+from .sink_outlet import Outlet, SinkOutlet
 from .witness import Witness
 
 # As the process ends, a sink that is still blocked gets this long to close.
@@ -77,7 +81,7 @@ class Session:
         self._stacks: Worker | None = None
         self._role: Coordinator | Reporter | None = None
         self._witness: Witness | None = None
-        self._sinks: list[SinkOutlet] = []
+        self._sinks: list[Outlet] = []
         self._finalizer: multiprocessing.util.Finalize[None] | None = None
         self._give_way: Callable[[], object] | None = None
         self._ending = ""
@@ -123,8 +127,12 @@ class Session:
         setting = describe()
         for sink in sinks() if job.rank == 0 else ():
             self._sinks.append(SinkOutlet(sink, self.faults))
+        if options.webhook and job.rank == 0:
+            self._sinks.append(Webhook(options, self.faults))
+        lineage = process_lineage(is_first_run=not LOOKOUT.has_trained) if job.rank == 0 else None
+        self._began_at = time.time()
         self._meter = meter = Meter(
-            job, setting, options.batch_size, options.warmup_steps, self.faults.warn, worker.wake
+            job, setting, options.batch_size, options.warmup_steps, self.faults.warn, worker.wake, lineage
         )
         self._give_way = setting.give_way
         watch(Loop(meter))
@@ -195,8 +203,11 @@ class Session:
                 from ..present.console import Console
                 from ..scaling.forecast import summary_line
 
-                line = summary_line(publisher.run)
-                print_report(Console(sys.stderr), publisher.report, [line] if line else [])
+                lines = [
+                    summary_line(publisher.run),
+                    goodput_sentence(publisher.goodput) if publisher.goodput else None,
+                ]
+                print_report(Console(sys.stderr), publisher.report, list(filter(None, lines)))
             except Exception as error:
                 self.faults.warn("could not print its summary", error)
 
@@ -209,6 +220,9 @@ class Session:
                 self._role.publisher.folder.give_up(0.2)
         if self._stacks:
             self._stacks.close(deadline)
+        return self._close_sinks(deadline)
+
+    def _close_sinks(self, deadline: float) -> bool:
         for sink in self._sinks:
             sink.close_soon()
         closed = [sink.wait(deadline) for sink in self._sinks]
@@ -234,6 +248,7 @@ class Session:
             name=options.name,
             script=script_name(),
             started=self._started.isoformat(timespec="seconds"),
+            began_at=round(self._began_at, 3),
             warmup_steps=options.warmup_steps,
             ignore=options.ignore,
             thresholds=dict(options.thresholds),
@@ -259,10 +274,24 @@ class Session:
             self._born = self._first_step_at = now
         if self._role and not (self._broken or self._has_ended):
             self._role.tick(self._packet(now), now, now - (self._first_step_at or now))
+            if self._role.must_exit:
+                self._exit_hung()
         # A program may shorten its timeouts once training has begun.
         return pace.tick_s(now - self._born, pace.patience_s(self._patience_s, shortest_timeout_s()))
 
+    def _exit_hung(self) -> NoReturn:
+        began = time.monotonic()
+        try:
+            if isinstance(self._role, Coordinator):
+                heard_at = self._role.end_hung(began)
+                self._close_sinks(began + pace.END_WAIT_S)
+                time.sleep(left_until(heard_at))
+        finally:
+            exit_process()
+
     def _packet(self, now: float, last: bool = False) -> Packet:
+        if isinstance(self._role, Coordinator) and self._meter and self._meter.resumption:
+            self._role.publisher.note_lineage(self._meter.resumption.lineage)
         self._profiler.hear_workers(now)
         packet, startup, launch = self._packets.next(now, last), self._startup, None
         status = self._profiler.with_the_workers(packet.status, now)

@@ -4,19 +4,33 @@ import contextlib
 import threading
 import time
 from dataclasses import replace
+from typing import Protocol
 
 from ..analyse.totals import Totals
 from ..background import Worker, left_until, within
+from ..background.requests import last_answer_due
 from ..background.retry import Retry
 from ..present.scalars import scalars_since
 from ..present.update import Sink, Update
-from ..records.report import Finding
+from ..records.report import Alert, Finding
 from .faults import Faults
 
 BLOCKED_S = 30.0
 # No later update makes up for the last one, so it is tried again after each of these pauses.
 LAST_PAUSES_S = (0.1, 0.4)
 MAX_UNSENT_FINDINGS = 256
+
+
+class Outlet(Protocol):
+    """What takes rank 0's updates away from its thread."""
+
+    def write(self, update: Update) -> None: ...
+
+    def close_soon(self) -> None: ...
+
+    def wait(self, deadline: float) -> bool: ...
+
+    def close_now(self, limit_s: float) -> None: ...
 
 
 class SinkOutlet:
@@ -27,19 +41,23 @@ class SinkOutlet:
         self._unsent: list[Finding] = []  # of the updates on which the sink raised
         self._closing = threading.Lock()  # Whoever takes this calls the sink's `close`, and never frees it.
         self._missed: list[Finding] = []
+        self._unsent_alerts: list[Alert] = []
+        self._missed_alerts: list[Alert] = []
         self._logged: Totals | None = None
         self._worker = Worker(
             self._name, lambda error: self._warn(f"could not close the sink {self._name}", error)
         )
 
     def write(self, update: Update) -> None:
-        """A busy or failing sink misses the update. The next one covers its steps and its new findings."""
+        """A busy or failing sink misses the update. The next one covers its steps and its news."""
         self._missed += update.new_findings
+        self._missed_alerts = [*self._missed_alerts, *update.alerts][-MAX_UNSENT_FINDINGS:]
         if (self._worker.backlog or not self._retry.due) and not update.final:
             if self._worker.stuck_s > BLOCKED_S:
                 self._warn(f"is waiting for the sink {self._name}, which blocks; it misses updates meanwhile")
         else:
-            update, self._missed = replace(update, new_findings=self._missed), []
+            update = replace(update, new_findings=self._missed, alerts=self._missed_alerts)
+            self._missed, self._missed_alerts = [], []
             self._worker.submit(lambda: self._write(update))
 
     def close_soon(self) -> None:
@@ -49,6 +67,8 @@ class SinkOutlet:
 
     def wait(self, deadline: float) -> bool:
         """Returns whether the sink was closed by `deadline`."""
+        if getattr(self._sink, "_is_an_endpoint", False):
+            deadline = min(deadline, last_answer_due(self._worker, has_failed=bool(self._retry.failures)))
         waited_s = left_until(deadline)
         if not (done := self._worker.close(deadline)):
             self._warn(
@@ -64,22 +84,25 @@ class SinkOutlet:
 
     def _write(self, update: Update) -> None:
         run, findings = update.run, [*self._unsent, *update.new_findings][-MAX_UNSENT_FINDINGS:]
+        alerts = [*self._unsent_alerts, *update.alerts][-MAX_UNSENT_FINDINGS:]
         for pause_s in (0.0, *(LAST_PAUSES_S if update.final else ())):
             time.sleep(pause_s)
             if self._closing.locked():
                 return
             try:
                 has_scalars = run.warmed_up or update.final
-                scalars = scalars_since(self._logged, run, update.report) if has_scalars else {}
-                self._sink.write(replace(update, scalars=scalars, new_findings=findings))
+                scalars = (
+                    scalars_since(self._logged, run, update.report, update.goodput) if has_scalars else {}
+                )
+                self._sink.write(replace(update, scalars=scalars, new_findings=findings, alerts=alerts))
             except BaseException as error:  # A user's sink may call sys.exit().
-                self._unsent = findings
+                self._unsent, self._unsent_alerts = findings, alerts
                 self._retry.failed()
                 self._warn(f"could not log to the sink {self._name}, and keeps trying", error)
             else:
                 if self._retry.failures:
                     self._faults.recovered(f"logs to the sink {self._name} again")
-                self._retry, self._unsent = Retry(), []
+                self._retry, self._unsent, self._unsent_alerts = Retry(), [], []
                 self._logged = run.totals if run.warmed_up else None
                 return
 

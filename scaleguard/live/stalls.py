@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from ..records.packet import Stall, StalledRanks, Status
+from ..records.phases import CHECKPOINT, PHASES
 
 # A run's report keeps this many of the latest.
 MAX_STALLS = 4
@@ -13,6 +14,7 @@ MAX_STALLS = 4
 class Stalls:
     def __init__(self) -> None:
         self.records: tuple[Stall, ...] = ()
+        self.resumed_s = 0.0  # the time in all those that have ended, apart from that of a checkpoint
         self._began: float | None = None
 
     @property
@@ -27,6 +29,8 @@ class Stalls:
         # The two times are rounded differently, so progress is what comes clearly later.
         if self._began is not None and moved_at >= self._began + 0.01:
             *earlier, last = self.records
+            if not any(0 in one.ranks and one.status.phase == PHASES[CHECKPOINT] for one in last.groups):
+                self.resumed_s += moved_at - self._began
             self.records, self._began = (
                 (*earlier, replace(last, resumed_after_s=moved_at - self._began)),
                 None,

@@ -46,6 +46,9 @@ class Setting:
     # This gives the trainer's own count of steps done, at which trackers log. By default, batches are
     # counted.
     trainer_step: Callable[[], int] | None = None
+    # This gives the trainer's count that its checkpoints keep. By default, the optimizer's is taken.
+    job_step: Callable[[], int] | None = None
+    updates_before: int = 0  # that the program has made before its run could begin
     # Where the trainer has no events around forward, the core finds it from the model's call to backward.
     # This text then tells the user what to do if no model is seen.
     no_forward_events: str | None = None

@@ -87,18 +87,19 @@ class Console:
                 line = textwrap.fill(
                     line, self.width, subsequent_indent=margin, break_long_words=False, break_on_hyphens=False
                 )
-            self._write(click.style(line, **STYLES[style]) if style else line)
+            self.write(click.style(line, **STYLES[style]) if style else line)
 
     def table(self, table: TextTable) -> None:
         """Print a table below an empty line and its title."""
         self.say(f"\n{table.title}")
-        self._write("\n".join(table.lines(self.width)))
+        self.write("\n".join(table.lines(self.width)))
 
     def fits(self, table: TextTable) -> bool:
         return all(len(click.unstyle(line)) <= self.width for line in table.lines(self.width))
 
-    def _write(self, text: str) -> None:
+    def write(self, text: str, ends_line: bool = True) -> None:
+        """Print lines that are ready, in which users' names have been made printable."""
         # A host's name must not end the command on a pipe that is not UTF-8.
         encoding = getattr(self._file, "encoding", None) or "utf-8"
         text = text.encode(encoding, "backslashreplace").decode(encoding)
-        click.echo(text, self._file, color=False if os.environ.get("NO_COLOR") else None)
+        click.echo(text, self._file, ends_line, color=False if os.environ.get("NO_COLOR") else None)

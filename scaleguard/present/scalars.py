@@ -5,6 +5,7 @@ import numpy as np
 from ..analyse.groups import by_role
 from ..analyse.run import Run
 from ..analyse.totals import Totals
+from ..records.goodput import Goodput
 from ..records.phases import COMM, PHASES, WAIT
 from ..records.report import Report
 from ..records.steps import Array, Purpose
@@ -17,7 +18,9 @@ MAX_RANK_SERIES = 16
 MAX_CULPRIT_SERIES = 4
 
 
-def scalars_since(earlier: Totals | None, run: Run, report: Report) -> dict[str, float]:
+def scalars_since(
+    earlier: Totals | None, run: Run, report: Report, job: Goodput | None = None
+) -> dict[str, float]:
     """Means over the steps since `earlier`, by "chart/series". What was not measured is left out."""
     now, before = run.totals, earlier or Totals(run.world_size)
     steps = now.steps - before.steps
@@ -52,6 +55,8 @@ def scalars_since(earlier: Totals | None, run: Run, report: Report) -> dict[str,
             scalars |= {f"comm_by_role_ms/{role}": comm_ms, f"wait_by_role_ms/{role}": wait_ms}
     if report.efficiency is not None and seen.all():
         scalars["efficiency/estimated"] = float(run.efficiency_of(means, float(steps.max())))
+    if job and job.goodput is not None:
+        scalars["efficiency/goodput"] = job.goodput
     if bandwidth := _bandwidth(run, before):
         scalars["bandwidth/bits_per_s"] = bandwidth
         scalars["gradients/bytes"] = float(run.gradient_bytes or 0)

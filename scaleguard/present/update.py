@@ -1,7 +1,7 @@
 """What a sink is, and what it is given."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import IO
@@ -10,7 +10,8 @@ import msgspec
 
 from ..analyse.run import Run
 from ..diagnose.catalogue import built_in_rules
-from ..records.report import Finding, Report
+from ..records.goodput import Goodput
+from ..records.report import Alert, Finding, Report
 from ..storage.segments import segment_paths
 from ..storage.writer import META_FILE, REPORT_FILE, SERIES_FILE
 from .page import write_page
@@ -28,6 +29,9 @@ class Update:
     new_findings: list[Finding]  # those being said for the first time
     final: bool
     run: Run
+    alerts: list[Alert] = field(default_factory=list)  # warnings that have opened, worsened or closed since
+    open_findings: list[Finding] = field(default_factory=list)  # the warnings that have been said, and stand
+    goodput: Goodput | None = None  # of the job so far, where this run is not its first attempt
 
     @property
     def trainer_step(self) -> int:
@@ -59,9 +63,8 @@ class Update:
         """Like `scalars`, for a sink that logs less often: the means since `earlier`, or since warm-up."""
         if not (self.run.warmed_up or self.final):
             return {}
-        return scalars_since(
-            earlier.run.totals if earlier and earlier.run.warmed_up else None, self.run, self.report
-        )
+        totals = earlier.run.totals if earlier and earlier.run.warmed_up else None
+        return scalars_since(totals, self.run, self.report, self.goodput)
 
     def write_page(self, file: IO[bytes], figures: bool = True) -> None:
         """Write the report as one HTML page that opens offline. The `figures` are nearly all of its 5 MB."""
@@ -84,7 +87,7 @@ class Sink(ABC):
     """Somewhere to log to. Subclass it and pass an instance in the `sinks` option.
 
     Both methods run on rank 0, on a thread of the sink's own. A sink that raises gets one warning,
-    and is tried again after a growing pause. It misses updates meanwhile, as a slow one does, but no finding.
+    and is tried again after a growing pause. It misses updates meanwhile, as a slow one does, but no news.
     """
 
     @abstractmethod

@@ -13,6 +13,8 @@ LOST_PEER = "a lost connection to another rank"
 DIED, SILENT, UNRECORDED = "a sudden death", "no sign of life", "no more records"
 # In a run that has failed, these ranks had left without an exception, as by `sys.exit`.
 LEFT = "leaving early"
+# ScaleGuard itself has ended the job, under `on_hang="exit"`.
+HUNG = "a hang"
 EXIT_STATUS = "exit status"
 MAX_ENDINGS = 8
 
@@ -70,7 +72,7 @@ def by_likely_cause(endings: Iterable[Ending]) -> tuple[Ending, ...]:
     first = next((how for how in kinds if how not in (LOST_PEER, LEFT)), None)
 
     def lateness(ending: Ending) -> tuple[int, int]:
-        order = {DIED: 2, SIGTERM: 1, SILENT: 2, LOST_PEER: 3, UNRECORDED: 4, LEFT: 5}
+        order = {HUNG: -1, DIED: 2, SIGTERM: 1, SILENT: 2, LOST_PEER: 3, UNRECORDED: 4, LEFT: 5}
         return -1 if ending.how == first == DIED else order.get(ending.how, 0), ending.step
 
     return tuple(sorted(kinds.values(), key=lateness)[:MAX_ENDINGS])

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 
 from .facts import Counters, Duplicates, RankFacts
 from .launch import Ending, Launch
+from .lineage import Progress
 from .packet import Stall
 from .report import FORMAT, Finding, Work
 from .stacks import Profile
@@ -43,6 +44,7 @@ class RunMeta(Struct, frozen=True, kw_only=True):
     world_size: Annotated[int, Meta(ge=1, le=MAX_WORLD_SIZE)]
     name: str = ""  # as the user gave it
     started: str = ""  # ISO 8601, UTC
+    began_at: float = 0.0  # when the first step began, in seconds since 1970; 0 where that is not known
     heard_at: float = 0.0  # when rank 0 last published, in seconds since 1970; 0 where that is not known
     script: str = ""  # the file name of the program that trained
     # In the file, a killed run stays "running". `storage.fate` finds that out as the run is read.
@@ -65,6 +67,7 @@ class RunMeta(Struct, frozen=True, kw_only=True):
     # These are rank 0's, and in a large job otherwise only those of the ranks that took longest or shortest.
     launches: dict[int, Launch] = field(default_factory=dict)
     elapsed_s: float = 0.0  # on rank 0, since the run began
+    progress: Progress = field(default_factory=Progress)
     endings: tuple[Ending, ...] = ()
     stalls: tuple[Stall, ...] = ()
     # These findings cannot be recomputed: those of the user's own rules, and short faults that have ended.

@@ -68,18 +68,42 @@ class Finding(Struct, frozen=True, kw_only=True):
         return self.rule == HANG
 
     @property
+    def subject(self) -> str:
+        """Such as "straggler on rank 1, in backward"."""
+        ranks = f" on {wording.ranks(self.ranks)}" if self.ranks else ""
+        return self.rule + ranks + (f", in {self.phase}" if self.phase else "")
+
+    @property
     def headline(self) -> str:
         """One line, such as "straggler on rank 1, in backward, costs 45% of the run"."""
-        text = self.rule
-        if self.ranks:
-            text += f" on {wording.ranks(self.ranks)}"
-        if self.phase:
-            text += f", in {self.phase}"
+        text = self.subject
         if self.cost is not None:
             share = wording.price(self.cost, self.cost_low, self.cost_high, self.cost_bound)
             of = "of the run" if self.cost_over_run is None else f"since step {self.since_step or 1:,}"
             text += f"{',' if self.phase else ''} {'cost' if self.until_step else 'costs'} {share} {of}"
         return f"{text}, until step {self.until_step:,}" if self.until_step else text
+
+
+class Alert(Struct, frozen=True):
+    """News of a warning or a critical finding, while the run goes on."""
+
+    # "opened", "worsened", "ended" (the fault is over) or "withdrawn" (the evidence no longer supports it)
+    event: Literal["opened", "worsened", "ended", "withdrawn"]
+    finding: Finding  # as it was last reported
+
+    @property
+    def closes(self) -> bool:
+        """Whether the finding has ended or was withdrawn."""
+        return self.event in ("ended", "withdrawn")
+
+    @property
+    def summary(self) -> str:
+        """One sentence, such as "Over: straggler on rank 1, in backward, until step 420."."""
+        finding = self.finding
+        if self.event == "withdrawn":
+            return f"Withdrawn: {finding.subject}. The evidence no longer supports a warning."
+        opening = {"opened": finding.severity.capitalize(), "worsened": "Worse", "ended": "Over"}[self.event]
+        return f"{opening}: {finding.headline}."
 
 
 class RankReport(Struct, frozen=True, kw_only=True, gc=False):  # as for Record

@@ -14,13 +14,14 @@ from msgspec import Struct, structs
 from ..analyse.series import Series
 from ..errors import ScaleGuardError
 from ..paths import local_path
+from ..records.lineage import Lineage
 from ..records.meta import DEFAULT_OUTPUT_DIR, RunMeta
 from ..records.steps import CORE_COLUMNS, DEVICE_COLUMNS, SYNC, Block, Column, merged, row_type
 from . import format_1, format_2, frames
 from .documents import MAX_JSON_BYTES, read_document, require_plain_file
 from .fate import Fate, fate_of, last_heard
-from .segments import damaged, read_frames, segment_paths
-from .writer import HANG_FILES, META_FILE, RECORD_FILES, REPORT_FILE, SERIES_FILE, STEP_FILES
+from .segments import damaged, read_frames, segment_paths, segments_from
+from .writer import HANG_FILES, LINEAGE_FILE, META_FILE, RECORD_FILES, REPORT_FILE, SERIES_FILE, STEP_FILES
 
 # A live run writes many small blocks. Reading joins them up to this many rank-steps, which is much faster.
 MERGED_CELLS = 8192
@@ -91,11 +92,11 @@ class RunFolder:
                     f"{self.meta.world_size}"
                 )
 
-    def blocks(self) -> Iterator[Block]:
-        """The run's steps, in order."""
+    def blocks(self, since: int = 0) -> Iterator[Block]:
+        """The run's steps, in order. With `since`, only the records from that step on are read."""
         held: list[Block] = []
         cells = 0
-        for block in self._stored_blocks():
+        for block in self._stored_blocks(since):
             follows = not held or (
                 block.first_step == held[-1].first_step + len(held[-1].rows)
                 and block.weight == held[-1].weight
@@ -127,6 +128,15 @@ class RunFolder:
             self._notice(f"The samplers' readings in {SERIES_FILE} were left out: {error}.")
             return Series()
 
+    def lineage(self) -> Lineage:
+        """It is empty in formats 1 and 2, and with a notice where the file cannot be read."""
+        try:
+            return read_document(self.path / LINEAGE_FILE, Lineage)
+        except ScaleGuardError as error:
+            if os.path.lexists(self.path / LINEAGE_FILE):
+                self._notice(f"{error}.")
+            return Lineage()
+
     def reported_steps(self) -> int:
         """How many steps `report.json` counted: the records hold no fewer, unless some were lost."""
         try:
@@ -143,12 +153,12 @@ class RunFolder:
         self.is_alive = fate.is_alive
         return structs.replace(meta, state=fate.state, endings=fate.endings)
 
-    def _stored_blocks(self) -> Iterator[Block]:
+    def _stored_blocks(self, since: int) -> Iterator[Block]:
         try:
-            paths = segment_paths(self.path)
+            paths = segments_from(segment_paths(self.path), since)
         except OSError as error:
             raise ScaleGuardError(f"cannot read {self.path}: {error.strerror}") from None
-        reached, thinned, skipped = 0, False, 0
+        reached, thinned, skipped = since, False, 0
         for path in paths:
 
             def torn(offset: int, name: str = path.name) -> None:

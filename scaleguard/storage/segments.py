@@ -1,9 +1,11 @@
 """The files of step records: appending to them, reading them, and thinning the old ones past a cap."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,6 +24,18 @@ def segment_paths(folder: Path) -> list[Path]:
     """Lists the step files in order, without copies that a file manager or a sync service has left."""
     numbered = [(int(found[1]), path) for path in folder.iterdir() if (found := _NAME.fullmatch(path.name))]
     return [path for _, path in sorted(numbered)]
+
+
+def segments_from(paths: list[Path], step: int) -> list[Path]:
+    """Leaves out the files that end before `step`, as the first record of a later one shows."""
+    for at in range(len(paths) - 1, 0, -1) if step else ():
+        with contextlib.suppress(FileNotFoundError):  # A live run has just merged it into the file before.
+            if any(
+                header.first_step <= step
+                for _, header, _ in islice(read_frames(paths[at], lambda _: None), 1)
+            ):
+                return paths[at:]
+    return paths
 
 
 def read_frames(path: Path, torn: Callable[[int], None] | None) -> Iterator[tuple[int, frames.Header, bytes]]:

@@ -7,16 +7,18 @@ import numpy as np
 
 from ..analyse.series import Series
 from ..paths import hide_from_git
+from ..records.lineage import Lineage
 from ..records.meta import RunMeta
 from ..records.report import Report
 from ..records.steps import Block
 from . import frames
-from .documents import json_by_rank, replace_file, replacing, to_json
+from .documents import compact_json, json_by_rank, replace_file, replacing, to_json
 from .segments import SegmentWriter
 
 META_FILE, REPORT_FILE, SERIES_FILE = "run.json", "report.json", "series.npy"
+LINEAGE_FILE = "lineage.json"
 STEP_FILES, HANG_FILES = "steps-*.bin", "hang-rank-*.json"
-RECORD_FILES = (META_FILE, REPORT_FILE, SERIES_FILE, STEP_FILES, HANG_FILES)
+RECORD_FILES = (META_FILE, REPORT_FILE, SERIES_FILE, LINEAGE_FILE, STEP_FILES, HANG_FILES)
 # Indenting the files of a larger job would hold the GIL for too long, and nobody reads those by eye.
 MAX_INDENTED_RANKS = 64
 
@@ -45,6 +47,9 @@ class RunWriter:
 
     def write_meta(self, meta: RunMeta) -> None:
         self._write(META_FILE, meta)
+
+    def write_lineage(self, lineage: Lineage) -> None:
+        replace_file(self.folder / LINEAGE_FILE, compact_json(lineage) + b"\n")
 
     def write_series(self, series: Series) -> None:
         if len(series):

@@ -84,7 +84,7 @@ def announced(job, every):
     announcer, said = Announcer(()), []
     for update in updates(job, None, every=every):
         now = float(update.run.totals.phases_ms[0].sum()) / 1000
-        said += [(update.step, f) for f in announcer.announce(update.report, update.run, now, False)]
+        said += [(update.step, f) for f in announcer.announce(update.report, update.run, now, False)[0]]
     return said
 
 

@@ -73,6 +73,9 @@ class Instrument:
 
     def optimizer_stepped(self, optimizer: Any) -> None: ...
 
+    def save_begins(self) -> None:
+        """The program writes a checkpoint, or a part of one."""
+
     def step_returns(self) -> None:
         """The step function or the epoch is over, and callbacks may follow."""
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...records.lineage import Lineage
 from ..batches.inputs import ModelInputs
 from ..batches.sample_count import BatchSize, SampleCounter
 from ..checks.draws import Draws
@@ -34,6 +35,7 @@ from ..step.saves import Saves
 from ..step.step_columns import StepColumns
 from ..step.training import Training
 from ..weights.looks import WeightLooks
+from ..weights.resumption import Resumption
 from .compiler import hide_from_compiler
 from .instrument import Instrument, Rank
 from .patches import Patches
@@ -51,7 +53,9 @@ class Meter:
         warmup_steps: int,
         warn: Warn,
         wake: Callable[[], None],
+        lineage: Lineage | None = None,
     ) -> None:
+        """`lineage` is what is known of rank 0's process. The other ranks have none."""
         device = setting.device or main_device(setting.models)
         clock = device_clock(device)
         self.native_thread, self.threads = threading.get_native_id(), torch.get_num_threads()
@@ -61,7 +65,11 @@ class Meter:
         self.patches = Patches(recorder.is_measuring, self.facts.missing)  # the adapter's and the session's
 
         self.samples = SampleCounter(setting, batch_size, warn)
-        self.columns, self.pauses = StepColumns(rank, setting.trainer_step), PauseTimer(rank)
+        self.resumption = (
+            Resumption(rank, setting, lineage, device, device_clock(device), wake) if lineage else None
+        )
+        moved = self.resumption.moved if self.resumption else lambda: 0
+        self.columns, self.pauses = StepColumns(rank, setting.trainer_step, moved), PauseTimer(rank)
         self.checksums, self.loaders = BatchChecksums(rank, setting.loader), LoaderWatch(rank, setting)
         self.model_calls = ModelCalls(rank, setting.no_forward_events) if setting.no_forward_events else None
         self.saves, self.skips = Saves(rank), SkippedBatches(rank)
@@ -87,7 +95,7 @@ class Meter:
             ddp = Ddp(rank, collectives := Collectives(rank))
             chosen += (collectives, collectives.roles, Schedule(rank, collectives, warmup_steps), ddp)
         self.weights = WeightLooks(rank, device, device_clock(device), ddp, collectives)
-        rank.instruments += filter(None, [*chosen, self.weights])
+        rank.instruments += filter(None, [*chosen, self.weights, self.resumption])
 
     def start(self) -> None:
         self.facts.attempt("hide from torch.compile", lambda: hide_from_compiler("scaleguard."), None)

@@ -37,7 +37,7 @@ class Startup:
         self._stacks: Counter[Stack] = Counter()
         self._looked_at = now = time.monotonic()
         self._warming_up: Callable[[], bool] | None = None
-        if from_process_start and (age_s := _process_age_s()):
+        if from_process_start and (age_s := process_age_s(os.getpid())):
             # Where torch came after ScaleGuard, nothing tells the imports from what followed them.
             since_imports_s = min(now - IMPORTS_ENDED_AT, age_s) if IMPORTS_ENDED_AT else 0.0
             self._add("unsampled_s", "setup_s", seconds=since_imports_s)
@@ -85,11 +85,13 @@ class Startup:
         self._parts.update(dict.fromkeys(parts, round(1000 * seconds)))
 
 
-def _process_age_s() -> float | None:
+def process_age_s(process: int) -> float | None:
     """Linux gives a process's start in ticks since the machine's own."""
-    if sys.platform != "linux":
+    try:
+        status = Path(f"/proc/{'self' if process == os.getpid() else process}/stat").read_bytes()
+    except OSError:
         return None
-    ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+    ticks = int(status.rpartition(b")")[2].split()[19])
     return max(time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"), 0.0)
 
 

@@ -91,6 +91,7 @@ class Saves(Instrument):
         """Call a function that saves, or that waits for a save."""
         if self.recorder.current == OTHER:
             self.rank.facts.attempt("find the function that saves", self._note_saver, None)
+        self.rank.tell("save_begins")
         return self.recorder.within(CHECKPOINT, function, *args, **kwargs)
 
     def _has_saver(self, stack: Stack) -> bool:

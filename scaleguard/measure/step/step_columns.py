@@ -4,17 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 from ...plugins import subclasses_in
+from ...records.lineage import COUNTED
 from .. import columns
 from ..core.instrument import Instrument, Rank
 
 
 class StepColumns(Instrument):
-    def __init__(self, rank: Rank, trainer_step: Callable[[], int] | None) -> None:
+    def __init__(self, rank: Rank, trainer_step: Callable[[], int] | None, moved: Callable[[], int]) -> None:
+        """`moved` gives how far the job's count has moved since it was last called."""
         super().__init__(rank)
         self.all: list[columns.StepColumn] = [kind() for kind in subclasses_in(columns, columns.StepColumn)]
         self._wide = [column for column in self.all if column.further]
         self.names = [one.name for one in self.all] + [name for one in self._wide for name in one.further]
-        self._trainer_step = trainer_step
+        self.names.append(COUNTED)
+        self._trainer_step, self._moved = trainer_step, moved
 
     def step_begins(self, batch: Any) -> None:
         for column in self.all:
@@ -29,6 +32,7 @@ class StepColumns(Instrument):
         values = [column.step_ends() for column in self.all]
         for column in self._wide:
             values += column.further_values()
+        values.append(self._moved())
         self.recorder.step_done(done, values)
 
     def close(self) -> None:

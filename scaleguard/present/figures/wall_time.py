@@ -34,8 +34,13 @@ def wall_time_figure(report: Report) -> Figure | None:
     )
 
 
-def duration(seconds: float) -> str:
+def unit_of(seconds: float) -> tuple[str, int]:
+    """The unit that suits a time, and its length in seconds."""
     units = (("days", 86_400), ("h", 3600), ("min", 60))
-    unit, length_s = next((unit for unit in units if seconds >= 2 * unit[1]), ("s", 1))
+    return next((unit for unit in units if seconds >= 2 * unit[1]), ("s", 1))
+
+
+def duration(seconds: float) -> str:
+    unit, length_s = unit_of(seconds)
     count = seconds / length_s
     return f"{count:,.{0 if count >= 9.95 else 1}f} {unit}"

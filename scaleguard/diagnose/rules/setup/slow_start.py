@@ -26,6 +26,7 @@ FIXES = {
 
 class SlowStart(Rule):
     name = "slow-start"
+    costs_step_time = False
     detects = (
         "Start-up takes at least 10 s and 30% of the job: imports, set-up, the rendezvous, compiling, and "
         "what the first steps take beyond later ones. It names the function. It is judged when the run has "

@@ -20,6 +20,7 @@ EXPLAINED = 0.5
 
 class CpuContention(Rule):
     name = "cpu-contention"
+    may_be_the_host = True
     stage = Stage.COUNTED
     in_brief = "other processes take the cores"
     detects = (

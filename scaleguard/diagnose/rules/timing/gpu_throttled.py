@@ -34,6 +34,7 @@ class _Slowed:
 
 class GpuThrottled(Rule):
     name = "gpu-throttled"
+    may_be_the_host = True
     stage = Stage.COUNTED
     detects = (
         "NVML reports thermal, power or hardware slowdown on a GPU, whose clock is below that of the "

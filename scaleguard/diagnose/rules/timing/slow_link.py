@@ -19,6 +19,7 @@ MUCH_SLOWER_NOW = 0.7
 
 class SlowLink(Rule):
     name = "slow-link"
+    may_be_the_host = True
     stage = Stage.COUNTED
     detects = (
         "A host or a pair whose link is slow beside its peers. In a training run this comes from the "

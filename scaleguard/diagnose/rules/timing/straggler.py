@@ -28,6 +28,7 @@ OUT_OF_STEP = "ranks that share a machine slow each other in different phases"
 
 class Straggler(Rule):
     name = "straggler"
+    may_be_the_host = True
     stage = Stage.PEERS
     in_brief = "{ranks} {are} slow in {phase}"
     detects = (

@@ -1,0 +1,47 @@
+"""Adds up how far a run has got, and in what time."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from ..records.lineage import COUNTED, Progress
+from ..records.phases import CHECKPOINT
+from ..records.steps import Block, Flag, has
+
+# A new point is noted whenever the run has grown by this share. Past the limit, every second one goes.
+POINT_GROWTH, MAX_POINTS = 1 / 32, 64
+# A block that is marked as a checkpoint may have had nothing to save. It then takes less than both of these.
+MIN_SAVE_S, MIN_SHARE_OF_LONGEST_SAVE = 1e-4, 0.01
+
+
+def advanced(progress: Progress, block: Block) -> Progress:
+    """`progress` with those steps of `block` that it does not hold yet."""
+    reached = block.first_step + block.stands_for
+    rows, weight = block.rows[max(progress.steps - block.first_step, 0) :, 0], block.weight
+    if not len(rows):
+        return replace(progress, steps=max(progress.steps, reached))
+    moves = rows[COUNTED] if COUNTED in (rows.dtype.names or ()) else has(rows, Flag.UPDATED)
+    counted = progress.counted + weight * np.cumsum(moves, dtype=float)
+    saving_s = rows["phases"][:, CHECKPOINT].astype(float) / 1000
+    longest_s = max(progress.longest_save_s, float(saving_s.max()))
+    saves = np.flatnonzero(saving_s >= max(MIN_SAVE_S, MIN_SHARE_OF_LONGEST_SAVE * longest_s))
+    progress = replace(
+        progress,
+        steps=reached,
+        counted=round(counted[-1]),
+        seconds=progress.seconds + weight * float(rows["phases"].sum(dtype=float)) / 1000,
+        checkpoint_s=progress.checkpoint_s + weight * float(saving_s.sum()),
+        saves=progress.saves + round(weight * len(saves)),
+        longest_save_s=longest_s,
+        last_save=round(counted[saves[-1]]) if len(saves) else progress.last_save,
+    )
+    points = progress.points
+    if points and progress.working_s < (1 + POINT_GROWTH) * points[-1][1]:
+        return progress
+    kept = points[::2] if len(points) >= MAX_POINTS else points
+    return replace(progress, points=(*kept, (progress.counted, round(progress.working_s, 3))))
+
+
+def working_s_until(progress: Progress, counted: int) -> float:
+    """The run's working time up to that count."""
+    counts, seconds = zip((0, 0.0), *progress.points, (progress.counted, progress.working_s), strict=True)
+    return float(np.interp(counted, counts, seconds)) if counted > 0 else 0.0

@@ -1,0 +1,130 @@
+"""One run, as far as its job's goodput needs it."""
+
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from functools import cached_property
+from pathlib import Path
+
+from ..analyse.progress import advanced
+from ..analyse.wall_time import START_UP
+from ..diagnose.endings import ending_words
+from ..diagnose.hangs import explain
+from ..diagnose.stored import diagnose_folder
+from ..errors import ScaleGuardError
+from ..records.facts import RankFacts
+from ..records.goodput import State
+from ..records.launch import DIED, HUNG, SIGTERM, SILENT
+from ..records.lineage import Lineage, Progress
+from ..records.meta import RunMeta
+from ..records.report import Finding, Report
+from ..storage.documents import read_document
+from ..storage.reader import RunFolder
+from ..storage.writer import META_FILE, REPORT_FILE
+
+# No clock gives a time outside these years, and `datetime` could not show it.
+LATEST_TIME = 1e11
+
+
+@dataclass(frozen=True)
+class Attempt:
+    path: Path
+    meta: RunMeta
+    lineage: Lineage
+    progress: Progress
+    findings: list[Finding]  # those that stand by themselves
+    start_up_s: float  # what the report counts as start-up, which includes the slowness of the first steps
+    is_alive: bool = False  # whether its lock shows that
+
+    @classmethod
+    def of(
+        cls, path: Path, meta: RunMeta, lineage: Lineage, progress: Progress, report: Report, is_alive: bool
+    ) -> "Attempt":
+        start_up_s = sum(report.wall_time_s.get(part, 0.0) for part in START_UP)
+        return cls(path, meta, lineage, progress, [one for one, _ in report.problems], start_up_s, is_alive)
+
+    @property
+    def facts(self) -> RankFacts:
+        return self.meta.ranks[min(self.meta.ranks)] if self.meta.ranks else RankFacts()
+
+    @cached_property
+    def began_at(self) -> float:
+        return began_at(self.meta, self.path)
+
+    @property
+    def steps_ended_at(self) -> float:
+        return self.began_at + self.progress.seconds
+
+    @property
+    def ended_at(self) -> float:
+        """Its last sign of life."""
+        return max(self.steps_ended_at, self.began_at + self.meta.elapsed_s)
+
+    @property
+    def last_count(self) -> int | None:
+        first = self.lineage.first_count
+        return None if first is None else first + self.progress.counted
+
+    @property
+    def counts_per_s(self) -> float:
+        return self.progress.counted / self.progress.working_s if self.progress.working_s else 0.0
+
+    @cached_property
+    def hang(self) -> Finding | None:
+        """The one that it never came out of."""
+        if not self.meta.stalls or self.meta.stalls[-1].resumed_after_s is not None:
+            return None
+        return explain(self.meta.stalls[-1], {rank: facts.host for rank, facts in self.meta.ranks.items()})
+
+    @property
+    def how(self) -> str | None:
+        """The likeliest cause of its ending, as in `Ending.how`."""
+        return self.meta.endings[0].how if self.meta.endings else None
+
+    def state(self, is_last: bool = False) -> State:
+        """A run that has stopped without an ending was killed, if another attempt has followed it."""
+        if self.meta.state == "finished":
+            return "finished"
+        # Where a rank has raised or died, a hang of the others is only what came of that.
+        follows_a_loss = self.hang and any(self.hang.evidence.get(key) for key in ("failed", "silent"))
+        if self.how == HUNG or (self.hang and not (follows_a_loss and self.how)):
+            return "hung"
+        if self.meta.state == "running":
+            return "running" if is_last else "killed"
+        return "killed" if self.how in (DIED, SILENT, SIGTERM) else "failed"
+
+    def ending(self, is_last: bool, step: int) -> str:
+        """`step` is the job's count after the last recorded step."""
+        state, words = self.state(is_last), ending_words(self.meta, f"step {step + 1:,}")
+        if state == "hung" and self.hang:
+            cause = self.hang.message.partition(". ")[2].partition(". ")[0].rstrip(".")
+            return f"{cause or 'No progress'}. {words if self.how == HUNG else ''}".rstrip()
+        if state == "killed" and self.meta.state == "running":
+            return f"The records stop at step {step:,}, without an ending."
+        return words
+
+
+def began_at(meta: RunMeta, path: Path) -> float:
+    """When a run's first step began, in seconds since 1970. Formats 1 and 2 have that only to the second."""
+    try:
+        found = meta.began_at or datetime.fromisoformat(meta.started.replace("Z", "+00:00")).timestamp()
+    except ValueError:
+        found = 0.0
+    if not 0 < found < LATEST_TIME:
+        raise ScaleGuardError(f"{path / META_FILE} does not say when the run began")
+    return found
+
+
+def clock_time(at: float) -> str:
+    return datetime.fromtimestamp(min(max(at, 0), LATEST_TIME), timezone.utc).isoformat(timespec="seconds")
+
+
+def read_attempt(folder: RunFolder) -> Attempt:
+    """Of the step records, only those are read that are newer than the sums in run.json."""
+    progress = folder.meta.progress
+    for block in folder.blocks(since=progress.steps):
+        progress = advanced(progress, block)
+    try:
+        report = read_document(folder.path / REPORT_FILE, Report)
+    except ScaleGuardError:
+        report = diagnose_folder(folder)[1]
+    return Attempt.of(folder.path, folder.meta, folder.lineage(), progress, report, folder.is_alive)

@@ -1,0 +1,179 @@
+"""Decides which runs are attempts of one job. Without evidence that it goes on from another, a run is a job
+of its own.
+"""
+
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+
+from ..records.meta import RunMeta
+from .attempt import Attempt
+
+# A kill loses the records of the last seconds, and a checkpoint may lie in those.
+UNRECORDED_S = 10.0
+CTRL_C = "KeyboardInterrupt"
+
+Job = Sequence[Attempt]
+
+
+class Evidence(IntEnum):
+    """Why a run is taken for a job's next attempt, from the weakest to the strongest."""
+
+    NONE = 0
+    SAME_START = 1  # The job had nothing to resume from, and the run is the same computation again.
+    COUNT = 2  # It goes on from a step that the job has reached.
+    LAUNCHER = 3  # torchrun, SLURM or Kubernetes has started the same command again.
+    WEIGHTS = 4  # It goes on from the weights in one of the job's checkpoints.
+
+
+def jobs_of(attempts: Iterable[Attempt]) -> list[list[Attempt]]:
+    """The job with the newest attempt comes last."""
+    jobs: list[list[Attempt]] = []
+    for new in sorted(attempts, key=lambda attempt: attempt.began_at):
+        scores = [(evidence(job, new), _is_same_command(job[-1], new), at) for at, job in enumerate(jobs)]
+        strongest, _, at = max(scores, default=(Evidence.NONE, False, 0))
+        jobs.append([*(jobs.pop(at) if strongest else ()), new])
+    return jobs
+
+
+def is_same_program(one: RunMeta, other: RunMeta) -> bool:
+    """The number of ranks may change between attempts. A run that ended early has not described its model."""
+    firsts = (meta.ranks[min(meta.ranks)] for meta in (one, other) if meta.ranks)
+    models = {(f.trainer, f.model.name, f.model.parameters) for f in firsts if f.model.parameters}
+    return (one.script, one.name) == (other.script, other.name) and len(models) <= 1
+
+
+def may_be_a_restart(attempt: Attempt) -> bool:
+    """This is False where a run is known to start anew, without a launcher that restarts it."""
+    launcher = attempt.facts.launcher
+    counts = (launcher.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
+    return attempt.lineage.first_count != 0 or "KUBERNETES" in launcher or any(one != "0" for one in counts)
+
+
+def evidence(job: Job, new: Attempt) -> Evidence:
+    last, trained = job[-1], [attempt for attempt in job if attempt.progress.steps]
+    if last.is_alive or last.steps_ended_at > new.began_at:
+        return Evidence.NONE
+    if not all(is_same_program(attempt.meta, new.meta) for attempt in job):
+        return Evidence.NONE
+    is_over = last.meta.state == "finished"
+    if _has_saved_weights(job, new):
+        # To go back behind the last checkpoint of a job that ended well is to branch off from it.
+        return Evidence.NONE if is_over and _goes_back(last, new) else Evidence.WEIGHTS
+    if is_restarted(last, new) and not (is_over and not new.lineage.first_count and new.progress.steps):
+        return Evidence.LAUNCHER
+    if trained and _goes_on(trained, new) and not (is_over and _goes_back(last, new)):
+        return Evidence.COUNT
+    return Evidence.SAME_START if _starts_alike(trained, last, new) else Evidence.NONE
+
+
+def is_restarted(last: Attempt, new: Attempt) -> bool:
+    if last.lineage.command != new.lineage.command or _is_same_process(last, new):
+        return False
+    before, now = last.facts.launcher, new.facts.launcher
+
+    def shares(name: str) -> bool:
+        return name in now and before.get(name) == now[name]
+
+    if shares("SLURM_JOB_ID") and before.get("SLURM_RESTART_COUNT") != now.get("SLURM_RESTART_COUNT"):
+        return True
+    if shares("TORCHELASTIC_RUN_ID"):
+        # Each agent counts its own restarts, so the count may stand still.
+        launches = last.lineage.launched, new.lineage.launched
+        is_same_agent = bool(launches[0] and launches[1] and abs(launches[0] - launches[1]) < 0.1)
+        has_counted = now.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        if is_same_agent or (has_counted and last.meta.state != "finished"):
+            return True
+    # A pod's replacement has its name, apart from a random last part.
+    pods = {attempt.facts.host.rpartition("-")[0] or attempt.facts.host for attempt in (last, new)}
+    return shares("KUBERNETES") and len(pods) == 1 and last.state() in ("killed", "hung")
+
+
+def starts_anew(job: Job, new: Attempt) -> bool:
+    """Whether a run whose count is where the job's began is known to have begun there itself.
+
+    It may also have loaded the weights without the count.
+    """
+    weights = new.lineage.first_weights
+    is_seeded = weights is not None and any(weights == attempt.lineage.first_weights for attempt in job[:1])
+    return is_seeded or not _has_saved(job)
+
+
+def _has_saved(job: Job) -> bool:
+    return any(attempt.progress.saves or attempt.lineage.marks for attempt in job)
+
+
+def _has_saved_weights(job: Job, new: Attempt) -> bool:
+    """Weights that have not moved since the job began would fit every run with the same seed."""
+    weights = new.lineage.first_weights
+    return weights != job[0].lineage.first_weights and any(
+        mark.weights == weights for attempt in job for mark in attempt.lineage.marks
+    )
+
+
+def _goes_back(last: Attempt, new: Attempt) -> bool:
+    """Whether `new` begins before the last checkpoint of `last`, or before its end if it shows none."""
+    first, before = new.lineage.first_count, last.lineage.first_count
+    saved = last.progress.last_save if last.progress.saves else last.progress.counted
+    if first is not None and before is not None:
+        return first < before + saved - 1
+    marks = (mark for mark in last.lineage.marks if mark.counted >= saved - 1)
+    return not any(mark.weights == new.lineage.first_weights for mark in marks) and not _has_unmarked_save(
+        last
+    )
+
+
+def _has_unmarked_save(attempt: Attempt) -> bool:
+    """Weights are read at the update after a checkpoint, so a run's last one may lack its mark."""
+    marked = max((mark.counted for mark in attempt.lineage.marks), default=-2)
+    return bool(attempt.progress.saves) and attempt.progress.last_save > marked + 1
+
+
+def _goes_on(trained: Job, new: Attempt) -> bool:
+    """The run's weights fit no mark. That rules it out only if the checkpoint that it took has one."""
+    last, first, origin = trained[-1], new.lineage.first_count, trained[0].lineage.first_count
+    weights, is_same_command = new.lineage.first_weights, _is_same_command(last, new)
+    if first is None or origin is None or last.last_count is None:
+        is_unseen = _has_unmarked_save(last) or (weights is None and _has_saved(trained))
+        is_cut_short = last.meta.state != "finished"
+        return is_same_command and is_cut_short and is_unseen and not starts_anew(trained, new)
+    if first <= origin:
+        return False
+    for attempt in trained:
+        # Where the weights are sharded, another number of ranks gives rank 0 other ones.
+        is_comparable = weights is not None and attempt.meta.world_size == new.meta.world_size
+        offset = first - (attempt.lineage.first_count or 0)
+        if is_comparable and any(mark.counted == offset for mark in attempt.lineage.marks):
+            return False
+    is_last_save = bool(last.progress.saves) and first == last.last_count - (
+        last.progress.counted - last.progress.last_save
+    )
+    unrecorded = last.counts_per_s * min(UNRECORDED_S, new.began_at - last.steps_ended_at)
+    reached = max(attempt.last_count or 0 for attempt in trained)
+    return is_last_save or (is_same_command and first <= reached + unrecorded + 1)
+
+
+def _starts_alike(trained: Job, last: Attempt, new: Attempt) -> bool:
+    if not _is_same_command(last, new):
+        return False
+    if _is_same_process(last, new):  # as when it hangs after training
+        return not new.progress.steps
+    if last.meta.state == "finished" or last.how == CTRL_C:
+        return False
+    if not (trained and new.progress.steps):
+        return True
+    before, now = trained[-1].lineage, new.lineage
+    return (
+        now.first_weights is not None
+        and not _has_saved(trained[-1:])
+        and (before.first_weights, before.first_count, before.first_rate)
+        == (now.first_weights, now.first_count, now.first_rate)
+    )
+
+
+def _is_same_command(one: Attempt, other: Attempt) -> bool:
+    return one.lineage.command is not None and one.lineage.command == other.lineage.command
+
+
+def _is_same_process(one: Attempt, other: Attempt) -> bool:
+    started = one.lineage.process_started
+    return started is not None and started == other.lineage.process_started

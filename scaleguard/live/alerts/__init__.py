@@ -1,0 +1,1 @@
+"""Tells a webhook what happens to the job."""
