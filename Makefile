@@ -9,7 +9,7 @@ TORCH := torch==2.13.0
 unexport PYTHONDONTWRITEBYTECODE
 
 # The tests run in three groups. These check no timing and keep the cores busy.
-UNTIMED := $(addprefix tests/,analyse cli diagnose present released scaling storage trial tune test_docs.py test_examples.py \
+UNTIMED := $(addprefix tests/,analyse cli diagnose goodput/test_account.py goodput/test_joining.py present released scaling storage trial tune test_docs.py test_examples.py \
 	test_packaging.py $(addprefix integrations/,clearml/test_plots.py clearml/test_server.py clearml/test_sink.py \
 	automatic/test_found_loops.py automatic/test_wasted_work.py test_gan.py test_loggers.py test_weights.py \
 	lightning/test_autoload.py lightning/test_cli.py lightning/test_packages.py tensorboard test_compile.py \
@@ -41,7 +41,7 @@ PYTEST := $(BIN)/pytest $(addprefix --deselect=,$(LONG))
 GPU_PACKAGES := pytest pytest-timeout
 GPU_PYTHON_VERSION ?= 3.12
 
-.PHONY: demo test test-quick test-long stress gpu wheels lint docs field accuracy simulated forecast-accuracy tuning bench layouts horovod slurm versions cases screenshot clean
+.PHONY: demo test test-quick test-long stress gpu wheels lint docs field accuracy simulated forecast-accuracy tuning production bench layouts horovod slurm versions cases screenshot clean
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -98,6 +98,9 @@ forecast-accuracy: $(READY)
 tuning: $(READY) .venv-field .venv-train-doctor
 	.venv-field/bin/pip install --quiet --force-reinstall --no-deps .
 	$(BIN)/python -m tests.benchmarks.tuning $(ARGS)
+
+production: $(READY)
+	$(BIN)/python -m tests.benchmarks.production $(ARGS)
 
 bench: $(READY) .venv-traceml
 	$(BIN)/python -m tests.benchmarks.overhead $(ARGS)

@@ -41,6 +41,16 @@ def advanced(progress: Progress, block: Block) -> Progress:
     return replace(progress, points=(*kept, (progress.counted, round(progress.working_s, 3))))
 
 
+def extended(progress: Progress, steps: int) -> Progress:
+    """An estimate of `progress` after so many steps, where the last ones were never recorded."""
+    if not 0 < progress.steps < steps:
+        return progress
+    more = round((steps / progress.steps - 1) * progress.counted)
+    # The first steps are slow, so the pace is that of the latest ones.
+    more_s = progress.working_s - working_s_until(progress, progress.counted - more)
+    return replace(progress, steps=steps, counted=progress.counted + more, seconds=progress.seconds + more_s)
+
+
 def working_s_until(progress: Progress, counted: int) -> float:
     """The run's working time up to that count."""
     counts, seconds = zip((0, 0.0), *progress.points, (progress.counted, progress.working_s), strict=True)

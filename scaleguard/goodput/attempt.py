@@ -5,7 +5,7 @@ from datetime import datetime, timezone
 from functools import cached_property
 from pathlib import Path
 
-from ..analyse.progress import advanced
+from ..analyse.progress import advanced, extended
 from ..analyse.wall_time import START_UP
 from ..diagnose.endings import ending_words
 from ..diagnose.hangs import explain
@@ -123,6 +123,8 @@ def read_attempt(folder: RunFolder) -> Attempt:
     progress = folder.meta.progress
     for block in folder.blocks(since=progress.steps):
         progress = advanced(progress, block)
+    if endings := [ending.step for ending in folder.meta.endings[:1] if ending.how == DIED]:
+        progress = extended(progress, endings[0] - 1)  # A peer has seen how far it got.
     try:
         report = read_document(folder.path / REPORT_FILE, Report)
     except ScaleGuardError:

@@ -18,7 +18,7 @@ from .moment import Moment
 from .open_findings import OpenFindings, is_at, is_the_same
 
 MAX_REMEMBERED = 256
-# A fault that keeps coming back is said this often, until it has been closed.
+# A fault that keeps coming back is said this often, and after that only when it had been closed.
 MAX_TIMES = 3
 
 
@@ -104,7 +104,8 @@ class Announcer:
         # A warning that comes back after it was closed is said anew.
         stands = finding.severity != "info" and not finding.until_step
         known = [said for said in self._said if not (stands and said.is_closed)]
-        if sum(_is_alike(said.finding, finding) for said in known) >= MAX_TIMES:
+        times = [said for said in self._said if _is_alike(said.finding, finding)]
+        if len(times) >= MAX_TIMES and not (stands and times[-1].is_closed):
             return True
         alike = [said for said in known if _may_be_the_same(said, finding, current)]
         for said in alike if not finding.until_step else ():

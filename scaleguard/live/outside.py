@@ -14,7 +14,7 @@ from ..analyse.analysis import Analysis
 from ..background import Worker, done_within
 from ..diagnose.report import make_report
 from ..exchange.posts import SILENT_TURNS, Post, Posts
-from ..measure.facts.environment import host_and_node
+from ..measure.facts.environment import host_and_node, launcher_variables
 from ..measure.facts.program import script_name
 from ..records.facts import RankFacts
 from ..records.launch import HUNG, Ending
@@ -150,6 +150,7 @@ class OutsideHangs:
     def _tell(self, aloud: bool = True, is_last: bool = False) -> None:
         """While the hang lasts it has a run folder, without steps, that `scaleguard report` reads."""
         hosts = {rank: post.host for rank, (post, _) in self._heard.items()} | {self.meeting.rank: self._host}
+        launcher = launcher_variables(os.environ)
         meta = RunMeta(
             world_size=min(max(self.meeting.world_size, max(hosts) + 1), MAX_WORLD_SIZE),
             name=self._options.name,
@@ -160,7 +161,10 @@ class OutsideHangs:
             elapsed_s=round(time.time() - self._began_at, 3),
             state="failed" if is_last else "running",
             endings=(Ending(how=HUNG, ranks=(), step=0),) * is_last,
-            ranks={rank: RankFacts(host=host) for rank, host in hosts.items()},
+            ranks={
+                rank: RankFacts(host=host, launcher=launcher if rank == min(hosts) else {})
+                for rank, host in hosts.items()
+            },
             stalls=self._stalls.records[-1:],
         )
         report = make_report(Analysis(meta.world_size, meta.warmup_steps).run(meta))

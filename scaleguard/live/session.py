@@ -290,10 +290,10 @@ class Session:
             exit_process()
 
     def _packet(self, now: float, last: bool = False) -> Packet:
-        if isinstance(self._role, Coordinator) and self._meter and self._meter.resumption:
-            self._role.publisher.note_lineage(self._meter.resumption.lineage)
         self._profiler.hear_workers(now)
         packet, startup, launch = self._packets.next(now, last), self._startup, None
+        if isinstance(self._role, Coordinator) and self._meter and self._meter.resumption:
+            self._role.publisher.note_lineage(self._meter.resumption.lineage)
         status = self._profiler.with_the_workers(packet.status, now)
         if not last and LOOKOUT.training is not None:
             LOOKOUT.training = status

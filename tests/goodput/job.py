@@ -21,7 +21,7 @@ import scaleguard
 
 @dataclass
 class Plan:
-    trainer: str = "watch"  # or "unchanged", "lightning" or "ignite"
+    trainer: str = "watch"  # or "unchanged", "lightning", "ignite" or "transformers"
     optimizer: str = "Adam"
     steps: int = 100
     step_s: float = 0.03
@@ -154,6 +154,40 @@ class Training:
         )
         resumed = self.checkpoint if self.checkpoint.exists() else None
         trainer.fit(Module(), self.loader(self.plan.steps), ckpt_path=resumed)
+
+    def transformers(self):
+        import transformers
+
+        from scaleguard.integrations.transformers import ScaleGuardCallback
+
+        job = self
+
+        class Trainer(transformers.Trainer):
+            def compute_loss(self, model, inputs, **_):
+                return job.loss(model, [inputs["x"]], self.state.global_step)
+
+        class Stopwatch(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                job.step_done(state.global_step, lambda: None)
+
+            def on_save(self, *_, **__):
+                job.began = time.perf_counter()
+
+        arguments = transformers.TrainingArguments(
+            self.folder / "saved",
+            use_cpu=True,
+            max_steps=self.plan.steps,
+            save_steps=self.plan.save_every,
+            per_device_train_batch_size=4,
+            remove_unused_columns=False,
+            report_to=[],
+            disable_tqdm=True,
+            ddp_find_unused_parameters=False,
+        )
+        data = [{"x": row} for row in torch.randn(400, 8, generator=torch.Generator().manual_seed(0))]
+        callbacks = [ScaleGuardCallback(**self.options), Stopwatch()]
+        trainer = Trainer(self.net, arguments, train_dataset=data, callbacks=callbacks)
+        trainer.train(resume_from_checkpoint=any(self.folder.glob("saved/checkpoint-*")))
 
 
 class Slow:

@@ -44,14 +44,15 @@ def of_update(update: Update, tells_of_restart: bool) -> Iterator[Message]:
     if tells_of_restart and (job := update.goodput) and (before := job.attempts[-2]).state == "killed":
         text = f"Restarted. {before.ending} {goodput_sentence(job)}"
         yield message("restarted", text, name, run, step=step, attempt=len(job.attempts), goodput=job.goodput)
-    for alert in update.alerts:
-        hosts = {meta.ranks[rank].host for rank in alert.finding.ranks if rank in meta.ranks}
-        yield of_alert(alert, name, run, step, sorted(hosts))
+    # This comes before the last alerts, since the process may end before those are out.
     if update.final and meta.state == "failed":
         ranks = list(meta.endings[0].ranks) if meta.endings else []
         text = f"The job has failed. {ending_sentence(update.run)}"
         yield message("failed", text, name, run, step=step, ranks=ranks)
-    elif update.final and update.open_findings:
+    for alert in update.alerts:
+        hosts = {meta.ranks[rank].host for rank in alert.finding.ranks if rank in meta.ranks}
+        yield of_alert(alert, name, run, step, sorted(hosts))
+    if update.final and meta.state == "finished" and update.open_findings:
         rules = list(dict.fromkeys(finding.rule for finding in update.open_findings))
         text = f"The job has finished, with {wording.listed(rules)} still open."
         yield message("finished", text, name, run, step=step, rules=rules)

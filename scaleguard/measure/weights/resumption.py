@@ -48,7 +48,8 @@ class Resumption(Instrument):
         self._wake, self._woke_at = wake, -math.inf
         self._optimizer: weakref.ref[Any] | None = None
         self._first = self._reported = 0
-        self._is_stepping = self._has_saved = self._has_read_count = False
+        self._saved_at: int | None = None  # the count at a checkpoint that has no mark yet
+        self._is_stepping = self._has_read_count = False
 
     def moved(self) -> int:
         """How far the count has moved since the last call."""
@@ -63,7 +64,7 @@ class Resumption(Instrument):
             self._attempt(self._take_arrived)
 
     def save_begins(self) -> None:
-        self._has_saved = True
+        self._saved_at = self._counted() if self.recorder.steps else None
 
     def optimizer_steps(self, optimizer: Any) -> None:
         if self._optimizer is None:
@@ -72,9 +73,9 @@ class Resumption(Instrument):
                 self._attempt(self._read_start, optimizer)
         elif (first := self._optimizer()) is optimizer:
             self._is_stepping = True
-            if self._has_saved:
-                self._has_saved = False
-                self._attempt(self._read_saved, optimizer)
+            if (saved_at := self._saved_at) is not None:
+                self._saved_at = None
+                self._attempt(self._read_saved, optimizer, saved_at)
         elif first is None and not self._trainer_count and self.lineage.first_count is not None:
             self._note(first_count=None)  # The next attempt would show another optimizer's count.
 
@@ -101,9 +102,7 @@ class Resumption(Instrument):
         if not self._updates:  # Otherwise these are no longer the weights that the run was given.
             self._ask(_weights(optimizer), lambda values: self._note(first_weights=_checksum(values)))
 
-    def _read_saved(self, optimizer: Any) -> None:
-        counted = self._counted()
-
+    def _read_saved(self, optimizer: Any, counted: int) -> None:
         def note(values: list[Any]) -> None:
             self._note(marks=(*self.lineage.marks[1 - MAX_MARKS :], Mark(counted, _checksum(values))))
 
