@@ -134,6 +134,11 @@ def webhook(url):
     return Webhook(read_options({"webhook": url}, {}), Faults())
 
 
+def last(update):
+    run = replace(update.run, meta=msgspec.structs.replace(update.run.meta, state="finished"))
+    return replace(update, run=run, final=True, open_findings=[SLOW])
+
+
 def until(condition):
     deadline = time.monotonic() + 20
     while not condition():
@@ -147,7 +152,7 @@ def test_each_alert_arrives_once_with_its_fields_though_the_server_is_busy_at_fi
         hook.write(replace(update, alerts=[Alert("opened", SLOW)]))
         until(lambda: server.posts)
         hook.write(update)
-        hook.write(replace(update, final=True, open_findings=[SLOW]))
+        hook.write(last(update))
         hook.close_soon()
         until(lambda: len(server.posts) == 2)
     opened, finished = server.posts
@@ -171,7 +176,7 @@ def test_a_bad_endpoint_costs_one_warning_that_keeps_the_secret_and_is_not_waite
         outlet.write(replace(update, alerts=[Alert("opened", SLOW)]))
         until(lambda: caplog.records)
         monkeypatch.setattr(requests, "TIMEOUT_S", 3600)
-        outlet.write(replace(update, final=True, open_findings=[SLOW]))
+        outlet.write(last(update))
         outlet.close_soon()
         outlet.wait(time.monotonic() + 3600)  # The test's own timeout ends this if it waits.
     assert [record.levelno for record in caplog.records].count(logging.WARNING) == 1
