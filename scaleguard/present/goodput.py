@@ -49,15 +49,16 @@ def goodput_view(job: Goodput) -> View:
     attempts = Table(
         key="attempts",
         title=ATTEMPTS,
-        header=["attempt", "run", "began (UTC)", "state", "ending", *ATTEMPT_FIGURES],
+        header=["attempt", "run", "began (UTC)", "state", *ATTEMPT_FIGURES],
         rows=[
             [
                 *(str(number), Path(one.run_dir).name, one.started[:19].replace("T", " ")),
-                *(one.state, one.ending.replace("`on_hang`", "on_hang") or "-", *_attempt_figures(one)),
+                f"{one.state.capitalize()}. {one.ending.replace('`on_hang`', 'on_hang')}",
+                *_attempt_figures(one),
             ]
             for number, one in enumerate(job.attempts, 1)
         ],
-        numbers_from=5,
+        numbers_from=4,
     )
     time = Table(
         key="time", title=TIME, header=["part", "time", "share"], rows=_time_rows(job), numbers_from=1

@@ -5,11 +5,12 @@ import inspect
 import pytest
 import torch
 
-from scaleguard import read_report
+from scaleguard import read_report, watch
 from tests.launchers.launching import in_process
 from tests.support import guilty
 from tests.support.guilty import Guilty
 from tests.support.jobs import BUSY, Delay, Job, run_job
+from tests.support.ranks import run_ranks
 from tests.support.tiny import fit
 
 
@@ -41,6 +42,25 @@ def test_a_function_that_only_the_straggler_runs(trainer, phase, name, doing, tm
     assert result.report.function_ranks == [1] and shown.peers_ms == 0 and 25 < shown.ms < 60
     stored = read_report(tmp_path)
     assert stored.findings[0].code == finding.code and stored.functions == result.report.functions
+
+
+def slow_before_the_model(rank, folder):
+    model, late = (
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1)),
+        Guilty("wait_for_lock", 60),
+    )
+    with watch(model, output_dir=folder, sinks=[], **BUSY) as guard:
+        for batch in guard.steps(torch.randn(30, 2, 4) + rank):
+            if rank:
+                late()
+            model(batch).sum().backward()
+    return guard.report
+
+
+def test_a_function_between_the_batch_and_the_models_call(tmp_path):
+    finding = run_ranks(slow_before_the_model, 2, tmp_path)[0].findings[0]
+    assert (finding.rule, finding.ranks, finding.phase) == ("straggler", [1], "to_device")
+    assert_names(finding, "wait_for_lock")
 
 
 def test_the_same_code_that_is_merely_slower_points_at_the_machine(tmp_path):

@@ -54,6 +54,7 @@ class Recorder:
         self.thread: int | None = get_ident()  # It is None once stopped, and all wrappers then pass through.
         self.current: Entry = OTHER
         self.flags = 0  # of the open step
+        self.last_flags = 0  # of the step before it
         self.values: list[float] = [0, 0, 0]  # of the open step, as in TapePart
         self.steps = 0  # that have begun
         self.numbered_step = 0  # Collectives are numbered within this step, which may be about to begin.
@@ -242,7 +243,7 @@ class Recorder:
         try:
             if self.steps:
                 self._hand_over(self._here() if self._cut is None else self._cut, self.values)
-                self.flags = 0
+                self.last_flags, self.flags = self.flags, 0
             if self.device:
                 self.device.next_step()
         except Exception as error:

@@ -10,8 +10,9 @@ import msgspec
 from msgspec.structs import replace
 
 from ...records.packet import Status
-from ...records.phases import CHECKPOINT, OTHER
+from ...records.phases import BEFORE_FORWARD, CHECKPOINT, OTHER, TO_DEVICE
 from ...records.stacks import RIVALS, WORKERS
+from ...records.steps import Flag
 from ..core.recorder import Recorder
 from ..core.tape import phase_of
 from ..step.saves import Saves
@@ -104,7 +105,7 @@ class Profiler:
         recorder = self._recorder
         entry = recorder.current
         # A collective's time has an account of its own.
-        then, now = (phase_of(e) if type(e) is int else None for e in (recorder.entry_at(ago_s), entry))
+        then, now = (self._phase(e) if type(e) is int else None for e in (recorder.entry_at(ago_s), entry))
         is_held = ago_s >= sys.getswitchinterval() and recorder.thread is not None
         if is_held and (rival := RIVAL_THREADS.holder(recorder.thread, recorder.backward_thread)):
             return (RIVALS, RIVALS), rival
@@ -117,6 +118,11 @@ class Profiler:
         if recorder.current != entry:
             return (then, None), ()
         return (then, CHECKPOINT if now == OTHER and self._saves.is_saving(stack) else now), stack
+
+    def _phase(self, slot: int) -> int:
+        """The time before the model's call goes where the latest step's has been booked."""
+        is_transfer = slot == BEFORE_FORWARD and not self._recorder.last_flags & Flag.NO_FORWARD
+        return TO_DEVICE if is_transfer else phase_of(slot)
 
     def _merge_two(self, step: int) -> None:
         """Join the neighbours that are shortest for their age."""
