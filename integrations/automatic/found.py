@@ -82,6 +82,9 @@ class FoundLoop(Guard):
         self._epoch_has_begun = False  # and its first batch has not come yet
         self._updates = 0  # since the latest batch, or in a run without batches since the latest optimizer
         self._all_updates = 0  # of this training
+        # These are the updates since the first backward pass. A library may step an optimizer before that,
+        # just to make its state.
+        self._real_updates: int | None = None
         self._passes_with_loader = 0
         self._core_cuts_steps = False
         # These say what other ranks have sent since the latest optimizer was made, or the latest run ended.
@@ -162,6 +165,7 @@ class FoundLoop(Guard):
             if may_begin and not (self._broken or session.is_running()):
                 # A compiled step may be the caller, and the compiler would go on into all that this calls.
                 torch.compiler.disable(self._begin_run)(loss)
+            self._real_updates = self._real_updates or 0
         elif self._core_cuts_steps:
             self._fetched = None
         elif loop.is_measured() and not self._fetching:
@@ -187,6 +191,7 @@ class FoundLoop(Guard):
         self._finish(failed or is_failing())
         self._fetched, self._first_parameters, self._all_updates = None, [], 0
         self._core_cuts_steps = self._is_stage = self._is_sent_data = False
+        self._real_updates = None
         return self._report if was_running else None
 
     def _tracker_closes(self) -> None:
@@ -299,6 +304,8 @@ class FoundLoop(Guard):
         if is_dynamo_compiling() or not (loop.is_measured() if loop else not session.is_running()):
             return
         self._updates, self._all_updates = self._updates + 1, self._all_updates + 1
+        if self._real_updates is not None:
+            self._real_updates += 1
         if self._core_cuts_steps:
             return
         if loop:
@@ -347,7 +354,7 @@ class FoundLoop(Guard):
                 no_forward_events=NO_MODEL,
                 give_way=self.end,
                 trainer_step=None if is_by_batch else lambda: self._all_updates,
-                updates_before=self._all_updates,
+                updates_before=self._real_updates or (self._updates if fetched else 0),
             )
 
         self._start(describe, lambda _: None, tracker_closes=self._tracker_closes)

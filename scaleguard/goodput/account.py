@@ -56,11 +56,11 @@ def _first_counts(job: Job) -> list[int | None]:
     """Where each attempt went on from. A count that its checkpoint did not restore says nothing."""
     trained = [attempt for attempt in job if attempt.progress.steps]
     firsts = []
-    for attempt in job:
+    for at, attempt in enumerate(job):
         first = attempt.lineage.first_count if attempt.progress.steps else None
         earlier = [one for one in trained if one.began_at < attempt.began_at]
         is_reset = first is not None and earlier and first <= min(earlier[0].lineage.first_count or 0, 1)
-        firsts.append(None if is_reset and not starts_anew(earlier, attempt) else first)
+        firsts.append(None if is_reset and not starts_anew(job, at) else first)
     return firsts
 
 

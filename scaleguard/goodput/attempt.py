@@ -100,7 +100,9 @@ class Attempt:
             return f"{cause or 'No progress'}. {words if self.how == HUNG else ''}".rstrip()
         if state == "killed" and self.meta.state == "running":
             return f"The records stop at step {step:,}, without an ending."
-        return words
+        return (
+            "It left in order, and the job went on later." if state == "finished" and not is_last else words
+        )
 
 
 def began_at(meta: RunMeta, path: Path) -> float:

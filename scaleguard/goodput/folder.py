@@ -53,7 +53,7 @@ def read_goodput(folder: str | os.PathLike[str]) -> Goodput:
     if others := len(runs_in(parent)) - len(paths) - len(errors):
         notes.append(
             f"{wording.count(others, 'other run')} in the folder {'is' if others == 1 else 'are'} left out: "
-            f"nothing shows that {'it is an attempt' if others == 1 else 'they are attempts'} of this job."
+            "no checkpoint, step count or launcher links such a run to this job."
         )
     return account(jobs[0], notes)
 

@@ -29,7 +29,16 @@ def hosts_at_fault(attempt: Attempt) -> dict[str, str]:
 
 
 def suspect_hosts(job: Sequence[Attempt]) -> list[str]:
-    """A crash or a hang that comes back at the same step is the program's or its data's, and counts once."""
+    """A crash or a hang that comes back at the same step is the program's or its data's, and counts once.
+
+    A job that has only ever had one host, and no scheduler to give it another, has no suspect.
+    """
+    is_scheduled = any({"SLURM_JOB_ID", "KUBERNETES"} & attempt.facts.launcher.keys() for attempt in job)
+    if (
+        len({host for attempt in job for host in _hosts(attempt, attempt.meta.ranks)}) < 2
+        and not is_scheduled
+    ):
+        return []
     faults = {
         (host, what, attempt.last_count if is_exact and attempt.last_count else attempt.path)
         for attempt in job

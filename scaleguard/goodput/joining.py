@@ -2,6 +2,7 @@
 of its own.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
@@ -11,6 +12,8 @@ from .attempt import Attempt
 # A kill loses the records of the last seconds, and a checkpoint may lie in those.
 UNRECORDED_S = 10.0
 CTRL_C = "KeyboardInterrupt"
+# Kubernetes may end a pod's name in five random characters out of these, which its replacement draws anew.
+POD_SUFFIX = re.compile(r"-[bcdfghjklmnpqrstvwxz2456789]{5}$")
 
 Job = Sequence[Attempt]
 
@@ -56,12 +59,13 @@ def evidence(job: Job, new: Attempt) -> Evidence:
     if not all(is_same_program(attempt.meta, new.meta) for attempt in job):
         return Evidence.NONE
     is_over = last.meta.state == "finished"
+    if is_restarted(last, new) and not (is_over and _is_at_the_start(job, new)):
+        return Evidence.WEIGHTS if _has_saved_weights(job, new) else Evidence.LAUNCHER
+    if trained and _branches_off(trained[-1], new):
+        return Evidence.NONE
     if _has_saved_weights(job, new):
-        # To go back behind the last checkpoint of a job that ended well is to branch off from it.
-        return Evidence.NONE if is_over and _goes_back(last, new) else Evidence.WEIGHTS
-    if is_restarted(last, new) and not (is_over and not new.lineage.first_count and new.progress.steps):
-        return Evidence.LAUNCHER
-    if trained and _goes_on(trained, new) and not (is_over and _goes_back(last, new)):
+        return Evidence.WEIGHTS
+    if trained and _goes_on(trained, new):
         return Evidence.COUNT
     return Evidence.SAME_START if _starts_alike(trained, last, new) else Evidence.NONE
 
@@ -83,19 +87,29 @@ def is_restarted(last: Attempt, new: Attempt) -> bool:
         has_counted = now.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
         if is_same_agent or (has_counted and last.meta.state != "finished"):
             return True
-    # A pod's replacement has its name, apart from a random last part.
-    pods = {attempt.facts.host.rpartition("-")[0] or attempt.facts.host for attempt in (last, new)}
-    return shares("KUBERNETES") and len(pods) == 1 and last.state() in ("killed", "hung")
+    pods = {POD_SUFFIX.sub("", attempt.facts.host) for attempt in (last, new)}
+    # The pods of a sweep may share their name and command too.
+    is_new_start = last.lineage.first_count == new.lineage.first_count == 0
+    is_other = is_new_start and last.lineage.first_rate != new.lineage.first_rate
+    return shares("KUBERNETES") and len(pods) == 1 and last.state() in ("killed", "hung") and not is_other
 
 
-def starts_anew(job: Job, new: Attempt) -> bool:
-    """Whether a run whose count is where the job's began is known to have begun there itself.
+def starts_anew(job: Job, at: int) -> bool:
+    """Whether an attempt whose count is where the job's began is known to have begun there itself.
 
-    It may also have loaded the weights without the count.
+    It may also have loaded the weights without the count, even from a checkpoint that was not seen.
     """
-    weights = new.lineage.first_weights
-    is_seeded = weights is not None and any(weights == attempt.lineage.first_weights for attempt in job[:1])
-    return is_seeded or not _has_saved(job)
+    has_nothing_to_load = _has_saved(job) and not _has_saved(job[:at])
+    return _has_first_weights(job, job[at]) or has_nothing_to_load
+
+
+def _has_first_weights(job: Job, new: Attempt) -> bool:
+    firsts = (one.lineage.first_weights for one in job if one is not new and one.progress.steps)
+    return new.lineage.first_weights is not None and new.lineage.first_weights == next(firsts, None)
+
+
+def _is_at_the_start(job: Job, new: Attempt) -> bool:
+    return new.lineage.first_count == 0 or _has_first_weights(job, new)
 
 
 def _has_saved(job: Job) -> bool:
@@ -105,25 +119,32 @@ def _has_saved(job: Job) -> bool:
 def _has_saved_weights(job: Job, new: Attempt) -> bool:
     """Weights that have not moved since the job began would fit every run with the same seed."""
     weights = new.lineage.first_weights
-    return weights != job[0].lineage.first_weights and any(
+    return not _has_first_weights(job, new) and any(
         mark.weights == weights for attempt in job for mark in attempt.lineage.marks
     )
 
 
-def _goes_back(last: Attempt, new: Attempt) -> bool:
-    """Whether `new` begins before the last checkpoint of `last`, or before its end if it shows none."""
+def _branches_off(last: Attempt, new: Attempt) -> bool:
+    """Whether `new` passes over the latest checkpoint, after a good end or with another command.
+
+    With the same command after a failure, that is a rollback.
+    """
+    is_over, progress = last.meta.state == "finished", last.progress
     first, before = new.lineage.first_count, last.lineage.first_count
-    saved = last.progress.last_save if last.progress.saves else last.progress.counted
-    if first is not None and before is not None:
-        return first < before + saved - 1
-    marks = (mark for mark in last.lineage.marks if mark.counted >= saved - 1)
-    return not any(mark.weights == new.lineage.first_weights for mark in marks) and not _has_unmarked_save(
-        last
+    if not is_over and (_is_same_command(last, new) or not progress.saves):
+        return False
+    saved = (progress.last_save if progress.saves else progress.counted) - 1
+    is_latest = any(
+        one.weights == new.lineage.first_weights for one in last.lineage.marks if one.counted >= saved
     )
+    if first is not None and before is not None:
+        return first < before + saved and (is_over or not is_latest)
+    # Without a count, to go on from a finished job with another command may as well be to fine-tune it.
+    return not is_latest or (is_over and not _is_same_command(last, new))
 
 
 def _has_unmarked_save(attempt: Attempt) -> bool:
-    """Weights are read at the update after a checkpoint, so a run's last one may lack its mark."""
+    """A checkpoint lacks its mark where the weights could not be read, or a kill came first."""
     marked = max((mark.counted for mark in attempt.lineage.marks), default=-2)
     return bool(attempt.progress.saves) and attempt.progress.last_save > marked + 1
 
@@ -135,7 +156,7 @@ def _goes_on(trained: Job, new: Attempt) -> bool:
     if first is None or origin is None or last.last_count is None:
         is_unseen = _has_unmarked_save(last) or (weights is None and _has_saved(trained))
         is_cut_short = last.meta.state != "finished"
-        return is_same_command and is_cut_short and is_unseen and not starts_anew(trained, new)
+        return is_same_command and is_cut_short and is_unseen and not _has_first_weights(trained, new)
     if first <= origin:
         return False
     for attempt in trained:

@@ -66,6 +66,7 @@ class Publisher:
         if deadline is not None:
             self.folder.flush(min(DISK_WAIT_S, left_until(deadline)))
         self.goodput = self._restarts.goodput(run, report, self._lineage, final)
+        first_count = self._lineage.first_count
         update = Update(
             report=report,
             step=run.steps,
@@ -75,6 +76,7 @@ class Publisher:
             run=run,
             alerts=alerts,
             open_findings=self.announcer.open.findings,
+            job_step=None if first_count is None else first_count + run.meta.progress.counted,
             goodput=self.goodput,
         )
         for sink in self._sinks:

@@ -31,6 +31,7 @@ class Update:
     run: Run
     alerts: list[Alert] = field(default_factory=list)  # warnings that have opened, worsened or closed since
     open_findings: list[Finding] = field(default_factory=list)  # the warnings that have been said, and stand
+    job_step: int | None = None  # the count that the job's checkpoints keep, where there is one
     goodput: Goodput | None = None  # of the job so far, where this run is not its first attempt
 
     @property

@@ -3,6 +3,7 @@
 import json
 import math
 import shlex
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,16 @@ def test_a_count_that_the_checkpoint_did_not_restore_does_not_make_every_step_a_
     attempt(tmp_path, 100, 40, 100, lineage={"first_count": 0})
     job = read_goodput(tmp_path)
     assert (len(job.attempts), job.repeated_steps) == (2, None)
+
+
+@pytest.mark.parametrize(("save_every", "repeated"), [(20, 15), (999, None)])
+def test_a_new_start_with_other_weights_is_known_only_if_the_jobs_checkpoints_show(
+    save_every, repeated, tmp_path
+):
+    for at, last in enumerate((15, 50)):
+        requeued = partial(Job.facts, launcher={"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": str(at)})
+        attempt(tmp_path, 100 * at, 0, last, seed=at, save_every=save_every, change=requeued)
+    assert read_goodput(tmp_path).repeated_steps == repeated
 
 
 def test_going_back_behind_several_attempts_repeats_steps_of_each(tmp_path):
@@ -115,7 +126,11 @@ FAULTS = {
     "is preempted": ({"ending": ended(SIGTERM, 0, 1)}, []),
     "has a bug": ({"ending": ended("KeyError", 0)}, []),
     "fails with all others": ({"ending": ended("RuntimeError", 0, 1, 2, 3)}, []),
-    "is the only host": ({"change": lambda job: job.add("backward", 600, [2]).facts(host="node0")}, []),
+    "is slow on the only host": (
+        {"change": lambda job: job.add("backward", 600, [2]).facts(host="node0")},
+        [],
+    ),
+    "hangs on the only host": ({"stalls": stall(2, 4), "change": lambda job: job.facts(host="node0")}, []),
 }
 
 

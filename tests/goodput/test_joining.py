@@ -39,6 +39,11 @@ ONE_JOB = {
     ),
     "resumed with other shards": ((0, 50), {}, (40, 90), {"world_size": 4, "lineage": {"first_weights": 5}}),
     "continued after its time was up": ((0, 45), FINISHED, (40, 90), {}),
+    "requeued without a count after it left in order": (
+        *((0, 45), slurm(7) | FINISHED | {"has_count": False, "has_marks": False}),
+        *((40, 90), slurm(7, SLURM_RESTART_COUNT="1") | {"has_count": False}),
+    ),
+    "rolled back": ((0, 70), {}, (20, 90), {}),
     "restarted by torchrun": ((0, 15), torchrun(0), (0, 50), torchrun(1) | {"seed": 1}),
     "restarted by an agent that did not count it": (
         *((0, 15), torchrun(0) | {"lineage": {"launched": START}}),
@@ -62,6 +67,21 @@ TWO_JOBS = {
     "another job's checkpoint": ((0, 50), {}, (40, 90), {"training": "b"}),
     "a step that it never reached": ((0, 50), {}, (500, 550), {}),
     "a branch off a finished job": ((0, 100), FINISHED, (40, 90), {}),
+    "a branch with other arguments": ((0, 70), {}, (20, 90), {"command": 2}),
+    "fine-tuned": ((0, 40), FINISHED, (40, 90), {"lineage": {"first_count": 0}}),
+    "fine-tuned without a count": (
+        (0, 40),
+        FINISHED | {"has_count": False},
+        (40, 90),
+        {"has_count": False, "command": 2},
+    ),
+    "two pods of an indexed sweep": ((0, 15), pod("sweep-0"), (0, 50), pod("sweep-1") | {"seed": 1}),
+    "two pods of a queue": (
+        (0, 15),
+        pod("q-x7k2p"),
+        (0, 50),
+        pod("q-b9m4q") | {"lineage": {"first_rate": 0.1}},
+    ),
     "no count, another seed": ((0, 50), {"has_count": False}, (0, 50), {"has_count": False, "seed": 1}),
     "two steps of one allocation": ((0, 15), slurm(7), (0, 50), slurm(7) | {"seed": 1}),
     "two launches of torchrun": ((0, 15), torchrun(0), (0, 50), torchrun(0) | {"seed": 1}),

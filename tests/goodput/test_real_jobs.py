@@ -2,7 +2,9 @@
 
 import json
 import os
+import runpy
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from scaleguard import read_goodput, read_report
 from scaleguard.live.hang_exit import EXIT_STATUS
 from tests.goodput import job as program
 from tests.launchers.launching import on_machines, runs_under, torchrun
+from tests.support.automatic import switch_on
 from tests.support.endpoint import SECRET, endpoint
 from tests.support.jobs import BUSY
 from tests.support.ranks import Ranks, free_port
@@ -76,6 +79,52 @@ def test_a_hung_job_that_is_run_again_by_hand(trainer, optimizer, repeats, tmp_p
     job = read_goodput(tmp_path / "runs")
     assert [one.state for one in job.attempts] == ["hung", "finished"] and job.repeated_steps == repeats
     assert job.attempts[1].last_step == (repeats and 30)
+
+
+UNCHANGED = """
+import os, sys, time, torch
+from safetensors.torch import load_file, save_file
+
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.Adam(model.parameters())
+is_resumed = os.path.exists("weights")
+if is_resumed:
+    optimizer.step()  # torch.distributed.checkpoint does so before it loads.
+    model.load_state_dict(load_file("weights"))
+    if os.path.exists("state"):
+        optimizer.load_state_dict(torch.load("state"))
+for step, batch in enumerate(torch.utils.data.DataLoader(torch.randn(30, 4)), 10 * is_resumed + 1):
+    model(batch).sum().backward()
+    optimizer.step()
+    if step == 10:
+        save_file(model.state_dict(), "weights")
+        if "state" in sys.argv:
+            torch.save(optimizer.state_dict(), "state")
+    if step == 17 and not is_resumed:
+        time.sleep(600)
+    if step == 20:
+        break
+time.sleep(1.5)
+"""
+
+
+def run_unchanged(rank, folder, saves):
+    os.chdir(folder)
+    sys.argv = ["train.py", saves]
+    switch_on(folder / "runs", hang_timeout=0.5, on_hang="exit")
+    runpy.run_path("train.py", run_name="__main__")
+
+
+@pytest.mark.parametrize(("saves", "repeats"), [("state", 6), ("weights", None)])
+def test_an_unchanged_loop_hangs_after_its_update_but_not_after_its_end(saves, repeats, tmp_path):
+    (tmp_path / "train.py").write_text(UNCHANGED)
+    for status in (EXIT_STATUS, 0):
+        with Ranks(run_unchanged, 1, tmp_path, saves) as ranks:
+            ranks.wait_for(lambda: ranks.processes[0].exitcode is not None)
+            assert ranks.processes[0].exitcode == status, ranks.output(0)
+    job = read_goodput(tmp_path / "runs")
+    assert [one.state for one in job.attempts] == ["hung", "finished"] and job.repeated_steps == repeats
 
 
 def stuck(rank, folder, where, url):

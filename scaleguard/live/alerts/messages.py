@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from ...diagnose.endings import ending_sentence
+from ...diagnose.endings import ending_words
 from ...present.goodput import goodput_sentence
 from ...present.update import Update
 from ...records import wording
@@ -38,7 +38,7 @@ def of_alert(alert: Alert, name: str, run: str | None, step: int, hosts: list[st
 
 
 def of_update(update: Update, tells_of_restart: bool) -> Iterator[Message]:
-    meta, step = update.run.meta, update.trainer_step
+    meta, step = update.run.meta, update.trainer_step if update.job_step is None else update.job_step
     name, run = meta.name or meta.script, update.report.run_dir
     # A killed job cannot speak, so its next attempt does.
     if tells_of_restart and (job := update.goodput) and (before := job.attempts[-2]).state == "killed":
@@ -47,7 +47,7 @@ def of_update(update: Update, tells_of_restart: bool) -> Iterator[Message]:
     # This comes before the last alerts, since the process may end before those are out.
     if update.final and meta.state == "failed":
         ranks = list(meta.endings[0].ranks) if meta.endings else []
-        text = f"The job has failed. {ending_sentence(update.run)}"
+        text = f"The job has failed. {ending_words(meta, f'step {step + 1:,}')}"
         yield message("failed", text, name, run, step=step, ranks=ranks)
     for alert in update.alerts:
         hosts = {meta.ranks[rank].host for rank in alert.finding.ranks if rank in meta.ranks}

@@ -25,6 +25,7 @@ from ..gpu.allocator import Allocator
 from ..gpu.captures import Captures
 from ..gpu.clock import device_clock
 from ..hangs.skips import SkippedBatches
+from ..hangs.step_loop import StepLoop
 from ..loop import Setting
 from ..step.buckets import BucketTimes
 from ..step.collector_pauses import PauseTimer
@@ -76,11 +77,12 @@ class Meter:
         self.draws = Draws(rank, clock) if job.world_size > 1 else None
         self.allocator = Allocator(rank, clock) if clock else None
         self.own_steps = OwnSteps(rank)
+        self.step_loop = StepLoop(rank) if recorder.open_ended else None
         chosen: list[Instrument | None] = [
             *(self.own_steps, ModelInputs(rank, self.samples), FlopCount(rank)),
             *(self.columns, self.checksums, self.loaders, self.model_calls, self.allocator, self.pauses),
             Training(rank, setting.optimizers, ends_forward=self.model_calls is not None),
-            *(self.draws, self.saves, DistributedSaves(rank, self.saves), self.skips),
+            *(self.draws, self.saves, DistributedSaves(rank, self.saves), self.skips, self.step_loop),
             Prefetching(rank, setting.iterator) if self.facts.latest.loader.workers else None,
             Captures(rank, clock) if clock else None,
         ]

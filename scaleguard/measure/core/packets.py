@@ -37,7 +37,9 @@ class Packets:
     def next(self, now: float, last: bool = False) -> Packet:
         first_step, looks = self._rows.steps, self._meter.weights.checksums.unsent
         steps, calls, labels = self._rows.take()
-        status, skips = self._watcher.in_training(self._meter.recorder, now), self._meter.skips
+        if step_loop := self._meter.step_loop:
+            step_loop.read_sources()
+        status, skips = self._watcher.in_training(self._meter.recorder, now, step_loop), self._meter.skips
         return Packet(
             first_step=first_step,
             columns=self.columns,

@@ -23,6 +23,7 @@ from .yields import is_loading, loop_counts
 
 if TYPE_CHECKING:
     from ..core.recorder import Recorder
+    from .step_loop import StepLoop
 
 # A stall is unusual once it is this many times longer than any normal one in the same place.
 STRETCH = 2.0
@@ -52,7 +53,7 @@ class Watcher:
         self._normal_s: dict[tuple[int, bool], float] = {}
         self._unusual_s: dict[tuple[int, bool], float] = {}
 
-    def in_training(self, recorder: "Recorder", now: float) -> Status:
+    def in_training(self, recorder: "Recorder", now: float, step_loop: "StepLoop | None" = None) -> Status:
         entry, is_estimated = recorder.current, bool(recorder.flags & Flag.ESTIMATED)
         sign = recorder.progress, is_estimated and collectives_begun(), recorder.thread is None and now
         idle_s = self._idle_s(sign, now)
@@ -82,6 +83,9 @@ class Watcher:
             is_blocked = is_estimated and not (recorder.device or may_be_done) and _seems_blocked(position)
             collective = unfinished.name if unfinished else SOME_COLLECTIVE if is_blocked else None
         may_be_done &= not (collective or unreached)
+        is_working = bool(may_be_done and frames and self._work and any(self._work.since()))
+        if may_be_done and frames and step_loop and not (is_working or position.in_debugger):
+            may_be_done = not step_loop.holds(frames)
         return self._status(
             frames,
             timeout_of_wait(unfinished, frames, bool(frames and (collective or unreached))),
@@ -94,7 +98,7 @@ class Watcher:
             runs_ahead=recorder.device is not None,
             device_stuck=(unreached is not None or is_busy) and collective is None,
             may_be_done=may_be_done,
-            is_working=bool(may_be_done and frames and self._work and any(self._work.since())),
+            is_working=is_working,
             limit_s=limit_s,
         )
 

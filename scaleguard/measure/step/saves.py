@@ -1,9 +1,10 @@
-"""Times `torch.save` together with the function that calls it, and notes how much it writes.
+"""Times `torch.save` and safetensors together with the function that calls them, and notes the size.
 
 Nothing marks where a plain loop's checkpoint begins or ends. So the time in `other` next to a save belongs to
 it, unless the stack samples show that the program was outside the saving function.
 """
 
+import sys
 import time
 from collections import Counter, deque
 from itertools import groupby
@@ -16,7 +17,7 @@ from ...records.phases import CHECKPOINT, OTHER
 from ...records.steps import Flag
 from ..core.instrument import Instrument, Rank
 from ..core.memory import local_part
-from ..core.passive import bytes_in, is_a, items, tensors_of, unobserved
+from ..core.passive import attribute, bytes_in, is_a, items, tensors_of, unobserved
 from ..core.tape import TapePart, phase_of
 from ..core.wrapping import Function, always
 from ..stacks.frames import Stack, frames_of, is_own
@@ -40,6 +41,7 @@ class Saves(Instrument):
         self._votes: Counter[tuple[bool, bool]] = Counter()  # by whether a save precedes, and one follows
         self._in_step = self._largest = 0, 0  # bytes, as in `Counters`
         self._in_background: set[int] = set()  # the other threads that are saving
+        self._times_safetensors = False
         self._has_saved_in_background = False  # since the step began
 
     def install(self) -> None:
@@ -47,6 +49,12 @@ class Saves(Instrument):
 
     def step_begins(self, batch: Any) -> None:
         self.recorder.flag(Flag.SAVING * bool(self._in_background))
+        # A program may have imported `save_file` by name, so the function that it calls is wrapped.
+        if not self._times_safetensors and attribute(
+            home := sys.modules.get("safetensors.torch"), "save_file"
+        ):
+            self._times_safetensors = True
+            self.patches.wrap(home, "serialize_file", self.timed)
 
     def backward_begins(self, tensors: Any) -> None:
         if self.recorder.steps <= FIRST_STEPS:

@@ -26,7 +26,8 @@ _Use = Callable[[list[Any]], None]
 
 
 class Resumption(Instrument):
-    """The weights are read just before an update, which is the same moment after a save as after a load.
+    """The weights are read before the first update. They are read as a save begins, and again before the next
+    update, since a program may swap others in while it saves.
 
     Without a trainer's count, the job's count is that of the first optimizer to step.
     """
@@ -48,7 +49,7 @@ class Resumption(Instrument):
         self._wake, self._woke_at = wake, -math.inf
         self._optimizer: weakref.ref[Any] | None = None
         self._first = self._reported = 0
-        self._saved_at: int | None = None  # the count at a checkpoint that has no mark yet
+        self._saved_at: int | None = None  # the count at a checkpoint that no update has followed yet
         self._is_stepping = self._has_read_count = False
 
     def moved(self) -> int:
@@ -60,11 +61,12 @@ class Resumption(Instrument):
         if self.recorder.steps == 1 and self._trainer_count:
             self._first = int(self._trainer_count())
             self._note(first_count=self._first)
-        if self._on_device.is_waiting:
-            self._attempt(self._take_arrived)
 
     def save_begins(self) -> None:
-        self._saved_at = self._counted() if self.recorder.steps else None
+        optimizer = self._optimizer and self._optimizer()
+        if optimizer is not None and self._saved_at != (counted := self._counted()):
+            self._saved_at = counted
+            self._attempt(self._read_saved, optimizer, counted)
 
     def optimizer_steps(self, optimizer: Any) -> None:
         if self._optimizer is None:
@@ -78,6 +80,10 @@ class Resumption(Instrument):
                 self._attempt(self._read_saved, optimizer, saved_at)
         elif first is None and not self._trainer_count and self.lineage.first_count is not None:
             self._note(first_count=None)  # The next attempt would show another optimizer's count.
+
+    def step_ends(self) -> None:
+        if self._on_device.is_waiting:
+            self._attempt(self._take_arrived)
 
     def optimizer_stepped(self, optimizer: Any) -> None:
         if not self._is_stepping or self._trainer_count:
@@ -104,7 +110,8 @@ class Resumption(Instrument):
 
     def _read_saved(self, optimizer: Any, counted: int) -> None:
         def note(values: list[Any]) -> None:
-            self._note(marks=(*self.lineage.marks[1 - MAX_MARKS :], Mark(counted, _checksum(values))))
+            if (mark := Mark(counted, _checksum(values))) not in self.lineage.marks:
+                self._note(marks=(*self.lineage.marks[1 - MAX_MARKS :], mark))
 
         self._ask(_weights(optimizer), note)
 
