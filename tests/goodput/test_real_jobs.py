@@ -38,6 +38,7 @@ def test_a_torchrun_job_that_is_killed_twice_and_hangs_once(tmp_path):
     with endpoint() as server:
         options = {"hang_timeout": 2, "on_hang": "exit", "webhook": server.url, "sinks": ["tensorboard"]}
         ignored = [*BUSY["ignore"], "straggler", "slowdown", "communication-bound", "slower-than-before"]
+        options["warmup_steps"] = 1  # The stopwatch knows no warm-up, beyond starting inside the first step.
         plan(tmp_path, steps=170, save_every=40, faults=faults, options=options | {"ignore": ignored})
         arguments = f"--master-port={free_port()}", "--nproc-per-node=2", "--max-restarts=3"
         [wall_s], [output] = on_machines(

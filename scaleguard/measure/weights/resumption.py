@@ -45,7 +45,7 @@ class Resumption(Instrument):
         self.lineage = lineage  # Whenever this is replaced, it is written again.
         self._trainer_count, self._updates = setting.job_step, setting.updates_before
         self._on_device: Values[_Use] = Values(device, clock)
-        self._on_host: Values[_Use] = Values(torch.device("cpu"), None)
+        self._on_host: Values[_Use] = Values(device, None)  # Without a clock it reads the CPU's memory.
         self._wake, self._woke_at = wake, -math.inf
         self._optimizer: weakref.ref[Any] | None = None
         self._first = self._reported = 0
