@@ -26,7 +26,6 @@ from scaleguard.live.endings import is_failing
 from scaleguard.live.faults import Faults
 from scaleguard.live.options import switched
 from scaleguard.measure.collectives.roles import holds_activations
-from scaleguard.measure.core.passive import attribute
 from scaleguard.measure.facts.job import find_job
 from scaleguard.measure.facts.model import main_device
 from scaleguard.measure.loop import Loop, Setting, hide_from_compiler
@@ -36,6 +35,7 @@ from scaleguard.records.report import Report
 from ..guard import TRAINS_ON, Guard
 from .ends import end_with_the_process, end_with_the_task
 from .surroundings import LoaderRef, data_of, running_engine, trainer_of
+from .trainings import Optimizers, Updates
 
 # A GAN or PPO updates several times on one batch. More updates than this mean that batches come unseen.
 MAX_UPDATES_A_BATCH = 256
@@ -81,15 +81,11 @@ class FoundLoop(Guard):
         self._trains_in_train_mode = self._asks_for_mode = False
         self._epoch_has_begun = False  # and its first batch has not come yet
         self._updates = 0  # since the latest batch, or in a run without batches since the latest optimizer
-        self._all_updates = 0  # of this training
-        # These are the updates since the first backward pass. A library may step an optimizer before that,
-        # just to make its state.
-        self._real_updates: int | None = None
+        self._optimizers, self._done_updates = Optimizers(), Updates()  # of this training
         self._passes_with_loader = 0
         self._core_cuts_steps = False
         # These say what other ranks have sent since the latest optimizer was made, or the latest run ended.
         self._is_stage = self._is_sent_data = False
-        self._first_parameters: list[weakref.ref[Any]] = []  # one for each of the run's optimizers
         self._left_engines: weakref.WeakSet[Any] = weakref.WeakSet()
         register_optimizer_step_post_hook(self._updated)
         hide_from_compiler("scaleguard.")
@@ -99,9 +95,7 @@ class FoundLoop(Guard):
 
     def optimizer_made(self, optimizer: Any) -> None:
         """An optimizer for new weights after an epoch's end starts another training, as in a sweep."""
-        groups = attribute(optimizer, "param_groups") or ()
-        weights = {id(weight): weight for group in groups for weight in dict.get(group, "params", ())}
-        known = any(id(first()) in weights for first in self._first_parameters)
+        known = self._optimizers.knows(optimizer)
         is_over = self._updates >= MIN_UPDATES_A_TRAINING if self._core_cuts_steps else self._epoch_is_over
         if self._loop and is_over and not known:
             self.end()
@@ -110,8 +104,8 @@ class FoundLoop(Guard):
         elif not self._loop:
             self._is_stage = self._is_sent_data = False
         self._has_left_its_peers &= known
-        if weights and not known and len(self._first_parameters) < MAX_UPDATES_A_BATCH:
-            self._first_parameters.append(weakref.ref(next(iter(weights.values()))))
+        if not known:
+            self._optimizers.add(optimizer)
 
     def receives(self, tensors: Any, from_one_to_one: bool) -> bool:
         """The rank takes part in a receive, a broadcast or a scatter. Returns whether it is a stage."""
@@ -160,12 +154,15 @@ class FoundLoop(Guard):
         loop = self._loop
         if loop is None:
             may_begin = (
-                self._fetched or self._all_updates or self._is_sent_data or "ignite.engine" in sys.modules
+                self._fetched
+                or self._done_updates.all
+                or self._is_sent_data
+                or "ignite.engine" in sys.modules
             )
             if may_begin and not (self._broken or session.is_running()):
                 # A compiled step may be the caller, and the compiler would go on into all that this calls.
                 torch.compiler.disable(self._begin_run)(loss)
-            self._real_updates = self._real_updates or 0
+            self._done_updates.backward_runs()
         elif self._core_cuts_steps:
             self._fetched = None
         elif loop.is_measured() and not self._fetching:
@@ -189,15 +186,14 @@ class FoundLoop(Guard):
         """
         was_running = self._session is not None
         self._finish(failed or is_failing())
-        self._fetched, self._first_parameters, self._all_updates = None, [], 0
+        self._fetched, self._optimizers, self._done_updates = None, Optimizers(), Updates()
         self._core_cuts_steps = self._is_stage = self._is_sent_data = False
-        self._real_updates = None
         return self._report if was_running else None
 
     def _tracker_closes(self) -> None:
-        known, self._has_left_its_peers = self._first_parameters, find_job().world_size > 1
+        known, self._has_left_its_peers = self._optimizers, find_job().world_size > 1
         self.end()
-        self._first_parameters = known
+        self._optimizers = known
 
     def _fetch_undecided(self, original: Callable[[Any], Any], iterator: Any, loader: LoaderRef) -> Any:
         self._fetched = None
@@ -303,9 +299,8 @@ class FoundLoop(Guard):
         loop = self._loop
         if is_dynamo_compiling() or not (loop.is_measured() if loop else not session.is_running()):
             return
-        self._updates, self._all_updates = self._updates + 1, self._all_updates + 1
-        if self._real_updates is not None:
-            self._real_updates += 1
+        self._updates += 1
+        self._done_updates.add()
         if self._core_cuts_steps:
             return
         if loop:
@@ -336,13 +331,13 @@ class FoundLoop(Guard):
                 self._attach_to(engine)
             return
         fetched = fetched if fetched and fetched.thread == get_ident() else None
-        if not (fetched or self._all_updates or self._is_sent_data):
+        if not (fetched or self._done_updates.all or self._is_sent_data):
             return
         loader = fetched.loader() if fetched and fetched.loader else None
         is_by_batch = fetched is not None and not self._is_stage
 
         # Where the optimizer's weights are offloaded to the CPU, the loss shows the device.
-        tensors = [*(first() for first in self._first_parameters), loss]
+        tensors = [*self._optimizers.first_weights, loss]
 
         def describe() -> Setting:
             return Setting(
@@ -353,8 +348,8 @@ class FoundLoop(Guard):
                 iterator=lambda: self._iterator(),
                 no_forward_events=NO_MODEL,
                 give_way=self.end,
-                trainer_step=None if is_by_batch else lambda: self._all_updates,
-                updates_before=self._real_updates or (self._updates if fetched else 0),
+                trainer_step=None if is_by_batch else lambda: self._done_updates.all,
+                updates_before=self._done_updates.after_backward or (self._updates if fetched else 0),
             )
 
         self._start(describe, lambda _: None, tracker_closes=self._tracker_closes)

@@ -9,16 +9,13 @@ from ..records.steps import Block, Flag, has
 
 # A new point is noted whenever the run has grown by this share. Past the limit, every second one goes.
 POINT_GROWTH, MAX_POINTS = 1 / 32, 64
-# A block that is marked as a checkpoint may have had nothing to save. It then takes less than both of these.
+# Code that is marked as a checkpoint may have had nothing to save. It then takes less than both of these.
 MIN_SAVE_S, MIN_SHARE_OF_LONGEST_SAVE = 1e-4, 0.01
 
 
 def advanced(progress: Progress, block: Block) -> Progress:
-    """`progress` with those steps of `block` that it does not hold yet."""
-    reached = block.first_step + block.stands_for
-    rows, weight = block.rows[max(progress.steps - block.first_step, 0) :, 0], block.weight
-    if not len(rows):
-        return replace(progress, steps=max(progress.steps, reached))
+    """`progress` with the steps of the block that follows it."""
+    rows, weight = block.rows[:, 0], block.weight
     moves = rows[COUNTED] if COUNTED in (rows.dtype.names or ()) else has(rows, Flag.UPDATED)
     counted = progress.counted + weight * np.cumsum(moves, dtype=float)
     saving_s = rows["phases"][:, CHECKPOINT].astype(float) / 1000
@@ -26,7 +23,7 @@ def advanced(progress: Progress, block: Block) -> Progress:
     saves = np.flatnonzero(saving_s >= max(MIN_SAVE_S, MIN_SHARE_OF_LONGEST_SAVE * longest_s))
     progress = replace(
         progress,
-        steps=reached,
+        steps=block.first_step + block.stands_for,
         counted=round(counted[-1]),
         seconds=progress.seconds + weight * float(rows["phases"].sum(dtype=float)) / 1000,
         checkpoint_s=progress.checkpoint_s + weight * float(saving_s.sum()),

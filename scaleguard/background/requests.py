@@ -11,7 +11,7 @@ from . import forks
 from .worker import Worker
 
 TIMEOUT_S = 5.0
-# At the end of a run, an endpoint that has answered so far gets this long for each last request.
+# At the end of a run, an endpoint that has answered so far gets this long for all that is left.
 LAST_WAIT_S = 1.0
 # With these statuses, a server asks for another try.
 TRY_AGAIN = (408, 429, 500, 502, 503, 504)

@@ -8,6 +8,9 @@ from ..records.launch import DIED, EXIT_STATUS, HUNG, LEFT, SIGTERM, SILENT, UNR
 from ..records.meta import RunMeta
 from .rule import named_ranks, who
 
+# No clock gives more seconds since 1970 than these, and `datetime` could not show them.
+LATEST_TIME = 1e11
+
 
 def step_of(run: Run, ending: Ending) -> int:
     """Where nobody saw the ending, this is the last step that was recorded."""
@@ -58,7 +61,7 @@ def death_sentence(run: Run) -> str:
 
 
 def _last_heard(meta: RunMeta) -> str:
-    if not 0 < meta.heard_at < 1e11:
+    if not 0 < meta.heard_at < LATEST_TIME:
         return ""
     at = datetime.fromtimestamp(meta.heard_at, timezone.utc)
     return f"; it was last heard from at {at:%Y-%m-%d %H:%M:%S} UTC"

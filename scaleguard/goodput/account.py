@@ -21,9 +21,7 @@ NO_COUNT = (
 
 def account(job: Job, notes: Sequence[str] = ()) -> Goodput:
     firsts = _first_counts(job)
-    starts: list[float] = []
-    for at, attempt in enumerate(job):
-        starts.append(_start(attempt, job[at - 1].steps_ended_at if at else -math.inf))
+    starts = [_start(one, job[at - 1].steps_ended_at if at else -math.inf) for at, one in enumerate(job)]
     reports = [_report(job, at, firsts, starts) for at in range(len(job))]
     wall_s = reports[-1].start_s + reports[-1].wall_s
     sums = {part: sum(report.seconds[part] for report in reports) for part in reports[0].seconds}
@@ -46,7 +44,7 @@ def account(job: Job, notes: Sequence[str] = ()) -> Goodput:
             cause: round(sums[cause], 3) if is_known or cause != "repeated" else None for cause in CAUSES
         },
         attempts=reports,
-        suspect_hosts=suspect_hosts(job),
+        suspect_hosts=suspect_hosts(job, [report.faults for report in reports]),
         checkpoints=checkpoint_advice(job),
         notes=notes,
     )
@@ -54,12 +52,13 @@ def account(job: Job, notes: Sequence[str] = ()) -> Goodput:
 
 def _first_counts(job: Job) -> list[int | None]:
     """Where each attempt went on from. A count that its checkpoint did not restore says nothing."""
-    trained = [attempt for attempt in job if attempt.progress.steps]
+    origin = next((attempt for attempt in job if attempt.progress.steps), job[0])
     firsts = []
     for at, attempt in enumerate(job):
         first = attempt.lineage.first_count if attempt.progress.steps else None
-        earlier = [one for one in trained if one.began_at < attempt.began_at]
-        is_reset = first is not None and earlier and first <= min(earlier[0].lineage.first_count or 0, 1)
+        is_reset = (
+            first is not None and attempt is not origin and first <= min(origin.lineage.first_count or 0, 1)
+        )
         firsts.append(None if is_reset and not starts_anew(job, at) else first)
     return firsts
 
@@ -129,6 +128,6 @@ def _share_of_findings(attempt: Attempt) -> float:
         if finding.phase != PHASES[CHECKPOINT] and rule_of(finding).costs_step_time:
             share = finding.cost_over_run or finding.cost or 0.0
             passing += share * bool(finding.until_step)
-            lasting += share * (finding.severity != "info" and not finding.until_step)
+            lasting += share * finding.stands
     lost_s = lasting * progress.seconds + max(passing * progress.seconds - progress.stalled_s, 0.0)
     return min(lost_s / progress.working_s, 1.0) if progress.working_s else 0.0

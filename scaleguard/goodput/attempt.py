@@ -1,5 +1,6 @@
 """One run, as far as its job's goodput needs it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import cached_property
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from ..analyse.progress import advanced, extended
 from ..analyse.wall_time import START_UP
-from ..diagnose.endings import ending_words
+from ..diagnose.endings import LATEST_TIME, ending_words
 from ..diagnose.hangs import explain
 from ..diagnose.stored import diagnose_folder
 from ..errors import ScaleGuardError
@@ -20,9 +21,6 @@ from ..records.report import Finding, Report
 from ..storage.documents import read_document
 from ..storage.reader import RunFolder
 from ..storage.writer import META_FILE, REPORT_FILE
-
-# No clock gives a time outside these years, and `datetime` could not show it.
-LATEST_TIME = 1e11
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,15 @@ class Attempt:
     @property
     def facts(self) -> RankFacts:
         return self.meta.ranks[min(self.meta.ranks)] if self.meta.ranks else RankFacts()
+
+    @cached_property
+    def hosts(self) -> set[str]:
+        return self.hosts_of(self.meta.ranks)
+
+    def hosts_of(self, ranks: Iterable[int]) -> set[str]:
+        """A pod is called by the machine under it, where that is known."""
+        known = (self.meta.ranks[rank] for rank in ranks if rank in self.meta.ranks)
+        return {facts.node or facts.host for facts in known} - {""}
 
     @cached_property
     def began_at(self) -> float:

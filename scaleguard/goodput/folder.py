@@ -25,8 +25,8 @@ def read_goodput(folder: str | os.PathLike[str]) -> Goodput:
     is_parent = path.is_dir() and not (path / META_FILE).exists() and runs_in(path)
     named = None if is_parent else RunFolder(path)
     parent = Path(os.path.abspath(named.path)).parent if named else path
-    folders, errors = {}, []
-    for run in runs_in(parent):
+    runs, folders, errors = runs_in(parent), {}, []
+    for run in runs:
         try:
             opened = RunFolder(run)
             folders[opened] = began_at(opened.meta, run)
@@ -35,22 +35,21 @@ def read_goodput(folder: str | os.PathLike[str]) -> Goodput:
     if not folders:
         raise errors[0]
     chosen = named or max(folders, key=folders.__getitem__)
-    attempts = []
+    name, attempts = Path(os.path.abspath(chosen.path)).name, []
     for opened in (one for one in folders if is_same_program(one.meta, chosen.meta)):
         try:
             attempts.append(read_attempt(opened))
         except ScaleGuardError as error:
-            if opened.path.name == chosen.path.resolve().name:
+            if opened.path.name == name:
                 raise
             errors.append(error)
-    names = {chosen.path.name, Path(os.path.abspath(chosen.path)).name}
-    jobs = [job for job in jobs_of(attempts) if any(attempt.path.name in names for attempt in job)]
+    jobs = [job for job in jobs_of(attempts) if any(attempt.path.name == name for attempt in job)]
     if not jobs:
         raise errors[0]
     notes = [f"A run cannot be read, and is left out: {error}." for error in errors[: wording.MAX_LISTED]]
     paths = {attempt.path for attempt in jobs[0]}
     notes += [f"{one.path.name}: {notice}" for one in folders if one.path in paths for notice in one.notices]
-    if others := len(runs_in(parent)) - len(paths) - len(errors):
+    if others := len(runs) - len(paths) - len(errors):
         notes.append(
             f"{wording.count(others, 'other run')} in the folder {'is' if others == 1 else 'are'} left out: "
             "no checkpoint, step count or launcher links such a run to this job."

@@ -25,17 +25,19 @@ MAX_TIMES = 3
 def say(finding: Finding, changes: Sequence[Finding] = ()) -> None:
     # That a hang is over matters as much as the hang did.
     quiet = finding.severity == "info" and not finding.is_hang
-    if not quiet and LOG.isEnabledFor(logging.WARNING):
-        _leave_progress_bar()
-    LOG.log(logging.INFO if quiet else logging.WARNING, "%s", finding_text(finding, changes))
+    _log(logging.INFO if quiet else logging.WARNING, finding_text(finding, changes))
 
 
 def _say_change(alert: Alert) -> None:
     """This is a warning too, so that it reaches whoever saw the first one."""
-    if LOG.isEnabledFor(logging.WARNING):
-        _leave_progress_bar()
     word, _, rest = alert.summary.partition(": ")
-    LOG.warning("%s", printable(f"ScaleGuard {word.lower()}: {rest}"))
+    _log(logging.WARNING, printable(f"ScaleGuard {word.lower()}: {rest}"))
+
+
+def _log(level: int, text: str) -> None:
+    if level == logging.WARNING and LOG.isEnabledFor(level):
+        _leave_progress_bar()
+    LOG.log(level, "%s", text)
 
 
 def _leave_progress_bar() -> None:
@@ -102,10 +104,9 @@ class Announcer:
         if finding.is_hang:
             return any(said.finding == finding for said in self._said)
         # A warning that comes back after it was closed is said anew.
-        stands = finding.severity != "info" and not finding.until_step
-        known = [said for said in self._said if not (stands and said.is_closed)]
+        known = [said for said in self._said if not (finding.stands and said.is_closed)]
         times = [said for said in self._said if _is_alike(said.finding, finding)]
-        if len(times) >= MAX_TIMES and not (stands and times[-1].is_closed):
+        if len(times) >= MAX_TIMES and not (finding.stands and times[-1].is_closed):
             return True
         alike = [said for said in known if _may_be_the_same(said, finding, current)]
         for said in alike if not finding.until_step else ():

@@ -51,13 +51,9 @@ class Lookout:
         self._startup: Startup | None = None
         self._watcher: Watcher | None = None
         self._hangs: OutsideHangs | None = None
-        self._has_trained = self._has_begun = self._has_failed = self._is_released = False
+        self.has_trained = self._has_begun = self._has_failed = self._is_released = False
         self._since = self._turned_at = 0.0
         self._rendezvous_s = 0.0  # the timeout of the rendezvous that the program is in
-
-    @property
-    def has_trained(self) -> bool:
-        return self._has_trained
 
     @property
     def is_explaining(self) -> bool:
@@ -83,7 +79,7 @@ class Lookout:
     def run_begins(self, warming_up: Callable[[], bool]) -> Startup:
         startup = self._startup = self._startup or Startup(from_process_start=False)
         startup.run_begins(warming_up)
-        self.training, self._has_trained = Status(), True
+        self.training, self.has_trained = Status(), True
         return startup
 
     def run_ends(self) -> None:
@@ -162,7 +158,7 @@ class Lookout:
         position = position_of(frames)
         if startup:
             startup.sample(frames, position, now)
-        return position, watcher.outside(frames, position, self._has_trained, now) if watcher else None
+        return position, watcher.outside(frames, position, self.has_trained, now) if watcher else None
 
     def _watch_for_hang(
         self, position: Position, status: Status, training: bool, period_s: float, now: float
@@ -180,7 +176,7 @@ class Lookout:
         if self._hangs is None and (meeting.world_size > 1 or (status.is_stuck and not status.may_be_done)):
             from .outside import OutsideHangs
 
-            lineage = process_lineage(not self._has_trained, self._thread)
+            lineage = process_lineage(not self.has_trained, self._thread)
             self._hangs = OutsideHangs(meeting, self._options, period_s, lineage)
         if self._hangs:
             self._hangs.take_turn(status, training, now)

@@ -79,7 +79,7 @@ class OpenFindings:
         others = [other.finding for other in self._open if other is not one and _fits(old, other.finding)]
         fitting = [new for new in findings if _fits(old, new) and not any(is_at(new, o) for o in others)]
         fitting.sort(key=lambda new: not is_at(old, new))
-        if lasting := [new for new in fitting if new.severity != "info" and not new.until_step]:
+        if lasting := [new for new in fitting if new.stands]:
             one.finding = lasting[0]
             return (
                 Alert("worsened", lasting[0]) if SEVERITIES.index(lasting[0].severity) > one.level else None

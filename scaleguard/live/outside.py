@@ -1,7 +1,6 @@
 """Explains a hang before training or after it, from what the ranks post."""
 
 import contextlib
-import math
 import os
 import shutil
 import time
@@ -88,8 +87,7 @@ class OutsideHangs:
 
     def _close_webhook(self) -> None:
         if self._webhook:
-            self._webhook.close_soon()
-            self._webhook.wait(math.inf)
+            self._webhook.close()
 
     def _exchange(self, status: Status, is_stuck: bool) -> dict[int, Post] | None:
         """Post this rank's status. The result is every post if this rank is the one to speak."""

@@ -95,8 +95,7 @@ class Reporter:
         if self._disk:
             self._disk.close(deadline)
         if self._webhook:
-            self._webhook.close_soon()
-            self._webhook.wait(deadline)
+            self._webhook.close(deadline)
 
     def _check_rank_0_is_there(self) -> None:
         channel = self._channel

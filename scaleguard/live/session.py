@@ -34,6 +34,7 @@ from ..measure.stacks.worker_stacks import WORKER_STACKS
 from ..present.goodput import goodput_sentence
 from ..present.terminal import print_report
 from ..present.update import Sink
+from ..records.launch import CUDA_ERROR
 from ..records.meta import RunMeta
 from ..records.packet import Packet
 from ..records.report import Report
@@ -87,7 +88,7 @@ class Session:
         self._ending = ""
         self._startup: Startup | None = None
         self._broken = self._stopped = self._has_ended = False
-        self._next_readings = 0.0
+        self._next_readings = self._began_at = 0.0
         self._ended_at: float | None = None
         self._first_step_at: float | None = None
 
@@ -173,7 +174,7 @@ class Session:
         finally:
             _running.pop(self._process, None)
             if self._meter and self._meter.recorder.device_has_failed:
-                failed, self._ending = True, self._ending or "a CUDA error"
+                failed, self._ending = True, self._ending or CUDA_ERROR
             if self._worker:
                 self._worker.submit(lambda: self._end(began, failed))
                 self._worker.stop()

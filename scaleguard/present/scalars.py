@@ -31,15 +31,10 @@ def scalars_since(
     means = sums / np.maximum(steps, 1)[:, None]
     scalars = {"step/step_ms": float(sums.sum() / steps.sum())}
     if report.samples_per_s is not None and seen.all():
-        rates = 1000 * (now.samples - before.samples) / np.maximum(sums.sum(axis=1), 1e-9)
-        scalars["throughput/samples_per_s"] = float(rates @ run.mesh.batch_shares)
+        scalars["throughput/samples_per_s"] = job_rate(run, now.samples - before.samples, sums)
     if run.tokens_per_s is not None and seen.all():
-        rates = (
-            1000
-            * (now.columns["tokens"] - before.columns.get("tokens", 0))
-            / np.maximum(sums.sum(axis=1), 1e-9)
-        )
-        scalars["throughput/tokens_per_s"] = float(rates @ run.mesh.batch_shares)
+        tokens = now.columns["tokens"] - before.columns.get("tokens", 0)
+        scalars["throughput/tokens_per_s"] = job_rate(run, tokens, sums)
     for name, figure in (
         ("throughput/model_flops_per_s", report.model_flops_per_s),
         ("efficiency/mfu", report.mfu),
@@ -71,6 +66,11 @@ def scalars_since(
             for series, ms in _by_rank(means[:, index], seen, culprits).items():
                 scalars[f"{phase}_ms/{series}"] = ms
     return scalars
+
+
+def job_rate(run: Run, counts: Array, phases_ms: Array) -> float:
+    """The whole job's samples or tokens a second, from each rank's sums over the same steps."""
+    return float(1000 * counts / np.maximum(phases_ms.sum(axis=1), 1e-9) @ run.mesh.batch_shares)
 
 
 def _bandwidth(run: Run, before: Totals) -> float | None:

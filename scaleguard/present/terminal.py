@@ -9,11 +9,12 @@ from ..records.phases import PHASES
 from ..records.report import Finding, FunctionTime, Report
 from ..records.stacks import Frame
 from .console import Console, TextTable
-from .groups import blamed, rank_groups
+from .groups import RankGroup, blamed, rank_groups
 from .mesh import ROLE_COLUMNS, ROLES_TITLE, grid_of, role_rows
 from .mesh_text import print_grid
 
 MAX_ROWS = 16
+VERDICT_STYLES = {True: "healthy", False: "critical", None: "bold"}
 TITLE = "Milliseconds a step"
 # The functions that are listed take at least this share of the step.
 MAX_FUNCTIONS, MIN_FUNCTION_SHARE = 5, 0.03
@@ -33,8 +34,7 @@ def print_findings(console: Console, problems: Iterable[tuple[Finding, list[Find
 
 
 def print_report(console: Console, report: Report, extra_lines: Sequence[str] = ()) -> None:
-    style = {True: "healthy", False: "critical", None: "bold"}[report.healthy]
-    console.say(f"ScaleGuard: {report.verdict}", style)
+    console.say(f"ScaleGuard: {report.verdict}", VERDICT_STYLES[report.healthy])
     console.say(figures_line(report))
     print_findings(console, report.problems)
     if report.step_ms is not None:
@@ -154,22 +154,30 @@ def function_sides(report: Report, shown: Sequence[FunctionTime]) -> list[str]:
     return [own, *["peers"] * any(one.peers_ms is not None for one in shown)]
 
 
-def _phase_table(console: Console, report: Report) -> TextTable:
-    groups = rank_groups(report, MAX_ROWS)
-    shown_anyway = {"comm", "wait", *report.unmeasured}
-    # Phases that never occurred only take up room.
-    phases = [p for p in PHASES if any(group.phases_ms[p] for group in groups) or p in shown_anyway]
+def guilty_cells(report: Report, groups: Sequence[RankGroup], phases: Sequence[str]) -> set[tuple[int, int]]:
+    """The index of the group and of the phase, wherever a warning blames a rank."""
     culprits = {(rank, f.phase) for f in report.findings if f.severity != "info" for rank in f.ranks}
-    guilty = {
+    return {
         (row, column)
         for row, group in enumerate(groups)
         for column, phase in enumerate(phases)
         if any((rank, phase) in culprits for rank in group.ranks)
     }
 
+
+def phase_cell(ms: float | None, is_guilty: bool = False) -> str:
+    return "-" if ms is None else f"{'*' * is_guilty}{ms:,.1f}"
+
+
+def _phase_table(console: Console, report: Report) -> TextTable:
+    groups = rank_groups(report, MAX_ROWS)
+    shown_anyway = {"comm", "wait", *report.unmeasured}
+    # Phases that never occurred only take up room.
+    phases = [p for p in PHASES if any(group.phases_ms[p] for group in groups) or p in shown_anyway]
+    guilty = guilty_cells(report, groups, phases)
+
     def cell(row: int, column: int) -> str:
-        ms = groups[row].phases_ms[phases[column]]
-        return "-" if ms is None else f"{'*' * ((row, column) in guilty)}{ms:,.1f}"
+        return phase_cell(groups[row].phases_ms[phases[column]], (row, column) in guilty)
 
     names = [(wording.listed(wording.spans(group.ranks)), group.host) for group in groups]
     wide = TextTable(TITLE, ["rank", "host"], phases, marked={(row, column + 2) for row, column in guilty})

@@ -16,7 +16,8 @@ from .console import Console, TextTable
 from .figures.style import shortened
 from .figures.wall_time import duration
 from .groups import RankGroup, rank_groups
-from .terminal import MAX_ROWS, figures_line
+from .scalars import job_rate
+from .terminal import MAX_ROWS, VERDICT_STYLES, figures_line, guilty_cells, phase_cell
 from .view import samples_per_s
 
 # The pace and the phases are means over about this long, and over no fewer steps than these.
@@ -34,7 +35,7 @@ def frame(run: Run, report: Report, now: float, width: int | None, height: float
     head = _Lines(width)
     name = Path(report.run_dir or "").name
     head.say(f"{report.name or run.meta.script or 'ScaleGuard'} ({name}): {_state(run, report, now)}", "bold")
-    head.say(report.verdict, {True: "healthy", False: "critical", None: "bold"}[report.healthy])
+    head.say(report.verdict, VERDICT_STYLES[report.healthy])
     head.say(figures_line(report))
     if pace := _pace(run, report, recent):
         head.say(pace)
@@ -87,14 +88,13 @@ def _pace(run: Run, report: Report, recent: Totals) -> str:
     step_ms = float(recent.phases_ms.sum() / recent.steps.sum())
     parts = [f"{wording.milliseconds(step_ms)} a step"]
     if report.samples_per_s is not None and recent.steps.all():
-        rates = 1000 * recent.samples / np.maximum(recent.phases_ms.sum(axis=1), 1e-9)
-        parts.append(f"{samples_per_s(float(rates @ run.mesh.batch_shares))} samples/s")
+        parts.append(f"{samples_per_s(job_rate(run, recent.samples, recent.phases_ms))} samples/s")
     return f"Lately: {', '.join(parts)}"
 
 
 def _findings(report: Report, width: int | None, room: float) -> list[str]:
     """The open warnings with their messages and fixes, or with as much of those as there is room for."""
-    findings = [one for one, _ in report.problems if one.severity != "info" and not one.until_step]
+    findings = [one for one, _ in report.problems if one.stands]
     for whole in range(len(findings), -1, -1):
         lines = [line for at, one in enumerate(findings) for line in _finding(one, width, at < whole)]
         if len(lines) < room:
@@ -130,10 +130,10 @@ def _as_lately(report: Report, recent: Totals) -> Report:
 def _table(console: Console, report: Report, limit: int) -> TextTable:
     """Where the phases do not all fit, the shortest are added up in one column."""
     groups = rank_groups(report, limit)
-    blamed = {(rank, one.phase) for one in report.findings if one.severity != "info" for rank in one.ranks}
+    guilty = {(row, PHASES[column]) for row, column in guilty_cells(report, groups, PHASES)}
 
     def importance(phase: str) -> tuple[bool, float]:
-        is_blamed = any(phase == other for _, other in blamed)
+        is_blamed = any(phase == other for _, other in guilty)
         return is_blamed, max(group.phases_ms[phase] or 0 for group in groups)
 
     ordered = sorted((phase for phase in PHASES if any(importance(phase))), key=importance, reverse=True)
@@ -143,12 +143,9 @@ def _table(console: Console, report: Report, limit: int) -> TextTable:
             "Milliseconds a step, lately", ["rank", "host"], phases + [REST] * (count < len(ordered))
         )
         for row, group in enumerate(groups):
-            guilty = [any((rank, phase) in blamed for rank in group.ranks) for phase in phases]
-            table.marked |= {(row, column + 2) for column, is_guilty in enumerate(guilty) if is_guilty}
-            cells = [
-                _cell(group.phases_ms[p], is_guilty) for p, is_guilty in zip(phases, guilty, strict=True)
-            ]
-            rest = [_cell(sum(group.phases_ms[phase] or 0 for phase in ordered[count:]), False)]
+            table.marked |= {(row, at + 2) for at, phase in enumerate(phases) if (row, phase) in guilty}
+            cells = [phase_cell(group.phases_ms[phase], (row, phase) in guilty) for phase in phases]
+            rest = [phase_cell(sum(group.phases_ms[phase] or 0 for phase in ordered[count:]))]
             table.add_row(_ranks(group), shortened(group.host), *cells, *rest[: count < len(ordered)])
         lines = table.lines(console.width)
         if count <= 1 or (len(lines) == len(groups) + 2 and console.fits(table)):
@@ -158,7 +155,3 @@ def _table(console: Console, report: Report, limit: int) -> TextTable:
 
 def _ranks(group: RankGroup) -> str:
     return group.name.removeprefix("ranks ").removeprefix("rank ")
-
-
-def _cell(ms: float | None, is_guilty: bool) -> str:
-    return "-" if ms is None else f"{'*' * is_guilty}{ms:,.1f}"

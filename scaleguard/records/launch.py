@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from .base import Record
 from .stacks import Frame
 
-SIGTERM = "SIGTERM"
+SIGTERM, CUDA_ERROR = "SIGTERM", "a CUDA error"
 # A rank that ends so has only noticed that another one is gone.
 LOST_PEER = "a lost connection to another rank"
 # A process that is killed cannot speak, so a peer or a reader finds these: that it is gone, that it has given

@@ -68,6 +68,11 @@ class Finding(Struct, frozen=True, kw_only=True):
         return self.rule == HANG
 
     @property
+    def stands(self) -> bool:
+        """Whether it is a warning or worse, and has not ended."""
+        return self.severity != "info" and not self.until_step
+
+    @property
     def subject(self) -> str:
         """Such as "straggler on rank 1, in backward"."""
         ranks = f" on {wording.ranks(self.ranks)}" if self.ranks else ""

@@ -1,5 +1,6 @@
 """Posts alerts on a worker of its own. Unlike other sinks it tries again by itself, since news is rare."""
 
+import math
 import time
 
 from ...background import Worker
@@ -44,6 +45,10 @@ class Webhook:
         if not self._worker.close(min(deadline, due)):
             self._warn(TimeoutError("it had not answered when the run ended"))
         return True
+
+    def close(self, deadline: float = math.inf) -> None:
+        self.close_soon()
+        self.wait(deadline)
 
     def close_now(self, limit_s: float) -> None:
         """There is nothing to close."""
