@@ -17,6 +17,7 @@ MAX_OPEN = 256
 class _Open:
     finding: Finding  # as it was last reported
     level: int  # the worst severity that has been said
+    ranks: set[int]  # those that have been named
     change: str = ""  # the event that the latest reports point to
     since: Moment | None = None  # since when they do
 
@@ -43,11 +44,12 @@ class OpenFindings:
             self._open = [one for one in self._open if not any(one is old for old in known)]
             return Alert("ended", finding)
         if not known:
-            self._open = [*self._open[1 - MAX_OPEN :], _Open(finding, level)]
+            self._open = [*self._open[1 - MAX_OPEN :], _Open(finding, level, set(finding.ranks))]
             return Alert("opened", finding)
         one = known[0]
-        is_worse = level > one.level or not set(finding.ranks) <= set(one.finding.ranks)
+        is_worse = level > one.level or not one.ranks.issuperset(finding.ranks)
         one.finding, one.level = finding, max(level, one.level)
+        one.ranks.update(finding.ranks)
         return Alert("worsened", finding) if is_worse else None
 
     def follow(self, findings: Sequence[Finding], now: Moment, final: bool) -> list[Alert]:

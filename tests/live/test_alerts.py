@@ -92,6 +92,11 @@ def test_a_warning_that_the_reports_drop_or_lay_on_another_rank_is_withdrawn(upd
     assert not still_open and "ScaleGuard withdrawn: straggler on rank 1, in data." in caplog.text
 
 
+def test_a_warning_that_spreads_to_another_rank_worsens_once(update):
+    events, _ = events_for(update, [[SLOW]] * 3 + [[changed(ranks=[0, 1])]] * 5)
+    assert events == [(1, "opened", 1), (4, "worsened", 0, 1)]
+
+
 def test_the_last_report_withdraws_at_once(update):
     announcer = Announcer(())
     for second in (1, 2):

@@ -136,6 +136,28 @@ def test_tags_are_the_last_fits_findings_beside_the_users_own(offline):
     assert sorted(offline.task["tags"]) == ["mine", "scaleguard:baseline", "scaleguard:straggler"]
 
 
+ENDS = """
+from dataclasses import replace
+from tests.support.clearml_server import start_task
+from scaleguard import Alert
+from scaleguard.integrations.clearml import ClearMLSink
+from tests.support.simulated import Job
+from tests.support.updates import updates
+
+task, sink = start_task(), ClearMLSink()
+first = next(updates(Job(2, 100).add("backward", 40, ranks=[1]), "runs"))
+sink.write(first)
+assert task.get_tags() == ["scaleguard:straggler"]
+sink.write(replace(first, new_findings=[], alerts=[Alert("ended", first.new_findings[0])]))
+assert task.get_tags() == []
+"""
+
+
+def test_a_warnings_tag_goes_when_it_ends(tmp_path):
+    done = python(tmp_path, clearml_env(tmp_path / "home"), "-c", ENDS)
+    assert done.returncode == 0, done.stderr
+
+
 def test_artifacts_hold_the_report_and_nothing_stays_behind(offline):
     keys = {artifact["key"] for artifact in offline.task["execution"]["artifacts"]}
     assert keys == {"scaleguard-records", "scaleguard-report", "scaleguard-report-html"}

@@ -17,7 +17,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from scaleguard import ScaleGuardError
+from scaleguard import Alert, ScaleGuardError
 from scaleguard.integrations.tensorboard import TensorBoardSink, records
 from scaleguard.integrations.tensorboard.log import RunLog
 from tests.support.browser import MARKUP
@@ -60,6 +60,16 @@ def test_a_live_run_can_be_read_before_it_ends(tmp_path):
     assert b"rank 1" in texts(events, "scaleguard.findings/straggler")[0]
     assert pickle.loads(pickle.dumps(sink)).log_dir == sink.log_dir
     sink.close()
+
+
+def test_a_warning_is_followed_by_its_withdrawal(tmp_path):
+    sink, first = TensorBoardSink(tmp_path / "logs"), next(updates(straggler(), tmp_path / "runs"))
+    [finding] = first.new_findings
+    sink.write(replace(first, alerts=[Alert("opened", finding)]))
+    sink.write(replace(first, new_findings=[], alerts=[Alert("withdrawn", finding)]))
+    sink.close()
+    opened, withdrawn = texts(read(tmp_path / "logs"), "scaleguard.findings/straggler")
+    assert opened.startswith(b"**critical") and withdrawn.startswith(b"**Withdrawn: straggler on rank 1")
 
 
 def test_each_finding_is_logged_once_with_names_as_typed(tmp_path):
