@@ -64,8 +64,8 @@ class Webhook:
             try:
                 request("POST", self._url, compact_json(message), {"Content-Type": "application/json"})
             except RequestError as error:
-                self._warn(error)
                 self._retry.failed()
+                self._warn(error)
                 if error.may_repeat:
                     break
             else:
