@@ -67,6 +67,8 @@ class Time:
 @dataclass
 class Samples:
     by_phase: dict[int, dict[Stack, Time]] = field(default_factory=dict)
+    # The sampler watched so many steps. A rank that mostly waits in collectives may have no sample in them.
+    steps: int = 0
 
     def total(self, phase: int) -> Time:
         total = Time()
@@ -83,7 +85,8 @@ def samples_of(
     periods = [
         (profile, p) for profile in chosen for p in profile.periods if _overlaps(p, first_step, last_step)
     ]
-    steps, samples = max(sum(period.steps for _, period in periods), 1), Samples()
+    samples = Samples(steps=sum(period.steps for _, period in periods))
+    steps = max(samples.steps, 1)
     for profile, period in periods:
         frames = dict(enumerate(profile.frames))
         for one in period.stacks:

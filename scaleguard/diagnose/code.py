@@ -103,7 +103,7 @@ def function_times(run: Run, culprits: Sequence[int]) -> list[FunctionTime]:
         peers_ms = {(n.frame.function, n.frame.file): ms for n, ms in shared_out(theirs, peers, phase)}
         for named, ms in shared_out(own, ranks, phase)[:MAX_SHOWN_A_PHASE]:
             frame = named.frame
-            beside = peers_ms.get((frame.function, frame.file), 0.0) if theirs.by_phase else None
+            beside = peers_ms.get((frame.function, frame.file), 0.0) if theirs.steps else None
             times.append(
                 FunctionTime(
                     phase=PHASES[phase],
@@ -138,7 +138,7 @@ def _compared(
     # The clocks know the gap better than few samples do.
     extra_ms = max(slow.ms - normal.ms, measured_ms / 2 * (phase != WORKERS))
     elsewhere = [usual.by_phase.get(phase, {}), *other_phases(usual, phase)]
-    could_be_slowness = slow.ms < BEYOND_SLOWNESS * normal.ms or not usual.by_phase
+    could_be_slowness = slow.ms < BEYOND_SLOWNESS * normal.ms or not usual.steps
     unseen = by_function(own.by_phase.get(phase, {}), elsewhere, only_new=True)
     new = [
         named
