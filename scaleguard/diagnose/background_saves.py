@@ -1,4 +1,4 @@
-"""Compares the steps beside which a checkpoint is written in the background with the others."""
+"""Compares the steps that overlap a background checkpoint write with the other steps."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ class BackgroundSaves:
     is_saving: Array  # by round
     share: float  # of the steps
     saving_ms: float
-    usual_ms: float | None  # It is None where too few steps have no save beside them.
+    usual_ms: float | None  # It is None where too few steps ran without a background save.
 
     @property
     def sentence(self) -> str:
@@ -28,7 +28,10 @@ class BackgroundSaves:
 
 
 def background_saves(rounds: Rounds) -> BackgroundSaves | None:
-    """The times leave out validation, and the checkpoints' own pauses."""
+    """Step times with and without a background save, or None if no step overlapped one.
+
+    The times leave out validation and the time for which a checkpoint blocks training.
+    """
     if not (is_saving := rounds.saving_steps.max(axis=1) > 0).any():
         return None
     saving, others = rounds[is_saving], rounds[~is_saving]

@@ -1,4 +1,4 @@
-"""Which of a run's earlier runs did the same work, so that their speeds compare."""
+"""Finds the earlier runs that did the same work as this one, so that their speeds can be compared."""
 
 import math
 from dataclasses import dataclass
@@ -35,7 +35,10 @@ def other_step(now: Work, then: Work) -> str | None:
 
 
 def mismatch_note(run: Run) -> str | None:
-    """Says why a baseline that the user named is not used. Silence would read as "no slower"."""
+    """A note on why the baseline that the user named is not used.
+
+    Without the note, the user would assume that the run is no slower than the baseline.
+    """
     baseline = run.meta.baseline
     if baseline and baseline.named and run.warmed_up:
         for earlier in baseline.runs:
@@ -63,7 +66,10 @@ class Scaling:
 
 
 def measured_scaling(run: Run) -> Scaling | None:
-    """Against the same job on fewer ranks. Only that shows how ranks slow each other's compute."""
+    """The scaling efficiency against an earlier run of this job on fewer ranks, if there is one.
+
+    Only such a run shows how much the ranks slow each other's computation.
+    """
     smaller = run.meta.baseline.smaller if run.meta.baseline else ()
     alike = [one for one in smaller if one.samples_per_s and not sample_size_ratio(run.work, one.work)]
     if not alike or not run.samples_per_s or not timed(run):

@@ -1,4 +1,4 @@
-"""How much of a loss a sound but shared machine could account for. Each figure is milliseconds a step."""
+"""Estimates how much of a loss could be the noise of a healthy but shared machine, in ms a step."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from .model.claims import Loss
 
 # A thread that is on a core for this share of its own time is computing, not sleeping or blocked.
 COMPUTING = 0.85
-# A core's neighbours come and go within seconds. One spell of theirs loses a job up to this much time.
+# Other load on a core comes and goes within seconds. One burst of it costs a job up to this much time.
 SPELL_MS = 3000.0
 # These phases do the same work on every step and rank, so their times show how fast a core is.
 CONTROL = [DATA, TO_DEVICE, OPTIMIZER, OTHER]
@@ -20,7 +20,10 @@ QUICKEST = 0.1
 
 
 def blocked_ms(run: Run) -> Array | None:
-    """By rank, the own time in which it neither is on a core nor waits for one. It is None on a GPU."""
+    """By rank, the time outside comm and wait in which it neither runs nor queues for a core.
+
+    It is None on a GPU.
+    """
     if (cpu_ms := run.column("cpu_ms")) is None or run.facts().device.kind != "cpu":
         return None
     wanted_ms = cpu_ms + run.run_queue_share * (run.step_ms or 0)
@@ -39,10 +42,11 @@ def is_computing(run: Run, ranks: Sequence[int], peers: Sequence[int] = ()) -> b
 
 
 def slower_cores_ms(loss: Loss, usual: Array, slow: Array, has_changed: bool) -> float:
-    """What a busy neighbour may have taken from ranks that compute, whose means by phase are `slow`.
+    """The part of `loss` that other load on the machine may explain, for CPU ranks that compute.
 
-    A neighbour slows every phase. It can also slow the model's arithmetic alone, to half speed at worst,
-    which is believed only where the same cores were quicker at other times (`has_changed`).
+    `usual` and `slow` are mean times by phase. Other load normally slows every phase. It can also slow
+    forward and backward alone, to half speed at worst, which is accepted as the cause only if the same cores
+    were quicker at other times (`has_changed`).
     """
 
     def ratio(phases: list[int]) -> float:
@@ -57,10 +61,11 @@ def slower_cores_ms(loss: Loss, usual: Array, slow: Array, has_changed: bool) ->
 
 
 def out_of_step_ms(loss: Loss, usual: Array, slow: Array) -> float:
-    """What ranks that compute on one machine, with the means `slow` by phase, lose to being out of step.
+    """The part of `loss` that CPU ranks of one machine may lose by being in different phases at a time.
 
     They share its caches and memory, so a phase is up to twice as quick on a rank whose peers wait meanwhile.
-    That can be the reason only as far as the peers are the slower ones in other phases.
+    That explains the loss only as far as the peers (`usual`, by phase) are slower than these ranks (`slow`)
+    in other phases.
     """
     later_ms = (slow - usual)[list(COMPUTE)]
     possible_ms = np.clip(later_ms, 0, usual[list(COMPUTE)]).sum()
@@ -86,15 +91,15 @@ def our_share(run: Run) -> float:
 
 
 def queueing_ms(run: Run) -> float:
-    """What a mean rank waits for a core."""
+    """The time in a step that a rank waits for a core, averaged over the ranks."""
     return float(run.run_queue_share.mean()) * run.rounds.step_ms
 
 
 def waking_ms(loss: Loss) -> float:
-    """The part of some time in collectives that goes into waiting for threads to run.
+    """The part of a loss in collectives that is spent waiting for threads to be scheduled.
 
-    Between the CPU ranks of one host there is no link, so only the quickest rounds show the real transfer.
-    It is work for all ranks at once, and so takes longer even then where they outnumber the cores.
+    CPU ranks of one host use no network, so only the quickest rounds show the real transfer time. All ranks
+    work on the transfer at once, so even those rounds are slowed if the ranks outnumber the cores.
     """
     run = loss.run
     ms = (loss.ms[COMM].min(axis=1) / run.rounds.steps)[loss.ms[COMM].any(axis=1)]

@@ -1,4 +1,4 @@
-"""Sets the size of a checkpoint beside the model's, and finds the ranks that hold a shared one up."""
+"""Compares a checkpoint's size with the model's, and finds the ranks that delay a distributed save."""
 
 import numpy as np
 

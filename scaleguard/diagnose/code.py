@@ -1,4 +1,4 @@
-"""Finds the functions that a loss goes into, and tells code from machine."""
+"""Finds the functions in which time is lost, and decides whether the code or the machine is at fault."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +17,7 @@ from .naming import Named, by_function, other_phases
 MIN_SAMPLES, MIN_SHARE = 4, 0.1
 # Code is at fault if what only the culprit runs makes up this much of its extra time.
 MOST_OF_EXTRA = 0.4
-# A machine does not make a phase this many times as long, so the peers need no samples in it to compare.
+# A slow machine cannot make a phase this many times as long, so beyond it the peers' samples are not needed.
 BEYOND_SLOWNESS = 5
 MAX_NAMED, MAX_SHOWN_A_PHASE = 5, 6
 
@@ -30,7 +30,7 @@ class Functions:
     sentence: str = ""
     first: str = ""  # the function that `sentence` is about
     start: str = ""  # where to begin with the fix
-    library_start: str = ""  # the same in a library, where it is worth saying only for want of better advice
+    library_start: str = ""  # the same for a library's function, used only where there is no better advice
     # This is set where the samples were compared with others. It is "unknown" where there were too few.
     at_fault: Literal["code", "machine", "unknown"] | None = None
 
@@ -45,7 +45,8 @@ class Functions:
 def functions_in(loss: Loss, ranks: Sequence[int], phase: int, first_step: int = 1) -> Functions:
     """The largest functions of a phase, or of the loader's workers."""
     own, place = _sampled(loss, ranks, phase, first_step)
-    if place == DATA and loss.run.facts().loader.workers:  # Its own stack shows only that it waits for those.
+    # The rank's own stack shows only that it waits for the workers.
+    if place == DATA and loss.run.facts().loader.workers:
         return Functions()
     return _naming(main_functions(own, place), own.total(place).ms, place == WORKERS, "")
 
@@ -71,7 +72,7 @@ def functions_beside_the_past(loss: Loss, ranks: Sequence[int], phase: int) -> F
 
 
 def is_on_device(run: Run, phase: int) -> bool:
-    """A GPU that is slow by itself shows nothing of that in its host's stacks."""
+    """Whether the phase is timed on a GPU, in which case the host's stacks cannot explain its slowness."""
     return run.facts().clock != "host" and phase in COMPUTE
 
 
@@ -131,11 +132,14 @@ def _last_whole_period(run: Run, ranks: Sequence[int], before_step: int) -> int:
 def _compared(
     own: Samples, usual: Samples, phase: int, measured_ms: float, aside: str, than: str
 ) -> Functions:
-    """`usual` are the samples of the peers, or those from before a change."""
+    """Names the functions that are in `own` and not in `usual`, and says whether code or machine is at fault.
+
+    `usual` are the samples of the peers, or those from before a change.
+    """
     if not own.by_phase and not usual.by_phase:
         return Functions()
     slow, normal = own.total(phase), usual.total(phase)
-    # The clocks know the gap better than few samples do.
+    # The measured difference is more reliable than one estimated from a few samples.
     extra_ms = max(slow.ms - normal.ms, measured_ms / 2 * (phase != WORKERS))
     elsewhere = [usual.by_phase.get(phase, {}), *other_phases(usual, phase)]
     could_be_slowness = slow.ms < BEYOND_SLOWNESS * normal.ms or not usual.steps
@@ -145,7 +149,7 @@ def _compared(
         for named in unseen
         if named.time.samples >= MIN_SAMPLES
         and named.time.ms >= MIN_SHARE * extra_ms
-        # Had the peers run it as well, they would have been seen in it so often.
+        # If the peers ran this function too, at least MIN_SAMPLES of their samples would show it.
         and (not could_be_slowness or normal.samples * named.time.ms / slow.ms >= MIN_SAMPLES)
     ]
     if new and sum(named.time.ms for named in new) >= MOST_OF_EXTRA * extra_ms > 0:

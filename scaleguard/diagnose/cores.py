@@ -1,4 +1,4 @@
-"""Which ranks share which cores, and what their waiting for one costs. Two rules build on this."""
+"""Works out which ranks share which cores, and what waiting for a core costs them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -56,14 +56,16 @@ def queueing(run: Run, ranks: Sequence[int]) -> dict[int, Array]:
     rounds, steps = run.rounds, run.rounds.steps[:, None]
     own_ms = np.maximum(rounds.per_step(rounds.own), 1e-9)
     queued_ms = np.minimum(queue_share(run) * mask(run, ranks) * rounds.step_ms, own_ms)
-    # A rank also queues when it wakes from a wait. Only what makes it later than the calmest rank is a loss.
+    # A rank also queues when it wakes from a wait. So queueing is a loss only as far as it makes a rank later
+    # than the rank that queues least.
     calmest = int(queued_ms.argmin())
     queued_ms = np.minimum(queued_ms, queued_ms[calmest] + np.maximum(own_ms - own_ms[calmest], 0))
     cpu_ms = run.column("cpu_ms") if run.facts().device.kind == "cpu" else None
     work_ms = np.maximum(own_ms - queued_ms if cpu_ms is None else cpu_ms, 1e-9)
-    # Work that only one rank has also has to queue, and both go when that work does.
+    # Queueing for work that only one rank has would end with that work, so it is not counted here.
     queued_ms *= np.minimum(lower_quartile(work_ms) / work_ms, 1)
-    # The kernel gives only sums. Ranks take turns on a core, so those go first where a rank was late.
+    # The kernel gives only totals. Ranks take turns on a core, so the total is assigned first to the rounds
+    # in which the rank was late.
     steady_ms = rounds.stages.each(lambda ms: ms - ms.min(), (own_ms - queued_ms)[None])[0]
     late = np.clip(rounds.over_peers - steady_ms * steps, 0, 2 * queued_ms * steps)
     late *= np.minimum(queued_ms / np.maximum(rounds.per_step(late), 1e-9), 1)

@@ -13,12 +13,12 @@ LATEST_TIME = 1e11
 
 
 def step_of(run: Run, ending: Ending) -> int:
-    """Where nobody saw the ending, this is the last step that was recorded."""
+    """The step at which the run ended, or the last recorded step if the ending was not observed."""
     return max(ending.step or run.steps + run.steps_without_records, 1)
 
 
 def ending_sentence(run: Run) -> str:
-    """It is empty for a run that is going on or has ended well."""
+    """A sentence on how the run ended. It is empty if the run is still going or ended normally."""
     endings = run.meta.endings
     sentence = ending_words(run.meta, f"step {step_of(run, endings[0]):,}" if endings else "")
     if endings and (last := endings[-1]).how == LEFT:

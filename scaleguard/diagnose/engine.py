@@ -20,7 +20,7 @@ Found = Finding | Cause | Claim | Symptom
 
 
 def diagnose(run: Run, failed: Failed, own_rules: Sequence[Rule] = ()) -> Balance:
-    """A rule that raises goes to `failed`, and costs only its own findings."""
+    """Runs all rules on `run`. If a rule raises, `failed` is called and the other rules still run."""
 
     @contextmanager
     def guard(rule: str) -> Iterator[None]:
@@ -47,7 +47,7 @@ def diagnose(run: Run, failed: Failed, own_rules: Sequence[Rule] = ()) -> Balanc
 
 
 def _listed(result: Iterable[Found] | Finding | None) -> list[Found]:
-    """A user's `check` may return one finding, or nothing, where it was meant to yield."""
+    """A rule's result as a list. A user's `check` may return one finding or None instead of yielding."""
     found: list[Found] = [result] if isinstance(result, Finding) else list(result or ())
     for item in found:
         if not isinstance(item, Found):

@@ -1,9 +1,9 @@
-"""Tells a GPU's host that merely runs a little behind its peers from one that is slower than they are.
+"""Tells a GPU's host that only runs a little behind its peers from one that is slower than they are.
 
-In a loop that never synchronises, equally slow hosts keep any distance that they once had. The leading rank's
-GPU then waits in each collective, and catches up in a later phase. The clocks show just the same where the
-peers synchronise in that phase and the last rank really is slow. But then the peers' hosts wait in a line of
-their own, which the stack samples show.
+In a loop that never synchronises, equally slow hosts keep any offset in time that they once had. The leading
+rank's GPU then waits in each collective, and catches up in a later phase. The timings look the same if the
+peers synchronise in that phase and the last rank really is slow. In that case, though, the stack samples show
+the peers' hosts waiting at a source line where the last rank's does not.
 """
 
 import math
@@ -22,16 +22,16 @@ from .rule import timed
 
 # A host's pace in the other phases is known from the first step, in which no collective comes before them.
 AFTER_THE_COLLECTIVE = [OPTIMIZER, CALLBACKS, OTHER]
-# A distance of less than this share of the step changes no finding.
+# An offset between ranks of less than this share of the step changes no finding.
 NOTABLE = 0.03
-# Two ranks are alike in a time if they differ in it by less than this share of the distance.
+# Two ranks' times count as equal if they differ by less than this share of the offset.
 ALIKE = 0.5
-# The samples must rule out a waiting line by this many standard errors, and by this many samples.
+# The samples must rule out a synchronising source line by this many standard errors, plus this many samples.
 STANDARD_ERRORS, SPARE_SAMPLES = 2, 3
 
 
 def with_equal_hosts(run: Run) -> Run:
-    """`run`, with any waiting for an equally slow host booked to the phase in which all hosts are slow."""
+    """`run`, with any waiting for an equally slow host moved to the phase in which all hosts are slow."""
     host, exposed = run.column("host_phases"), run.column("exposed_phases")
     if host is None or exposed is None or not timed(run) or not run.recorded.all():
         return run

@@ -13,7 +13,7 @@ from .model.claims import Loss
 
 # From here on nvidia-smi looks "fully busy" to a user, and comm plus wait is "high".
 BUSY_GPU, HIGH_SYNC = 0.8, 0.2
-# This share of a rank's rounds, the quickest, is taken to be free of an event, however common that is.
+# This share of a rank's rounds, the quickest, is assumed to be free of an event, however frequent it is.
 USUAL = 0.1
 # From this share of a phase on, the time that other rules have claimed is pointed out.
 OTHER_FINDINGS = 0.15
@@ -24,7 +24,7 @@ def slowest_span(
 ) -> tuple[str, float] | None:
     """The callback or logger in which `ranks` spend most beyond `peers`, and their ms a step in it.
 
-    One that takes any of them longer than `most_ms` is passed over, since it is another fault.
+    One that takes longer than `most_ms` on any of `ranks` is skipped, since it is a separate fault.
     """
     best, best_excess = None, 0.0
     for label, sums in run.totals.spans_ms.items():

@@ -32,7 +32,7 @@ def with_figures(report: Report, run: Run) -> Report:
     notes += [ESTIMATED.format(wording.percent(timed))] * (timed < 1)
     samples_per_s, bandwidth = run.samples_per_s, run.bandwidth_bits_per_s
     flops, peak = flops_per_s(run), peak_flops(run)
-    # Few users of a CPU look for these figures, so the reasons are for those who have a GPU or an option.
+    # Few CPU users want these figures, so their absence is explained only on a GPU or if an option is set.
     if run.facts().device.kind == "cuda" or run.meta.flops_per_step or run.meta.peak_flops:
         if flops.text and not flops.value:
             why = f"{flops.text}; pass the flops_per_step option"

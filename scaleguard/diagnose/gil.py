@@ -23,7 +23,10 @@ def held_up_ranks(run: Run) -> list[int]:
 
 
 def gil_claim(run: Run, ranks: list[int]) -> Claim | None:
-    """What the rounds in which the thread runs take beyond the rank's other rounds, or else its peers'."""
+    """Claims the time that `ranks` lose to a thread that holds the GIL.
+
+    Rounds in which that thread runs are compared with the rank's other rounds, or else with its peers.
+    """
     rounds, steps = run.rounds, run.rounds.steps[:, None]
     # A thread that every rank has may be the one that loads the data.
     phases = [one for one in OWN if one not in ASIDE and (one != DATA or culprits(run, ranks))]

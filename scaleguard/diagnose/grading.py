@@ -16,7 +16,7 @@ COST_DIGITS = 4
 
 
 def limits(rule: str, thresholds: Mapping[str, float]) -> list[float]:
-    """The cost from which each severity starts. A general limit gives way to a more specific one."""
+    """The cost from which each severity starts. A rule's own threshold overrides a general one."""
     found = list(THRESHOLDS.values())
     for prefix in ("", f"{rule}."):
         for index, name in enumerate(THRESHOLDS):
@@ -27,14 +27,14 @@ def limits(rule: str, thresholds: Mapping[str, float]) -> list[float]:
 
 
 def least_cost(thresholds: Mapping[str, float]) -> float:
-    """The cost under which no rule has anything to say."""
+    """The cost below which no rule reports anything."""
     return min([THRESHOLDS["info"], *thresholds.values()])
 
 
 def grade(rule: str, cause: Cause | Finding, thresholds: Mapping[str, float]) -> Finding | None:
     """`cause` with its severity, or None where it costs too little to mention."""
     if isinstance(cause, Finding):
-        # The way through JSON keeps a user's rule from putting in the report what could not be written.
+        # The JSON round trip rejects anything in a user's finding that could not be written to the report.
         plain = msgspec.json.decode(msgspec.json.encode(cause, enc_hook=_plain), type=Finding)
         return _regraded(rule, msgspec.structs.replace(plain, explained_by=None), thresholds)
     cost = None if cause.cost is None else rounded_cost(cause.cost)
@@ -69,7 +69,10 @@ def badness(finding: Finding) -> tuple[int, float]:
 
 
 def _regraded(rule: str, finding: Finding, thresholds: Mapping[str, float]) -> Finding | None:
-    """A user's finding keeps its severity unless its cost is on the other side of a limit that they set."""
+    """Applies the user's thresholds to a finding from the user's own rule.
+
+    The finding keeps its severity unless its cost is on the other side of a threshold that they set.
+    """
     if finding.cost is None:
         return finding
     index = SEVERITIES.index(finding.severity)

@@ -44,7 +44,10 @@ class Reason:
 
 
 def why_late(loss: Loss, ranks: list[int], peers: list[int], phase: int, on_host: bool) -> Reason:
-    """`on_host` says that the ranks' GPUs stand idle meanwhile."""
+    """Explains why `ranks` are slower than `peers` in `phase`.
+
+    `on_host` says that their GPUs are idle then.
+    """
     run, their = loss.run, "Its" if len(ranks) == 1 else "Their"
     inputs = run.rounds.per_step(run.rounds.input_size)
     if phase in COMPUTE and inputs[ranks].mean() > LARGER_INPUT * inputs[peers].mean() > 0:
@@ -76,6 +79,6 @@ def why_late(loss: Loss, ranks: list[int], peers: list[int], phase: int, on_host
 
 
 def _leaks(run: Run, ranks: list[int]) -> bool:
-    """Whether `ranks` compute on a CPU, and they alone hold ever more of its memory."""
+    """Whether `ranks` compute on a CPU and are the only ranks whose memory keeps growing."""
     growth = steady_growth(run.series, "memory_bytes") if is_computing(run, ranks) else None
     return bool(growth and np.flatnonzero(growth.per_step).tolist() == ranks)

@@ -1,4 +1,4 @@
-"""What all leaks share: who has one, how long is left, and whether it may be a cache that still fills."""
+"""Logic common to all leaks: which ranks leak, how long is left, and whether it may be a filling cache."""
 
 import math
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from ..records import wording
 from ..records.steps import Array, Flag
 from .rule import Cause, culprits, who
 
-# A cache that is still filling looks like a leak. It is taken for one once it has used this share of the
-# room that it had, has lasted for the shorter time and this many epochs, or has lasted for the longer time.
+# A cache that is still filling looks like a leak. Growth counts as a leak once it has used USED_UP of the
+# room that it had, has lasted for SHORT_S and EPOCHS epochs, or has lasted for LONG_S.
 USED_UP, SHORT_S, EPOCHS, LONG_S = 0.25, 10.0, 1.5, 300.0
 # With more time left than this, most jobs end first.
 FAR_OFF_S = 3 * 24 * 3600
@@ -41,7 +41,7 @@ class Leak:
         return "each rank" if self.ranks[1:] else "the job"
 
     def cause(self, message: str, end: str, evidence: dict[str, Any], fix: str) -> Cause:
-        """`end` says what happens at the limit."""
+        """The `Cause` that reports this leak. `end` says what happens at the limit."""
         run, growth, first = self.run, self.growth, self.first
         left_s = float(self.left_s[first])
         if math.isfinite(left_s):
@@ -71,8 +71,7 @@ def _is_no_cache(run: Run, growth: Growth, rank: int, left_s: float) -> bool:
     ended_epochs = run.ever(Flag.EPOCH_START)[rank] - 1
     if seconds >= SHORT_S and steps * ended_epochs >= EPOCHS * run.steps:
         return True
-    # A cache of the samples is full after one epoch. If there is room for that, there is time to wait and
-    # see.
+    # A cache of the samples is full after one epoch. If the memory will last that long, the verdict can wait.
     loader = run.facts(rank).loader
     samples = (loader.dataset_length or 0) / (loader.shard[1] if loader.shard else 1)
     to_go = EPOCHS * samples / run.work.batch_size - run.steps if run.work.batch_size else 0

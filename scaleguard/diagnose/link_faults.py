@@ -37,11 +37,13 @@ class LinkFault:
     hosts: list[str]
     evidence: dict[str, Any]
     bound: Bound | None = None
-    is_proven: bool = True  # Otherwise it only adds to what is said of the transfer as a whole.
+    is_proven: bool = True  # If False, the fault is only added to the finding on communication.
 
 
 def link_fault(run: Run, recent: bool) -> LinkFault | None:
-    """It goes by the traffic since warm-up, or by that of the last seconds."""
+    """The fault in the job's links, if any, from the traffic since warm-up or, if `recent`, the last
+    seconds.
+    """
     links = links_of(run, recent)
     ends = {end for link in links for end in (link.source, link.target)}
     if len(ends) == 2 and sum(map(len, ends)) == len(run.hosts):
@@ -123,7 +125,7 @@ def _rdma(run: Run) -> LinkFault | None:
         if hosts := [host for host, value in values.items() if value >= limit]:
             said = f"The RDMA ports of {_named(run, [hosts])} {what} than those of the other hosts."
             evidence = {"connections": [], name: max(values.values())}
-            # These counters do not say how much time is lost, so the transfer keeps its own finding.
+            # These counters do not say how much time is lost, so the finding on communication is kept too.
             return LinkFault(1.0, said, fix, hosts, evidence, "at most", is_proven=False)
     return None
 
@@ -155,7 +157,7 @@ def _named(run: Run, places: Iterable[Sequence[str]]) -> str:
 
 
 def _rating(run: Run, rank: int) -> float | None:
-    """That of the interface by which most bytes leave the rank's host."""
+    """The rated speed of the interface by which most bytes leave the rank's host."""
     sent = {name: bytes_ for name, bytes_ in run.counters(rank).sent_bytes.items() if name != "lo"}
     busiest = max(sent, key=sent.__getitem__, default=None)
     return next(

@@ -26,7 +26,7 @@ MIN_COMPARED_BYTES = 512 * 1024
 MAIN_TRAFFIC = 0.25
 # While a rank waits for a late peer, the peer's kernel may hold an acknowledgement back for this long.
 DELAYED_ACK_MS = 50.0
-# At least this share of a connection's busy time is believed, since the overlap with backward is an estimate.
+# At least this share of a connection's busy time is kept, since the overlap with backward is an estimate.
 MOSTLY_SENDING = 0.8
 
 Place = tuple[str, ...]  # the names of the hosts on one machine
@@ -130,7 +130,10 @@ def slow_beside_the_others(run: Run, links: list[Link]) -> SlowLinks | None:
 
 
 def _slow_hosts(links: list[Link]) -> SlowLinks | None:
-    """A host is as quick as the quicker of its directions. Only the slowest hold the job up."""
+    """Finds the slowest hosts, if they are clearly slower than the rest.
+
+    A host's speed is that of its quicker direction. Only the slowest hosts delay the job.
+    """
     touching: dict[Place, list[Link]] = {}
     for link in links:
         for end in (link.source, link.target):
@@ -140,14 +143,16 @@ def _slow_hosts(links: list[Link]) -> SlowLinks | None:
         return None
     slowest = min(speeds, key=speeds.__getitem__)
     suspects = {place for place, speed in speeds.items() if speed <= ALIKE * speeds[slowest]}
-    # A neighbour's other link idles and can read as slow, but the kernel's samples show what it can do.
+    # A slow host's neighbour idles on its other link, which can then read as slow too. The kernel's rate
+    # samples show that link's real speed.
     sampled = {place: _sampled_speed(touching[place], suspects) for place in suspects}
     if least := min(sampled.values()):
         suspects = {place for place in suspects if sampled[place] < SAMPLED_APART * least}
         slowest = min(suspects, key=speeds.__getitem__)
     slow = [link for link in links if link.source in suspects or link.target in suspects]
     others = [link for link in links if link.source not in suspects and link.target not in suspects]
-    # A sound host between two slow ones has only slow links too, so some neighbour must be sound.
+    # A healthy host between two slow ones has only slow links too, so a host is blamed only if one of its
+    # neighbours is healthy.
     blamed = {
         end
         for link in slow
@@ -158,7 +163,10 @@ def _slow_hosts(links: list[Link]) -> SlowLinks | None:
 
 
 def _sampled_speed(links: list[Link], suspects: set[Place]) -> float:
-    """A link between two suspects cannot tell them apart, and a burst sampled on it would hide what can."""
+    """The highest sampled rate on `links`, leaving out those between two suspects if there are others.
+
+    Such a link cannot tell the two apart, and a burst sampled on it would hide the rates that can.
+    """
     own = [link for link in links if not {link.source, link.target} <= suspects]
     return max(link.sampled_bits_per_s for link in own or links)
 
@@ -175,7 +183,8 @@ def _slow_pairs(links: list[Link]) -> SlowLinks | None:
 def _compared(slow: list[Link], others: list[Link], at_best: float, places: list[Place]) -> SlowLinks | None:
     if not others:
         return None
-    # Links that share a host may take turns, so only what all of them share counts in favour of the others.
+    # Links that share a host divide its bandwidth, so the others' rate is scaled up, but only by the least
+    # sharing that any link has.
     sharing = min(link.sharing for link in (*slow, *others))
     usual = statistics.median_high(link.at_worst for link in others) * sharing
     # Behind a slow link the others idle, and their delayed acknowledgements then count as busy time.
@@ -187,13 +196,19 @@ def _compared(slow: list[Link], others: list[Link], at_best: float, places: list
 
 
 def speed_of(links: list[Link]) -> float:
-    """What a link delivers that all of `links` pass. Waiting can only make one of them read too slow."""
+    """The speed of a physical link that all of `links` pass through.
+
+    It is the highest rate among the least shared of them, since waiting can only make a rate read too low.
+    """
     sharing = min(link.sharing for link in links)
     return max(link.bits_per_s for link in links if link.sharing == sharing)
 
 
 def _places(run: Run) -> dict[int, Place]:
-    """Pods on one machine share its link, unless the whole job runs on that machine."""
+    """By rank, the hosts that share its network link.
+
+    Pods on one machine share its link, unless the whole job runs on that machine.
+    """
     machines: dict[str, list[str]] = {}
     for host, ranks in run.hosts.items():
         machines.setdefault(run.facts(ranks[0]).machine.kernel_id or host, []).append(host)

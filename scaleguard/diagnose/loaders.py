@@ -41,7 +41,10 @@ def cores_per_rank(run: Run) -> float:
 
 
 def cores_for_workers(run: Run) -> float:
-    """What rank 0 leaves of its cores. One that is mostly blocked needs none for itself."""
+    """The cores that rank 0 leaves for its loader workers.
+
+    A rank that is mostly blocked needs none itself.
+    """
     counters, facts = run.counters(), run.facts()
     computing = counters.seconds >= MIN_OBSERVED_S and counters.cpu_s >= BUSY_RANK * counters.seconds
     threads = facts.machine.threads if facts.device.kind == "cpu" else 1
@@ -62,7 +65,10 @@ def workers_setting(run: Run, workers: int, persistent: bool = False) -> str:
 
 
 def _with_discarding(run: Run, cause: str, detail: str, fix: str) -> tuple[str, str, str]:
-    """More workers are the wrong fix where each rank throws away most of what it has prepared."""
+    """Replaces the cause and the fix if each rank discards most of the samples that it has prepared.
+
+    More workers are the wrong fix in that case.
+    """
     loader, passes = run.facts().loader, run.counters().passes
     replicas = run.mesh.replicas
     skips = passes and passes.batches_per_step == replicas and run.meta.duplicates.distinct_batches
@@ -110,12 +116,12 @@ def is_quickly_prepared(run: Run) -> bool:
 
 
 def enough_workers(workers: int, cost: float) -> int:
-    """So many workers would deliver a batch in the time that the rest of the step takes."""
+    """The number of workers that would deliver a batch in the time that the rest of the step takes."""
     return max(math.ceil(max(workers, cost) / max(1 - cost, 0.02)), workers + 1, 2)
 
 
 def workers_busy(run: Run) -> float | None:
-    """The share of its time in which a mean worker wants a core, where that was seen."""
+    """The mean share of time in which a loader worker runs or waits for a core, or None if not observed."""
     observed = [c for c in run.meta.counters.values() if c.seconds >= MIN_OBSERVED_S and c.worker_samples]
     if not observed or not (workers := run.facts().loader.workers):
         return None

@@ -1,4 +1,4 @@
-"""Decides which function in a stack answers for its time."""
+"""Decides to which function in a stack its time is attributed."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ Key = tuple[str, str, int]
 
 @dataclass
 class Named:
-    """A function with the time that it answers for."""
+    """A function with the time that is attributed to it."""
 
     time: Time = field(default_factory=Time)
     lines: Counter[Frame] = field(default_factory=Counter)  # microseconds in each
@@ -29,7 +29,10 @@ class Named:
 
     @property
     def caller(self) -> Frame | None:
-        """The user's function that calls it. A script's top level calls everything, and so says nothing."""
+        """The user's function that calls it most.
+
+        A script's top level is skipped, since it calls everything.
+        """
         return next((one for one, _ in self.callers.most_common(1) if one.function != "<module>"), None)
 
     @property
@@ -49,8 +52,8 @@ def by_function(
     here, there = _inclusive_ms([stacks]), _inclusive_ms(elsewhere)
     found: dict[Key, Named] = {}
     for stack, time in stacks.items():
-        # Only the innermost frames are kept, so one beyond all that is known may just have been cut off
-        # there.
+        # Stacks are cut to their innermost frames. So an outer frame that is missing from `elsewhere` may
+        # only have been cut off there, and is skipped.
         known = next((at for at, frame in enumerate(stack) if frame.own and there[_key(frame)]), 0)
         own = [frame for frame in reversed(stack[known:]) if frame.own]
         candidates = [(frame, 0) for frame in own] + [(frame, frame.line) for frame in own]
@@ -67,7 +70,10 @@ def by_function(
 
 
 def other_phases(samples: Samples, phase: int | None) -> list[dict[Stack, Time]]:
-    """Validation runs the model's code too, which does not make that code a shared helper."""
+    """The stacks of all phases but `phase` and validation.
+
+    Validation runs the model's code too, which would make that code look like a shared helper.
+    """
     return [stacks for other, stacks in samples.by_phase.items() if other not in (phase, VALIDATION)]
 
 

@@ -18,16 +18,16 @@ from .model.interval import Price
 from .rule import timed
 from .settings import batching_by_length
 
-# Warm-up, or validation on all ranks, is worth a word from this share of the run on...
+# Warm-up, or validation on all ranks, gets a note from this share of the run on.
 LARGE_SHARE = 0.25
-# ...and warm-up only if it is this much slower than later steps, since every job takes a moment to start.
+# Warm-up must also take this much longer than as many later steps, since every job takes a moment to start.
 LONG_WARMUP_MS = 3000
 # Many quick callbacks, or a trainer's own loop, take up to this long, and nothing in them is to blame.
 UNNAMED_MS = 5.0
 
 
 def unexplained_note(run: Run, lost_ms: Array, price: Price) -> str | None:
-    """`lost_ms` is the time of each round that no finding accounts for."""
+    """A note on the time that no finding accounts for, which `lost_ms` gives by round."""
     if price.cost < limits("", run.meta.thresholds)[0]:
         return None
     share = wording.price(price.cost, price.low, price.high)
@@ -67,7 +67,7 @@ def warmup_note(run: Run) -> str | None:
 
 
 def validation_note(run: Run) -> str | None:
-    """Validation that all ranks share is work and no fault, but its owner may not know its price."""
+    """A note on validation that takes much of the run on all ranks. It is no fault, but may surprise."""
     if not timed(run) or not run.step_ms:
         return None
     share = float(run.phases_ms[run.recorded, VALIDATION].min()) / run.step_ms
@@ -98,7 +98,7 @@ def padding_note(run: Run) -> str | None:
 
 
 def checkpoint_note(run: Run, findings: Sequence[Finding]) -> str | None:
-    """A checkpoint that is far too large wastes the disk, even where it takes little time."""
+    """A note on a checkpoint that is far too large. That wastes the disk even where it takes little time."""
     is_said = any(finding.fix == CLONE for finding in findings)
     return f"{size_sentence(run)} {CLONE}".lstrip() if holds_views(run) and not is_said else None
 

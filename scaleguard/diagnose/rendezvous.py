@@ -1,4 +1,4 @@
-"""Says what a launcher's variables imply for ranks that wait in vain for their process group to form."""
+"""Explains from a launcher's variables why ranks are still waiting for their process group to form."""
 
 from collections.abc import Sequence
 
@@ -38,7 +38,10 @@ def why_they_do_not_meet(rendezvous: Rendezvous, missing: Sequence[int]) -> tupl
 
 
 def why_torchrun_waits(rendezvous: Rendezvous) -> tuple[str, str]:
-    """No rank exists yet, and torchrun does not say which machines it has met."""
+    """The message and the fix for a torchrun that waits for other machines.
+
+    They name no machine, since no rank exists yet and torchrun does not say which machines have joined.
+    """
     return (
         f"torchrun is waiting for other machines, and has started no rank. {_shown(rendezvous)}".strip(),
         "Start the same command on as many machines as --nnodes says, under SLURM with `srun`. Give each its "

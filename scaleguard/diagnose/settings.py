@@ -5,7 +5,7 @@ from .rule import for_trainer
 
 
 def can_accumulate(run: Run) -> bool:
-    """Lightning refuses to under manual optimization."""
+    """Whether the job can turn on gradient accumulation. Lightning refuses it under manual optimization."""
     return not run.facts().batching.manual_optimization
 
 
@@ -56,7 +56,9 @@ def loader_option(run: Run, name: str, value: object) -> str:
 
 
 def groups_by_length(run: Run) -> bool:
-    """Whether a setting says so, or the batches vary in size and yet have hardly any padding."""
+    """Whether the job batches by length: a setting says so, or batches vary in size but have little
+    padding.
+    """
     padding, sizes = run.work.padding, run.rounds.input_size / run.rounds.steps[:, None]
     if run.facts().groups_by_length:
         return True

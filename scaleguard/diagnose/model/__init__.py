@@ -1,1 +1,1 @@
-"""The model of lost time: excess, stretches, replay, interval, label, words. It knows no rule."""
+"""Finds lost time, dates it, prices it with an interval, and writes the finding. It names no rule."""

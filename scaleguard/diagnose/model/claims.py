@@ -1,4 +1,4 @@
-"""What a timing rule and the model hand each other."""
+"""The types that timing rules and the pricing code in this package exchange."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from ...records.report import Bound, Code, Severity
 from ...records.steps import Array
 from .interval import Price
 
-# A rank is named beside a worse one if it has this share of that one's time.
+# A rank is named along with the worst one if it loses at least this share of that one's time.
 BESIDE_THE_WORST = 1 / 3
 
 
@@ -33,19 +33,19 @@ class Description:
 
 @dataclass(frozen=True, kw_only=True)
 class Label(Description):
-    """What a loss is. Its cost and its steps are put between `message` and `details`."""
+    """A rule's description of a loss. The cost and the steps are inserted between `message` and `details`."""
 
     details: Sequence[str] = ()
     # This much of the loss in a step may be the machine's doing. It lowers the interval's lower end.
     chance_ms: float = 0.0
-    # Where a user could not act on this as mere information, this says what is unknown. The loss then
-    # counts as unexplained, unless it is worth a warning.
+    # If set, this says what is unknown about the loss, so that a user could not act on it. The loss then
+    # counts as unexplained, unless it is large enough for a warning.
     doubt: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Loss:
-    """A claim once it is priced. Everything in it is of the part of the run in which the fault shows."""
+    """A claim with its price. All fields cover only the part of the run in which the fault shows."""
 
     run: Run  # Its rounds are those that the rule saw, without the time of earlier claims.
     measured: Rounds
@@ -81,12 +81,12 @@ class Loss:
 
 @dataclass(frozen=True)
 class Claim:
-    """Time that a rule knows the reason for. No later rule sees it."""
+    """Lost time that a rule knows the reason for. It is removed from the run before later rules see it."""
 
     ms: ByPhase  # what each rank would be spared
-    label: Callable[[Loss], Label]  # It is called only for a loss that is worth a word.
+    label: Callable[[Loss], Label]  # It is called only for a loss that is large enough to report.
     error_ms: Array | None = None  # by round: where `ms` is an estimate, the noise that went into that
-    recurs: bool = False  # It comes in episodes by design, as checkpoints do, so their number is no chance.
+    recurs: bool = False  # It comes in episodes by design, as checkpoints do, so fewer of them suffice.
     is_certain: bool = False  # The setup shows that it will recur, so one episode is enough.
     in_turns: bool = False  # as for `Rounds.gain_ms`
     at_least: Severity | None = None  # for a setup that is wrong whatever it costs
@@ -107,7 +107,7 @@ class Claim:
 
 @dataclass(frozen=True, kw_only=True)
 class Symptom:
-    """Lost time that a claim may own, such as a slowdown. It stands by itself only where none does."""
+    """Lost time that a claim may explain, such as a slowdown. It is a separate finding only if none does."""
 
     lost_ms: Array  # by round
     grown_ms: Array  # [rank, phase]: where that time went, in a mean step from `start` on
@@ -118,12 +118,15 @@ class Symptom:
 
     @property
     def error_ms(self) -> Array | None:
-        """This is added before resampling, as a claim's is. What a trend explains is no noise."""
+        """The term that is added to the loss before resampling, like `Claim.error_ms`.
+
+        It subtracts the trend, so that steady growth does not count as noise.
+        """
         return None if self.trend_ms is None else -self.trend_ms
 
 
 def main_ranks(per_rank: Array) -> list[int]:
-    """The ranks that hold a real part of `per_rank`."""
+    """The ranks whose value is at least BESIDE_THE_WORST of the largest in `per_rank`."""
     return np.flatnonzero(per_rank.clip(0) >= BESIDE_THE_WORST * per_rank.max()).tolist()
 
 
@@ -136,7 +139,10 @@ def means_of(rounds: Rounds, ms: ByPhase, part: slice = slice(None)) -> Array:
 
 
 def by_stretch(run: Run, claim_in: Callable[[Run], Claim | None]) -> Iterator[Claim]:
-    """One claim from those of the stretches, for a rule whose evidence is means or counters."""
+    """Calls `claim_in` on each stretch of the run, and merges the results into one claim.
+
+    It is for rules whose evidence is means or counters.
+    """
     found = [(part, claim) for part in run.rounds.stretches if (claim := claim_in(run.part(part)))]
     if not found:
         return
@@ -145,5 +151,5 @@ def by_stretch(run: Run, claim_in: Callable[[Run], Claim | None]) -> Iterator[Cl
         for phase, values in claim.ms.items():
             ms.setdefault(phase, np.zeros_like(run.rounds.late))[part] = values
     sizes = [run.rounds[part].per_step(claim.spared).max() for part, claim in found]
-    # The label is that of the latest stretch that holds a real part of the loss.
+    # The label is that of the latest stretch whose loss is comparable to the largest.
     yield replace(found[main_ranks(np.array(sizes))[-1]][1], ms=ms)

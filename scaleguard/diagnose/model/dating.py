@@ -8,7 +8,7 @@ from .interval import RARE
 
 # A fault is absent where it takes less than this share of the time, and of what it takes at its worst.
 ABSENT, OF_ITS_PEAK = 0.05, 1 / 3
-# A fault that comes and goes has pauses. It is absent only where it pauses this many times as long as ever.
+# An intermittent fault counts as absent only after a pause this many times as long as its longest one.
 LONGER_THAN_PAUSES = 3.0
 # A fault has got worse if it takes this many times as long as before.
 WORSE = 1.5
@@ -40,7 +40,7 @@ def shown_in(rounds: Rounds, size_ms: Array, recurs: bool) -> Array:
 
 
 def worse_ends(rounds: Rounds, size_ms: Array, first: int) -> list[slice]:
-    """The ends of the run in which a fault that has been there since the round `first` is worse."""
+    """The final parts of the run in which a fault that began in round `first` is worse than before."""
     found = []
     for start in sorted({part.start for part in rounds.parts if part.start >= first + MIN_ROUNDS}):
         before, after = slice(first, start), slice(start, None)

@@ -12,21 +12,21 @@ from ...records.steps import Array
 BLOCKS, RESAMPLES = 16, 4000
 # So few blocks give too narrow an interval. This is the factor that Student's t has for them.
 WIDER = 1.2
-# These are the chances that the cost lies below an end. A live run is looked at again and again, so the end
-# that decides on a warning is 25 times as strict.
+# These are the probabilities that the true cost is below `Price.low` and below `Price.sure`. A live run is
+# tested repeatedly, so the bound that decides on a warning is 25 times as strict.
 BELOW_LOW, BELOW_SURE = 0.025, 0.001
 # This many blocks may hold a stall that says nothing about the rest of the run.
 STALLED_BLOCKS = 2
 # A round that takes this many times as long as usual holds a pause.
 PAUSE = 1.5
-# A loss comes in episodes if those take under this share of the steps, or hold nearly all of it. It is drawn
-# by episode instead, once it has had so many.
+# A loss comes in episodes if the affected rounds are under RARE of the steps, or hold NEARLY_ALL of the loss.
+# From MIN_EPISODES on, episodes are resampled instead of equal blocks.
 RARE, NEARLY_ALL, MIN_EPISODES = 0.25, 0.95, 5
 
 
 @dataclass(frozen=True)
 class Price:
-    """Shares of wall time."""
+    """The cost of a loss and its bounds, as shares of wall time."""
 
     cost: float
     low: float  # With `high`, this is the 95% interval.
@@ -47,12 +47,15 @@ class Price:
         return Price(self.cost, max(self.low - chance, 0), self.high, max(self.sure - chance, 0), self.steady)
 
     def within(self, share: float, elsewhere: float) -> "Price":
-        """The price over a longer time, of which this is `share`, and whose rest adds `elsewhere`."""
+        """The price over a longer period, of which this one is `share`. The rest of it adds `elsewhere`."""
         return Price(*(share * value + elsewhere for value in vars(self).values()))
 
 
 def price_of(rounds: Rounds, lost_ms: Array, error_ms: Array | None = None, episodes: int = 0) -> Price:
-    """The arrays go by round. For a loss that recurs by design, `episodes` replaces MIN_EPISODES."""
+    """The cost of `lost_ms`, with a bootstrap interval.
+
+    The arrays are by round. For a loss that recurs by design, `episodes` replaces MIN_EPISODES.
+    """
     if (cost := rounds.share(lost_ms)) <= 0:
         return Price(0, 0, 0, 0, 0)
     # A long pause for another reason says nothing about this loss, so its time is spread over all rounds.
@@ -80,7 +83,10 @@ def price_of(rounds: Rounds, lost_ms: Array, error_ms: Array | None = None, epis
 
 
 def _levels(rounds: Rounds, lost_ms: Array) -> Array:
-    """By round, the usual share of the loss in its stretch. That long stretches differ is no noise."""
+    """By round, the median share of time that is lost in its stretch.
+
+    The caller subtracts it, so that differences between long stretches do not count as noise.
+    """
     shares = lost_ms / np.maximum(rounds.wall_ms, 1e-9)
     levels = np.full(len(rounds), np.median(shares))
     for part in rounds.stretches:

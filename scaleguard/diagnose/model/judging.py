@@ -15,9 +15,9 @@ from .interval import Price, price_of
 
 # A loss under this much in a step is not reported. The trainer's own loop and our measuring take as long.
 RESOLUTION_MS = 0.5
-# A part of a run is judged by itself only if it has lost this much, since any machine stalls for a moment.
+# A part of a run is judged by itself only if it has lost this much, since any machine can stall briefly.
 MIN_PART_LOSS_MS = 500.0
-# A loss that recurs by design is a habit from this many episodes on: in a whole run, and in a part of one.
+# A loss that recurs by design is resampled by episode from this many on: in a whole run, and in a part.
 EPISODES_IN_RUN, EPISODES_IN_PART = 2, 3
 
 INFO, WARNING, CRITICAL = range(3)
@@ -32,11 +32,11 @@ class Judged:
     over_run: Price
     # This is the price in the part of the run that it is judged by, where that part alone merits a warning.
     in_part: Price | None
-    is_priced_by_part: bool  # It is too new, or was too short, to weigh on the whole run.
+    is_priced_by_part: bool  # The loss is too new, or was too short, to matter over the whole run.
     since_step: int
     until_step: int | None
     worse_since_step: int | None
-    doubted: float  # what it surely costs, whoever is to blame
+    doubted: float  # the cost without the deduction for machine noise
 
     @property
     def price(self) -> Price:
@@ -59,7 +59,10 @@ def judge(
     limits: Sequence[float],
     is_explained: bool = False,
 ) -> Judged | None:
-    """`seen` is the run as the rule saw it, and `limits` are the costs from which each severity starts."""
+    """Dates and prices a loss and gives it a severity, or returns None if it is too small to report.
+
+    `seen` is the run as the rule saw it, and `limits` are the costs from which each severity starts.
+    """
     prices, at_least = _Prices(claim, measured, lost_ms), claim.at_least if isinstance(claim, Claim) else None
     span, until_step = prices.span, prices.until_step
     in_part, part = prices.surest_part(limits[WARNING])
@@ -123,11 +126,11 @@ class _Prices:
         else:
             shown = shown_in(rounds, claim.size_ms, claim.recurs)
         edges = np.flatnonzero(np.diff(shown, prepend=False, append=False)).tolist()
-        # These reach from the fault's first beginning, and from its last, to its end.
+        # `span` runs from the fault's first onset to its end, and `latest` from its last onset.
         self.span, self.latest = slice(edges[0], edges[-1]), slice(edges[-2], edges[-1])
         last = edges[-1] - 1
         self.until_step = None if shown[-1] else int(rounds.first_step[last] + rounds.steps[last])
-        # When the fault was there is known, so only those rounds are resampled.
+        # The rounds that have the fault are known, so only those are resampled.
         lasting, share = (
             self._price(slice(None) if shown.all() else shown, episodes),
             _share_of_run(rounds, shown),
@@ -152,8 +155,9 @@ class _Prices:
         claim = self._claim
         error_ms = None if claim.error_ms is None else claim.error_ms[part]
         if error_ms is not None and isinstance(claim, Claim):
-            # An error in the claim's size changes the gain only in rounds that win all of it. Of two ranks
-            # that is half of the rounds, and a claim that hides behind another is given as much.
+            # An error in the claim's size changes the gain only in rounds where a fix would win all of the
+            # claim. With two ranks that is half of the rounds, and half is also the minimum, which applies to
+            # a claim that a larger one hides.
             is_won = self._lost_ms[part] >= claim.size_ms[part]
             error_ms = error_ms * max(float(is_won.mean()), 1 / 2)
         recurs = isinstance(claim, Claim) and claim.recurs
@@ -170,5 +174,5 @@ def _share_of_run(rounds: Rounds, part: slice | Array) -> float:
 
 
 def _step(rounds: Rounds, index: int) -> int:
-    """Counted from 1. A fault that was there when warm-up ended began at 1."""
+    """The first step of round `index`, counted from 1. A fault in the first round is dated to step 1."""
     return int(rounds.first_step[index]) + 1 if index else 1

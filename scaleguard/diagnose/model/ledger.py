@@ -1,4 +1,4 @@
-"""Keeps the rules' claims on a run, so that each millisecond has one owner, and judges them all."""
+"""Collects and judges the rules' claims on a run, so that no lost time is counted twice."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -19,12 +19,12 @@ from .peers import in_turns
 from .replay import gains
 from .words import finding_of
 
-# Claims explain a symptom if they own this share of its time.
+# Claims explain a symptom if they cover this share of its time.
 MOST = 0.5
 # A few stalls are judged apart from the rest of a claim if they are this share of it.
 STALLS_SHARE = 1 / 3
 
-# It is entered with a rule's name around that rule's code, and keeps the code from raising.
+# A guard takes a rule's name, and gives a context manager that catches what the rule's code raises.
 Guard = Callable[[str], AbstractContextManager[None]]
 
 
@@ -40,7 +40,10 @@ class _Problem:
         return self.judged.level < WARNING and self.judged.label.doubt is not None
 
     def explain(self, symptom: "_Problem") -> None:
-        """The two are the same lost time, so the symptom is made no worse than its cause."""
+        """Attaches `symptom` to this cause.
+
+        Both are the same lost time, so its severity and cost are capped.
+        """
         own, its = self.judged, symptom.judged
         if isinstance(symptom.claim, Symptom) and symptom.claim.trend_ms is not None:
             # A fault that grows steadily has no moment at which it set in.
@@ -59,7 +62,7 @@ class _Problem:
 
 @dataclass(frozen=True)
 class Balance:
-    """What the claims come to."""
+    """The result of judging all claims."""
 
     findings: list[Finding]  # worst first, each followed by the symptoms that it explains
     ignored: list[Finding]
@@ -76,7 +79,10 @@ class Ledger:
         self._symptoms: list[tuple[str, Symptom, Run]] = []
 
     def add(self, rule: str, claim: Claim | Symptom, seen: Run, takes_the_rest: bool) -> None:
-        """An ignored rule's claim counts too, or a more general rule would report the same time."""
+        """Records a claim or symptom, and removes a claim's time from what later rules see.
+
+        An ignored rule's claim is recorded too, or a more general rule would report the same time.
+        """
         least = least_cost(seen.meta.thresholds)
         if isinstance(claim, Symptom):
             self._symptoms.append((rule, claim, seen))
@@ -87,7 +93,11 @@ class Ledger:
                 self._take_the_rest.append(takes_the_rest)
 
     def balance(self, others: list[Finding], recorded: Sequence[Finding]) -> Balance:
-        """`others` do not come from timings. The `recorded` findings count unless they are found again."""
+        """Judges all claims and symptoms, and returns the findings in order.
+
+        `others` are findings that do not come from timings. The `recorded` findings are included unless they
+        are found again.
+        """
         run, left, ignore = self._run, self.left.rounds, self._run.meta.ignore
         unexplained_ms = np.zeros(len(left))
         if len(left) > 1 and not any(self._take_the_rest):
@@ -150,7 +160,10 @@ class Ledger:
 
 
 def _apart_from_stalls(rounds: Rounds, claim: Claim, least: float) -> list[Claim]:
-    """A few stalls on top of a lasting loss are another fault, and must not set its price or ranks."""
+    """Splits `claim` into a lasting loss and a few stalls, if it has both.
+
+    The stalls are a separate fault, and must not set the lasting loss's price or ranks.
+    """
     calm_ms = stall_ceiling(rounds, claim.size_ms, EPISODES_IN_RUN - 1 if claim.recurs else MIN_ROUNDS - 1)
     is_slight = rounds.share(claim.size_ms - calm_ms) < STALLS_SHARE * rounds.share(claim.size_ms)
     if is_slight or claim.at_least or not is_notable(rounds, calm_ms, least):

@@ -1,4 +1,4 @@
-"""Excess over the job's own past: where its steps became slower."""
+"""Finds where a job's steps became slower than its earlier steps."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,7 +15,8 @@ from .dating import stall_ceiling
 MIN_RATIO = 1.25
 # This many steps must lie before a change and after it, since a loader's queue can make a few look quick.
 MIN_STEPS = 12
-# So many starts are tried for a steady climb. A later one must leave less than this share of the error.
+# STARTS start points are tried for a steady climb. A later start than the first is chosen only if its squared
+# error is below BETTER times the first's.
 STARTS, BETTER = 24, 0.8
 # These are the phases in which a step can grow. Validation and checkpoints come and go by design.
 WORK = [phase for phase in (*OWN, COMM) if phase not in (VALIDATION, CHECKPOINT)]
@@ -55,7 +56,7 @@ class Rise:
 
 
 def rises(rounds: Rounds) -> list[Rise]:
-    """One steady climb, or else each jump. The spells that have passed count as one."""
+    """The slowdowns in the run: one steady climb, or else each jump. Those that have ended are merged."""
     if len(rounds.stretches) < 2:
         return []
     found = list(_climb(rounds)) or list(_jumps(rounds))
@@ -66,7 +67,7 @@ def rises(rounds: Rounds) -> list[Rise]:
 
 
 def _is_slower(pace: tuple[float, float], inputs: tuple[float, float]) -> bool:
-    """Each is before and after. Growth that larger inputs account for does not count."""
+    """Whether the steps became slower by more than larger inputs explain. Each pair is (before, after)."""
     return pace[1] >= MIN_RATIO * pace[0] * (max(inputs[1] / inputs[0], 1) if inputs[0] > 0 else 1) > 0
 
 
@@ -78,7 +79,7 @@ def _jumps(rounds: Rounds) -> Iterator[Rise]:
         [float(rounds.per_step(size, part)) for part in parts],
         np.array([one.total_steps for one in some]),
     )
-    usual, at = [0], 1  # the stretches that set the usual pace, and the one that is held against them
+    usual, at = [0], 1  # the stretches that set the usual pace, and the one that is compared with them
     found: list[tuple[int, int, int]] = []  # the stretches of the usual pace, of the jump, and of its end
     while at < len(parts):
         usual.sort(key=levels.__getitem__)
@@ -95,7 +96,7 @@ def _jumps(rounds: Rounds) -> Iterator[Rise]:
     lasting = [parts[at].start for _, at, end in found if end == len(parts)]
     for base, at, end in found:
         start, stop = parts[at].start, parts[end - 1].stop
-        # From a further jump on, this one goes on costing what it did.
+        # After a further jump, this jump's cost is held at what it was before that.
         later = rounds[start : min([stop, *(one for one in lasting if one > start)])]
         before_ms, after_ms = levels[base], float(later.per_step(later.training_ms))
         lost_ms = np.zeros(len(rounds))
@@ -108,7 +109,10 @@ def _jumps(rounds: Rounds) -> Iterator[Rise]:
 
 
 def _climb(rounds: Rounds) -> Iterator[Rise]:
-    """Steps climb if they rise within the stretches too, and not only from one to the next."""
+    """Yields a steady rise of the step time, if there is one.
+
+    The time must rise within the stretches too, and not only from one stretch to the next.
+    """
     if rounds.total_steps < 4 * MIN_STEPS:
         return
     pace, weight = rounds.training_ms / rounds.steps, rounds.weight * rounds.steps

@@ -1,4 +1,4 @@
-"""Excess over the peers: the time for which the same ranks are late, and that for which ranks take turns."""
+"""Finds the time by which ranks are later than their peers: always the same ranks, or in turns."""
 
 import math
 from collections.abc import Iterator
@@ -13,10 +13,10 @@ from ...records.steps import Array
 from .claims import BESIDE_THE_WORST, main_ranks
 from .judging import is_notable
 
-# Under this share of a step, a difference in one phase is not looked into. From the larger share on, a rank
-# counts however much worse another one is.
+# A difference in one phase is ignored below NEGLIGIBLE of a step. From PLAIN of a step on, a rank counts
+# however much worse another one is.
 NEGLIGIBLE, PLAIN = 0.005, 0.1
-# A rank is late on clearly more than half of the rounds, and a round stands out, by this many deviations.
+# This many standard deviations are needed to call a rank late in most rounds, or a round an outlier.
 DEVIATIONS = 3.0
 # A rank that is late only now and then must be so about this often, and this many times as much as any other.
 MIN_EPISODES, DOMINANCE = 4.5, 5.0
@@ -24,8 +24,8 @@ MIN_EPISODES, DOMINANCE = 4.5, 5.0
 TOGETHER = 0.8
 # Phases that are slowed within this factor of each other are slowed for one reason.
 ALIKE = 3.0
-# In normal noise, the narrowest quarter of the values spans this many deviations, and half of the differences
-# between neighbours are under so many.
+# For normal noise, these are the width of the narrowest range that holds a quarter of the values, and the
+# factor that turns the median difference between neighbours into a standard deviation.
 QUARTER_SPAN, MEDIAN_DIFFERENCE = 0.637, 0.674
 
 
@@ -39,7 +39,7 @@ class Late:
     error_ms: Array  # by round
 
     def compared(self, rounds: Rounds) -> tuple[list[int], float]:
-        """The peers, which are the ranks that are not late in the main phase, and how often these are."""
+        """The peers that are not late in the main phase, and the share of steps in which `ranks` are late."""
         means, values = rounds.means[:, self.phase], rounds.of(list(self.ms))
         others = rounds.stages.peers(self.ranks, len(means))
         halfway = (means[self.ranks].mean() + lower_quartile(means[[*others, *self.ranks]])) / 2
@@ -51,7 +51,7 @@ class Late:
 
 @dataclass(frozen=True)
 class _Excess:
-    """That of one phase. The arrays are [round, rank]."""
+    """The ranks' time above their peers' in one phase. The arrays are [round, rank]."""
 
     ms: Array
     error_ms: Array
@@ -59,7 +59,7 @@ class _Excess:
 
 
 def may_be_late(rounds: Rounds, least: float) -> bool:
-    """A quick look for a rank that is behind by the share `least`, in all of its time or phase by phase."""
+    """A cheap test of whether any rank is behind by the share `least`, in total or summed over phases."""
     if rounds.stages:
         return any(may_be_late(rounds.of_ranks(ranks), least) for ranks in rounds.stages.ranks)
     behind = np.maximum(rounds.own - lower_quartile(rounds.own, axis=1)[:, None], 0)
@@ -113,7 +113,7 @@ def in_turns(rounds: Rounds) -> Array:
 
 def _in_turns(steps: Array, own: Array) -> Array:
     pace = peers_pace(own)
-    # The quick ranks are partly just lucky, and no fix makes every rank lucky in every round.
+    # The quickest ranks of a round are partly quick by chance, which no fix can give to every rank.
     luck = np.median(np.abs(np.diff(pace / steps, axis=0))) * steps
     standard = np.clip(own.mean(axis=1, keepdims=True), pace, pace + luck)
     return np.maximum(own - standard, 0)  # type: ignore[no-any-return]
@@ -145,7 +145,9 @@ def _is_alike(slowing: float, other: float) -> bool:
 
 
 def _in_proportion(rounds: Rounds, phase: int, ms: Array) -> Array:
-    """A slow machine loses more in a round that has more work, and less in one that has less."""
+    """Adjusts the excess `ms` to each round's work, since a slow machine loses more where it has more to
+    do.
+    """
     ms, values = ms.copy(), rounds.phases[..., phase]
     for rank in np.flatnonzero(ms.any(axis=0)):
         is_slow = ms[:, rank] > 0
@@ -174,7 +176,10 @@ def _stand_out(excess_ms: Array, step_ms: float) -> Array:
 
 
 def _excess(rounds: Rounds, phase: int) -> _Excess | None:
-    """The excess is a steady part and episodes. Medians find the first, so no stall can hide or swell it."""
+    """The ranks' excess over their peers in `phase`, as a steady part plus episodes, or None.
+
+    The steady part comes from medians, so that no stall can hide or inflate it.
+    """
     steps = rounds.steps[:, None].astype(np.float32)
     values = rounds.phases[..., phase] / steps
     if values.max() < NEGLIGIBLE * rounds.step_ms:
@@ -208,14 +213,14 @@ def _excess(rounds: Rounds, phase: int) -> _Excess | None:
 
 
 def _mostly(rounds: Rounds, is_late: Array, part: slice) -> Array:
-    """By rank, whether it is late on more rounds than a coin would make it."""
+    """By rank, whether it is late in more rounds than chance explains."""
     is_late = is_late[part]
     lead = 2 * np.average(is_late, axis=0, weights=rounds.weight[part]) - 1
     return is_late.all(axis=0) | (lead * math.sqrt(len(is_late)) >= DEVIATIONS)  # type: ignore[no-any-return]
 
 
 def _dominant(rounds: Rounds, episodes: Array, is_steady: Array, only_steady: bool) -> Array:
-    """[round, rank]: whether episodes are the rank's own, as they are where other ranks hardly have any."""
+    """[round, rank]: whether episodes are blamed on the rank, as they are if other ranks hardly have any."""
     found, always = np.zeros(episodes.shape, bool), rounds.per_step(episodes)
     for part in rounds.parts:
         rates = rounds.per_step(episodes, part)

@@ -1,4 +1,4 @@
-"""Shares the time that all fixes together would win among the claims, so that none of it counts twice."""
+"""Divides the time that all fixes together would win among the claims, so that none of it counts twice."""
 
 from collections.abc import Sequence
 
@@ -21,8 +21,8 @@ def gains(run: Run, claims: Sequence[Claim], last: Sequence[bool]) -> list[Array
     rounds, wait = run.rounds, run.rounds.phases[..., WAIT]
     alone = [rounds.gain_ms(claim.spared, claim.in_turns) for claim in claims]
     sizes = [rounds.share(claim.size_ms) for claim in claims]
-    # Where a collective is not timed, its victims look slow too, and by just as much, so that nobody seems
-    # to wait. Only observed waiting counts then.
+    # Where a collective is not timed, the ranks that wait in it look as slow as the late rank, so no rank
+    # seems to wait. Each claim then gets only the gain that the observed waiting allows.
     if run.communication_gap or rounds.share(wait.max(axis=1)) < SEEN_WAITING:
         return alone
     won: dict[int, Array] = {}

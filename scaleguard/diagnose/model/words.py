@@ -8,13 +8,17 @@ from .judging import Judged
 
 # A fault's present cost is given beside that over the run if it is this many times as high.
 DEARER_NOW = 1.1
-# A fault that was too short to weigh on the run has no cost, and has this in its evidence.
+# A fault that was too short to matter over the run has no cost, and has this key in its evidence instead.
 WHILE_IT_LASTED = "cost_while_it_lasted"
 WORSE_SINCE = "worse_since_step"
 
 
 def finding_of(rule: str, judged: Judged, is_dated: bool = False, is_explained: bool = False) -> Finding:
-    """`is_dated` says that the rule's own message gives the steps. An explained loss follows its cause's."""
+    """The finding for a judged loss.
+
+    `is_dated` says that the rule's own message gives the steps. `is_explained` leaves the cost out of the
+    message, since the cause's finding gives it.
+    """
     label, part, evidence = judged.label, judged.in_part, dict(judged.label.evidence)
     price: Price | None = judged.price
 

@@ -1,4 +1,4 @@
-"""DataParallel over several GPUs in one process."""
+"""Reports DataParallel over several GPUs in one process."""
 
 from collections.abc import Iterator
 

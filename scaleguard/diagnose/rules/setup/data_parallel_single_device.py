@@ -1,4 +1,4 @@
-"""DataParallel with nothing to spread the work over."""
+"""Reports DataParallel around one device or none."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""A debugging aid was left on."""
+"""Reports a debugging setting that was left on."""
 
 from collections.abc import Iterator
 

@@ -42,7 +42,10 @@ class DivergedWeights(Rule):
 
 
 def _is_meant(run: Run, found: Diverged) -> bool:
-    """The parts of a split model lie outside DDP's wrapper, and experts may also be added inside it."""
+    """Whether the parameters are meant to differ between ranks, as parts of a split model or experts.
+
+    Such parts lie outside DDP's wrapper, and experts may also be added inside it.
+    """
     purposes = {source.purpose for source in (run.warmup.sources | run.totals.sources).values()}
     is_a_part = found.place in ("outside", "no-wrapper") and not purposes.isdisjoint(Purpose.OF_A_SPLIT_MODEL)
     return is_a_part or (Purpose.EXPERTS in purposes and found.place in ("added", "unfrozen"))

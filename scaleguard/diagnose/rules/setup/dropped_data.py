@@ -1,4 +1,4 @@
-"""The ranks together leave out a large part of the data set."""
+"""Reports ranks that together leave out a large part of the data set."""
 
 import operator
 from collections.abc import Iterator
@@ -116,7 +116,7 @@ def _from_the_indices(run: Run, loaders: list[Loader]) -> Found | None:
     length = loaders[0].dataset_length
     if len(passes) < run.world_size or not length or any(one.dataset_length != length for one in loaders):
         return None
-    if len({one.seen for one in passes}) == 1:  # Nothing is split here, so this is a choice of samples.
+    if len({one.seen for one in passes}) == 1:  # All ranks see the same indices, so the subset is deliberate.
         return None
     first, ever = (
         reduce(operator.or_, (int.from_bytes(bits, "little") for bits in marks)).bit_count()

@@ -1,4 +1,4 @@
-"""More ranks give this job more samples, not less time."""
+"""Reports a job with a fixed number of steps, which more ranks do not shorten."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""GPUs were given to the job and are not used."""
+"""Reports GPUs that were given to the job and are not used."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""The launcher and the process group disagree about the job."""
+"""Reports a launcher and a process group that disagree about the job."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,7 +18,8 @@ SIZES = (
     ("PMI_SIZE",),
     ("HOROVOD_SIZE",),
 )
-# The first of these that is set counts. A step inherits the others from its allocation, and may use less.
+# The first of these that is set counts. A SLURM step inherits the later ones from its allocation, and may use
+# fewer tasks than they say.
 SLURM_SIZES = (("SLURM_STEP_NUM_TASKS",), ("SLURM_NTASKS",), ("SLURM_NNODES", "SLURM_NTASKS_PER_NODE"))
 # In order of authority: the innermost launcher's view is the one that formed the group.
 NODE_RANKS = ("GROUP_RANK", "NODE_RANK", "PET_NODE_RANK", "SLURM_NODEID")
@@ -46,7 +47,7 @@ class LaunchMismatch(Rule):
 def _asked(launcher: Mapping[str, str]) -> list[tuple[int, str]]:
     """The numbers of processes that the launchers ask for, each with the variables that say so."""
     if "TORCHELASTIC_RUN_ID" in launcher:
-        # torchrun's own argument overrides this variable, and SLURM's task count often stands for cores.
+        # torchrun's own argument overrides PET_NPROC_PER_NODE, and SLURM's task count often means cores.
         return _products(launcher, [names for names in SIZES if "PET_NPROC_PER_NODE" not in names])
     if launcher.get("SLURM_JOB_NAME") in ("bash", "interactive"):  # an allocation to work in, not a launch
         return _products(launcher, SIZES)

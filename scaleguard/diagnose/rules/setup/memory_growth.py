@@ -60,7 +60,7 @@ class MemoryGrowth(Rule):
 
 
 def _under_one_limit(run: Run, rates: Array) -> Array:
-    """For each rank, the sum of `rates` over the ranks that draw on the same memory."""
+    """For each rank, the sum of `rates` over the ranks that share its memory limit."""
     pools, sums = [], Counter[tuple[str, str]]()
     for rank, rate in enumerate(rates.tolist()):
         facts, limit = run.facts(rank), run.counters(rank).memory_limit
@@ -98,7 +98,7 @@ def _of_memory(leak: Leak, kind: str) -> Cause:
 
 
 def _of_handles(run: Run, found: dict[str, Growth]) -> Cause:
-    """Descriptors and threads mostly leak together, so one finding has both."""
+    """One finding for leaked descriptors and threads, since they mostly leak together."""
     leaks = {
         kind: Leak(run, growth, seconds_left(run, kind, f"{kind}_left", growth.per_second))
         for kind, growth in found.items()

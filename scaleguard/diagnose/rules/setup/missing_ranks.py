@@ -1,4 +1,4 @@
-"""ScaleGuard runs on some ranks only."""
+"""Reports a job in which ScaleGuard runs on some ranks only."""
 
 from collections.abc import Iterator, Sequence
 

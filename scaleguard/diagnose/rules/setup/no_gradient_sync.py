@@ -1,4 +1,4 @@
-"""Several ranks train, and each keeps its gradients to itself."""
+"""Reports ranks that train without ever reducing their gradients."""
 
 from collections.abc import Iterator
 

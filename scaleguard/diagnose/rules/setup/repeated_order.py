@@ -1,4 +1,4 @@
-"""A loader that is meant to shuffle gives every epoch the same order."""
+"""Reports a loader that is meant to shuffle but gives every epoch the same order."""
 
 from collections.abc import Iterator
 

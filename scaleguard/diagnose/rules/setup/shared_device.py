@@ -1,4 +1,4 @@
-"""Several ranks sit on one GPU."""
+"""Reports several ranks that use one GPU."""
 
 from collections.abc import Iterator
 

@@ -69,7 +69,8 @@ class StaleWeights(Rule):
         if not found:
             return
         stale = found[min(found)]
-        # A rank whose weights cannot be read, or whose news is late, is not known to be any better.
+        # A rank without a report may have unreadable weights or a late packet. So ranks are named only if
+        # some rank's weights are known to change.
         ranks = culprits(run, found) if any(one.weights_move for one in counters.values()) else []
         subject = "no weight of the model has"
         if stale.names:
@@ -96,7 +97,10 @@ class StaleWeights(Rule):
 
 
 def _severity(stale: Stale) -> Severity:
-    """Weights that stop changing for no known reason may have converged."""
+    """The severity of stale weights.
+
+    It is low if they stop for no known reason, as they may have converged.
+    """
     is_from_the_start = stale.since_step == 1
     if stale.cause == ("set-to-zero" if is_from_the_start else "no-change"):
         return "info"
@@ -104,7 +108,11 @@ def _severity(stale: Stale) -> Severity:
 
 
 def _is_sure(run: Run, stale: Stale) -> bool:
-    """A warm-up may have a learning rate of 0 for a whole epoch, and a second loss may be rare."""
+    """Whether the weights have been stale for long enough to report.
+
+    Some causes need longer: a warm-up may have a learning rate of 0 for a whole epoch, and a second loss may
+    be used rarely.
+    """
     is_one_optimizer = stale.cause == "no-gradients" and bool(stale.names)
     if is_one_optimizer and stale.since_step > 1:
         return False

@@ -1,4 +1,4 @@
-"""Ranks, or a rank's loader workers, train on the same samples."""
+"""Reports ranks, or a rank's loader workers, that train on the same samples."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""DDP looks for unused parameters on every step and finds none."""
+"""Reports DDP searching for unused parameters on every step and finding none."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""The CUDA allocator keeps emptying its cache to find room."""
+"""Reports a CUDA allocator that keeps emptying its cache to find room."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -45,7 +45,8 @@ class BlockedStep(Rule):
             for named in main_functions(samples, phase)
             if phase == RIVALS or activity(named.time) == "blocked"
         ]
-        # The clocks do not say where a rank is blocked. The step has at least what the rest cannot hold.
+        # The timers do not say in which phase a rank is blocked. Blocked time that exceeds all its other own
+        # time must lie in IN_STEP.
         surely_ms = blocked - (run.phases_ms[:, OWN].sum(axis=1) - left_ms[:, IN_STEP].sum(axis=1)).clip(0)
         sampled_ms = sum(
             left_ms[:, phase] * named.time.ms / (samples.total(phase).ms or 1)

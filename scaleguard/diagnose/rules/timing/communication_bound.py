@@ -16,7 +16,7 @@ from ...settings import accumulation, can_accumulate
 
 # The share of comm that the advice aims for.
 TARGET_SHARE = 0.10
-# A reduction this small and this quick is paying for round trips, not for bytes.
+# The time of a reduction this small and this quick is set by latency, not by bandwidth.
 LATENCY_BYTES, LATENCY_MS = 256 * 1024, 10.0
 ALWAYS_LATENCY_BYTES = 16 * 1024
 # A batch over this many times the present one is unlikely to fit, and so much more work for each update would

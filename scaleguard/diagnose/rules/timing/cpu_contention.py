@@ -1,4 +1,4 @@
-"""Other processes take the cores that a rank needs."""
+"""Reports other processes that take the cores that a rank needs."""
 
 from collections.abc import Iterator
 from functools import partial

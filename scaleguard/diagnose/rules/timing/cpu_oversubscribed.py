@@ -1,4 +1,4 @@
-"""A host's ranks, threads and loader workers want more cores than they have."""
+"""Reports a host whose ranks, threads and loader workers need more cores than they have."""
 
 from collections.abc import Iterator
 
@@ -78,7 +78,7 @@ def _fix(run: Run, pool: Pool) -> str:
             if overridden
             else f"set OMP_NUM_THREADS={threads} (torch.set_num_threads overrides it)"
         )
-    # Without any worker, a rank that leaves a core idle would be told to have one again.
+    # Keep one worker if a core is free, or else the advice for a slow loader would be to add it back.
     workers = max(int(pool.cores // ranks) - threads, int(cores_for_workers(run) >= 1))
     if round(pool.workers) and workers < (facts.loader.workers or 0):
         steps.append(f"lower the workers to {loader_option(run, 'num_workers', workers)}")

@@ -42,7 +42,8 @@ class ExpertImbalance(Rule):
             load, ms = _loads(rounds, ranks), passes_ms[:, ranks]
             busiest = each, load.argmax(axis=1)
             over_ms, over = ms[busiest] - ms.mean(axis=1), np.maximum(load[busiest] - 1, 1e-9)
-            # This is the time for an even share. At most all of the passes grow with the tokens.
+            # `share_ms` is the time that an even share of tokens takes. It cannot exceed what it would be if
+            # all of forward and backward grew with the tokens.
             share_ms = np.clip(over_ms / over, 0, ms[busiest] / load[busiest]) * (load[busiest] >= OVERLOADED)
             spared[:, ranks] = share_ms[:, None] * (load - 1)  # The other ranks would get more to do.
         if spared.any():

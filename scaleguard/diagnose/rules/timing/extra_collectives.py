@@ -1,4 +1,4 @@
-"""Collectives other than the gradients' take real time."""
+"""Reports collectives, other than gradient reductions, that take a notable part of the step."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -14,7 +14,7 @@ from ...model.claims import Claim, Label, Loss
 from ...rule import Rule, Stage
 from ...settings import ddp_option
 
-# By a word in the source's name.
+# Each fix is keyed by a word in the name of the collective's source.
 FIXES = {
     "sync_dist": "Log with on_step=False, on_epoch=True, or without sync_dist.",
     "torchmetrics": "Call update() on each step and compute() once an epoch; leave dist_sync_on_step off.",

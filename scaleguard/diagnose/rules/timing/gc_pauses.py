@@ -1,4 +1,4 @@
-"""Python's garbage collector makes ranks late."""
+"""Reports pauses of Python's garbage collector that make ranks late."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""A GPU runs below its clocks because of heat or power."""
+"""Reports a GPU whose clock is lowered because of heat or power."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -94,7 +94,10 @@ def _reasons(gpu: GpuCounters) -> list[str]:
 
 
 def _below_peers(run: Run, gpus: dict[int, GpuCounters], throttled: dict[int, GpuCounters]) -> _Slowed | None:
-    """Only cards of one model compare, since each model has a usual clock of its own under load."""
+    """Finds throttled GPUs whose clock is below that of the same model on other ranks.
+
+    Different models are not compared, since each has its own usual clock under load.
+    """
     waiting = np.minimum(run.phases_ms[:, WAIT] / np.maximum(run.phases_ms.sum(axis=1), 1e-9), 0.9)
     fastest: dict[str, float] = {}
     for rank, gpu in gpus.items():
@@ -114,7 +117,10 @@ def _below_peers(run: Run, gpus: dict[int, GpuCounters], throttled: dict[int, Gp
 
 
 def _below_own_past(run: Run, earliest: Run, throttled: dict[int, GpuCounters]) -> _Slowed | None:
-    """The price is what computing takes longer than in the run's first stretch."""
+    """Finds throttled GPUs whose clock is below their own in the run's first stretch.
+
+    The loss is how much longer their computing takes than it did then.
+    """
     then = {rank: gpu.clock_share for rank, gpu in _gpus(earliest).items()}
     if not (
         ranks := [rank for rank, gpu in throttled.items() if gpu.clock_share < SLOWER * then.get(rank, 0)]
@@ -126,7 +132,10 @@ def _below_own_past(run: Run, earliest: Run, throttled: dict[int, GpuCounters]) 
 
 
 def _overheated(run: Run, throttled: dict[int, GpuCounters]) -> _Slowed | None:
-    """Cards such as the T4 sit at their power cap by design, but no card is meant to be held back by heat."""
+    """Finds GPUs that are throttled far below their highest clock by something other than a power cap.
+
+    Cards such as the T4 run at their power cap by design.
+    """
     ranks = [
         rank
         for rank, gpu in throttled.items()

@@ -1,4 +1,4 @@
-"""The GPU waits for its host."""
+"""Reports a GPU that is idle because it waits for its host."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -17,7 +17,7 @@ from ...evidence import run_less_often, slowest_span
 from ...model.claims import Claim, Label, Loss, by_stretch
 from ...rule import Rule, Stage, culprits, for_trainer, where
 
-# A host that waits for its device this share of a step gives up a backlog that would have hidden its work.
+# A host that waits for its GPU for this share of a step empties the queue that would have hidden its work.
 SYNCHRONISING = 0.1
 NO_SYNCHRONISING = (
     "Keep values on the device: call .item(), .cpu() or print on a tensor only every so many steps. "

@@ -1,4 +1,4 @@
-"""Every rank waits for its next batch."""
+"""Reports a job in which every rank waits for its next batch."""
 
 from collections.abc import Iterator
 
@@ -59,7 +59,7 @@ def _label(loss: Loss) -> Label:
         float(loss.run.rounds.means[:, DATA].mean()),
     )
     cause, detail, fix = why_slow(run, loss.price.cost)
-    # The fix for samples that are thrown away is to make fewer, however they are made.
+    # The fix for discarded samples is to prepare fewer, so the functions that prepare them are not named.
     functions = Functions() if cause == DISCARDED else functions_in(loss, everyone, DATA)
     return Label(
         phase="data",

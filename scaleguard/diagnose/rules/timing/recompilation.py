@@ -1,4 +1,4 @@
-"""torch.compile keeps compiling after warm-up."""
+"""Reports torch.compile compiling again and again after warm-up."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -1,4 +1,4 @@
-"""Gradients are reduced on micro-batches that do not step."""
+"""Reports gradients that are reduced on micro-batches without an optimizer step."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Every rank validates on the same samples."""
+"""Reports ranks that all validate on the same samples."""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Work beside the training step holds the job up."""
+"""Reports callbacks, checkpoints and other work outside the training step that delay the job."""
 
 import math
 from collections.abc import Iterator
@@ -62,7 +62,7 @@ class SlowCallback(Rule):
         unsplit_ms = run.totals.per_step(run.totals.unsplit_ms)
         for phase in (CALLBACKS, CHECKPOINT, VALIDATION, OTHER):
             ms = rounds.phases[..., phase]
-            if phase == VALIDATION:  # What all ranks share of it is work.
+            if phase == VALIDATION:  # Validation time that all ranks have is useful work.
                 ms = ms - ms.min(axis=1, keepdims=True)
             if is_notable(rounds, ms, least_cost(run.meta.thresholds)) and _is_a_fault(run, phase, ms):
                 own = np.maximum(1 - unsplit_ms / np.maximum(rounds.means[:, phase], 1e-9), 0)
@@ -70,7 +70,11 @@ class SlowCallback(Rule):
 
 
 def _is_a_fault(run: Run, phase: int, ms: Array) -> bool:
-    """It is judged where `ms` are longest, since a new fault hardly moves an old run's means."""
+    """Whether the time `ms` in `phase` is a fault.
+
+    It is judged in the part of the run where `ms` is longest, since a new fault hardly moves the means of a
+    long run.
+    """
     rounds = run.rounds
     part = max(rounds.parts, key=lambda part: rounds.per_step(ms, part).max())
     means = rounds.per_step(ms, part)
@@ -89,7 +93,7 @@ def _slow_span(run: Run, ranks: list[int], most_ms: float = math.inf) -> str | N
 
 def _is_the_users_own(run: Run, rounds: Rounds, ranks: list[int]) -> bool:
     """Whether much of the step is in `other`, and most of that in a function that can be named."""
-    # On a GPU that is the host's time, and without a model's call `other` holds the forward pass.
+    # On a GPU the samples show only the host's time, and with no model call seen, `other` includes forward.
     if run.facts().clock != "host" or run.totals.count(Flag.NO_FORWARD).sum() > run.totals.steps.sum() / 2:
         return False
     if rounds.means[ranks, OTHER].mean() < max(UNNAMED_MS, LARGE_SHARE * rounds.step_ms):

@@ -1,4 +1,4 @@
-"""A link is slow beside its peers or its rating. For the probe, `probe.findings` raises this rule."""
+"""Reports a link that is slower than its peers or its rating. `probe.findings` also uses this rule."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -13,7 +13,7 @@ from ...link_faults import CHECKS, MAX_CONNECTIONS, LinkFault, link_fault
 from ...model.claims import Claim, Label, Loss, Symptom, means_of
 from ...rule import Rule, Stage, culprits
 
-# The last seconds speak for a link if it is this much slower in them than over the run.
+# A link is judged by the last seconds if its speed in them is below this share of its speed over the run.
 MUCH_SLOWER_NOW = 0.7
 
 

@@ -1,4 +1,4 @@
-"""The job became lastingly slower while it ran, at one step or steadily."""
+"""Reports a job that became lastingly slower while it ran, at one step or steadily."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -109,7 +109,7 @@ def _of_a_jump(rise: Rise, loss: Loss) -> str:
 
 
 def _grown_callback(run: Run, ranks: list[int], first: int) -> str | None:
-    """The callback or logger that takes the most more time lately than it has over the run."""
+    """The callback or logger whose recent time exceeds its mean over the run by the most."""
     lately, whole = run.totals_between(max(first - 1, run.steps * 3 // 4)), run.totals
     grown = {
         label: float(

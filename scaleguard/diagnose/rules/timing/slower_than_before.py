@@ -1,4 +1,4 @@
-"""The job is slower than its earlier runs, which cannot be seen from inside one run."""
+"""Reports a job that is slower than its earlier runs, which cannot be seen from inside one run."""
 
 import statistics
 from collections.abc import Iterator

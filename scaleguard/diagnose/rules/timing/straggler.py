@@ -19,7 +19,7 @@ from ...rule import Rule, Stage, culprits, who
 
 # A rank that is late on fewer of its steps than this is late only now and then.
 ALWAYS = 0.9
-# From this share of the cost on, another reason for it is worth a word.
+# Another possible reason for the loss is mentioned from this share of the cost on.
 NOTABLE = 1 / 3
 BY_CHANCE = "ranks wait for each other now and then, for no known reason"
 CORES = "the machine's cores are not equally fast, and it is not known whether that will last"

@@ -53,7 +53,10 @@ class UnbalancedStages(Rule):
 
 
 def _one_rank_a_stage(rounds: Rounds) -> Rounds:
-    """All work stands in `forward`, since only its sum decides which stage is the slowest."""
+    """The rounds with one rank for each stage, and all of the stage's work summed into `forward`.
+
+    Only that sum decides which stage is the slowest.
+    """
     work, firsts = rounds.of(WORK), rounds.of_ranks([ranks[0] for ranks in rounds.stages.ranks])
     phases = np.zeros_like(firsts.phases)
     phases[..., FORWARD] = np.transpose([work[:, ranks].min(axis=1) for ranks in rounds.stages.ranks])

@@ -1,4 +1,4 @@
-"""Some rank is late on most steps, and it is a different one each time."""
+"""Reports a job in which some rank is late on most steps, but a different one each time."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -23,8 +23,8 @@ from ...settings import accumulation, batching_by_length, can_accumulate
 FOLLOWS_INPUT = 0.7
 # With this share of all lateness on one rank, the ranks are not taking turns.
 ONE_RANK = 0.9
-# Accumulation evens out only what the ranks take in turn: not the excess of one with this many times its
-# share.
+# Accumulation evens out only lateness that rotates among the ranks. It does not help a rank that has this
+# many times an even share of the lateness.
 LOPSIDED = 1.5
 
 
@@ -58,7 +58,10 @@ class UnevenLoad(Rule):
 
 
 def _evened_out(rounds: Rounds) -> Array:
-    """Work that comes with the input has to be done by some rank, so at best nobody waits."""
+    """[round, rank]: the time saved if all ranks had equal work.
+
+    Some rank has to do the work that comes with the input, so the best case is that no rank waits.
+    """
     over_mean = np.maximum(rounds.stages.over_the_mean(rounds.own), 0)
     idle = np.minimum(rounds.phases[..., WAIT].mean(axis=1), rounds.late.max(axis=1))
     return np.maximum(over_mean, idle[:, None])  # type: ignore[no-any-return]

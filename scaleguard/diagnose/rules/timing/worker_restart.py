@@ -1,4 +1,4 @@
-"""The first batch of each epoch is what costs."""
+"""Reports a slow first batch in each epoch, as when the loader restarts its workers."""
 
 from collections.abc import Iterator
 from functools import partial
