@@ -19,7 +19,7 @@ from .timeline import TimelineBuilder
 from .totals import Totals
 
 # Under accumulation, warm-up lasts through the first optimizer step, where the ranks first meet and the
-# optimizer allocates its state. It is given up on after this many steps.
+# optimizer allocates its state. Warm-up is extended to at most this many steps.
 MAX_WARMUP_STEPS = 32
 SAMPLE_CELLS = 65_536  # rounds times ranks
 MIN_ROUNDS, MAX_ROUNDS = 32, 1024
@@ -41,7 +41,7 @@ class Analysis:
         capacity = int(np.clip(SAMPLE_CELLS // world_size, MIN_ROUNDS, MAX_ROUNDS))
         self._rounds: Sample[_Round] = Sample(capacity)
         self._recent_rounds: Sample[_Round] = Sample(max(capacity // 2, MIN_ROUNDS), RECENT_MS)
-        # These are for what rounds do not hold, such as the names of callbacks.
+        # Single steps are kept for data that rounds lack, such as the names of callbacks.
         self._recent_steps: Sample[Block] = Sample(max(capacity // 2, MIN_ROUNDS), RECENT_MS)
         self._timeline = TimelineBuilder(world_size)
         self._first_trainer_step = self._trainer_step = 0
@@ -105,7 +105,7 @@ class Analysis:
         )
 
     def _sampled_rounds(self, stages: Stages) -> Rounds:
-        """The sample of the whole run, which ends in the recent sample once that is the finer one."""
+        """The sampled rounds of the whole run. The latest come from the recent sample if that is denser."""
         held, weights = self._rounds.items()
         if self._recent_rounds.is_finer_than(self._rounds):
             recent, recent_weights = self._recent_rounds.items()

@@ -8,7 +8,7 @@ from .arrays import packed
 from .rounds import Rounds, excess, own_time
 from .stages import NO_STAGES, Stages
 
-# Ranks that have not met for this many steps do not depend on each other. Each step is then a round.
+# Ranks with no common collective for this many steps are independent. Each step is then a round.
 MAX_ROUND_STEPS = 256
 
 _P = len(PHASES)
@@ -68,11 +68,11 @@ class RoundCutter:
         return (info, values) if usable.all() else (info[usable], values[usable])
 
     def _standing_for_others(self, info: Array, values: Array, estimated: Array, usable: Array) -> Array:
-        """Which rounds to keep. An estimate shows no culprit, so the next timed round of about the same
-        length takes its weight.
+        """Returns which rounds to keep, and moves the weight of the others to those.
 
-        A round that is mostly loading, callbacks, validation or a checkpoint may be too rare for that. It is
-        always kept, and stands only for itself.
+        An estimated round cannot show which rank was late, so it is dropped, and the next timed round of
+        about the same length takes its weight. A round that is mostly loading, callbacks, validation or a
+        checkpoint may be too rare for that. It is always kept, with only its own weight.
         """
         is_ordinary = usable & (values[..., [DATA, *ASIDE]].sum(axis=2).max(axis=1) < info["wall"] / 2)
         lengths = np.log2(np.maximum(info["wall"], 1e-3)).astype(int)
@@ -123,9 +123,9 @@ def as_rounds(info: Array, values: Array, stages: Stages) -> Rounds:
 
 
 def _channels(rows: Array, met: Array) -> tuple[Array, Array]:
-    """The values up to each step's meeting from the end of the meeting before, and those after the last one.
+    """Returns each step's values from the previous meeting of the ranks to its own, and those after the last.
 
-    A step without a meeting lies wholly before the next one.
+    All of a step without a meeting counts as before the next meeting.
     """
     head = np.zeros((*rows.shape, CHANNELS), np.float32)
     last_tail = np.zeros(head.shape[1:], np.float32)

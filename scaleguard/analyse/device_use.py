@@ -1,8 +1,8 @@
 """How busy each GPU is, and in which phases it stands idle.
 
-The marks show where a device had caught up with its host, but not how much it did between them: a job that
-launches tiny kernels looks like one that synchronises after large ones. NVML's utilisation tells them apart.
-It counts a wait in NCCL as work, so that is taken off again.
+The CUDA events show where a device had caught up with its host, but not how much it did between them: a job
+that launches tiny kernels looks like one that synchronises after large ones. NVML's utilisation tells them
+apart. It counts a wait in NCCL as work, so that is taken off again.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from .run import Run
 
 # NVML averages over up to a second, so fewer readings than this may still show the warm-up.
 MIN_SAMPLES = 3
-# Without NVML, the busy share is given only where the marks leave less than this share of a step in doubt.
+# Without NVML, the busy share is given only if the CUDA events leave less than this share of a step unclear.
 MAX_DOUBT = 0.05
 # A host's own time explains an idle device if it is this share of the idle time.
 MOST_OF_THE_LOSS = 0.8
@@ -35,13 +35,13 @@ class DeviceUse:
 
 
 def device_use(run: Run) -> DeviceUse | None:
-    """None where the run did not use a GPU's clock."""
+    """How busy each rank's GPU is, or None if the run was not timed on a GPU."""
     starved, exposed = run.column("starved_phases"), run.column("exposed_phases")
     if starved is None or exposed is None or not run.recorded.any():
         return None
     phases, step_ms = run.phases_ms, np.maximum(run.phases_ms.sum(axis=1), 1e-9)
     in_step, computing = (np.isin(np.arange(phases.shape[1]), part) for part in (IN_STEP, COMPUTE))
-    # The host may also have kept the device waiting, and then have given it a backlog again.
+    # The device may also have idled early in a phase, although it had queued work again by the end.
     at_most = np.where(computing, np.clip(exposed, starved, phases), starved)
     sync_ms = phases[:, [COMM, WAIT]].sum(axis=1)
     readings = [run.counters(rank).gpu for rank in range(run.world_size)]

@@ -11,7 +11,7 @@ from .mesh import Mesh
 MIN_DISTINCT_SHARE = 0.9
 # Two shards can share a few samples by accident, since real data sets hold duplicates.
 MIN_SHARED_SAMPLES = 8
-# Ranks with a shared sample, the rest being compared through them. Keeps the work linear in ranks.
+# At most this many ranks serve as references for the others' samples, which keeps the work linear in ranks.
 MAX_REFERENCES = 8
 # Ranks must draw the same random numbers in this many steps.
 MIN_DRAWS = 2
@@ -58,14 +58,22 @@ def _all_differ(checksums: list[int | None]) -> bool:
 
 
 def _sources_differ(members: list[int], prints: Mapping[int, Fingerprints]) -> bool:
-    """A field that is alike on all ranks, such as the labels, shows one source with noise added."""
+    """Whether each rank reads from a data source of its own.
+
+    It does not if any field, such as the labels, is the same on all ranks: that shows one source with noise
+    added.
+    """
     sources = [prints[rank].source for rank in members]
     fields_differ = all(len(set(field)) > 1 for field in zip(*sources, strict=False))
     return all(sources) and len(set(sources)) == len(members) and fields_differ
 
 
 def _draw_alike(members: list[int], prints: Mapping[int, Fingerprints]) -> bool:
-    """Generators that are seeded alike may also drift apart at once, as on batches of different sizes."""
+    """Whether all `members` drew the same random numbers in their first MIN_DRAWS steps.
+
+    One step is not enough: generators with the same seed may diverge at once, as on batches of different
+    sizes.
+    """
     first = {prints[rank].draws[:MIN_DRAWS] for rank in members}
     return len(members) > 1 and len(first) == 1 and len(first.pop()) == MIN_DRAWS
 

@@ -11,12 +11,12 @@ from .rounds import lower_quartile
 if TYPE_CHECKING:
     from .run import Run
 
-# A rank keeps its peers' pace while it is within this share of a step of them, plus so many standard errors.
+# A rank counts as no slower than its peers within this share of a step, plus this many standard errors.
 SAME_PACE, STANDARD_ERRORS = 0.03, 3.0
 
 
 class Pace:
-    """What tells a rank that is slow from one that has had more work, or bad luck."""
+    """Estimates the step time at the peers' pace, telling a slow rank from larger inputs and from noise."""
 
     def __init__(self, run: "Run") -> None:
         rounds, self._recorded = run.rounds, run.recorded

@@ -11,7 +11,7 @@ import numpy as np
 from ..records.phases import ASIDE, COMM, OTHER, PHASES, WAIT
 from ..records.steps import SYNC, Array, Flag, has, is_estimated
 
-# The median of this many steps shrugs off a hiccup, and still follows a change.
+# The median of this many steps ignores a single outlier, and still follows a lasting change.
 USUAL_STEPS = 5
 _AT_THE_END = np.isin(np.arange(len(PHASES)), ASIDE)
 _OF_COLLECTIVES = Flag.REDUCED | Flag.MET | Flag.SPLIT
@@ -45,7 +45,8 @@ def _estimated(rows: Array, timed: Array, blocks: Array) -> Array:
     usual, last, phases = np.median(timed["phases"], axis=0), timed[-1], rows["phases"]
     excess = np.maximum(phases - usual, 0)
     blocked = excess * (2 * blocks.sum(axis=0) >= len(blocks))
-    # A barrier after a rare checkpoint is in no timed step, but those who wait in it have no other reason.
+    # A barrier after a rare checkpoint may be in no timed step. So extra time in `other` counts as waiting,
+    # as far as another rank spent longer in callbacks, validation or a checkpoint.
     aside = excess[..., ASIDE].sum(axis=2)
     in_barrier = np.minimum(
         excess[..., OTHER] - blocked[..., OTHER], aside.max(axis=1, keepdims=True) - aside

@@ -55,7 +55,7 @@ def flops_per_s(run: Run) -> Figure:
 
 
 def peak_flops(run: Run) -> Figure:
-    """That of all devices together."""
+    """The peak FLOPs a second of all the job's devices together."""
     if given := run.meta.peak_flops:
         return Figure(given * run.world_size, "the peak_flops option")
     total, sources = 0.0, set()

@@ -8,9 +8,9 @@ import msgspec
 
 from ..records.stacks import Frame, Period, Profile
 
-# Ranks that are asked about together run the same code, so this many stand for all of them.
+# Ranks that are queried together run the same code, so only this many of their profiles are read.
 MAX_RANKS = 4
-# A period counts for some steps if at least this share of it lies among them.
+# A profile's period counts for a range of steps if at least this share of it lies in that range.
 MIN_OVERLAP = 0.3
 
 Stack = tuple[Frame, ...]
@@ -106,7 +106,10 @@ def _overlaps(period: Period, first_step: int, last_step: int | None) -> bool:
 
 
 def _share_out_missed(stacks: dict[Stack, Time]) -> None:
-    """Python that the sampler came too late for is the Python that it has interrupted at other times."""
+    """Distributes the samples that have no stack among the stacks that the sampler did interrupt.
+
+    Those samples were of Python code that had ended before the sampler could read the stack.
+    """
     if () in stacks and (seen := sum(time.interrupted for time in stacks.values())):
         missed = stacks.pop(())
         for time in stacks.values():

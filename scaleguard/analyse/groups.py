@@ -10,7 +10,7 @@ from .totals import Totals
 
 
 def group_reports(run: Run) -> list[GroupReport]:
-    """In the order of their roles and ranks. A run of format 1 or 2 has none."""
+    """A report for each process group, sorted by role and ranks. A run of format 1 or 2 has none."""
     reports = []
     for label, by_purpose in run.totals.groups.items():
         if ranks := run.mesh.members.get(label):

@@ -12,18 +12,19 @@ STARTS = (0.0, 0.2, 0.4, 0.6, 0.75, 0.85, 0.92, 0.96)
 MIN_READINGS, MIN_STEPS, MIN_SECONDS = 5, 20, 2.0
 # Allocators, loggers and trackers take up to this much as a run settles.
 MIN_BYTES = 40e6
-# Each quarter of a stretch grows by this share of the usual one, and the last by this share of the first two.
+# Each quarter of a stretch must grow by EVERY_QUARTER of a typical quarter's growth, and the last one by
+# LAST_QUARTER of the mean of the first two.
 EVERY_QUARTER, LAST_QUARTER = 0.5, 0.7
-# The growth is this many times the height of the usual swing.
+# The growth must be this many times the usual fluctuation.
 OVER_SWINGS = 3
-# In a stretch that is less than half of the run, growth must not be the tail of one that was this much
-# faster.
+# Growth in less than half of the run does not count if the earlier growth was this many times as fast, since
+# it is then levelling off.
 FASTER_BEFORE = 1.25
 
 
 @dataclass(frozen=True)
 class Growth:
-    """Each array is by rank, and is 0 where nothing grows."""
+    """Steady growth of a sampled number. Each array is by rank, and is 0 where nothing grows."""
 
     per_step: Array
     steps: Array  # for which it has lasted
@@ -62,7 +63,7 @@ def steady_growth(series: Series, name: str, least: float = MIN_BYTES) -> Growth
         lasted_s = seconds[-1] - _at(marks[:1], steps, seconds)[0]
         readings = 1 + (inside[:-1] & (np.diff(steps, axis=0) > 0)).sum(axis=0)
         swinging = (inside & (OVER_SWINGS * (values - floor) > grown)).sum(axis=0) > inside.sum(axis=0) / 5
-        # A reading may fall anywhere in a swing, so a quarter's growth is known only to within that.
+        # Readings fluctuate, so a quarter's growth is known only to within the mean fluctuation.
         swing = np.average(values - floor, axis=0, weights=inside)
         earlier_peak = np.where(inside, -np.inf, values).max(axis=0)
         fits = (
@@ -76,7 +77,7 @@ def steady_growth(series: Series, name: str, least: float = MIN_BYTES) -> Growth
             & ~swinging
             & (
                 values[-1] - earlier_peak >= grown / 2
-            )  # What is freed after each epoch climbs in the next too.
+            )  # Memory that is freed after each epoch rises again, but not above its earlier peak.
             & ((start < 0.5) | ((levels[0] - floor[0]) * (1 - start) <= FASTER_BEFORE * grown * start))
         )
         # The growth may have begun within the first quarter.

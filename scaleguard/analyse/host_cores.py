@@ -17,10 +17,10 @@ class CoreUse:
     """Times are means for one rank and step."""
 
     cores: float  # that the ranks of one host share
-    busy_ms: float  # in which the training thread computes; 0 on a GPU, where it mostly waits for that
+    busy_ms: float  # in which the training thread computes; 0 on a GPU, where it mostly waits for the device
     threads_ms: float  # on a core, summed over the rank's threads
     workers_ms: float  # on a core, summed over the rank's loader workers
-    queued_ms: float = 0.0  # of the run's own time: spent behind the host's other ranks
+    queued_ms: float = 0.0  # the part of the rank's own time spent waiting for a core that other ranks use
 
     @property
     def text(self) -> str:
@@ -46,7 +46,8 @@ def core_use(run: "Run") -> CoreUse | None:
     machines = [run.facts(rank).machine for rank in ranks]
     if not ranks or not run.step_ms or not machines[0].cores:
         return None
-    # Ranks that are pinned apart have not been told how many cores there are for further ones.
+    # If the ranks are pinned to different cores, their masks do not show the cores left for more ranks, so
+    # the host's count is used.
     pinned = len({machine.cores for machine in machines}) > 1
     allowed = len(frozenset().union(*(wording.cores_in(machine.cores) for machine in machines)))
     cores = float(max(allowed, machines[0].host_cores if pinned else 1))
@@ -60,8 +61,8 @@ def core_use(run: "Run") -> CoreUse | None:
     if run.facts(ranks[0]).device.kind != "cpu":
         return CoreUse(cores, 0.0, 0.0, workers_ms)
     busy_ms = min(threads_ms if cpu_ms is None else float(cpu_ms[ranks].mean()), own_ms)
-    # The process's other threads, which reduce gradients, are part of comm unless it has several that
-    # compute.
+    # The time of other threads is gradient reduction, which is already in comm. So only as many threads count
+    # as the rank has for computing.
     threads_ms = float(np.clip(threads_ms, busy_ms, busy_ms * max(machines[0].threads, 1)))
     use = CoreUse(cores, busy_ms, threads_ms, workers_ms)
     queued_ms = float(run.run_queue_share[ranks].mean()) * run.step_ms

@@ -40,7 +40,7 @@ class Join:
         is_usual = packet.columns == self._further_columns
         count = len(packet.steps) // self._row.itemsize if is_usual else packet.step_count
         reached, stop = self._reached[rank], packet.first_step + count
-        if stop <= reached:  # The sender could not tell whether it had arrived, and sent it again.
+        if stop <= reached:  # This is a duplicate: the sender resends a packet if unsure that it arrived.
             return
         if packet.first_step < reached or not is_usual:
             packet = self._from_step(packet, max(reached, packet.first_step))
@@ -114,7 +114,7 @@ class _Part(NamedTuple):
 
 
 class _Waiting:
-    """Rows that wait for their step's turn, each with its step and rank."""
+    """Rows that are held until their step is joined, each with its step and rank."""
 
     def __init__(self, dtype: np.dtype[np.void]) -> None:
         self._dtype = dtype

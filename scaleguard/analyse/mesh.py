@@ -47,7 +47,7 @@ class Mesh:
         first = min(self._facts, default=0)
         model = self._facts[first].model if self._facts else Model()
         context, tensor = (len(self._group(first, role)) for role in ("context", "tensor"))
-        # A wrapper knows its replicas better than a group's traffic shows them.
+        # The wrapper's data-parallel group is better evidence than roles inferred from traffic.
         if model.data_group and (tensor > 1 or not self._distinct_batches):
             ranks = self.world_size if model.parallelism == "tensor" else self._stage_size
             tensor = ranks // max(model.data_group[1], 1)

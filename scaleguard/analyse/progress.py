@@ -7,7 +7,7 @@ from ..records.lineage import COUNTED, Progress
 from ..records.phases import CHECKPOINT
 from ..records.steps import Block, Flag, has
 
-# A new point is noted whenever the run has grown by this share. Past the limit, every second one goes.
+# A point is added whenever the working time has grown by this share. At the limit, every second is dropped.
 POINT_GROWTH, MAX_POINTS = 1 / 32, 64
 # Code that is marked as a checkpoint may have had nothing to save. It then takes less than both of these.
 MIN_SAVE_S, MIN_SHARE_OF_LONGEST_SAVE = 1e-4, 0.01

@@ -1,4 +1,4 @@
-"""Compares the checksums of the ranks' weights, look by look."""
+"""Compares the checksums of the ranks' weights at each `Look`, which is one reading of them."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -8,15 +8,15 @@ import numpy as np
 from ..records.weights import CHECKSUM, NOT_FINITE, Diverged, Look, Moment, Place, Replicas, Weight
 from ..records.wording import MAX_LISTED
 
-# A look waits for its missing ranks until this many later ones have begun to arrive.
+# A reading is compared without its missing ranks once this many later readings have begun to arrive.
 MAX_WAITING = 64
-# Where many ranks all differ, the values of this many stand for them.
+# At most this many different checksums are compared, even if more ranks all differ.
 MAX_VARIANTS = 8
-# A difference counts once this many looks at a group have shown one.
+# A difference counts once this many readings of a group have shown one.
 MIN_LOOKS = 2
 # After the first averaging, a second must come within this many times as many steps.
 PERIODS = 3
-# A job may make new parameters for ever.
+# This bounds the memory, since a job may keep making new parameters.
 MAX_PARAMETERS = 2**18
 
 
@@ -79,7 +79,11 @@ class WeightComparison:
         return known.get(label) or _Compared()
 
     def _compare_waiting(self, kept: int) -> None:
-        """A rank sends its looks in order, so none will come for a moment before one that is complete."""
+        """Compares the readings that are complete, and all but the `kept` latest.
+
+        A rank sends its readings in order, so those before a complete one will get no more ranks and are
+        compared too.
+        """
         moments = sorted(self._waiting)
         complete = [
             at + 1 for at, moment in enumerate(moments) if len(self._heard[moment]) == self._world_size

@@ -1,4 +1,6 @@
-"""Rounds, which reach from one meeting of all ranks to the next, and their replay without some of the time.
+"""Rounds, and how long they would take without some of their time.
+
+A round reaches from one meeting of all ranks, in a collective, to the next.
 
 A step is the wrong unit for blame. A slow callback at the end of one step is waited for in the next, and
 under accumulation the wait comes several steps later. Within a round, cause and wait lie together.
@@ -18,7 +20,7 @@ from .stages import NO_STAGES, Stages
 
 # With fewer rounds than this, one stall looks like a pattern.
 MIN_ROUNDS = 4
-# A serious fault is to be announced within 20 s or 30 steps, so the present is a little shorter than both.
+# A serious fault is to be announced within 20 s or 30 steps, so `Rounds.present` is a little shorter.
 PRESENT_MS, PRESENT_ROUNDS = 15_000, 24
 
 ByPhase = Mapping[int, Array]  # for some phases, milliseconds as [round, rank]
@@ -43,7 +45,7 @@ class Rounds:
     extra_comm: Array
     rival_ms: Array  # the time on a core of other threads that compete for the GIL
     received_bytes: Array  # in the exchanges between experts
-    saving_steps: Array  # those beside which a checkpoint was written in the background
+    saving_steps: Array  # the steps that overlapped a background checkpoint write
     stages: Stages = NO_STAGES
 
     def __len__(self) -> int:
@@ -101,12 +103,18 @@ class Rounds:
 
     @cached_property
     def quickest_step_ms(self) -> float:
-        """That of the quickest stretch, which is the measure for a fault that others come on top of."""
+        """The step time of the quickest stretch.
+
+        A fault is measured against it, so later faults cannot hide it.
+        """
         return min(float(self.per_step(self.wall_ms, part)) for part in self.stretches)
 
     @cached_property
     def present(self) -> slice:
-        """The last seconds. A fault that hits only a few rounds shows there, though it makes no stretch."""
+        """The rounds of the last seconds.
+
+        A fault that hits too few rounds to form a stretch still shows in them.
+        """
         left_ms = np.cumsum((self.wall_ms * self.weight)[::-1])
         return slice(
             max(min(int((left_ms >= PRESENT_MS).sum()) - 1, len(self) - PRESENT_ROUNDS), 0), len(self)
@@ -129,7 +137,7 @@ class Rounds:
         return np.einsum("n,n...->...", weight, values[part].astype(np.float32, copy=False))  # type: ignore[no-any-return]
 
     def share(self, ms: Array, part: slice = slice(None)) -> float:
-        """The share of wall time that `ms` are, which go by round."""
+        """The share of wall time that `ms`, an array by round, adds up to."""
         return float(self.weight[part] @ ms[part] / max(self.weight[part] @ self.wall_ms[part], 1e-9))
 
     def gain_ms(self, removed: Array, in_turns: bool = False, wait: Array | None = None) -> Array:
@@ -183,6 +191,6 @@ def excess(values: Array) -> Array:
 
 
 def lower_quartile(values: Array, axis: int = 0) -> Array:
-    """Over ranks, this is the peers' pace even when most ranks are the slow ones."""
+    """The lower quartile along `axis`. Over ranks, it gives a healthy rank's pace even if most are slow."""
     at = (values.shape[axis] - 1) // 4
     return np.partition(values, at, axis=axis).take(at, axis=axis)  # type: ignore[no-any-return]

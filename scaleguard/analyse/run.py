@@ -21,7 +21,7 @@ from .timeline import Timeline
 from .totals import Source, Totals
 from .work import work_of
 
-# More steps than this with a wait that cannot be timed are a pattern.
+# With more steps than this that have a wait that cannot be timed, communication counts as incomplete.
 MAX_UNOBSERVED_STEPS = 2
 # Unsplit time below this share of the run cannot hide a finding.
 NEGLIGIBLE_UNSPLIT = 0.02
@@ -49,8 +49,8 @@ class Run:
     trainer_step: int = 0  # the trainer's own count after the last recorded step
     series: Series = field(default_factory=Series)  # the samplers' readings by name, each as [reading, rank]
     recent_steps: tuple[tuple[Block, float], ...] = ()  # single ones, each with how many it stands for
-    whole: "Run | None" = None  # Where this is a part of a run, that is the run.
-    # The parts that were asked for, by their steps. A replay of this run shares them.
+    whole: "Run | None" = None  # If this is a part of a run, `whole` is the full run.
+    # This caches `part()` by range of steps. Copies of this run with claimed time removed share the cache.
     _parts: dict[tuple[int, float], tuple[RunMeta, Totals]] = field(default_factory=dict)
 
     @property
@@ -79,7 +79,9 @@ class Run:
         return self.totals.per_step(self.totals.columns[name]) if name in self.totals.columns else None
 
     def totals_between(self, step: int, stop: float = math.inf) -> Totals:
-        """An estimate of the totals of those steps. Before the recent sample it is that of the whole run."""
+        """Estimated totals of the steps from `step` to `stop`, or the whole run's if no recent sample has
+        any.
+        """
         if not (chosen := [one for one in self.recent_steps if step <= one[0].first_step < stop]):
             return self.totals
         totals = Totals(self.world_size)
@@ -116,7 +118,10 @@ class Run:
 
     @cached_property
     def on_one_cpu_machine(self) -> bool:
-        """Its hosts may be containers, which have links between them but share the cores."""
+        """Whether all ranks train on the CPU of one machine.
+
+        Its hosts may be containers, which have network links between them but share the cores.
+        """
         machines = {facts.machine.kernel_id or facts.host for facts in self.meta.ranks.values()}
         return len(machines) == 1 and self.facts().device.kind == "cpu"
 
@@ -169,7 +174,10 @@ class Run:
 
     @cached_property
     def rank_samples_per_s(self) -> Array:
-        """It is 0 where the samples are unknown, and in the later stages of a pipeline."""
+        """Each rank's samples a second.
+
+        It is 0 where they are unknown, and in the later stages of a pipeline.
+        """
         return self._per_s(self.totals.samples * (self.mesh.batch_shares > 0) * (not self.count_disagreement))
 
     def _per_s(self, sums: Array) -> Array:
@@ -211,7 +219,10 @@ class Run:
 
     @cached_property
     def bubble(self) -> float | None:
-        """The share of a step in which a mean stage waits for the others, not for a late peer of its own."""
+        """The share of a step in which a pipeline stage waits for other stages, averaged over the stages.
+
+        Waiting for a late rank of the same stage is left out.
+        """
         if not self.mesh.stages or self.communication_gap or not self.step_ms:
             return None
         return self.bubble_of(self.phases_ms)
@@ -281,7 +292,10 @@ class Run:
 
     @cached_property
     def gradient_bytes(self) -> int | None:
-        """What a step that reduces moves; in a single process, what it would move."""
+        """The gradient bytes in a step that reduces them.
+
+        For a single process, those that it would reduce.
+        """
         moved = sum(source.bytes for source in self.sources(Purpose.GRADIENTS).values())
         if moved and self.reductions_per_step:
             return round(moved / (self.reductions_per_step * self.totals.job_steps))
@@ -293,7 +307,9 @@ class Run:
 
     @cached_property
     def backward_passes(self) -> float:
-        """How many times a step that reduces does so, or in a single process would."""
+        """How many times gradients are reduced in a step that reduces them, or would be in a single
+        process.
+        """
         if self.reductions_per_step and self.facts().model.parallelism == "ddp":
             stalls = sum(source.stalls for source in self.sources(Purpose.GRADIENTS).values())
             return max(stalls / (self.reductions_per_step * self.totals.job_steps), 1.0)
@@ -334,7 +350,10 @@ class Run:
 
     @cached_property
     def bandwidth_bits_per_s(self) -> float | None:
-        """Bits over one link during a whole reduction. It is an upper bound where overlap is unknown."""
+        """The bits a second over one link during a reduction.
+
+        It is an upper bound where overlap is unknown.
+        """
         if not self.exposed_reduction_ms or not self.gradient_bytes:
             return None
         model = self.facts().model

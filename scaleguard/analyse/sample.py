@@ -16,14 +16,16 @@ T = TypeVar("T")
 
 
 class _Held(NamedTuple):
-    order: float  # The lowest goes first.
+    order: float  # The item with the lowest is dropped first.
     ms: float
     weight: float
 
 
 class Sample(Generic[T]):
     def __init__(self, capacity: int, reach_ms: float | None = None) -> None:
-        """With `reach_ms` it covers about that much of the latest time, and otherwise the whole run."""
+        """With `reach_ms` the sample covers about that much of the latest time, and otherwise the whole
+        run.
+        """
         self._capacity, self._is_recent = capacity, reach_ms is not None
         self._threshold = (reach_ms or 0) / capacity  # An item needs a priority above this.
         self._held: dict[int, tuple[_Held, T]] = {}  # by first step
@@ -36,7 +38,10 @@ class Sample(Generic[T]):
         return self._threshold < other._threshold
 
     def add(self, steps: Array, ms: Array, weights: Array, item: Callable[[int], T]) -> None:
-        """Offer some items, each with its first step. `item(index)` is asked only for those that enter."""
+        """Offer some items, each with its first step.
+
+        `item(index)` is called only for those that are kept.
+        """
         priorities = _priority(ms * weights, steps)
         entering = np.flatnonzero(priorities > self._threshold)
         orders = steps if self._is_recent else priorities
@@ -57,7 +62,7 @@ class Sample(Generic[T]):
 
 
 def _priority(ms: Array, steps: Array) -> Array:
-    """`ms` over a number in (0, 1] for each step, which shares no rhythm with epochs or logging intervals."""
+    """`ms` divided by a hash of the step in (0, 1], which is unrelated to epochs and logging intervals."""
     bits = (steps.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
