@@ -38,10 +38,10 @@ class Series:
         return self.readings[name] if name in self.names else np.full(self.readings.shape, np.nan)
 
     def before_freeing(self, name: str) -> "Series":
-        """The readings without a fall of `name` after a rank's last step. The highest one repeats instead.
+        """The readings, with any fall of `name` after a rank's last step replaced by its highest reading.
 
-        A program frees what it held once it has trained. The run's last reading counts one step more than
-        those before it.
+        A program frees its memory once it has trained, which would hide a leak. The run's last reading counts
+        one step more than those before it.
         """
         steps, places = self["step"], np.arange(len(self))[:, None]
         last_in_training = (~(steps >= steps[-1:] - 1)).sum(axis=0) - 1
@@ -89,7 +89,7 @@ class SeriesBuilder:
         values[-1, list(self.latest)] = latest.reshape(len(self.latest), len(names))
         self._values, self._times = values, [*self._times, now]
         if len(self._times) > self._capacity:
-            # The reading goes whose loss leaves the smallest gap for its age.
+            # Drop the reading whose removal leaves the smallest gap for its age.
             times = np.array(self._times)
             dropped = 1 + int(((times[2:] - times[:-2]) / np.sqrt(now - times[:-2] + 1e-9)).argmin())
             self._values = np.delete(values, dropped, axis=0)
@@ -102,7 +102,7 @@ class SeriesBuilder:
 
 
 def with_readings(counters: Counters, readings: Mapping[str, float]) -> Counters:
-    """`counters` with the fields that the built-in samplers' numbers stand for."""
+    """`counters` with its fields filled in from the built-in samplers' `readings`."""
     get, names = readings.get, tuple(readings)
 
     def group(prefix: str) -> dict[str, int]:
@@ -138,5 +138,5 @@ def with_readings(counters: Counters, readings: Mapping[str, float]) -> Counters
 
 @lru_cache(maxsize=64)
 def _under(prefix: str, names: tuple[str, ...]) -> list[tuple[str, str]]:
-    """The names that begin with `prefix`, each with its rest. Most ranks have the same names."""
+    """The names that begin with `prefix`, each with the rest of it. Cached, as most ranks have the same."""
     return [(name, name.removeprefix(prefix)) for name in names if name.startswith(prefix)]

@@ -45,7 +45,11 @@ NO_STAGES = Stages()
 
 
 def find_stages(world_size: int, facts: Mapping[int, RankFacts]) -> Stages:
-    """There are stages only where all ranks form chains of one length, each rank fed by the one before."""
+    """The pipeline's stages, or `NO_STAGES`.
+
+    There are stages only if all ranks form chains of equal length, in which each rank receives from the one
+    before.
+    """
     if len(facts) < world_size or not all(one.splitting.is_stage for one in facts.values()):
         return NO_STAGES
     fed_by = {one.splitting.upstream: rank for rank, one in facts.items()}

@@ -1,4 +1,4 @@
-"""The one change detector. It cuts a run into stretches in which its pace and its late ranks stay alike."""
+"""Detects change points, to cut a run into stretches in which its pace and its late ranks stay alike."""
 
 import numpy as np
 
@@ -8,7 +8,8 @@ from .rounds import MIN_ROUNDS, Rounds, excess
 # A change is at least this share of a step, and this many standard errors. Every round is tried at several
 # widths, so that is far more than one test would need.
 MIN_CHANGE, STANDARD_ERRORS = 0.1, 5.0
-# These bound the work. A few more cuts are kept for the last stretch, so that old changes hide no new one.
+# These bound the work. FOR_THE_END more cuts are reserved for the last stretch, so that old changes cannot
+# use up the limit and hide a new one.
 MAX_STRETCHES, FOR_THE_END = 8, 3
 # So many ranks are followed, those with the most lateness.
 MAX_RANKS = 4
@@ -46,7 +47,7 @@ def _clearest_change(series: Array) -> tuple[float, int]:
     at = np.arange(MIN_ROUNDS, count - MIN_ROUNDS + 1)
     sums = np.zeros((count + 1, 2, series.shape[1]))
     np.cumsum(np.stack([series, series**2], axis=1), axis=0, out=sums[1:])
-    # A short window may be calm by chance, so it counts as varying no less than the whole series does.
+    # A short window may have little variance by chance, so the whole series' variance is the minimum.
     least_variance = (np.diff(series, axis=0) ** 2).mean(axis=0) / 2 + 1e-9
     best = (0.0, 0)
     for doublings in range((count // MIN_ROUNDS).bit_length() + 1):

@@ -10,7 +10,7 @@ from ..records.steps import STEP, Array, Block, Flag
 from .arrays import distinct, grouped, packed
 from .rounds import own_time
 
-# Names are the user's, and could be new on every step.
+# Labels come from the user's code and could be new on every step, so their number is capped.
 MAX_LABELS = 256
 MAX_GROUPS = 16_384
 GROUP_SUMS = ("calls", "bytes", "comm_ms", "wait_ms")

@@ -55,7 +55,7 @@ class Channel:
     def close(self, deadline: float, last_job: Callable[[Store], object] | None = None) -> None:
         if last_job:
             self._worker.submit(lambda: None if self.lost else self._attempt(last_job))
-        # Holding the store would keep its port from the next process group.
+        # A reference to the store would keep its port bound, which the next process group may need.
         self._worker.submit(self._forget)
         if not self._worker.close(deadline):
             self._faults.warn("had no answer from the job's store at the end of the run", once_per="store")

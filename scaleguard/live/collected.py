@@ -19,7 +19,7 @@ from ..records.meta import RunMeta
 from ..records.packet import Fingerprints, Packet
 from ..records.steps import Block
 
-# Names come from the user's code, on every rank.
+# Labels come from the user's code on every rank, so their number is capped.
 MAX_LABELS = 4096
 MAX_LAUNCHES = 16
 _NO_COUNTERS = Counters()
@@ -102,7 +102,7 @@ class CollectedRun:
 
 
 def _telling(launches: dict[int, Launch]) -> dict[int, Launch]:
-    """Of too many, a rank goes whose own work took a middling time."""
+    """Caps `launches` by dropping a rank whose start-up work took a middling time. Rank 0 is always kept."""
     if len(launches) > MAX_LAUNCHES:
         del launches[sorted(launches.keys() - {0}, key=lambda rank: launches[rank].own_s)[MAX_LAUNCHES // 2]]
     return launches

@@ -19,14 +19,14 @@ def is_failing() -> bool:
 
 
 def _current_error() -> BaseException | None:
-    """The exception that is on its way out, or that has ended the program. An exit with 0 is none."""
+    """The exception that is being raised or has ended the program. An exit with status 0 does not count."""
     error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
     is_planned = isinstance(error, SystemExit) and not error.code and class_name(error) != LIGHTNINGS_SIGTERM
     return None if is_planned else error
 
 
 def how_it_ends() -> str:
-    """Only an exception's class is recorded, since its text may hold anything."""
+    """Names how the run ends. Only an exception's class is recorded, since its text may hold anything."""
     if (error := _current_error()) is None:
         return ""
     if isinstance(error, SystemExit) and isinstance(error.__context__, Exception):

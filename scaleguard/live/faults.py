@@ -1,4 +1,4 @@
-"""Says each fault of ours once, as a warning, in place of raising it into the user's job."""
+"""Logs each of ScaleGuard's own errors once as a warning, instead of raising it into the user's job."""
 
 import logging
 import threading

@@ -84,7 +84,9 @@ class FolderOutlet:
             self._warn(TimeoutError("the disk does not answer"))
 
     def give_up(self, wait_s: float) -> None:
-        """The run is over, and its last report may never come. Readers must not take that for a kill."""
+        """Marks the run as over without its last report, so that readers do not conclude that it was
+        killed.
+        """
         done_within(self._worker.submit(self._leave), wait_s)
 
     def _leave(self) -> None:

@@ -18,14 +18,18 @@ LAST_WORDS_S = 1.0
 
 
 def ends_the_job(stall: Stall, options: Options) -> bool:
-    """A wait that is only near its own timeout may yet end well, and that timeout ends it otherwise."""
+    """Whether `stall` should end the process, as `on_hang="exit"` asks.
+
+    A wait that is only close to its own timeout does not: it may still finish, and otherwise that timeout
+    ends it.
+    """
     statuses = [group.status for group in stall.groups]
     has_a_timeout = any(status.is_overdue or status.stage == AGENTS_RENDEZVOUS for status in statuses)
     return options.on_hang == "exit" and HANG not in options.ignore and not has_a_timeout
 
 
 def exit_process() -> NoReturn:
-    """The training thread cannot be asked to leave, so no exit handler runs."""
+    """Ends the process at once. No exit handler runs, since the training thread cannot be made to return."""
     try:
         # The stuck thread may hold the lock of a stream or of a log handler.
         with contextlib.suppress(Exception):

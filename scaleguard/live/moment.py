@@ -1,4 +1,4 @@
-"""A moment in a run, and when something that has held since then is sure."""
+"""A point in a run, and the test of whether a finding has lasted long enough since then to be confirmed."""
 
 from typing import NamedTuple
 

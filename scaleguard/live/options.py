@@ -58,7 +58,7 @@ def switched(environ: Mapping[str, str] = os.environ) -> bool | None:
 
 def read_options(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Options:
     """Arguments that are None come from SCALEGUARD_<OPTION>, or else keep their default."""
-    if switched(environ) is False:  # the way out must work whatever else is set
+    if switched(environ) is False:  # Switching ScaleGuard off must work even if other variables are invalid.
         environ = {}
     elif STOP_AFTER in environ:  # `scaleguard scale` has to find the run, whatever the script asks for.
         given = {**given, "output_dir": None} if environ.get(f"{SWITCH}_OUTPUT_DIR") else given
@@ -79,7 +79,7 @@ def read_options(given: Mapping[str, Any], environ: Mapping[str, str] = os.envir
             raise ScaleGuardError(f"sinks={name!r} needs the option `{name}`, or {VARIABLES[name]}")
     if "sinks" in values:
         values["sinks"] = tuple(sink for sink in values["sinks"] if sink not in ENDPOINTS)
-    if STOP_AFTER in environ:  # A trial is not the job that people watch, and its command ends it.
+    if STOP_AFTER in environ:  # A trial run sends no alerts or metrics, and its command handles a hang.
         values = {name: value for name, value in values.items() if name not in (*ENDPOINTS, "on_hang")}
     options = Options(**values)
     if options.ignore or options.thresholds or options.rules:
@@ -88,7 +88,7 @@ def read_options(given: Mapping[str, Any], environ: Mapping[str, str] = os.envir
 
 
 def _typed(kind: Any) -> Callable[[Any], Any]:
-    """NumPy's numbers count as Python's."""
+    """A function that checks that a value is of type `kind`. NumPy numbers are accepted as Python's."""
     return lambda value: msgspec.convert(value.item() if isinstance(value, np.generic) else value, kind)
 
 
@@ -160,7 +160,7 @@ def _address(value: Any) -> str:
 
 
 def _file_or_address(value: Any) -> str:
-    """Prometheus's own tools take "host:port" for an address."""
+    """Reads a path or an address. "host:port" counts as an address, as it does in Prometheus's tools."""
     text = _typed(str)(os.fspath(value)).strip()
     if re.fullmatch(r"[^/]+:\d{1,5}/?", text):
         return _address(f"http://{text}")
@@ -195,7 +195,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[Any], Any], Callable[[str], Any] | None
     "webhook": ("be an http or https address", _address, str),
     "summary": ("be True or False", _typed(bool), lambda text: YES_OR_NO[text.lower()]),
     "ignore": (
-        "list the names of rules",  # A rule may stand for its name.
+        "list the names of rules",  # A rule may be given in place of its name.
         lambda value: _typed(tuple[str, ...])([getattr(one, "name", one) for one in _several(value)]),
         _words,
     ),

@@ -1,13 +1,13 @@
 """How often the background threads run, and how long they wait."""
 
-# Ticks start this short and grow with the run's age, so that early mistakes are said early.
+# The pause between ticks starts short and grows with the run's age, so that early faults are reported early.
 MIN_TICK_S, MAX_TICK_S = 0.1, 2.0
 AGE_PER_TICK = 8
 # While a run ends, the ranks look for each other this often.
 POLL_S = 0.005
 # A rank that has not been heard of this long after the first step does not run ScaleGuard.
 ABSENT_AFTER_S = 15.0
-# At the end of the run, the wait for such a rank, for the ranks that do run it, and for everything.
+# At the end of the run, these limit the wait for ranks without ScaleGuard, for ranks with it, and in total.
 END_WAIT_FOR_ABSENT_S, END_WAIT_FOR_RANKS_S, END_WAIT_S = 2.0, 3.0, 4.4
 END_WAIT_FOR_CAUSE_S = 0.5
 # In a hung job that is to be ended, the other ranks wait this long, so that rank 0 goes first.
@@ -16,7 +16,10 @@ RANKS_A_SECOND, LONGEST_READING_PAUSE_S = 128, 8
 
 
 def patience_s(hang_timeout_s: float, group_timeout_s: float) -> float:
-    """The hang timeout that sets the pace. A hang must be explained before torch ends the job."""
+    """The hang timeout that sets the tick rate.
+
+    It is capped, so a hang is explained before torch times out.
+    """
     return min(hang_timeout_s, group_timeout_s / 4)
 
 

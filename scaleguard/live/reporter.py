@@ -1,4 +1,4 @@
-"""What every other rank does on each tick: send, and speak up itself only when rank 0 cannot."""
+"""The tick of every rank but 0: it sends its packet, and reports a hang itself only if rank 0 cannot."""
 
 import math
 import os
@@ -38,11 +38,11 @@ class Reporter:
         self._disk: Worker | None = None
         self._webhook: Webhook | None = None
         self._done = self.must_exit = False
-        self._exit_at = math.inf  # for a job that hangs, once rank 0 has had its time to store and tell that
+        self._exit_at = math.inf  # For a hung job, this leaves rank 0 time to store and report the hang.
 
     @property
     def folder(self) -> Path | None:
-        """Where rank 0's run folder is, if this rank shares it. An unconfirmed name may be a killed run's."""
+        """Rank 0's run folder, or None until rank 0 has answered: an earlier name may be a killed run's."""
         sender = self._sender
         return self._options.output_dir / Path(sender.run).name if sender.run and sender.heard else None
 
@@ -69,7 +69,7 @@ class Reporter:
     def end(self, own: Packet, began: float) -> None:
         sender, channel = self._sender, self._channel
         sender.add(own)
-        # A rank 0 that does not run ScaleGuard leaves without waiting, and takes the store with it.
+        # A rank 0 that does not run ScaleGuard exits without waiting, which closes the store.
         channel.may_close = not channel.retry.failures and (sender.run is None or own.status.failed)
         channel.last_chance()
         if not own.status.failed:
@@ -106,7 +106,7 @@ class Reporter:
                 say(finding)
 
     def _why_alone(self, status: Status) -> tuple[str, bool] | None:
-        """What became of rank 0, and whether that makes it the culprit; None while it can speak itself."""
+        """Why rank 0 cannot report a hang, and whether that makes it the culprit. None if it still can."""
         sender = self._sender
         if sender.rank_0_failed:
             return "rank 0 has stopped with an exception", True

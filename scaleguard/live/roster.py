@@ -1,4 +1,4 @@
-"""Rank 0's view of who is there, and of whether the job hangs."""
+"""Rank 0's record of which ranks still answer, and of whether the job hangs."""
 
 from ..records.packet import Stall, Status
 from .stalls import stall_alone, stall_of
@@ -7,7 +7,8 @@ from .stalls import stall_alone, stall_of
 class Roster:
     def __init__(self, world_size: int, silent_after_s: float) -> None:
         self.statuses: dict[int, Status] = {}
-        self.collected_at = 0.0  # silence is measured up to here, so that a slow store silences nobody
+        # Silence is measured up to this time, so that a slow store makes no rank look silent.
+        self.collected_at = 0.0
         self.excused_until = 0.0  # After the store has failed, the ranks need a while to come back to it.
         self.overdue: set[int] = set()  # the ranks whose wait torch is about to end
         self._world_size, self._silent_after_s = world_size, silent_after_s
@@ -27,7 +28,7 @@ class Roster:
         return [rank for rank, status in self.statuses.items() if status.finished]
 
     def not_heard_since(self, moment: float) -> list[int]:
-        """The ranks that have neither ended nor spoken since then."""
+        """The ranks that have not finished and have sent no status since `moment`."""
         return [
             rank for rank, at in self._heard_at.items() if at < moment and not self.statuses[rank].finished
         ]

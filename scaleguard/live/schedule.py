@@ -2,14 +2,15 @@
 
 # The pause after a diagnosis is this many times as long as that took.
 PAUSE_FACTOR = 2000
-# The pause is no longer than a share of a young run's age, unless even the lower factor would be missed.
+# In a young run the pause is at most its age over AGE_PER_PAUSE, but always at least MIN_PAUSE_FACTOR times
+# as long as the diagnosis took.
 AGE_PER_PAUSE, MIN_PAUSE_FACTOR = 5, 20
-# These are the longest pauses while steps keep their pace, after that has changed by so much, and while a
-# finding waits to be confirmed.
+# The longest pause is STEADY_PAUSE_S while the step time is steady, CHANGED_PAUSE_S once it has changed by
+# the share CHANGE, and CONFIRMING_PAUSE_S while a finding waits to be confirmed.
 STEADY_PAUSE_S, CHANGED_PAUSE_S, CHANGE, CONFIRMING_PAUSE_S = 25.0, 5.0, 0.1, 1.5
 # However young a run is, the pause is at least this long after it has been found healthy.
 HEALTHY_PAUSE_S = 1.0
-# A run that stands still is published this often all the same, which shows that it is alive.
+# A run without new steps is still published this often, to show that it is alive.
 HEARTBEAT_S = 30.0
 
 
@@ -20,7 +21,7 @@ class Schedule:
         self._step_ms = 0.0  # between the last two
 
     def is_due(self, now: float, has_news: bool, done: tuple[float, float]) -> bool:
-        """`done` are the steps so far and their milliseconds."""
+        """Whether it is time to diagnose again. `done` are the steps so far and their milliseconds."""
         if not has_news:
             return now >= self._published_at + HEARTBEAT_S
         return now >= self._late or (now >= self._early and self._has_changed(done))
@@ -40,7 +41,7 @@ class Schedule:
             longest_s = CONFIRMING_PAUSE_S if confirming else longest_s
             return now + max(min(cost_s * PAUSE_FACTOR, longest_s, age_s / AGE_PER_PAUSE), shortest_s)
 
-        # A change may be too young to be judged, so it gets a second look soon.
+        # A change of pace may be too recent to judge, so the next diagnosis comes sooner.
         self._early = after(CHANGED_PAUSE_S)
         self._late = self._early if self._has_changed(done) else after(STEADY_PAUSE_S)
         self._published_at, self._step_ms, self._done = now, self._step_ms_since(done) or self._step_ms, done

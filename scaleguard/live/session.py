@@ -58,7 +58,7 @@ EXIT_PRIORITY = 100
 
 # A process has one set of wrappers, so it runs one session at a time. The key is the process id.
 _running: dict[int, "Session"] = {}
-_inherited: list[Meter] = []  # by a forked child
+_inherited: list[Meter] = []  # the parent's meters, kept alive in a forked child
 _has_run = False
 
 
@@ -118,7 +118,10 @@ class Session:
         watch: Callable[[Loop], None],
         sinks: Callable[[], Sequence[Sink]],
     ) -> None:
-        """Call `finish` afterwards, even if this raises."""
+        """Start measuring, and start the background workers.
+
+        Call `finish` afterwards, even if this raises.
+        """
         job, options = self._job, self._options
         remove_marker()
         # A process that multiprocessing started runs its own finalizers, and no atexit handler.
@@ -162,8 +165,10 @@ class Session:
         worker.repeat(self._tick)
 
     def stop(self, failed: bool) -> None:
-        """Remove every wrapper, and have the run ended. After an interrupt, a second call does what is
-        left."""
+        """Remove every wrapper, and ask the worker to end the run.
+
+        If interrupted, a second call does the rest.
+        """
         if self._stopped or not self.is_in_this_process:
             return
         self._ended_at = began = self._ended_at or time.monotonic()
@@ -213,7 +218,7 @@ class Session:
                 self.faults.warn("could not print its summary", error)
 
     def _wait(self, began: float) -> bool:
-        """Returns whether every sink has been closed."""
+        """Waits a bounded time for the workers and sinks, and returns whether every sink has been closed."""
         deadline = began + pace.END_WAIT_S
         if self._worker and not self._worker.close(deadline + 0.3):
             self.faults.warn("did not finish its report in time; a rule of your own may be blocking")
@@ -230,7 +235,10 @@ class Session:
         return all(closed)
 
     def _at_exit(self) -> None:
-        """Runs only where the run never ended, a Ctrl-C cut its end short, or a sink still blocks."""
+        """Finishes the run at exit.
+
+        It runs only if the run never ended, a Ctrl-C interrupted its ending, or a sink still blocks.
+        """
         if self.is_in_this_process:
             self.finish(failed=True)
             if not self._wait(self._ended_at or 0.0):
@@ -333,7 +341,7 @@ class Session:
 
 
 def _leave_in_child() -> None:
-    """A forked child inherits the wrappers, and the training thread's identity with them."""
+    """Removes the wrappers in a forked child, which inherits them along with the training thread's id."""
     while _running:
         if meter := _running.popitem()[1]._meter:
             meter.recorder.abandon()

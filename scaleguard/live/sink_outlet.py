@@ -22,7 +22,7 @@ MAX_UNSENT_FINDINGS = 256
 
 
 class Outlet(Protocol):
-    """What takes rank 0's updates away from its thread."""
+    """Delivers rank 0's updates on another thread."""
 
     def write(self, update: Update) -> None: ...
 
@@ -39,7 +39,8 @@ class SinkOutlet:
         self._name = type(sink).__name__
         self._retry = Retry()
         self._unsent: list[Finding] = []  # of the updates on which the sink raised
-        self._closing = threading.Lock()  # Whoever takes this calls the sink's `close`, and never frees it.
+        # It is taken once and never released, so that the sink is closed only once.
+        self._closing = threading.Lock()
         self._missed: list[Finding] = []
         self._unsent_alerts: list[Alert] = []
         self._missed_alerts: list[Alert] = []
@@ -49,7 +50,10 @@ class SinkOutlet:
         )
 
     def write(self, update: Update) -> None:
-        """A busy or failing sink misses the update. The next one covers its steps and its news."""
+        """Queues `update`.
+
+        A busy or failing sink skips it, and the next one includes its steps and findings.
+        """
         self._missed += update.new_findings
         self._missed_alerts = [*self._missed_alerts, *update.alerts][-MAX_UNSENT_FINDINGS:]
         if (self._worker.backlog or not self._retry.due) and not update.final:
@@ -79,7 +83,7 @@ class SinkOutlet:
     def close_now(self, limit_s: float) -> None:
         """Close a sink whose `write` has never returned, since the process is about to end."""
         if not self._closing.locked():
-            with contextlib.suppress(Exception):  # The sink has had its warning.
+            with contextlib.suppress(Exception):  # A warning about this sink has been logged already.
                 within(limit_s, self._close)
 
     def _write(self, update: Update) -> None:

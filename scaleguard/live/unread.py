@@ -14,7 +14,7 @@ MISSPELLING = 0.75  # how alike a misspelt name is
 OUR_VARIABLE = re.compile(r"SCALE_?GUARD(?:_+(.*))?", re.IGNORECASE)
 # Kubernetes sets these for a service whose name begins like ours.
 SERVICE_VARIABLE = re.compile(r"_(SERVICE_HOST|SERVICE_PORT\w*|PORT|PORT_\d+_\w+)$")
-SAID = "SCALEGUARD_SAID"  # what `scaleguard run` has said of the variables, so that no rank repeats it
+SAID = "SCALEGUARD_SAID"  # the warnings that `scaleguard run` has printed, so that no rank repeats them
 INTERNAL = (STOP_AFTER, TRIAL, UNHELD, MARKER, FIRST_PROCESS, SAID, *OF_TUNE)
 OTHER_WORDS = {
     f"{SWITCH}=0": "DISABLE DISABLED OFF SKIP",

@@ -15,14 +15,17 @@ from ...records.report import Alert
 
 # Discord takes no more than this, and the others take more.
 MAX_TEXT = 2000
-# With an invisible space after it, an @ calls nobody and a bracket begins no Markdown link.
+# A zero-width space after it keeps an @ from mentioning anyone, and a bracket from forming a Markdown link.
 _ACTIVE = re.compile(r"@(?=\w)|\](?=\()")
 
 Message = dict[str, Any]
 
 
 def message(event: str, text: str, name: str, run: str | None, **fields: Any) -> Message:
-    """`text` is escaped as Slack asks, and `mrkdwn` tells that to show the rest as it is."""
+    """The webhook's JSON for one event.
+
+    `text` is escaped as Slack requires, and `mrkdwn=False` stops Slack from formatting it.
+    """
     shown = _ACTIVE.sub("\\g<0>\u200b", wording.printable(f"ScaleGuard, {name or 'a job'}: {text}"))
     escaped = html.escape(shown, quote=False)
     if len(escaped) > MAX_TEXT:
@@ -40,7 +43,7 @@ def of_alert(alert: Alert, name: str, run: str | None, step: int, hosts: list[st
 def of_update(update: Update, tells_of_restart: bool) -> Iterator[Message]:
     meta, step = update.run.meta, update.trainer_step if update.job_step is None else update.job_step
     name, run = meta.name or meta.script, update.report.run_dir
-    # A killed job cannot speak, so its next attempt does.
+    # A killed job cannot post a message, so its next attempt reports the kill.
     if tells_of_restart and (job := update.goodput) and (before := job.attempts[-2]).state == "killed":
         text = f"Restarted. {before.ending} {goodput_sentence(job)}"
         yield message("restarted", text, name, run, step=step, attempt=len(job.attempts), goodput=job.goodput)

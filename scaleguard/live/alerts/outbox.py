@@ -1,4 +1,4 @@
-"""The messages that wait for the webhook, and how many of them may go out."""
+"""Queues the messages for the webhook, and limits their rate."""
 
 from .messages import Message
 
@@ -9,12 +9,12 @@ CLOSING = ("ended", "withdrawn")
 
 
 class Outbox:
-    """A newer message about a finding replaces one that still waits."""
+    """The queue of unsent messages. A newer message about a finding replaces one that is still queued."""
 
     def __init__(self) -> None:
         self._waiting: dict[object, Message] = {}
         self._told: set[object] = set()  # the findings whose opening has gone out, and not their closing
-        self._spent_until: dict[str, float] = {}  # by rule: when its whole allowance is back
+        self._spent_until: dict[str, float] = {}  # by rule: the time at which it may send a full burst again
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -49,7 +49,9 @@ class Outbox:
         del self._waiting[key]
 
     def _is_free(self, message: Message) -> bool:
-        """The job's own news always goes out, and so does the end of a warning that has."""
+        """Whether `message` is exempt from the rate limit: a job event, or the end of a warning that was
+        sent.
+        """
         return "rule" not in message or (message["event"] in CLOSING and _key(message) in self._told)
 
 

@@ -1,4 +1,4 @@
-"""Posts alerts on a worker of its own. Unlike other sinks it tries again by itself, since news is rare."""
+"""Posts alerts on its own worker. Unlike other sinks it retries on a timer, since alerts are rare."""
 
 import math
 import time
@@ -29,18 +29,18 @@ class Webhook:
         self._has_told_of_restart |= update.goodput is not None
 
     def tell_of_hang(self, hang: Finding, run: str | None, hosts: list[str]) -> None:
-        """For a hang that rank 0's run does not see."""
+        """Posts a hang that was detected outside rank 0's diagnosis of the run."""
         alert = Alert("ended" if hang.until_step else "opened", hang)
         self._send([of_alert(alert, self._name or script_name(), run, hang.since_step or 0, hosts)])
 
     def close_soon(self) -> None:
-        """What still waits gets a last try. A second call does nothing."""
+        """Tries once more to send the queued messages, then stops the worker. A second call does nothing."""
         self._worker.submit(self._retry.hurry)
         self._worker.submit(self._deliver)
         self._worker.stop()
 
     def wait(self, deadline: float) -> bool:
-        """An endpoint that has failed or is slow is not waited for, so this never asks for more time."""
+        """Waits for the last posts, unless the endpoint has failed or is slow. Always returns True."""
         due = last_answer_due(self._worker, has_failed=bool(self._retry.failures))
         if not self._worker.close(min(deadline, due)):
             self._warn(TimeoutError("it had not answered when the run ended"))
@@ -59,7 +59,7 @@ class Webhook:
             self._worker.wake()
 
     def _deliver(self) -> float:
-        """Returns the pause until the next try."""
+        """Posts the messages that are due, and returns the pause until the next try."""
         while self._retry.due and (message := self._outbox.next(time.monotonic())):
             try:
                 request("POST", self._url, compact_json(message), {"Content-Type": "application/json"})
