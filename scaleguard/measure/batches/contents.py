@@ -37,24 +37,24 @@ _BYSTANDERS = (
 
 @dataclass
 class Contents:
-    """What a batch has stored."""
+    """The arrays and lists that were found in a batch."""
 
     arrays: list[tuple[Any, tuple[int, ...]]] = field(default_factory=list)  # each with its shape
     lists: list[Any] = field(default_factory=list)  # of numbers or strings
     list_lengths: list[int] = field(default_factory=list)  # of the inner lists of arrays or of objects
     parts: int = 0  # of a batch that is a list, and so may be the list of its samples
     declared_samples: int = 0  # for a batch whose first dimension is not the sample
-    hidden: bool = False  # whether some of it can be had only by running the user's code
+    hidden: bool = False  # whether part of the batch can be read only by running the user's code
 
     @property
     def elements(self) -> int:
         return sum(math.prod(shape) for _, shape in self.arrays)
 
     def sizes(self, expected: int = 0) -> set[int]:
-        """Every number that could be the batch's samples.
+        """Every number that could be the batch's number of samples.
 
-        Sequences may have theirs in the second dimension, which is trusted only to confirm `expected`.
-        Several crops of each image have their channels there.
+        Sequences may have the samples in their second dimension. That is used only to confirm `expected`,
+        since several crops of each image have their channels there.
         """
         shapes = [shape for _, shape in self.arrays]
         second = expected and any(
@@ -173,7 +173,8 @@ def _stored_in(value: Any, trusted: bool) -> list[Any] | None:
     stored = passive.attributes(value, MAX_ITEMS)
     if trusted or passive.class_attribute(value, "__getitem__") is None:
         return stored
-    # It computes its items when asked. With nothing stored but the items, it has no way to pick among them.
+    # The object has its own `__getitem__`. Its items are trusted only if it stores nothing else, since it
+    # then has nothing to select them by.
     if is_container:
         return None if stored else items(value, MAX_ITEMS)
     return stored if len(stored) == 1 and is_a(stored[0], dict) else None
@@ -203,5 +204,5 @@ def _declared_samples(batch: Any) -> int:
 
 
 def is_no_batch(batch: Any) -> bool:
-    """A loop over a range of numbers gets its data in another way."""
+    """Whether `batch` is None or an int, as in a loop over a range that gets its data in another way."""
     return batch is None or type(batch) is int

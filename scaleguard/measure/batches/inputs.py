@@ -12,7 +12,9 @@ IN_TURNS = "the steps train different models in turn, which may share a batch"
 
 
 class ModelInputs(Instrument):
-    """Only the module that a step calls first counts: once for each pass, and in a pipeline every time."""
+    """Counts the inputs of the module that a step calls first: once a pass, or at every call in a
+    pipeline.
+    """
 
     def __init__(self, rank: Rank, samples: SampleCounter) -> None:
         super().__init__(rank)
@@ -29,7 +31,8 @@ class ModelInputs(Instrument):
         self._calls = 0
 
     def model_is_called(self, module: Any, inputs: Any) -> None:
-        if self.recorder.open_ended and self.recorder.steps == 1:  # It was found in mid-step.
+        # The model was found in the middle of this step.
+        if self.recorder.open_ended and self.recorder.steps == 1:
             return
         self._module = self._module or id(module)
         if id(module) != self._module or self._is_ambiguous:

@@ -1,8 +1,8 @@
-"""Finds the length of a data set without letting its `__len__` touch anything.
+"""Finds the length of a data set without letting its `__len__` cause side effects.
 
-Nearly every `__len__` is arithmetic on what the object has stored. So a copy of the method is given a
-stand-in that can only look such values up. It has no global, no import and no variable of an enclosing
-function. A method that asks for more gives no length.
+Nearly every `__len__` is arithmetic on stored attributes. So a copy of the method is called on a proxy that
+can only look such values up. The copy has no globals, imports or closure variables. If the method needs more
+than that, the length is unknown.
 """
 
 from types import FunctionType, WrapperDescriptorType
@@ -42,7 +42,7 @@ def length_of(value: Any, depth: int = 0) -> int | None:
 
 
 class _Names(dict[str, Any]):
-    """The globals of the copy."""
+    """The globals of the copied `__len__`."""
 
     has_refused = False
 

@@ -16,7 +16,7 @@ MAX_WRAPPERS = 4
 @dataclass(frozen=True)
 class LoaderBatches:
     size: int = 0  # the samples in a full batch; 0 where it is unknown
-    certain: bool = False  # torch's own code makes the batches, so `size` is more than a name
+    certain: bool = False  # torch's own code makes the batches, so they really have `size` samples
     per_epoch: int = 0  # the samples that this rank trains on in an epoch; 0 where it is unknown
 
     @property

@@ -1,7 +1,7 @@
 """Counts the samples in each batch.
 
-The loader's number counts, and the batch confirms it or shows that it is short. Without a loader's number the
-batch's own shapes count, and then the size that the step logs. Where the first batches contradict one of
+The loader's batch size is used first, and the batch confirms it or shows that it is short. Without that size,
+the batch's shapes are used, and then the size that the step logs. If the first batches contradict one of
 these sources, the count is unknown.
 """
 
@@ -63,7 +63,7 @@ class SampleCounter:
         return self._measured(batch, self._is_counted)
 
     def count_input(self, module: Any, inputs: Any) -> tuple[int, int]:
-        """The same for what a step without a batch calls its model with. That may be a part of a batch."""
+        """Like `count`, for the model's inputs in a step without a batch. They may be a part of a batch."""
         if not self._counts_inputs:
             self._counts_inputs, self._loader, self._batches = True, LoaderBatches(), 0
             self._counted, self._lengths, self._steady, self._is_confirmed = [], set(), None, False
@@ -141,8 +141,8 @@ class SampleCounter:
             source = f"{self._teller} and the batch"
         elif self._loader.certain:
             source = self._teller if size in counted or self._loader.size_of(0) in counted else source
-            # Joined samples give a length that is seldom the same twice. A fixed length is as likely that of
-            # crops or windows, and a loader of single items may be handing on whole batches.
+            # Samples joined end to end seldom have the same length twice. A fixed length could as well be a
+            # number of crops or windows, and a loader with batch size 1 may be passing on whole batches.
             length = max(self._lengths, default=0)
             if self._trainer_size not in (0, size):
                 disagreement = f"the loader's batch size is {size:,} and the trainer's {self._trainer_size:,}"

@@ -70,7 +70,10 @@ def _unmasked(mask: Any, size: int) -> int | None:
 
 
 def _unnamed(batch: Any) -> int:
-    """Without names, only a language model's batch can be told: ids alone, or ids and as many targets."""
+    """The tokens in a batch without field names.
+
+    Only a language model's batch is recognised: ids alone, or ids and targets of the same shape.
+    """
     parts = [batch] if is_a(batch, torch.Tensor, PackedSequence) else items(batch, 2)
     if parts and is_a(parts[0], PackedSequence):
         return _count(items(parts[0], 1)[0])

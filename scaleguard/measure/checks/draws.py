@@ -32,7 +32,7 @@ def loaders_generators() -> int:
 
 
 class Draws(Instrument):
-    """Only torch's generators count. Ranks often agree on NumPy's or Python's draws on purpose."""
+    """Takes checksums of torch's generators only. Ranks often share NumPy's or Python's draws on purpose."""
 
     def __init__(self, rank: Rank, clock: DeviceClock | None) -> None:
         super().__init__(rank)
@@ -52,7 +52,10 @@ class Draws(Instrument):
                 self.checksums += (hash(changed) & 0xFFFFFFFF,)
 
     def _states(self) -> tuple[int, ...]:
-        """A GPU's generator keeps its state on the host."""
+        """Checksums of the CPU's and the GPU's generator.
+
+        The GPU's state is on the host, so nothing waits.
+        """
         generators, clock = [torch.default_generator], self._clock
         if clock and clock.is_capturing():
             return ()

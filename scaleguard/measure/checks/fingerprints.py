@@ -38,7 +38,7 @@ class Fingerprinter:
         self._samples = min(max(JOB_SAMPLES // world_size, MIN_SAMPLES), MAX_SAMPLES)
 
     def add_loader(self, loader: Any, workers: int | None) -> None:
-        # A stream that workers repeat shows only once each has had two turns.
+        # Workers that repeat a stream can be detected only after each has yielded two batches.
         self._batches = max(MIN_BATCHES, 2 * (workers or 0))
         self.result = Fingerprints(dataset=dataset_checksum(attribute(data_loader_in(loader), "dataset")))
 

@@ -1,4 +1,4 @@
-"""Sees every DataLoader's batches on the training thread, and tells training's from validation's."""
+"""Watches every DataLoader's batches on the training thread, and tells training's from validation's."""
 
 import time
 from typing import Any
@@ -21,12 +21,12 @@ from .sources import STREAM_PLACE, listing_checksum, names_checksums, stream_che
 from .validation import ValidationPasses
 
 MAX_VALIDATION_LOADERS = 4
-# A trainer may fetch a batch or two ahead, which weighs on fewer steps than this.
+# A trainer may fetch a batch or two ahead, which distorts the batches per step below this many steps.
 MIN_STEPS = 8
 
 
 class LoaderWatch(Instrument):
-    """It holds no loader, iterator or data set. A data set is known again by its class and its length."""
+    """Watches loaders without holding them. A data set is recognised by its class and its length."""
 
     def __init__(self, rank: Rank, setting: Setting) -> None:
         super().__init__(rank)
@@ -79,7 +79,7 @@ class LoaderWatch(Instrument):
                 self._training.ends()
             raise
         try:
-            place = getattr(iterator, "_send_idx", iterator._num_yielded)  # Workers are asked ahead.
+            place = getattr(iterator, "_send_idx", iterator._num_yielded)  # Workers get indices early.
             if not place or self._began_in < 0:
                 self._pass_begins(iterator, place)
             if self._training.is_looking and id(iterator) == self._iterator:
@@ -101,7 +101,7 @@ class LoaderWatch(Instrument):
                     self._validation_batch(iterator, batch, asked_at)
             elif id(iterator) == self._iterator:
                 self._fetches += recorder.current == DATA
-                if is_read:  # Samples that random draws have gone into may differ by rank in a sound job.
+                if is_read:  # Samples that depend on random draws may differ by rank in a correct job.
                     self._reads_stream = False
                     self.source = stream_checksums(iterator) if generators == loaders_generators() else ()
                 if self._training.is_looking:

@@ -14,7 +14,7 @@ from .fingerprints import batch_checksum
 
 # The first batches of each pass are compared. Fewer indices than this may come in the same order by chance.
 ORDER_BATCHES, MIN_INDICES = 8, 8
-# This many indices stand for the data set, which gives the share that is seen to about 2 points.
+# This many indices are tracked, which gives the share of the data set that is seen to about 2 points.
 PROBES = 512
 MAX_PROBED_PASSES = 3
 # A sampler that stores one of these is meant to give each epoch another order.
@@ -33,7 +33,10 @@ class Order:
 
     @property
     def repeats(self) -> int:
-        """Two alike are enough only if they are the first two."""
+        """The passes in a row that began alike, or 0 if too few.
+
+        Two are enough only if they are the first two.
+        """
         return self._alike if self._alike >= max(min(self._passes - 1, 3), 2) else 0
 
     def pass_begins(self) -> None:
@@ -100,14 +103,14 @@ class Coverage:
 
 
 class TrainingPasses:
-    """It runs on the training thread."""
+    """Checks the order and the coverage of the training loader's passes. It runs on the training thread."""
 
     def __init__(self, runs_to_the_end: bool) -> None:
         """`runs_to_the_end` says that a pass is complete when the next begins, though none may be seen to
         end."""
         self.order = Order()
         self.coverage: Coverage | None = None
-        self.is_looking = False  # whether the rest of this pass can tell anything
+        self.is_looking = False  # whether the rest of this pass is still needed by a check
         self.is_whole = False  # whether the sampler gives this rank every sample
         self._runs_to_the_end = runs_to_the_end
         self.may_not_shuffle = self._shuffles = self._is_declared = self._is_stream = False
@@ -154,13 +157,17 @@ class TrainingPasses:
                 coverage.pass_ends()
 
     def fetched(self, place: int, batch: Any, steps: int) -> None:
-        """`steps` have begun in this pass. One without any may only be evaluating on the training data."""
+        """Notes a fetched batch.
+
+        `steps` have begun in this pass, and a pass without steps may only be an evaluation on the training
+        data.
+        """
         is_scrambled = self._drawn not in (sorted(self._drawn), sorted(self._drawn, reverse=True))
         if self.order.matches and steps > 1 and not (self._is_declared or self._is_stream or is_scrambled):
             self._shuffles = False
         elif self.order.matches and steps > 1:
             self.order.count()
-        # A stream has no indices, so its batches stand for them.
+        # A stream has no indices, so checksums of its batches are compared instead.
         if self._is_stream and self._shuffles and self.order.wants(place):
             if (checksum := batch_checksum(batch)) is None:
                 self._shuffles = False
@@ -182,5 +189,8 @@ def _shuffles(value: Any) -> bool | None:
 
 
 def _is_own_code(samplers: list[Any]) -> bool:
-    """A stored list of indices is the same in every epoch by design."""
+    """Whether the user's own sampler picks the indices.
+
+    A stored list does not count: it repeats by design.
+    """
     return chooses_by_hand(samplers) and not is_a(samplers[-1], list, tuple, range, np.ndarray)

@@ -9,8 +9,10 @@ from ..core.passive import attribute
 
 
 class Prefetching(Instrument):
-    """Only the training thread may look. Another one might drop the last reference to the iterator, and would
-    then have to shut its workers down.
+    """Reads the loader's queues, on the training thread only.
+
+    Another thread might drop the last reference to the iterator, and would then have to shut its workers
+    down.
     """
 
     def __init__(self, rank: Rank, iterator: Callable[[], Any] | None) -> None:

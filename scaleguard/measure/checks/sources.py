@@ -14,7 +14,7 @@ from ..batches.lengths import length_of
 from ..core.passive import attribute, attributes, is_a, items, stored_length
 from .fingerprints import MAX_ITEMS, dataset_checksum
 
-# Going through more names than this would be felt.
+# Reading more names than this would delay training noticeably.
 MAX_NAMES = 2_000_000
 # A stream is read at this batch, which is the first that every way of measuring sees.
 STREAM_PLACE, STREAM_SAMPLES = 2, 16

@@ -51,7 +51,7 @@ class ValidationPasses:
         )
 
     def _skips(self) -> bool:
-        """A loop may fetch every batch and work only on those that are its rank's."""
+        """Whether the loop seems to fetch every batch but work only on those of its own rank."""
         work_s = sorted(self._work_s)
         if not work_s:
             return False

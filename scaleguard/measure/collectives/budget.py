@@ -1,30 +1,33 @@
 """Chooses the steps whose collectives are timed, so that timing them takes a bounded share of the run.
 
-The choice is made for whole updates, with all the steps that accumulate towards one. The ranks do not talk
-about it. An update's first step gives it a number between 0 and 1, and each rank times those under its own
-share, so all time those of the rank with the smallest share.
+The choice is made for whole updates, with all the steps that accumulate towards one. The ranks do not
+communicate about it. The number of an update's first step is mapped to a value between 0 and 1, and a rank
+times the update if that is below its own share. So all ranks time the updates that the rank with the smallest
+share times.
 """
 
 import statistics
 from collections import deque
 
 BUDGET = 0.002
-# These are the costs of timing one collective, of passing one on, and of taking the kernels out and in again.
+# These are the costs of timing one collective, of passing one through untimed, and of removing our dispatcher
+# kernels and registering them again.
 CALL_S, PASS_S, SWITCH_S = 0.00012, 0.000015, 0.001
-# A close look times every update. It lasts for this many, and then until its credit is used up. A run begins
-# with one, and has another when its pace falls by `SLOWER`, if the credit is not overdrawn.
+# During a "look" every update is timed. A look lasts LOOK_UPDATES, and then until the unspent budget (the
+# credit, at most CREDIT_S) is used up. A run begins with one, and has another when its updates take SLOWER
+# times as long, if any credit is left.
 LOOK_UPDATES, CREDIT_S, SLOWER = 12, 0.25, 1.1
-# Between looks, the rest of the budget refills the credit.
+# Between looks, timing uses this share of the budget, and the rest refills the credit.
 STEADY_SHARE = 0.75
-# Means follow about this many updates.
+# The running means cover about this many updates.
 MEMORY = 32
-# Multiples of this number spread evenly, and share no rhythm with logging or validation.
+# The fractional parts of this number's multiples spread evenly, and never align with logging or validation.
 GOLDEN_RATIO = 0.6180339887498949
 
 
 class Budget:
     def __init__(self) -> None:
-        self.takes_kernels_out = False  # from the updates that are not timed
+        self.takes_kernels_out = False  # whether our dispatcher kernels are removed for untimed updates
         self._updates = self._timed_updates = 0
         self._is_timed = True
         self._wall_s = self._calls = 0.0
@@ -52,7 +55,7 @@ class Budget:
         return self._is_timed
 
     def _share(self) -> float:
-        """The share of updates that can be timed, with the kernels in or out between them."""
+        """The share of updates that can be timed. Also decides whether to remove the kernels in between."""
         timing_s, passing_s = self._calls * CALL_S, self._calls * PASS_S
         if timing_s <= BUDGET * self._wall_s:
             self.takes_kernels_out = False

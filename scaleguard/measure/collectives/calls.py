@@ -134,7 +134,7 @@ class Collectives(Instrument):
         """Count the collective, and return it if it can block the training."""
         recorder, at = self.recorder, operator.places["process_group"]
         process_group = dist.ProcessGroup.unbox(args[at])
-        if process_group.size() == 1:  # It is not counted, but its Work must be known again.
+        if process_group.size() == 1:  # It is not counted, but the wait on its Work must be recognised.
             return Call(operator.name, "", 0, 1) if recorder.is_training() else None
         group, name = self._groups.of(process_group), operator.name
         call = Call(name, "", group.label, group.members, operator.shape, phase=phase_of(recorder.current))
@@ -155,7 +155,9 @@ class Collectives(Instrument):
         if call.purpose == Purpose.EXTRA and name == "all_reduce" and len(self.all_reduced) < MAX_UNAWAITED:
             self.all_reduced.update(addresses_of(args[0]))
         self.calls += 1
-        if not recorder.is_training():  # A save in the background holds nobody up, but unseen backward does.
+        # This is another thread. A background save delays no rank, but a backward pass that we do not see
+        # does.
+        if not recorder.is_training():
             self._has_other_threads = True
             recorder.flag(Flag.UNOBSERVED * bool(call.name == GRADIENTS and not recorder.backward_depth))
             return None
@@ -181,7 +183,7 @@ class Collectives(Instrument):
                 self._gradient_bits = 8 * tensors.element_size()
 
     def _expect(self, call: Call, work: Any, outputs: Any) -> None:
-        """Prepare to know the collective again when the rank waits for it."""
+        """Remember the collective, to recognise it when the rank waits for it."""
         if work is None:
             self._coalesced = call
             self._batch += [call] * (call.shape == Shape.PAIR and len(self._batch) < MAX_UNAWAITED)
@@ -240,7 +242,10 @@ class Collectives(Instrument):
         return work
 
     def _native_wait(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """These functions of torch's wait in C++ for what they launch, so each launch lasts to the next."""
+        """Wraps torch functions that wait in C++ for what they launch.
+
+        Each collective is timed until the next.
+        """
         previous, self._is_in_native_wait = self.recorder.current, True
         try:
             return original(*args, **kwargs)
@@ -253,14 +258,20 @@ class Collectives(Instrument):
         return original(work, *args, **kwargs)
 
     def _wait_for_future(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """Futures are chained, so the wait goes to the latest collective that has one, or to DDP's."""
+        """Times a wait on a future.
+
+        Futures are chained, so the time goes to the latest collective that has one, or to DDP's reduction.
+        """
         call = self._with_future
         return self._blocked_on(
             self.reduction if call and call.name == GRADIENTS else call, original, *args, **kwargs
         )
 
     def _bracket_end_of_backward(self, call: Call) -> None:
-        """DDP waits in C++, in a final callback that it queues after its last launch. Ours run around it."""
+        """Queues autograd callbacks around DDP's wait for the gradients.
+
+        DDP waits in C++, in a final callback that it queues after its last launch.
+        """
         queue = getattr(getattr(torch.autograd.Variable, "_execution_engine", None), "queue_callback", None)
         if queue is None or graph_task is None:
             self.rank.facts.missing("autograd's queue_callback or _current_graph_task_id", ("comm",))
@@ -285,7 +296,7 @@ def _size(value: Any) -> int:
 
 
 def addresses_of(value: Any) -> Iterator[int]:
-    """Where the memory begins that each tensor lies in. That is the same for all its views."""
+    """The start address of each tensor's storage, which is the same for all its views."""
     for tensor in value if type(value) is list else [value]:
         if type(tensor) is not list:
             with unobserved():

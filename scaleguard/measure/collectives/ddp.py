@@ -51,7 +51,10 @@ class Ddp(Instrument):
         return [module for ref, _ in self._wrappers.values() if (module := ref()) is not None]
 
     def backward_begins(self, tensors: Any) -> None:
-        """DDP's own map of used parameters is private, and on a GPU reading it would synchronise."""
+        """Searches the autograd graph for unused parameters.
+
+        DDP's own map of used parameters is private, and on a GPU reading it would synchronise.
+        """
         is_due = self.reductions < EARLY_SEARCHES or self.reductions % SEARCH_INTERVAL == 0
         if not is_due or self._counters.get("unused_parameters") or self.recorder.backward_depth > 1:
             return
@@ -120,8 +123,11 @@ def bucketed_bytes(module: Any) -> int | None:
 
 
 def _has_unused(module: Any, reached: set[int]) -> bool:
-    """A parameter that was frozen after the wrapping is still in DDP's buckets, and so counts as unused."""
+    """Whether any parameter is unused.
+
+    One frozen after the wrapping counts, as it is still in the buckets.
+    """
     parameters, in_buckets = tensors_of(module), bucketed_bytes(module)
     used = gradient_bytes(one for one in parameters if id(one) in reached)
-    # Where the use is unknown, nobody is told to turn the search off.
+    # If DDP does not give the size, assume unused ones, so that the user is not told to turn the search off.
     return in_buckets is None or used < max(in_buckets, gradient_bytes(parameters))

@@ -54,8 +54,10 @@ Wait = Callable[[Callable[[], Any], torch.Tensor], Any]
 
 
 class Kernels:
-    """Taking a kernel out frees it, even under another thread that is just entering it. So they go out only
-    where torch lets us keep them alive, and otherwise stay and pass every call on.
+    """Registers and removes our dispatcher kernels.
+
+    Removing a kernel frees it, even if another thread is just entering it. So they are removed only where
+    torch lets us keep them alive, and otherwise stay registered and pass every call through.
     """
 
     def __init__(self) -> None:
@@ -92,7 +94,8 @@ class Kernels:
 
         def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
             run = partial(overload.redispatch, keys & keys_below, *args, **kwargs)
-            if (listeners := self._listeners) is None or keys.has(meta):  # The compiler traces with those.
+            # The compiler traces with meta tensors.
+            if (listeners := self._listeners) is None or keys.has(meta):
                 return unseen_by_compiler(run)
             if operator:
                 return unseen_by_compiler(listeners[0], run, operator, args)

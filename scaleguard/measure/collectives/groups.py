@@ -19,7 +19,7 @@ class Group(NamedTuple):
 
 
 class Groups:
-    """It holds no process group, since one that outlives its destruction can abort the process at exit."""
+    """Labels process groups without holding them: one that outlives its destruction can abort at exit."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, int, int], Group] = {}
@@ -27,7 +27,8 @@ class Groups:
     def of(self, process_group: Any) -> Group:
         try:
             name = process_group.group_name
-        except RuntimeError as error:  # The group was made by hand, past torch's registry.
+        # The group was constructed directly, so torch's registry does not have it.
+        except RuntimeError as error:
             reraise_if_the_jobs(error)
             name = ""
         key = name, process_group.size(), process_group.rank()

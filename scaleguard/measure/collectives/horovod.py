@@ -34,7 +34,7 @@ _UNKNOWN = "a collective", None, 0
 
 
 class Horovod(Instrument):
-    """Horovod starts nothing until every member has asked for it, so even a broadcast is symmetric here."""
+    """Times Horovod's collectives. Even a broadcast is symmetric, as none starts until all members ask."""
 
     def __init__(self, rank: Rank, library: ModuleType, optimizers: Sequence[Any]) -> None:
         super().__init__(rank)
@@ -78,7 +78,11 @@ class Horovod(Instrument):
         return handle
 
     def _wait(self, gradients: bool, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """`gradients` is for Adasum's optimizer, which waits for each handle past its own `synchronize`."""
+        """Times the wait for one handle.
+
+        `gradients` is for Adasum's optimizer, which waits for each handle without calling its own
+        `synchronize`.
+        """
         operation, process_set, size = self._launched.pop(args[0] if args else kwargs.get("handle"), _UNKNOWN)
         self._reduced_bytes += size
         call = self._call(GRADIENTS if gradients else operation, process_set, size)
@@ -88,7 +92,7 @@ class Horovod(Instrument):
         return self._inside(self._call("barrier", _process_set(args, kwargs), 0), original, *args, **kwargs)
 
     def _call(self, name: str, process_set: Any, size: int) -> Call | None:
-        """Returns None inside a call that is being timed already."""
+        """Records the launch of a collective. Returns None inside a call that is being timed already."""
         recorder, facts = self.recorder, self.rank.facts
         if isinstance(recorder.current, Call):
             return None

@@ -23,8 +23,8 @@ WORDS: dict[Role, str] = {
     "context": "cp context",
     "tensor": "tp tensor",
 }
-# A group without such a name has the role of most of its bytes. It changes that for one with so many times
-# as much, so that two roles with about the same do not take turns.
+# A group without such a name gets the role that most of its bytes have. The role changes only to one with
+# this many times the bytes, so that two roles with similar traffic do not alternate.
 CLEARLY_MORE = 1.5
 # The first step may be seen only in part, so a stage's place is taken from the next.
 PLACED_IN_STEP = 2
@@ -39,7 +39,10 @@ class Roles(Instrument):
         self._passes = self._microbatches = 0  # since the latest update, and in it
 
     def note(self, call: Call, process_group: Any, tensors: Any, sender: int) -> None:
-        """It may correct the call's purpose. `sender` is the place in the group that a receive names."""
+        """Updates the group's role from `call`, and may correct the call's purpose.
+
+        `sender` is the rank within the group that a receive names.
+        """
         facts, label = self.rank.facts, call.group
         if label not in self._named:
             if len(self._named) >= MAX_GROUPS:
@@ -89,6 +92,6 @@ def named_role(description: str) -> Role | None:
 
 
 def holds_activations(tensors: Any) -> bool:
-    """Shapes and pickled objects travel as integers."""
+    """Whether the tensors are floats and more than a few scalars. Shapes and pickles are sent as integers."""
     with unobserved():
         return any(one.is_floating_point() and one.nbytes > SCALARS_BYTES for one in tensors[:1])

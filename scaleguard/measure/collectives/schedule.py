@@ -10,7 +10,7 @@ from .calls import Collectives
 
 
 class Schedule(Instrument):
-    """A step that is timed is so from its own fetch until the next step's batch has come."""
+    """Switches the timing. A timed step is timed from its own fetch until the next step's batch has come."""
 
     def __init__(self, rank: Rank, collectives: Collectives, warmup_steps: int) -> None:
         super().__init__(rank)

@@ -1,7 +1,7 @@
 """Times a GPU's waiting for collectives that run on other streams, as FSDP's and DeepSpeed's do.
 
 Such a collective stalls nothing until the compute stream, or the host, is made to wait for its stream. So
-each stream and each event is known by the last collective before it, whichever library made them.
+each stream and each event is mapped to the last collective before it, whichever library made them.
 """
 
 from typing import Any, NamedTuple
@@ -41,7 +41,10 @@ class SideStreams:
         self._by_stream, self._by_event = {}, {}
 
     def takes(self, call: Call) -> bool:
-        """The current stream is about to wait for `call`. Returns whether that is a side stream."""
+        """Notes that the current stream is about to wait for `call`.
+
+        Returns whether that is a side stream.
+        """
         if self._clock.is_compute_stream(stream := self._current()):
             return False
         before = self._by_stream.get(stream)

@@ -1,10 +1,11 @@
-"""The training thread's time on a core. Beside the wall time, it tells computing from blocking."""
+"""The training thread's time on a core. Compared with the wall time, it tells computing from blocking."""
 
 import time
 
 from . import StepColumn
 
-# This clock takes a system call that can give the core away, so very short steps share one reading.
+# Reading this clock is a system call, at which the thread may be descheduled. So very short steps share one
+# reading.
 MIN_PAUSE_S = 0.02
 
 
