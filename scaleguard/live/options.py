@@ -33,7 +33,7 @@ MAX_NAME_LENGTH = 200
 class Options:
     name: str = ""
     output_dir: Path = Path(DEFAULT_OUTPUT_DIR)
-    hang_timeout: float = 120.0  # well under NCCL's ten minutes, even once stretched
+    hang_timeout: float = 120.0  # well under NCCL's ten minutes, even when doubled for the first step
     on_hang: Literal["explain", "exit"] = "explain"
     batch_size: int | Callable[[Any], int] | None = None
     flops_per_step: float | None = None

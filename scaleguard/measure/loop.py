@@ -41,19 +41,19 @@ class Setting:
     step_budget: int | None = None
     batch_size: int | None = None  # of one rank, where the trainer was told it
     manual_optimization: bool = False  # The trainer then refuses to accumulate gradients.
-    groups_by_length: bool = False  # The user has asked the trainer to.
+    groups_by_length: bool = False  # The user has asked the trainer to batch by length.
     limits_batches: bool = False  # The user has asked for only a part of each epoch.
     # This gives the trainer's own count of steps done, at which trackers log. By default, batches are
     # counted.
     trainer_step: Callable[[], int] | None = None
     # This gives the trainer's count that its checkpoints keep. By default, the optimizer's is taken.
     job_step: Callable[[], int] | None = None
-    updates_before: int = 0  # that the program has made before its run could begin
+    updates_before: int = 0  # the updates that the program made before measuring began
     # Where the trainer has no events around forward, the core finds it from the model's call to backward.
     # This text then tells the user what to do if no model is seen.
     no_forward_events: str | None = None
-    # Where nothing says when training is over, this ends the run so that another trainer can have its own.
-    # Time after the last step is then neither part of it nor a hang.
+    # A trainer with no event for the end of training sets this. It ends the run, so that another trainer can
+    # start one. Time after the last step is then neither part of the run nor a hang.
     give_way: Callable[[], object] | None = None
 
 
@@ -68,7 +68,8 @@ class Loop:
         self._tell = meter.rank.tell
         self._slots_by_method: dict[tuple[int, str], dict[int, tuple[Any, int]]] = {}
         self.on_stop(self._slots_by_method.clear)
-        # After so many steps, this function runs in place of the next one. `scaleguard scale` ends jobs so.
+        # After this number of steps, the function runs in place of the next step. `scaleguard scale` uses it
+        # to end a job.
         self.last_step: tuple[int, Callable[[], None]] = (-1, lambda: None)
 
     def is_measured(self) -> bool:
@@ -79,7 +80,7 @@ class Loop:
         return self._recorder.held is not None
 
     def epoch_begins(self, here: bool = True) -> None:
-        """Without `here`, the epoch began with a fetch that is over already."""
+        """An epoch begins now, or with `here=False` it began at the latest fetch."""
         self._tell("fetch_begins")
         self._recorder.epoch_begins(here)
 
@@ -90,19 +91,25 @@ class Loop:
         self._tell("step_returns")
 
     def fetch_begins(self, loading: bool = True) -> None:
-        """The trainer turns to its next batch. Without `loading` it has other things to do first."""
+        """The trainer moves on to its next batch.
+
+        With `loading=False` it does other work before loading it.
+        """
         self._tell("fetch_begins")
         self._recorder.fetch_begins(DATA if loading else None)
         if loading and self._recorder.current != DATA:
             self._recorder.enter(DATA)
 
     def batch_fetched(self, batch: Any) -> None:
-        """The batch has come and is still on the CPU. Only a trainer that then moves it need say so."""
+        """The batch has come and is still on the CPU.
+
+        Only a trainer that then moves it needs to call this.
+        """
         if self._recorder.between_batches:
             self._tell("batch_comes", batch)
 
     def step_begins(self, batch: Any) -> None:
-        """The trainer must not have counted this step as done yet."""
+        """A step begins with `batch`. The trainer must not have counted this step as done yet."""
         if self._recorder.steps == self.last_step[0]:
             self.last_step[1]()
         self._meter.step_begins(batch)
@@ -126,7 +133,7 @@ class Loop:
         return calls.is_in_evaluation_mode() if calls else None
 
     def was_validating(self) -> None:
-        """What looked like the next step's beginning was validation, which goes on."""
+        """Rebooks what looked like the start of the next step as validation, which is still going on."""
         self._recorder.no_step_began(VALIDATION)
 
     def has_called_model(self) -> bool:

@@ -14,7 +14,7 @@ _watch_frames = getattr(_frames, "set_eval_frame", lambda _: None)
 def hide_from_compiler(*packages: str) -> None:
     """Keep torch.compile from compiling our functions when a compiled step calls them after a graph break.
 
-    Those that it meets while tracing see `is_dynamo_compiling()` and step aside by themselves.
+    Those that it traces check `is_dynamo_compiling()` and skip their measuring.
     """
     frames = _frames
     if hasattr(frames, "set_code_exec_strategy"):

@@ -19,7 +19,7 @@ class Rank:
     _listeners: dict[str, list[Any]] = field(default_factory=dict)
 
     def tell(self, event: str, *args: Any) -> None:
-        """Call the method of that name on each instrument that has one. A fault stops the measuring."""
+        """Call the method `event` on each instrument that overrides it. An exception stops the measuring."""
         if (listeners := self._listeners.get(event)) is None:
             own = (
                 one for one in self.instruments if getattr(type(one), event) is not getattr(Instrument, event)
@@ -45,10 +45,13 @@ class Instrument:
     # These are the events of a step, in their usual order.
 
     def fetch_begins(self) -> None:
-        """The trainer turns to its next batch, which may not come."""
+        """The trainer is about to fetch its next batch, if there is one."""
 
     def batch_comes(self, batch: Any) -> None:
-        """This may be told twice for one batch: before and after it is moved to the device."""
+        """A batch has been fetched.
+
+        This may be called twice for it: before and after its move to the device.
+        """
 
     def step_begins(self, batch: Any) -> None: ...
 
@@ -56,16 +59,19 @@ class Instrument:
         """A further batch has come from the step's loader before any backward pass."""
 
     def model_is_called(self, module: Any, inputs: Any) -> None:
-        """With gradients, in a step that has no batch. A module inside the model may be told too."""
+        """The model is called with gradients, in a step that has no batch.
+
+        `module` may also be a submodule.
+        """
 
     def input_comes(self, inputs: Any) -> None:
-        """What the model is called with stands for the step's batch, or for a part of that."""
+        """The model's inputs are given in place of the step's batch, or of a part of it."""
 
     def backward_is_split(self) -> None:
         """The backward pass that begins next computes only some of the gradients."""
 
     def backward_begins(self, tensors: Any) -> None:
-        """Under reentrant checkpointing this is also told inside another backward pass."""
+        """A backward pass begins. Under reentrant checkpointing this is also called inside another one."""
 
     def backward_ends(self) -> None: ...
 
@@ -80,7 +86,7 @@ class Instrument:
         """The step function or the epoch is over, and callbacks may follow."""
 
     def batches_run_out(self) -> None:
-        """The epoch has no more."""
+        """The epoch has no more batches."""
 
     def step_ends(self) -> None:
         """The next batch has come, or the run is ending."""

@@ -44,7 +44,7 @@ from .recorder import Recorder
 
 
 class Meter:
-    """It runs on the training thread. Its attributes are those instruments whose results others read."""
+    """Holds a rank's instruments, on the training thread. Those whose results others read are attributes."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Meter:
         wake: Callable[[], None],
         lineage: Lineage | None = None,
     ) -> None:
-        """`lineage` is what is known of rank 0's process. The other ranks have none."""
+        """`lineage` describes how rank 0's process was started. It is None on the other ranks."""
         device = setting.device or main_device(setting.models)
         clock = device_clock(device)
         self.native_thread, self.threads = threading.get_native_id(), torch.get_num_threads()

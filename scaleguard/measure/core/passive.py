@@ -124,7 +124,7 @@ def named_modules(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def tensors_of(model: torch.nn.Module, kind: str = "_parameters") -> list[Any]:
-    """The parameters, or with `kind="_buffers"` the buffers, that `model` has made so far."""
+    """The parameters of `model`, or with `kind="_buffers"` its buffers, without uninitialised lazy ones."""
     tables = (_instance_dict(module).get(kind, {}) for _, module in named_modules(model))
     found = {id(tensor): tensor for table in tables for _, tensor in table.items() if tensor is not None}
     lazy = torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer

@@ -10,7 +10,10 @@ When = Callable[[], bool]
 
 class Patches:
     def __init__(self, when: When, missing: Callable[[str, tuple[str, ...]], None]) -> None:
-        """Wrappers act only `when()`. `missing` is told what could not be wrapped, and the phases lost."""
+        """Wrappers act only while `when()` is true.
+
+        `missing` is called with what could not be wrapped, and the phases that are then not measured.
+        """
         self.when, self._missing = when, missing
         self._undo: list[Undo] = []
         self._wrapped: set[tuple[int, str]] = set()

@@ -24,12 +24,13 @@ from .tape import PHASE_BITS, PHASE_MASK, Call, Entry, TapePart, end_of_training
 MAX_TAPE = 8192
 # Very short steps wake the background thread early, to keep what waits for it small.
 WAKE_AT_PARTS = 512
-# That thread loses the GIL in each NumPy call, and such steps release it too briefly to give it back. While
-# this many wait, each step releases it for longer. If even more wait, the GIL is not what the thread lacks.
+# The background thread loses the GIL in each NumPy call, and very short steps release it too briefly for that
+# thread to get it back. So while the number of queued parts is in this range, each step sleeps for YIELD_S.
+# Beyond the range, the thread is held up by something other than the GIL.
 YIELD_AT_PARTS, YIELD_S = range(1024, 4096), 0.00002
 # This many pile up if the background thread is held up for as many steps, or a device never catches up.
 MAX_PARTS = 16_384
-# Names are the user's, and could be new on every step.
+# Callback names come from the user's code and could be new on every step, so their number is capped.
 MAX_NAMES = 256
 MAX_LAUNCHES = 65_536
 # These flags of a nested trainer hold for the step around it too.
@@ -40,7 +41,10 @@ graph_task: Callable[[], int] | None = getattr(torch._C, "_current_graph_task_id
 
 
 class Recorder:
-    """Its attributes are read everywhere, and written only here."""
+    """Records the phases of each step on the tape.
+
+    Other classes read its attributes, but never write them.
+    """
 
     def __init__(
         self,
@@ -65,10 +69,11 @@ class Recorder:
         self.backward_thread: int | None = None  # the one that runs backward, once it has been seen
         self.held: int | None = None  # the slot that a nested trainer's time goes to, while one runs
         self.open_ended = open_ended  # Nothing says when training is over.
-        self.device_has_failed = False  # A kernel of the job's has.
+        self.device_has_failed = False  # A CUDA kernel of the job has failed.
         self.names = [""]
         self.parts: deque[TapePart] = deque()  # for the background thread
-        self.launches: deque[tuple[float, Call]] = deque(maxlen=MAX_LAUNCHES)  # for the same
+        # also for the background thread
+        self.launches: deque[tuple[float, Call]] = deque(maxlen=MAX_LAUNCHES)
         self._failed, self._wake, self._now = failed, wake, now
         self._tape: list[Any] = []
         self._slots: dict[str, int] = {}
@@ -78,7 +83,7 @@ class Recorder:
 
     @property
     def progress(self) -> tuple[int, int, int]:
-        """This changes whenever the training thread gets anywhere."""
+        """A value that changes whenever the training thread makes progress."""
         return self.steps, len(self._tape), self.beats
 
     @property
@@ -230,7 +235,7 @@ class Recorder:
         self.values[2] += input_size
 
     def no_step_began(self, slot: int) -> None:
-        """Take back the latest `fetch_begins`, book the time since then to `slot`, and go on with that."""
+        """Undo the latest `fetch_begins`, book the time since then to `slot`, and stay in `slot`."""
         self.enter(slot)
         cut, self._cut = self._cut, None
         for at in range(len(self._tape) if cut is None else cut + 1, len(self._tape), 2):
@@ -268,7 +273,8 @@ class Recorder:
                     self.device.catch_up(patience_s)
         except Exception as error:
             self.device_has_failed |= is_kernel_fault(error)
-            if keep_open_step or not self.device_has_failed:  # A run that has failed keeps its own exception.
+            # In a run that has already failed, the job's own exception is the one to raise.
+            if keep_open_step or not self.device_has_failed:
                 reraise_if_the_jobs(error)
                 self._failed(error)
         finally:
@@ -276,7 +282,7 @@ class Recorder:
                 self.device.close()
 
     def abandon(self) -> None:
-        """Stop without a word or a last step. Any thread may call this."""
+        """Stop silently, and drop the open step. Any thread may call this."""
         self.thread = None
 
     def fail(self, error: Exception) -> None:

@@ -39,8 +39,10 @@ _SLOTS = UNMARKED_VALIDATION + 1
 
 
 class _OpenStep:
-    """The sums of the step whose tape is being read. Lists go by phase, with the tape's own ones at the
-    end."""
+    """The sums of the step whose tape is being read.
+
+    Lists are by phase, with the phases that only the tape uses at the end.
+    """
 
     __slots__ = ("calls", "further", "gc", "launched", "meeting", "phases", "received", "spans", "surplus")
 
@@ -52,8 +54,9 @@ class _OpenStep:
         self.received = 0  # bytes
         self.calls: dict[Call, list[float]] = {}  # the time in it, the arrival, and the end
         self.launched: dict[tuple[int, str], tuple[Call, int, int]] = {}  # by group and source: calls, bytes
-        self.surplus: dict[int, Call] = {}  # by phase: what stands for the calls past MAX_CALLS
-        # At the step's last meeting of most ranks, this holds their number, the time, and the sums so far.
+        self.surplus: dict[int, Call] = {}  # by phase: one placeholder for the calls past MAX_CALLS
+        # At the step's last collective among the most ranks, this holds their number, the time, and the sums
+        # so far.
         self.meeting: tuple[int, float, list[float], float] | None = None
 
     def add(self, column: str, entry: int | Call, seconds: float) -> None:
@@ -214,7 +217,8 @@ class RowBuilder:
         self._flags.append(flags)
         self._phases.append(_by_phase(step.phases, flags))
         self._values.append(values)
-        # The first row of each source carries all its launches. One that never blocked has a row for that.
+        # The first row of each source carries all its launches. A source that never blocked gets a row of 0
+        # ms.
         for call, sums in step.calls.items():
             _, calls, size = step.launched.pop((call.group, call.source), (call, 0, 0))
             self._add_row(call, calls, size, sums[0], sums[1], sums[2] > met_at)
@@ -250,7 +254,7 @@ class RowBuilder:
 
 
 def _by_phase(sums: list[float], flags: int) -> list[float]:
-    """Add the tape's own phases to those that they are reported as."""
+    """Add the phases that only the tape uses to those that they are reported as."""
     sums[OTHER if flags & Flag.NO_FORWARD else TO_DEVICE] += sums[BEFORE_FORWARD]
     sums[VALIDATION] += sums[UNMARKED_VALIDATION]
     return sums[: len(PHASES)]

@@ -14,7 +14,7 @@ from ...records.steps import Purpose, Shape
 
 PHASE_BITS = 4
 PHASE_MASK = 2**PHASE_BITS - 1
-# Validation that only the model's mode shows ends as soon as training is seen to go on.
+# This is validation that is inferred from the model's eval mode. It ends as soon as training resumes.
 UNMARKED_VALIDATION = len(PHASES) + 1
 # A wait for a core or a garbage collection may last this long, however short the steps are.
 PASSING_PAUSE_S = 0.25
@@ -62,7 +62,7 @@ def phase_of(entry: Entry) -> int:
 
 
 def end_of_training(tape: list[Any], next_fetch: int | None) -> int:
-    """The place on a run's last tape where the program has turned to other things.
+    """The place on a run's last tape where training ended and other work began.
 
     Validation and checkpoints still belong to the step, and so do the pauses between them that are shorter
     than the step itself or than `PASSING_PAUSE_S`.

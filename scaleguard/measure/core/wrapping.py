@@ -67,7 +67,9 @@ def wrap(
 
 
 class _PicklesAsOriginal:
-    """A wrapper in a class of the user's. cloudpickle stores such a class with all its methods."""
+    """A wrapper that pickles as the original method. cloudpickle stores a user's class with all its
+    methods.
+    """
 
     def __init__(self, wrapper: Function, original: object) -> None:
         self._wrapper, self._original = wrapper, original

@@ -43,7 +43,7 @@ COPIED_ENVIRONMENT = ("HOROVOD_HOSTNAME", "MPI_LOCALNRANKS")
 
 
 def host_and_node(environ: Mapping[str, str]) -> tuple[str, str | None]:
-    """The name an admin knows this rank's place by, and the machine under it where that is a pod."""
+    """The name of this rank's host or pod, and for a pod the name of its machine."""
     if _first(environ, COPIED_ENVIRONMENT):
         environ = {}
     host = _first(environ, ("SLURMD_NODENAME", *POD_VARIABLES)) or printable(socket.gethostname())

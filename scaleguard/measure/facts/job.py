@@ -33,7 +33,7 @@ def _running_library() -> ModuleType | None:
 
 
 def find_job() -> Job:
-    """Asks torch and Horovod themselves: Ignite's first `idist.get_rank()` can be a collective."""
+    """Finds the job by asking torch and Horovod directly. Ignite's `idist.get_rank()` can be a collective."""
     if dist.is_available() and dist.is_initialized():
         backend = str(dist.get_backend())
         if backend == "undefined":  # The job named none, and torch has chosen one for each kind of device.

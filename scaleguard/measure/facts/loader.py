@@ -26,7 +26,7 @@ MAX_NESTED_SAMPLERS = 8
 _WRAPPED = ("base_dataloader", "_dataloader")
 _PLACES, _COUNTS = ("rank", "process_index"), ("num_replicas", "num_processes", "world_size")
 _LIBRARIES = ("torch.", "accelerate.", "transformers.", "lightning", "pytorch_lightning.", "ignite.")
-# Under these, replicas lie beyond the process group, and so do the other shards.
+# With these libraries, some replicas and their data shards are outside the process group.
 _OWN_WORLDS = ("byteps", "torchft", "hivemind")
 
 
@@ -105,7 +105,7 @@ def chooses_by_hand(samplers: list[Any]) -> bool:
         module = attribute(method, "__module__")
         if is_a(sampler, SubsetRandomSampler) or not (type(module) is str and module.startswith(_LIBRARIES)):
             return True
-        # What lies under a splitter is a choice of samples, unless it knows of ranks too.
+        # A sampler inside a sharding one only selects samples, unless it stores a rank too.
         if _shard_of(sampler) and not any(map(_stored_shard, samplers[at + 1 :])):
             break
     return False
@@ -129,7 +129,10 @@ def _stored_shard(value: Any) -> tuple[int, int] | None:
 
 
 def _shard_of(sampler: Any) -> tuple[int, int] | None:
-    """Any other sampler may store a rank without using it, and is judged by the indices that it yields."""
+    """The shard's index and the number of shards, for the sampler classes that are known to shard.
+
+    Any other sampler may store a rank without using it, and is judged by the indices that it yields.
+    """
     is_known = is_a(sampler, DistributedSampler) or "BatchSamplerShard" in class_names(sampler)
     return _stored_shard(sampler) if is_known else None
 
@@ -140,7 +143,7 @@ def _seed_of(sampler: Any) -> int | None:
 
 
 def _start_of(dataset: Any, sampler: Any, length: int | None) -> int | None:
-    """Where a data set, or the list that its sampler draws from, begins in one at least twice as large."""
+    """The offset of a data set, or of its sampler's indices, within data that is at least twice as large."""
     listed = attribute(sampler, "indices") if is_a(sampler, SubsetRandomSampler) else sampler
     if is_a(dataset, Subset):
         listed, length = attribute(dataset, "indices"), length_of(attribute(dataset, "dataset"))

@@ -38,8 +38,9 @@ def gradient_bytes(parameters: Iterable[Any]) -> int:
 
 
 def main_device(models: Sequence[nn.Module], tensors: Sequence[Any] = ()) -> torch.device:
-    """Where the models, or the `tensors` of unknown ones, compute. The current CUDA device says nothing of
-    that, since a program may move its model with `.to(rank)` alone.
+    """The device on which `models` compute, or `tensors` if the models are not known.
+
+    The current CUDA device is no guide, since a program may move its model with `.to(rank)` alone.
     """
     parameters = [*parameters_of(models), *tensors]
     with unobserved():
@@ -108,7 +109,7 @@ def describe_model(models: Sequence[nn.Module], device: torch.device) -> Model:
 
 
 def _whole_parameters(modules: list[Any], parameters: list[Any]) -> list[tuple[Any, int]]:
-    """Each with its number of elements before FSDP1 or ZeRO sharded it."""
+    """The parameters, each with its number of elements before FSDP1 or ZeRO sharded it."""
     flat = [one for m in modules if (one := attribute(attribute(m, "_handle"), "flat_param")) is not None]
     if flat:
         return [(one, sum(attribute(one, "_numels"))) for one in {id(one): one for one in flat}.values()]

@@ -15,7 +15,7 @@ from ..stacks.frames import frames_of
 from ..stacks.startup import process_age_s, runs_a_script
 
 RESUMING = re.compile(r"(-+[\w.-]*|[\w.+-]*(?=.*=))(resum|restor|ckpt[-_]path)[\w.-]*(=.*)?", re.IGNORECASE)
-# The arguments may hold a secret. A checksum this short fits too many texts to give one away.
+# The arguments may hold a secret. A checksum this short matches too many texts to reveal it.
 COMMAND_BITS = 16
 
 
@@ -25,7 +25,7 @@ def script_name() -> str:
 
 
 def command_checksum(arguments: Sequence[str]) -> int:
-    """It is the same with and without an argument such as `--resume last.pt`."""
+    """A checksum of the arguments, which is the same with and without one such as `--resume last.pt`."""
     kept, takes_value = [], False
     for argument in map(str, arguments):
         resumes = RESUMING.fullmatch(argument)
@@ -36,7 +36,7 @@ def command_checksum(arguments: Sequence[str]) -> int:
 
 
 def process_lineage(is_first_run: bool, thread: int | None = None) -> Lineage:
-    """What is known before any step. `thread` is the program's, if that is not the calling one."""
+    """How this process was started. `thread` is the program's thread, if that is not the calling one."""
     launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else 0
     started = _started(os.getpid())
     is_launch = is_first_run and runs_a_script(frames_of(thread or threading.get_ident()))

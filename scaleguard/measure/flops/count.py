@@ -10,9 +10,9 @@ from ..core.passive import graph_nodes, unobserved
 from ..facts.model import parameters_of
 from .products import UncountableError, is_on_a_shard, precision_of, product_of
 
-# These steps are seen whole, and two hold both turns of a GAN's.
+# These steps are seen whole, and two steps cover both a GAN's generator and its discriminator.
 STEPS = range(3, 5)
-# Walking more than this in Python would be felt.
+# Walking more nodes than this in Python would delay the step noticeably.
 MAX_NODES = 200_000
 
 
@@ -48,7 +48,8 @@ class FlopCount(Instrument):
                 own=self._own * counted,
                 shared=self._shared * counted,
                 input_size=self._input_size / len(STEPS),
-                # Products that cannot be seen run in 16 bits if any tensor around them has those.
+                # Products that cannot be seen are assumed to run in 16 bits if any tensor around them is
+                # 16-bit.
                 precision=HALF if self._unknown and HALF in self._by_precision else precision,
                 unknown=self._unknown,
             )

@@ -75,8 +75,10 @@ def is_on_a_shard(node: Any) -> bool:
 
 
 def _check_opaque(node: Any, name: str) -> None:
-    """A function of Python's is taken to multiply no matrices if its tensors keep their shapes, or if it
-    takes one or two of the same shape, as activations and losses do.
+    """Raises `UncountableError` if a custom autograd function may multiply matrices.
+
+    It is assumed not to if its tensors keep their shapes, or if it takes one or two of the same shape, as
+    activations and losses do.
     """
     if name.startswith("Compiled"):
         raise UncountableError("the model is compiled, which hides its shapes")
@@ -89,7 +91,7 @@ def _check_opaque(node: Any, name: str) -> None:
 
 
 def _with_backward(multiplications: int, *operands: Shape | None) -> float:
-    """The gradient of each operand takes as much as the product itself."""
+    """The FLOPs of a product and its backward. Each operand's gradient costs as much as the product."""
     return 2.0 * multiplications * (1 + sum(operand is not None for operand in operands))
 
 

@@ -20,9 +20,10 @@ class AllocatorReading:
 
 
 class Allocator(Instrument):
-    """torch holds the GIL while it waits for the allocator's lock. From a background thread that would
-    freeze the process for as long as the training thread is stuck in the allocator, so the training thread
-    asks, between two steps.
+    """Reads the allocator's statistics on the training thread, between two steps.
+
+    torch holds the GIL while it waits for the allocator's lock. So a read from a background thread would
+    freeze the process for as long as the training thread is stuck in the allocator.
     """
 
     def __init__(self, rank: Rank, clock: DeviceClock) -> None:

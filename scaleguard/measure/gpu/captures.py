@@ -1,4 +1,4 @@
-"""Notes while any thread captures a CUDA graph, since the clock must then leave its events alone."""
+"""Tracks whether any thread is capturing a CUDA graph, during which the clock must not touch its events."""
 
 from typing import Any
 

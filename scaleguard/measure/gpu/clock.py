@@ -12,9 +12,10 @@ from ...jobs_errors import is_kernel_fault
 from ...records.phases import CALLBACKS, DATA, OPTIMIZER, OTHER
 from ..core.tape import PHASE_MASK, Entry
 
-# These phases seldom launch anything. One that is over this quickly is taken not to have, and gets no event.
+# These phases seldom launch kernels. One that is shorter than BRIEF_S is assumed to have launched none, and
+# gets no event.
 MOSTLY_ON_HOST, BRIEF_S = (DATA, OTHER, CALLBACKS, OPTIMIZER), 0.0003
-# A device that has not reached this many marks is not going to, and gets no more.
+# A device with this many unreached marks is taken to be stuck, and gets no more.
 MAX_PENDING = 65_536
 
 
@@ -31,7 +32,7 @@ class Mark:
 
 
 class DeviceClock:
-    """`cuda` is the module `torch.cuda`, or a simulated device."""
+    """Times entries with CUDA events. `cuda` is the module `torch.cuda`, or a simulated device."""
 
     # While any thread captures a CUDA graph, even a query from another thread would spoil the capture.
     captures: ClassVar[set[int]] = set()
@@ -60,7 +61,9 @@ class DeviceClock:
         self._launched = True
 
     def mark_next_on(self, stream: Any) -> None:
-        """The open entry ends when `stream` has done what it has now, and not when the compute stream has."""
+        """End the open entry when `stream` finishes its queued work, instead of when the compute stream
+        does.
+        """
         self._other_stream = stream
 
     def next_step(self) -> None:
@@ -107,7 +110,7 @@ class DeviceClock:
                 self._device_s += ms / 1000
                 self._spare.append(self._last_event)
                 self._last_event = event
-            else:  # Another stream has reached it before the compute stream reached the mark before.
+            else:  # This mark is on another stream, and was reached before the previous mark.
                 self._spare.append(event)
             mark = pending.popleft()
             mark.event, mark.device_s = None, self._device_s

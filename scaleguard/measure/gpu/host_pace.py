@@ -1,7 +1,7 @@
 """Works out how long a GPU would have waited for its own host, had it not been waiting for another rank.
 
-Where all hosts are too slow for their devices, the slowest sets the pace. The others gain a backlog, work it
-off at full speed and then wait in the collective, so that one rank would look like a straggler.
+Where all hosts are too slow for their GPUs, the slowest host sets the pace. The other GPUs build up a queue,
+run it at full speed and then wait in the collective, so that one rank would look like a straggler.
 """
 
 from ...records.phases import CALLBACKS, DATA, PHASES
@@ -26,7 +26,7 @@ class HostPace:
         """Take note of a stretch outside any collective."""
         phase, device_s = phase_of(stretch.entry), stretch.end_s - stretch.start_s
         self._excess_s[phase] -= device_s
-        # A host that leaves before the device has come to the stretch cannot have synchronised in it.
+        # If the host leaves the stretch before the device reaches it, it cannot have synchronised in it.
         ran_ahead = stretch.host_s < stretch.lag_s
         if ran_ahead and phase in (DATA, CALLBACKS):  # These launch too little to fill the queue.
             self._excess_s[phase] += stretch.host_s
@@ -36,7 +36,10 @@ class HostPace:
             self._doubtful_s[phase] = self._doubtful_s.get(phase, 0.0) + stretch.lag_s
 
     def step_ends(self, met: bool) -> list[float] | None:
-        """Where the ranks have met and the host was the slower, its excess in milliseconds by phase."""
+        """How much slower the host was than its GPU, in ms by phase.
+
+        None if it was not, or the ranks have not met.
+        """
         for phase, host_s in self._host_s.items():
             quickest_s = self._quickest_s[phase] = min(self._quickest_s.get(phase, host_s), host_s)
             if phase not in self._doubtful_s:

@@ -31,7 +31,7 @@ class Stretch:
     lag_s: float  # as the host began it
     starved_s: float = 0.0  # how much of the device's time in it went at the host's pace
     synced_s: float = 0.0  # how long the host waited in it for the device
-    blamed: int | None = None  # an earlier slot that used up the lag, and so answers for `starved_s`
+    blamed: int | None = None  # an earlier slot that drained the device's queue, and so caused `starved_s`
 
 
 class DeviceTimes:
@@ -64,8 +64,10 @@ class DeviceTimes:
             yield stretch
 
     def _reached_at(self, moment: float) -> float:
-        """Between two marks nothing was launched until the last entry, so the device only worked off its
-        lag."""
+        """The time at which the device finished the work that the host had launched by `moment`.
+
+        Between two marks only the last entry launches work, so until then the device only drains its queue.
+        """
         marks = self._marks
         while len(marks) > 1 and marks[1][0] <= moment:
             marks.popleft()

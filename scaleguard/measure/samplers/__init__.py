@@ -1,4 +1,7 @@
-"""What a rank reads every few seconds. Each file here defines one sampler, and is found by itself."""
+"""What a rank reads every few seconds.
+
+Each file here defines one sampler, and is discovered automatically.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -26,7 +29,8 @@ class Sampler(ABC):
 
     interval_s: ClassVar[float] = 5.0  # A young run is read more often, and a costly sampler less often.
     cumulative: ClassVar[bool] = True  # whether its numbers only grow, and so count from their first reading
-    levels: ClassVar[tuple[str, ...]] = ()  # the numbers of a cumulative sampler that do not
+    # the numbers of a cumulative sampler that are current values instead
+    levels: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, rank: Sampled) -> None:
         self.rank = rank

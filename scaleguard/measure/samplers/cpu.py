@@ -41,7 +41,7 @@ class Cpu(Sampler):
         }
 
     def _read_cores(self) -> None:
-        """Count what has become of the cores that the training thread may use."""
+        """Add up the busy and the stolen time of the cores that the training thread may use."""
         own, ticks = cores_in(cores_of(self.rank.thread)), {}
         for core, *fields in (
             line.split(None, 9) for line in read(self.rank.root / "proc/stat").splitlines()

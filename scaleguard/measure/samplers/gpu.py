@@ -21,7 +21,7 @@ REASONS = {
 
 
 class Gpu(Sampler):
-    """Its numbers are sums over the samples, so that any two readings give the mean between them."""
+    """Reads NVML. Its numbers are running sums, so that any two readings give the mean between them."""
 
     interval_s = 0.0
     levels = ("gpu_memory_bytes", "gpu_memory_left_bytes")
@@ -75,7 +75,7 @@ class Gpu(Sampler):
             bits = nvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
         except nvml.NVMLError_FunctionNotFound:  # Drivers before 535 have only its deprecated forerunner.
             bits = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
-        # A young run is read more often, so a reading counts for the time since the last, unless that failed.
+        # The intervals vary, so a reading is weighted by the time since the last one, unless that one failed.
         before, self._read_at = self._read_at, self._now()
         seconds = 0.0 if self._retry.failures else self._read_at - before
         self._sums.update({"gpu.seconds": seconds, "gpu.busy_s": seconds * busy / 100})

@@ -11,7 +11,7 @@ if sys.platform != "win32":
 
 
 class Handles(Sampler):
-    # Each reading must go with the step that is sent beside it.
+    # It is read for every packet, so that each reading matches the step sent with it.
     interval_s = 0.0
     cumulative = False
 

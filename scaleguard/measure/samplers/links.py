@@ -72,7 +72,10 @@ class Links(Sampler):
 
 
 def _traffic(seconds: float, before: dict[Ends, Sent], after: dict[Ends, Sent]) -> Traffic | None:
-    """Several sockets to one peer, such as NCCL's channels, send at the same time and count as one."""
+    """The traffic to each peer between two readings.
+
+    Several sockets to one peer, such as NCCL's channels, send at the same time and count as one.
+    """
     by_peer: dict[int, list[Sent]] = {}
     for ends, sent in after.items():
         grown = Sent(*(now - then for now, then in zip(sent, before.get(ends, _NOTHING), strict=True)))

@@ -17,9 +17,9 @@ CGROUP_FILES = (
 
 
 class Memory(Sampler):
-    """Mapped files are left out, since the kernel takes their pages back."""
+    """Reads the memory in use. Mapped files are left out, since the kernel can reclaim their pages."""
 
-    # Each reading must go with the step that is sent beside it.
+    # It is read for every packet, so that each reading matches the step sent with it.
     interval_s = 0.0
     cumulative = False
 
@@ -40,7 +40,7 @@ class Memory(Sampler):
         status, host = read(self._status), read(self._meminfo)
         if not (private := _number(status, "RssAnon")):
             return {}
-        # Shared pages count as far as the host has more of them. Touching those that exist takes nothing.
+        # Shared pages count only as far as the host's total has grown. Touching existing ones uses no memory.
         shared, on_host = _number(status, "RssShmem"), _number(host, "Shmem")
         if self._others_shared is None:
             self._others_shared = on_host - shared

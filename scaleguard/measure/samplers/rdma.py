@@ -1,4 +1,4 @@
-"""The traffic, the rate and the troubles of the host's RDMA ports, whose bytes pass no socket."""
+"""The traffic, the rate and the errors of the host's RDMA ports, which socket counters do not show."""
 
 from pathlib import Path
 
@@ -46,6 +46,6 @@ def _counts(port: Path) -> tuple[int, int, int] | None:
 
 
 def _rate(port: Path) -> float | None:
-    """The kernel writes it as in "2.5 Gb/sec (1X SDR)"."""
+    """The port's rate in bits a second, from the kernel's text such as "2.5 Gb/sec (1X SDR)"."""
     number = read(port / "rate").partition(" Gb/sec")[0]
     return float(number) * 1e9 if number.replace(".", "", 1).isdecimal() else None

@@ -43,14 +43,17 @@ def descriptors() -> list[int]:
 
 
 def sent_on(descriptor: int) -> Sent | None:
-    """None where `descriptor` is no TCP socket, or the kernel does not time it."""
+    """The kernel's counters for a TCP socket.
+
+    None if `descriptor` is none, or the kernel does not time it.
+    """
     info, size = ctypes.create_string_buffer(_TCP_INFO.size), ctypes.c_uint(_TCP_INFO.size)
     failed = _libc().getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
     return None if failed or size.value < _TCP_INFO.size else Sent(*_TCP_INFO.unpack(info))
 
 
 def ends_of(descriptor: int) -> Ends | None:
-    """None unless `descriptor` is connected to another host."""
+    """The two ends of a connection, or None unless `descriptor` is connected to another host."""
     peer = _address(_libc().getpeername, descriptor)
     local = peer and _address(_libc().getsockname, descriptor)
     if not peer or not local or peer[0] == local[0] or (len(peer[0]) == 4 and peer[0][0] == 127):
@@ -71,5 +74,8 @@ def _address(call: Any, descriptor: int) -> tuple[bytes, bytes] | None:
 
 @cache
 def _libc() -> ctypes.PyDLL:
-    """These calls keep the GIL. Each takes a microsecond, and winning the GIL back can take 5 ms."""
+    """libc, loaded so that its calls keep the GIL.
+
+    Each takes a microsecond; regaining the GIL can take 5 ms.
+    """
     return ctypes.PyDLL(None)

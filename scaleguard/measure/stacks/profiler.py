@@ -52,7 +52,7 @@ class Profiler:
         self._first_step, self._due = warmup_steps + 1, 0.0
 
     def sample(self) -> float:
-        """Returns the pause until the next sample."""
+        """Takes a sample once warm-up is over, and returns the pause until the next one."""
         if self._recorder.steps <= self._warmup_steps:
             return 4 * SHORTEST_PAUSE_S
         self.sampler.born = self.sampler.born or time.monotonic()
@@ -70,7 +70,9 @@ class Profiler:
         self._stuck = {process: one for process, one in self._stuck.items() if now - one[0] < 10}
 
     def with_the_workers(self, status: Status, now: float) -> Status:
-        """A rank that waits for its loader's workers stands still only if they do."""
+        """`status`, corrected for a rank that waits for its loader: it is stuck only if its workers are
+        too.
+        """
         if status.phase not in LOADING or status.collective:
             return status
         if (idle_s := min(status.idle_s, now - self._workers_moved_at)) < status.limit_s:
@@ -96,7 +98,7 @@ class Profiler:
         return self._encoded()
 
     def _notice_a_change(self, steps_per_s: float, now: float) -> None:
-        """A change of pace is sampled like a young run, so that its function is soon known."""
+        """Samples as often as early in a run again once steps slow down, to find the slow function soon."""
         before, self._steps_per_s, self._period_began = self._steps_per_s, steps_per_s, now
         if steps_per_s < SLOWER * before and now - self.sampler.born > RENEWED_AFTER_S:
             self.sampler.born = now - RENEWED_AGE_S
@@ -104,7 +106,7 @@ class Profiler:
     def _look(self, ago_s: float) -> Seen:
         recorder = self._recorder
         entry = recorder.current
-        # A collective's time has an account of its own.
+        # Time in a collective is measured separately, so it is not sampled.
         then, now = (self._phase(e) if type(e) is int else None for e in (recorder.entry_at(ago_s), entry))
         is_held = ago_s >= sys.getswitchinterval() and recorder.thread is not None
         if is_held and (rival := RIVAL_THREADS.holder(recorder.thread, recorder.backward_thread)):
@@ -120,7 +122,10 @@ class Profiler:
         return (then, CHECKPOINT if now == OTHER and self._saves.is_saving(stack) else now), stack
 
     def _phase(self, slot: int) -> int:
-        """The time before the model's call goes where the latest step's has been booked."""
+        """The phase of `slot`.
+
+        Time before the model's call goes to the same phase as in the previous step.
+        """
         is_transfer = slot == BEFORE_FORWARD and not self._recorder.last_flags & Flag.NO_FORWARD
         return TO_DEVICE if is_transfer else phase_of(slot)
 
@@ -161,6 +166,6 @@ class Profiler:
 
 
 def _largest(table: Table) -> Table:
-    """A stack that was seen holding the GIL also stands for missed time, so it counts double."""
+    """The stacks with the most time. One seen holding the GIL counts double, as it gets missed time too."""
     ordered = sorted(table.items(), key=lambda item: -item[1][MS] * (1 + bool(item[1][INTERRUPTED])))
     return dict(ordered[:MAX_STACKS_A_PERIOD])

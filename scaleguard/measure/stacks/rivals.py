@@ -14,7 +14,11 @@ MAX_THREADS = 256
 
 
 def _cpu_s(native_thread: int) -> float | None:
-    """Linux numbers a thread's clock in this way. `pthread_getcpuclockid` can crash on one that has ended."""
+    """A thread's CPU time, or None.
+
+    The clock's id is computed as Linux does it, because `pthread_getcpuclockid` can crash on a thread that
+    has ended.
+    """
     try:
         return time.clock_gettime(~native_thread << 3 | 6)
     except OSError:
@@ -54,7 +58,7 @@ class Rivals:
         return stack_of(frames_of(threads[rival])) or None
 
     def new_cpu_s(self) -> float:
-        """The rivals' time on a core since the last call. The training thread asks."""
+        """The rivals' time on a core since the last call. The training thread calls this."""
         total_s = 0.0
         for rival, before in self._counted.copy().items():
             if (seconds := _cpu_s(rival)) is None:

@@ -21,11 +21,12 @@ if sys.platform == "linux":
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S, AGE_PER_PAUSE = 0.01, 0.4, 100
 # After a wait no longer than this, the thread is still about where it was.
 NEGLIGIBLE_WAIT_S = 0.001
-# Where stretches of Python are too short to be seen at all, the switch interval is shortened for one close
-# look. That takes this many missed samples and this share of all, and lasts about a second in a minute.
+# If stretches of Python are too short to be sampled at all, the switch interval is shortened for a while (a
+# "close look"). That needs MIN_MISSED missed samples and MIN_MISSED_SHARE of all samples, and lasts about a
+# second in each minute.
 MIN_MISSED, MIN_MISSED_SHARE = 5, 0.1
 CLOSE_INTERVAL_S, CLOSE_SAMPLES, CLOSE_LOOK_EVERY_S = 0.0002, 100, 60.0
-# Asking the kernel whether the thread runs costs as much as a sample, so a stack gets only so many answers.
+# Asking the kernel whether the thread runs costs as much as a sample, so it is asked only this often a stack.
 MAX_STATES = 4
 MAX_STACKS, MAX_RETRIES = 512, 2
 
@@ -72,7 +73,7 @@ class StackSampler:
             interrupted = waited and late_s >= sys.getswitchinterval()
             (phase_then, phase), stack = look(late_s * waited)
             missed = waited and not interrupted
-            # Python between short kernels gives the GIL up in the place where it was.
+            # Python code between short kernels releases the GIL quickly, so its stack is still valid.
             missed = missed and (late_s > NEGLIGIBLE_WAIT_S or self._is_running() is False)
             if (phase := phase_then if missed else phase) is not None:
                 self._count(phase, () if missed else stack, late_s, waited, interrupted)
@@ -137,7 +138,7 @@ class StackSampler:
         now = time.monotonic()
         by_age_s = min(max((now - self.born) / AGE_PER_PAUSE, SHORTEST_PAUSE_S), LONGEST_PAUSE_S)
         self._pause_s = SHORTEST_PAUSE_S if self._close_samples else by_age_s
-        # A fixed pause would fall in with the rhythm of the steps.
+        # A fixed pause could lock on to the same moment of every step.
         return self._sleep_for(self._pause_s * self._random.uniform(0.1, 1.9))
 
     def _sleep_for(self, pause_s: float) -> float:

@@ -29,7 +29,7 @@ class WorkerReport(msgspec.Struct, array_like=True):
     data: int  # the id of its data set, which a forked worker shares with its rank
     stacks: list[tuple[Stack, list[float]]]
     has_moved: bool  # whether it has prepared a sample since its last report
-    stuck_stack: tuple[str, ...]  # where it stands, if it has work and has not moved
+    stuck_stack: tuple[str, ...]  # where it is, if it has work and has made no progress
     stuck_at: Frame | None
 
 
@@ -98,7 +98,7 @@ class _Watch:
 
 
 def _is_working(frames: list[FrameType]) -> bool:
-    """Whether the worker does anything but wait for its next order."""
+    """Whether the worker does anything but wait for its next indices."""
     return len(frames) > 1 and not frames[-2].f_code.co_filename.endswith("queues.py")
 
 
@@ -109,7 +109,7 @@ def _batch_number(frames: list[FrameType]) -> int:
 
 
 class WorkerStacks:
-    """The rank's side. Workers that start while this is installed are sampled."""
+    """Receives the workers' samples on the rank. Workers that start while this is installed are sampled."""
 
     def __init__(self) -> None:
         self.stays = False  # It is installed for the life of the process.

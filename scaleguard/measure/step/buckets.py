@@ -19,20 +19,20 @@ from ..core.passive import bytes_in, graph_nodes, is_a
 from ..facts.model import BUCKET_BYTES, FIRST_BUCKET_BYTES, default_buckets
 from ..gpu.clock import DeviceClock
 
-# The first steps allocate and tune. The median of these three shrugs off one hiccup.
+# The first steps allocate and tune. The median of these three ignores one outlier.
 TIMED_STEPS = range(3, 6)
-# Steps that differ among the first five are followed for this many, which holds whole turns of a GAN's.
+# If the first five steps differ, passes are counted for this many, to cover whole cycles of a GAN's updates.
 COUNTED_STEPS = 20
-# A GPU that lags has reached their marks by then.
+# By this step, even a GPU that lags behind its host has reached the marks of the timed steps.
 LAST_STEP = 64
-# Walking a larger graph in Python would be felt.
+# Walking a larger graph in Python would delay the step noticeably.
 MAX_NODES = 50_000
 MAX_PASSES = 64
 
 
 class BucketTimes(Instrument):
     def __init__(self, rank: Rank, device: DeviceClock | None) -> None:
-        """`device` is for this alone, since reading its marks uses them up."""
+        """`device` must not be shared, since reading its marks removes them."""
         super().__init__(rank)
         self._hooks: list[Any] = []
         self._default: tuple[int, ...] = ()  # the buckets that the order of the parameters gives

@@ -1,4 +1,4 @@
-"""Times `torch.distributed.checkpoint`, and notes the steps beside which it writes in the background."""
+"""Times `torch.distributed.checkpoint`, and flags the steps during which it writes in the background."""
 
 import sys
 import weakref

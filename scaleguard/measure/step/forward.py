@@ -115,7 +115,7 @@ class ModelCalls(Instrument):
                 recorder.enter(UNMARKED_VALIDATION)
         elif current in _BESIDE_FORWARD or (self._has_no_batch and current == FORWARD):
             if self._has_no_batch and torch.is_grad_enabled():
-                if not args and kwargs is None:  # torch does not hand them to a hook for all modules.
+                if not args and kwargs is None:  # torch does not pass kwargs to a global module hook.
                     kwargs = sys._getframe(1).f_locals.get("kwargs")
                 self._seen_training.update([id(module)] * bool(is_training))
                 self.rank.tell("model_is_called", module, _inputs(args, kwargs))
@@ -145,7 +145,7 @@ class ModelCalls(Instrument):
         return True
 
     def _keep_from_compiler(self) -> None:
-        """torch.compile must never meet the hook. It would warn of it, and compile again when it goes."""
+        """Hides the hook from torch.compile, which would warn about it and recompile when it is removed."""
         dynamo = sys.modules.get("torch._dynamo")
         callbacks = getattr(getattr(dynamo, "callback_handler", None), "start_callbacks", None)
         if callbacks is not None:
@@ -160,9 +160,10 @@ class ModelCalls(Instrument):
             self.patches.wrap(sys.modules.get(module), "get_traced_fn", self._after_looking_away, always)
 
     def _compilation_begins(self, *_: object) -> None:
-        """Older torch compiles a function again whenever it finds the hook there that was not at first.
+        """Removes the hook as a compilation begins, and for good if it would cause recompilations.
 
-        An export is never run again.
+        Older torch recompiles a function whenever it finds a hook that was not there at first. That does not
+        matter for an export, which is never run again.
         """
         is_in_the_way = self._key in self._hooks and self.recorder.current != OPTIMIZER
         if is_in_the_way and torch.__version__ < "2.13":
@@ -199,5 +200,5 @@ def _inputs(args: tuple[Any, ...], kwargs: Any) -> Any:
 
 
 def _weakly(model: torch.nn.Module) -> "dict[int, weakref.ref[Any]]":
-    """A run may outlast its model, whose memory the program then needs."""
+    """Weak references to the model's modules, by id. The program may free the model while the run goes on."""
     return {id(module): weakref.ref(module) for _, module in named_modules(model)}

@@ -28,7 +28,10 @@ class OwnSteps(Instrument):
             self._begin(None)
 
     def backward_begins(self, tensors: Any) -> None:
-        """No call of the model was seen. Several passes without an update may share one forward pass."""
+        """Begins a step if the model's call was not seen.
+
+        It does so only after an update, since several backward passes may share one forward pass.
+        """
         if self._is_over and self.recorder.flags & Flag.UPDATED:
             self.model_is_called(None, None)
             self.recorder.flag(Flag.BACKWARD)

@@ -22,7 +22,7 @@ from ..core.tape import TapePart, phase_of
 from ..core.wrapping import Function, always
 from ..stacks.frames import Stack, frames_of, is_own
 
-# The functions that train are those that run backward in this many steps.
+# The user's functions that call backward in this many first steps count as training functions.
 FIRST_STEPS = 3
 MAX_SAVERS, MAX_SAMPLES = 16, 256
 # What is saved is searched for tensors as far as this.
@@ -103,7 +103,10 @@ class Saves(Instrument):
         return self.recorder.within(CHECKPOINT, function, *args, **kwargs)
 
     def _has_saver(self, stack: Stack) -> bool:
-        """The saver's time in the user's other functions is no part of it, since it may evaluate too."""
+        """Whether the user's innermost frame in `stack` is a saving function.
+
+        The user's other functions that it calls do not count, since they may evaluate.
+        """
         name, file, line, _ = next((frame for frame in reversed(stack) if frame[3]), ("", "", 0, False))
         return not self._savers.isdisjoint([(name, file, 0), (name, file, line)])
 
@@ -123,7 +126,9 @@ class Saves(Instrument):
         return result
 
     def _note_saver(self) -> None:
-        """It is the user's innermost function, or just its line if that function also trains."""
+        """Notes which code saves: the user's innermost function, or just its line if that function also
+        trains.
+        """
         for function, file, line in _own_lines()[:1]:
             saver = function, file, line * ((function, file, 0) in self._training)
             if saver not in self._training and len(self._savers) < MAX_SAVERS:

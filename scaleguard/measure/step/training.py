@@ -74,7 +74,10 @@ class Training(Instrument):
             self.rank.tell("backward_ends")
 
     def _part_of_backward(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """A zero-bubble schedule computes the inputs' gradients and the weights' apart."""
+        """Times part of a backward pass.
+
+        A zero-bubble schedule computes input and weight gradients separately.
+        """
         self.rank.tell("backward_is_split")
         return self._backward(original, *args, **kwargs)
 

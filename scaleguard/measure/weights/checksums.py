@@ -1,4 +1,6 @@
-"""Turns the values of a look into checksums, for the rank's own comparison and for rank 0's."""
+"""Turns the values of a `Look` (one reading of the weights) into checksums, to compare over time and
+ranks.
+"""
 
 import math
 import operator

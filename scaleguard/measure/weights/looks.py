@@ -22,7 +22,7 @@ from .replicas import Holders, ReplicaGroups
 from .stillness import Progress, Stillness, suspicion
 from .values import MAX_TENSORS, Values
 
-# The first updates all have a look. The pause then grows with their number, up to the longest.
+# The weights are read after each of the first updates. The pause then grows with their number, up to a limit.
 AGE_PER_PAUSE, LONGEST_PAUSE = 8, 128
 # A look reads at least this many parameters, and more if it would take over so many looks to read them all.
 MIN_TENSORS, LOOKS_FOR_ALL = 32, 8
@@ -31,7 +31,7 @@ MAX_HALVINGS = 128
 
 
 class WeightLooks(Instrument):
-    """Between looks it holds no tensor, model or optimizer."""
+    """Reads the weights now and then. Between readings it holds no tensor, model or optimizer."""
 
     def __init__(
         self,
@@ -61,7 +61,10 @@ class WeightLooks(Instrument):
             self._attempt(self._optimizers.search, tensors)
 
     def optimizer_steps(self, optimizer: Any) -> None:
-        """A closure makes its gradients only after this, and some optimizers drop them as they step."""
+        """Notes the gradients before the optimizer steps, since some optimizers drop them as they do.
+
+        They are noted again afterwards, since a closure makes them only during the step.
+        """
         self._may_be_skipped = attribute(optimizer, "found_inf") is not None
         self._note(optimizer, has_stepped=False)
 

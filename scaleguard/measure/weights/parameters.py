@@ -20,7 +20,7 @@ SEARCHED_PASSES = 16
 
 @dataclass(slots=True)
 class Parameter:
-    """It must not be kept beyond a look, since it holds the tensor."""
+    """A trained tensor and what is known of it. It holds the tensor, so it must not outlive one reading."""
 
     key: str  # equal on replicas
     name: str
@@ -61,7 +61,7 @@ class Optimizers:
         return any("initial_lr" in group for group in self._groups())
 
     def add(self, optimizer: Any) -> bool:
-        """Returns whether it is new."""
+        """Starts tracking `optimizer`, and returns whether it is new."""
         known = self._optimizers.get(id(optimizer))
         if (known is not None and known() is not None) or not type(optimizer).__weakrefoffset__:
             return False
@@ -73,7 +73,10 @@ class Optimizers:
         return True
 
     def note_gradients(self, optimizer: Any, has_stepped: bool) -> None:
-        """What was noted before the same step stays."""
+        """Notes which of the optimizer's tensors have a gradient.
+
+        After its step, adds to those noted before it.
+        """
         if (key := id(optimizer)) in self._with_gradients:
             found = {id(one) for one in _held_by(optimizer) if one.is_leaf and one.grad is not None}
             self._with_gradients[key] = found | self._with_gradients[key] if has_stepped else found

@@ -1,4 +1,4 @@
-"""Says which ranks must hold the same values of a parameter, and how it stands to DDP.
+"""Says which ranks must hold the same values of a parameter, and whether DDP reduces it.
 
 Replicas are the ranks that all-reduce their gradients together. That also holds for shards, as under HSDP.
 """
@@ -40,7 +40,7 @@ class Holders(NamedTuple):
 
 
 class ReplicaGroups:
-    """Its methods run inside `unobserved`."""
+    """Finds the replicas of each parameter. Its methods run inside `unobserved`."""
 
     def __init__(self, rank: Rank, ddp: Ddp | None, collectives: Collectives | None) -> None:
         self.local_sgd = False

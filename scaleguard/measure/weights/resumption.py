@@ -1,4 +1,6 @@
-"""Notes on rank 0 where the run goes on from, and which weights its checkpoints hold."""
+"""Notes on rank 0 which weights and step count the run starts from, and which weights its checkpoints
+hold.
+"""
 
 import math
 import time
@@ -91,7 +93,7 @@ class Resumption(Instrument):
         # A wrapper such as ZeRO's keeps no state, but steps an optimizer that does.
         if not self._has_read_count:
             self._attempt(self._read_count, optimizer)
-        # A subclass that calls its parent's step is told twice.
+        # A subclass that calls its parent's step fires this twice.
         if self._optimizer and self._optimizer() is optimizer:
             self._updates, self._is_stepping, self._has_read_count = self._updates + 1, False, True
 
@@ -161,7 +163,7 @@ def _weights(optimizer: Any) -> list[Any]:
 
 
 def _spread(tensors: list[Any]) -> list[Any]:
-    """A few of them, with the last, which is the surest to be trained."""
+    """Up to TENSORS evenly spaced tensors, starting from the last, which is the likeliest to be trained."""
     return tensors[:: -max(math.ceil(len(tensors) / TENSORS), 1)]
 
 

@@ -8,13 +8,13 @@ from .parameters import Optimizers, Parameter
 
 # Weights count as still after this many updates that should have changed them.
 MIN_UPDATES = 8
-# These causes rest on the values alone. Training may have changed only rows that a look does not read.
+# The only evidence for these causes is the values read, and training may have changed only other rows.
 _UNEXPLAINED = "no-change", "copies"
 
 
 @dataclass(frozen=True)
 class Suspicion:
-    """Which weights might stand still, and why, from what can be read beside their values."""
+    """Which weights might not be changing, and why, judged by the optimizers and not by the values."""
 
     cause: StaleCause
     keys: frozenset[str]
@@ -32,7 +32,7 @@ class Progress:
 
 
 def suspicion(parameters: list[Parameter], optimizers: Optimizers) -> Suspicion | None:
-    """It is None where nothing should change."""
+    """The weights to watch, and the likely cause if they do not change. None where nothing should change."""
     trainable = [one for one in parameters if one.tensor.requires_grad]
     live = [one for one in trainable if id(one.tensor) not in optimizers.copies]
     if not live or not optimizers.are_known:
@@ -46,7 +46,7 @@ def suspicion(parameters: list[Parameter], optimizers: Optimizers) -> Suspicion 
     unused = [one for one in trainable if not one.in_model and not one.has_gradient]
     holds_none = not any(one.in_model and one.is_held for one in live)
     fed = {one.optimizer for one in parameters if one.has_gradient}
-    # Leaving layers out of the optimizer freezes them, and is meant unless it holds their like instead.
+    # Layers left out of the optimizer count as frozen on purpose, unless it holds similar unused tensors.
     are_replaced = sorted(one.tensor.ndim for one in left_out) == sorted(one.tensor.ndim for one in unused)
     if left_out and unused and (are_replaced or (holds_none and not fed)):
         return of("not-held", left_out) if holds_none else of("partly-held", left_out, is_a_part=True)
@@ -63,7 +63,8 @@ class Stillness:
     def __init__(self) -> None:
         self.result: Stale | None = None
         self.moves = False  # at the latest look
-        self.needs_whole_sums = False  # The values that looks read are still, and that has no known reason.
+        # The sampled values do not change for no known reason, so whole tensors are summed.
+        self.needs_whole_sums = False
         self._before = Progress(0, 0, None, None)
         self._still: set[str] = set()  # the keys that have been read twice since anything last moved
         self._moved_at: dict[str, int] = {}  # by key: the last step after which it was seen to have changed

@@ -16,7 +16,7 @@ from ..gpu.clock import DeviceClock
 T = TypeVar("T")
 
 VALUES, MAX_TENSORS = 32, 128
-# A host may be this many looks ahead of its device. Further ones are left out.
+# At most this many readings wait for a GPU that lags behind its host. Further ones are skipped.
 MAX_WAITING = 8
 # NumPy has no bfloat16, which is the upper half of a float32.
 _TYPES = {torch.float16: "f2", torch.bfloat16: "u2", torch.float32: "f4", torch.float64: "f8"}
@@ -29,10 +29,13 @@ def _spread(size: int) -> tuple[int, int]:
 
 
 class Values(Generic[T]):
-    """Its methods run on the training thread, inside `unobserved`."""
+    """Copies values from tensors without waiting.
+
+    Its methods run on the training thread, inside `unobserved`.
+    """
 
     def __init__(self, device: torch.device, clock: DeviceClock | None) -> None:
-        """`clock` is for this alone, since reading its marks uses them up."""
+        """`clock` must not be shared, since reading its marks removes them."""
         self._device, self._clock = device, clock
         self._waiting: deque[tuple[T, list[Array]]] = deque()
         self._buffer: Any = None
@@ -63,7 +66,7 @@ class Values(Generic[T]):
         return tensor if is_capturing else tensor.detach().sum(dtype=torch.float32)
 
     def ask(self, tensors: list[Any], note: T) -> None:
-        """`arrived` gives `note` back, with the values of these tensors."""
+        """Requests values of `tensors`. `arrived` later yields them together with `note`."""
         if not self._clock:
             self._waiting.append((note, list(map(_from_memory, tensors))))
         elif tensors and len(self._waiting) < MAX_WAITING and not self._clock.is_capturing():
@@ -85,7 +88,10 @@ class Values(Generic[T]):
                 self._clock.close()
 
     def _from_device(self, clock: DeviceClock, tensors: list[Any]) -> list[Array]:
-        """The result holds the values only once the device has reached the mark behind the copy."""
+        """Starts an asynchronous copy.
+
+        The arrays are valid only once the device reaches the mark after it.
+        """
         if self._buffer is None:
             size, is_pinned = (MAX_WAITING, MAX_TENSORS * VALUES), self._device.type == "cuda"
             with torch.inference_mode(False):
