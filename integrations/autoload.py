@@ -13,13 +13,13 @@ def lightning_callbacks() -> list[object]:
         from .lightning.callback import automatic_callbacks
 
         return [*automatic_callbacks(_given_callbacks())]
-    except Exception as error:  # It would stop every Trainer from being built.
+    except Exception as error:  # An exception from here would stop every Trainer from being built.
         _stay_off(error)
         return []
 
 
 def _given_callbacks() -> list[object]:
-    """Those of the Trainer that is being built. Lightning passes a factory nothing, so ask its caller."""
+    """The callbacks of the Trainer being built, from the call stack: Lightning passes a factory nothing."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_name != "on_trainer_init":
         frame = frame.f_back
@@ -28,7 +28,9 @@ def _given_callbacks() -> list[object]:
 
 
 def fabric_callbacks() -> list[object]:
-    """Fabric has no loop to call back from, so SCALEGUARD=1 has its loop found as `scaleguard run` would."""
+    """Under SCALEGUARD=1, a callback that finds the loop as `scaleguard run` does, since Fabric runs no
+    loop.
+    """
     return [_FindsTheLoop()] if _is_switched_on() else []
 
 
@@ -43,7 +45,7 @@ class _FindsTheLoop:
             _stay_off(error)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """A spawned rank gets a pickled Fabric, and so does the same."""
+        """Unpickling calls `__init__` again, so a spawned rank that gets a pickled Fabric is measured too."""
         return _FindsTheLoop, ()
 
 

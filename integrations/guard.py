@@ -77,7 +77,7 @@ class Guard:
             require_installed(self._options)
         for text in unread_variables():
             LOG.warning("%s", text)
-        # Ends the names of this object's run folders, which is how a parent finds its spawned child's.
+        # This ends the names of the object's run folders, so that a parent can find its spawned child's.
         self._token = os.urandom(3).hex()
         self._session: Session | None = None
         self._loop: Loop | None = None  # while this object measures a run
@@ -101,7 +101,7 @@ class Guard:
         return self.__dict__ | {"_session": None, "_loop": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A spawned rank gets its guard so, before the rendezvous."""
+        """Starts watching for hangs in a spawned rank, which unpickles its guard before the rendezvous."""
         self.__dict__.update(state)
         if multiprocessing.current_process().name != "MainProcess" and state.get("_process") != os.getpid():
             self._look_out()
@@ -115,11 +115,16 @@ class Guard:
             Faults().warn("cannot watch for hangs outside training", error)
 
     def _done(self, at_once: bool = True) -> None:
-        """The trainer is about to return. Without `at_once`, it has some of the user's code left to run."""
+        """Stop watching for hangs as the trainer returns.
+
+        `at_once=False` says that user code is still to run.
+        """
         LOOKOUT.release(at_once)
 
     def _constructed(self) -> None:
-        """An adapter overrides this, since its own `__init__` would hide the options from LightningCLI."""
+        """A hook for adapters, in place of their own `__init__`, which would hide the options from
+        LightningCLI.
+        """
 
     def _start(
         self,
@@ -180,7 +185,10 @@ class Guard:
             self._broken = True
 
     def _finish(self, failed: bool, summary: bool = True) -> Callable[[], None]:
-        """End the run, if there is one. Without `summary`, the result prints that when it is called."""
+        """End the run, if there is one.
+
+        Returns a function that prints the summary, for use with `summary=False`.
+        """
         if (session := self._session) is None:
             return lambda: None
         try:
@@ -212,7 +220,7 @@ class Guard:
             return [sink for sink in self._options.sinks or () if not isinstance(sink, str)]
 
     def _stored_report(self, after: str = "") -> Report | None:
-        """That of the latest run of spawned ranks. Folder names sort by time."""
+        """The stored report of the latest run of spawned ranks. Folder names sort by time."""
         from scaleguard.storage.documents import read_document
         from scaleguard.storage.presence import PRESENCE_FILE
         from scaleguard.storage.writer import REPORT_FILE

@@ -27,14 +27,15 @@ class LoggerSink(Sink):
     """Adds the scalars to what the trainer logs anyway, so a slow logger is called no more often than before.
 
     The sink calls the logger itself only at the end of the run, and while the trainer logs nothing at all. It
-    never calls one whose step that would move.
+    never calls a logger whose step the call would advance.
     """
 
     def __init__(self, tracker: str | None, log: Callable[[dict[str, float], int], None], every: int) -> None:
         """`log` calls the logger. A trainer that logs at all does so once in `every` of its steps."""
         self.tracker = tracker
-        self.direct: Callable[[], Sink] | None = None  # makes a sink that goes past the logger, in its place
-        self.turn = threading.RLock()  # No logger is made for two threads, so its caller holds this.
+        # makes a sink that logs to the tracker directly, to use instead
+        self.direct: Callable[[], Sink] | None = None
+        self.turn = threading.RLock()  # Loggers are not thread-safe, so whoever calls one holds this.
         self._log, self._every = log, every
         self._waiting: tuple[dict[str, float], Update] | None = None
         self._logged: Update | None = None

@@ -120,7 +120,7 @@ class Watch(Guard):
         return loop.callback(name)
 
     def _epoch_begins(self, loader: Any) -> bool:
-        """Returns whether the batches of this pass are training steps."""
+        """Begins an epoch, and returns whether the batches of this pass are training steps."""
 
         def describe() -> "Setting":
             from scaleguard.measure.loop import Setting
@@ -164,7 +164,7 @@ class Steps(Generic[T]):
 
 
 class _Batches(Generic[T]):
-    """This is no generator, because Python drops a Ctrl-C that lands in the closing of one."""
+    """Iterates over the batches. It is not a generator, because Python drops a Ctrl-C while closing one."""
 
     def __init__(self, guard: Watch, loader: Iterable[T]) -> None:
         self._guard, self._are_steps = guard, guard._epoch_begins(loader)

@@ -14,9 +14,10 @@ WANDB_STEP = f"{PREFIX}trainer_step"
 
 
 class WandbSink(Sink):
-    """Never ends a row, since that would move W&B's step on, and W&B drops what is logged at an earlier one.
+    """Logs to a W&B run without committing a row.
 
-    The scalars so join the next row that the program logs, and have the trainer's step as their own axis.
+    A commit would advance W&B's step, and W&B drops what is logged at an earlier one. So the scalars join the
+    next row that the program logs, and have the trainer's step as their own axis.
     """
 
     def __init__(self, run: Any = None) -> None:
@@ -36,7 +37,7 @@ class WandbSink(Sink):
             self._run.log(prefixed(scalars) | {WANDB_STEP: update.trainer_step}, commit=False)
 
     def _closed_by(self) -> tuple[Any, tuple[str, ...]]:
-        """The tracker, and its methods after which it takes nothing more."""
+        """The tracker, and the names of its methods that close it."""
         return self._run, ("finish", "_finish")  # The end of a `with` block calls only the second.
 
 

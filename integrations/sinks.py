@@ -42,7 +42,10 @@ def require_installed(options: "Options") -> None:
 def make_sinks(
     chosen: tuple[Any, ...] | None, log_dir: Path | None, loggers: "Sequence[LoggerSink]" = ()
 ) -> "list[Sink]":
-    """`log_dir` is where the trainer keeps its own logs, if anywhere, and `loggers` are its loggers."""
+    """The sinks that `chosen` names, or by default those in use.
+
+    `log_dir` is where the trainer keeps its own logs, if anywhere, and `loggers` are its loggers.
+    """
     if chosen is None:
         chosen = _those_in_use({logger.tracker for logger in loggers})
     sinks: list[Any] = []

@@ -1,4 +1,4 @@
-"""Nothing says when a plain loop is over, so its run ends where the program is done with it."""
+"""Ends a plain loop's run when its process or its pool task ends, since the loop has no event for its end."""
 
 import atexit
 import multiprocessing.connection
@@ -18,7 +18,10 @@ End = Callable[[bool], Report | None]  # It is told whether the loop is known to
 
 
 def end_with_the_process(loop: Loop, end: End) -> None:
-    """These handlers run before the session's own, which would take the run for a failed one."""
+    """Ends the run at exit.
+
+    These handlers run before the session's own, which would mark the run as failed.
+    """
 
     def at_exit() -> None:
         if (report := end(False)) and report.run_dir:
@@ -31,7 +34,7 @@ def end_with_the_process(loop: Loop, end: End) -> None:
 
 
 def end_with_the_task(loop: Loop, end: End) -> None:
-    """A pool kills its workers once it has their results, so the run ends before its result is sent."""
+    """Ends the run before a pool worker sends its result, since the pool may kill the worker after that."""
     if multiprocessing.parent_process() is None or "multiprocessing.pool" not in sys.modules:
         return
     worker = sys.modules["multiprocessing.pool"].worker.__code__

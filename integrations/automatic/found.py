@@ -1,4 +1,4 @@
-"""Finds a plain loop's steps and its validation in what it does.
+"""Infers a plain loop's steps and validation from its calls to torch.
 
 A step is a batch from a DataLoader that a backward pass follows. The run begins at the first such backward
 pass, and ends with the process or its process group. A pass over a loader without gradients, with the model
@@ -39,12 +39,12 @@ from .trainings import Optimizers, Updates
 
 # A GAN or PPO updates several times on one batch. More updates than this mean that batches come unseen.
 MAX_UPDATES_A_BATCH = 256
-# A wrapper that reads ahead lets this many updates follow the end of its loader.
+# Up to this many updates may follow the end of a loader, since a wrapper may have read ahead.
 MAX_UPDATES_WITHOUT_LOADER = 8
 # Without a loader, an optimizer for new weights starts another training only after so many updates. One that
 # comes sooner belongs to an inner loop.
 MIN_UPDATES_A_TRAINING = 32
-# A loop without a loader has found one once so many passes in a row have each had a batch from it.
+# A loop that seemed to have no loader counts as having one after this many passes in a row with a batch.
 PASSES_WITH_LOADER = 3
 NO_STEPS = (
     "cannot tell this loop's steps, because it has neither a DataLoader nor a `backward` after an update; "
@@ -75,11 +75,12 @@ class FoundLoop(Guard):
         self._data = 0  # the id of the data set that steps come from
         self._iterator: Callable[[], Any] = lambda: None  # the one whose batches begin steps
         self._has_trained = self._epoch_is_over = False
-        # After rank 0 has closed its tracker, the other ranks are in the old run until new weights come.
+        # Rank 0 has ended its run by closing its tracker. The other ranks stay in that run until new weights
+        # come.
         self._has_left_its_peers = False
         # Some programs train in evaluation mode, so the mode of each epoch's steps is noted.
         self._trains_in_train_mode = self._asks_for_mode = False
-        self._epoch_has_begun = False  # and its first batch has not come yet
+        self._epoch_has_begun = False  # An epoch has begun, and its first batch has not come yet.
         self._updates = 0  # since the latest batch, or in a run without batches since the latest optimizer
         self._optimizers, self._done_updates = Optimizers(), Updates()  # of this training
         self._passes_with_loader = 0
@@ -94,7 +95,10 @@ class FoundLoop(Guard):
         self._session = self._loop = self._fetched = self._fetching = None
 
     def optimizer_made(self, optimizer: Any) -> None:
-        """An optimizer for new weights after an epoch's end starts another training, as in a sweep."""
+        """Notes a new optimizer.
+
+        One for new weights after an epoch's end starts another run, as in a sweep.
+        """
         known = self._optimizers.knows(optimizer)
         is_over = self._updates >= MIN_UPDATES_A_TRAINING if self._core_cuts_steps else self._epoch_is_over
         if self._loop and is_over and not known:
@@ -168,14 +172,15 @@ class FoundLoop(Guard):
         elif loop.is_measured() and not self._fetching:
             if fetched := self._fetched:
                 self._begin_late(loop, fetched)
-            if loop.current == VALIDATION:  # The program has left a loader early, or it was none for that.
+            # The program has left a validation loader early, or it was not validation.
+            if loop.current == VALIDATION:
                 loop.enter(FORWARD)
             self._has_trained = True
             if self._updates > (MAX_UPDATES_WITHOUT_LOADER if self._epoch_is_over else MAX_UPDATES_A_BATCH):
                 self._leave_steps_to_the_core(loop)
 
     def trains_from_several(self, tensors: Any) -> None:
-        """`torch.autograd.backward` or `grad` is about to run, which a pipeline calls by itself."""
+        """Like `trains`, for `torch.autograd.backward` and `grad`, which a pipeline calls directly."""
         if self._loop is None and self._is_stage:
             self.trains(tensors[0] if type(tensors) in (list, tuple) and tensors else tensors)
 
@@ -295,7 +300,10 @@ class FoundLoop(Guard):
         )
 
     def _updated(self, *_: object) -> None:
-        """torch is going through its hooks here, so no run may begin or end: that would change them."""
+        """Counts an optimizer step.
+
+        No run may begin or end here: torch is iterating over the hooks it changes.
+        """
         loop = self._loop
         if is_dynamo_compiling() or not (loop.is_measured() if loop else not session.is_running()):
             return

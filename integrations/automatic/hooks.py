@@ -24,7 +24,7 @@ from scaleguard.measure.stacks.worker_stacks import WORKER_STACKS
 if TYPE_CHECKING:
     from .found import FoundLoop
 
-# An iterator of torch's does not know its loader, so it is told under this name.
+# torch's iterators keep no reference to their loader, so one is stored under this name.
 LOADER = "_scaleguard_loader"
 
 _found: "FoundLoop | None" = None
@@ -53,7 +53,10 @@ def into_torch() -> None:
 
 @functools.cache
 def into_accelerate() -> None:
-    """Accelerate's loaders read one batch ahead of the loop, so the batches that count are their own."""
+    """Wraps Accelerate's loaders.
+
+    They read one batch ahead, so their batches mark steps, not the inner ones.
+    """
     for name in ("DataLoaderShard", "DataLoaderDispatcher"):
         kind = getattr(sys.modules["accelerate.data_loader"], name)
         wrap(kind, "__iter__", lambda original, loader: _Batches(original(loader), loader))

@@ -1,4 +1,4 @@
-"""What a plain program's optimizers show of one training: whose weights they are, and how many updates."""
+"""Tracks the optimizers of a plain program's training: which weights they hold, and how many updates."""
 
 import weakref
 from typing import Any
@@ -9,7 +9,7 @@ MAX_OPTIMIZERS = 256
 
 
 class Optimizers:
-    """Each is known by its first weight, which this does not keep alive."""
+    """The optimizers seen so far, each identified by a weak reference to its first weight."""
 
     def __init__(self) -> None:
         self._firsts: list[weakref.ref[Any]] = []

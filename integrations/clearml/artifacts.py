@@ -24,7 +24,7 @@ _staged: dict[tuple[str, str], Path] = {}
 
 
 def upload_records(task: Any, update: Update) -> int:
-    """Returns the number of bytes, as `upload_report` does."""
+    """Uploads the run's records as a zip, and returns the number of bytes."""
 
     def write(file: IO[bytes]) -> None:
         # The archive is not compressed, since the records already are.

@@ -52,7 +52,10 @@ class Server:
             self._session = Session(api_key=shared.access_key, secret_key=shared.secret_key, host=shared.host)
 
     def send(self, events: list[Event]) -> int:
-        """Returns the number of bytes. While the server is away, the SDK's session keeps trying."""
+        """Sends `events`, and returns the number of bytes.
+
+        While the server is down, the SDK's session retries.
+        """
         if not events:
             return 0
         common = {"task": self._task.id, "timestamp": round(1000 * time.time())}

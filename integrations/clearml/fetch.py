@@ -94,9 +94,9 @@ def from_archive(archive: Path, name: str, task_id: str = "") -> Path:
 
 
 def _latest_records(task_json: bytes, files: list[str], session: Path) -> tuple[str, str]:
-    """Which of `files` the task's artifact stands for, and the task's name.
+    """The file among `files` that is the task's records artifact, and the task's name.
 
-    The artifact's address is that of the machine that it ran on.
+    Files are matched by name, since the artifact's address is a path on the machine that ran the task.
     """
     try:
         task = json.loads(task_json)
@@ -114,7 +114,7 @@ def _latest_records(task_json: bytes, files: list[str], session: Path) -> tuple[
 
 
 def _folder_name(name: str, task_id: str) -> Path:
-    """The name, under the start of the id, which `compare` may add where two tasks have the same name."""
+    """The path "<start of the id>/<name>". `compare` may show the id where two tasks have the same name."""
 
     def part(text: str) -> str:
         plain = wording.printable(text).replace("/", "\u2215").replace("\n", " ")

@@ -82,7 +82,7 @@ class TaskLog:
             leave_note(self._task, self._removed_tags)
 
     def close(self) -> None:
-        """ClearML sends the rest as the main process exits. A child process may end without that."""
+        """Flushes the task in a child process, which may end without the flush that ClearML does at exit."""
         if multiprocessing.parent_process() is None:
             return
         # A child's thread pools end with it, and ClearML would then wait for ever for an upload in one.
@@ -109,7 +109,7 @@ class TaskLog:
             if title not in shown
         }
         self._earlier.plots = {title: figure["layout"]["title"] for title, figure in shown.items()}
-        # Each refresh replaces the last, since all stand at one iteration.
+        # Each refresh replaces the last, since all are reported at iteration 0.
         return [
             *(
                 events.plot(title, figure["layout"]["title"], msgspec.json.encode(figure), 0)
@@ -131,7 +131,7 @@ class TaskLog:
             rules |= {"healthy"} if update.report.healthy else set()
         wanted = {TAG_PREFIX + rule for rule in rules}
         self._earlier.tags |= wanted
-        # A user's own tag may begin as ours do.
+        # Tags are removed by full name, since a user's own tag may have our prefix.
         self._removed_tags = {
             TAG_PREFIX + rule for rule in (*update.rule_names, "healthy")
         } | self._earlier.tags
@@ -143,14 +143,16 @@ class TaskLog:
 
 
 def _has_reporting_process(task: Any) -> bool:
-    """That process outlives a child, and sends what the child has handed to it on its next 5 s cycle."""
+    """Whether ClearML reports from a subprocess. That outlives a child, and sends its data within 5 s."""
     monitor = getattr(sys.modules.get("clearml.utilities.process.mp"), "BackgroundMonitor", None)
     return monitor is not None and bool(monitor.is_subprocess_enabled(task))
 
 
 def _forget_dead_pools() -> None:
-    """A forked child inherits ClearML's upload pools without their threads, so it can never exit once it has
-    uploaded anything. That is only with `report_use_subprocess` off. ClearML makes new pools when needed.
+    """Drops the upload pools that a forked child inherits from ClearML without their threads.
+
+    With them the child could never exit once it has uploaded anything. That happens only with
+    `report_use_subprocess` off. ClearML makes new pools when needed.
     """
     metrics = getattr(sys.modules.get("clearml.backend_interface.metrics.interface"), "Metrics", None)
     for name in ("_upload_pool", "_file_upload_pool"):

@@ -19,7 +19,7 @@ ARTIFACT_PREFIX = "scaleguard-"
 
 
 def leave_note(task: Any, removed_tags: set[str]) -> None:
-    """Notes the task as it is stored now. The parent needs no note of its own run."""
+    """In a child process, saves a copy of the stored offline task for the parent to merge."""
     parent = os.environ.get(MASTER_VARIABLE, "").partition(":")[0]
     if task.is_offline() and parent.isdecimal():
         session = Path(task.get_offline_mode_folder())
@@ -32,7 +32,7 @@ def leave_note(task: Any, removed_tags: set[str]) -> None:
 
 
 def apply_notes() -> None:
-    """An exit handler. ClearML's own may have run already, or may follow."""
+    """Merges the children's notes into the offline task at exit, before or after ClearML's own handler."""
     if (clearml := sys.modules.get("clearml")) is None:
         return
     for note in clearml.config.get_offline_dir().glob(f"*/{_note_name(os.getpid())}"):

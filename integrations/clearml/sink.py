@@ -13,7 +13,7 @@ from .offline import apply_notes
 if TYPE_CHECKING:
     from .log import TaskLog
 
-# The parent of spawned ranks may never make a sink, so importing this is all that it can be asked to do.
+# The parent of spawned ranks may never make a sink, so the handler is registered at import.
 atexit.register(apply_notes)
 
 
@@ -32,7 +32,9 @@ class ClearMLSink(Sink):
         self._log: TaskLog | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        """A trainer may be pickled or copied in mid-run, with its callbacks and their sinks."""
+        """Leaves the log out, since a trainer may be pickled or copied in mid-run with its callbacks and
+        sinks.
+        """
         return self.__dict__ | {"_log": None}
 
     def write(self, update: Update) -> None:
@@ -43,7 +45,7 @@ class ClearMLSink(Sink):
         self._log.write(update, time.monotonic())
 
     def _closed_by(self) -> tuple[Any, tuple[str, ...]]:
-        """The tracker, and its methods after which it takes nothing more."""
+        """The tracker, and the names of its methods that close it."""
         kind = getattr(sys.modules.get("clearml"), "Task", None)
         return self.task or (kind and kind.current_task()), ("close", "mark_completed")
 

@@ -28,7 +28,7 @@ def describe(
 ) -> Setting:
     found = list(_reachable(engine))
     roots = _outermost([each for each in found if is_a(each, torch.nn.Module) and passive.tensors_of(each)])
-    # Given the module inside a wrapper, it is still the wrapper that the step calls.
+    # If the user names the module inside a wrapper such as DDP, the step still calls the wrapper.
     given = set(map(id, models))
     wrappers = [root for root in roots if any(id(inner) in given for _, inner in passive.named_modules(root))]
     return Setting(

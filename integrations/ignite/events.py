@@ -117,7 +117,7 @@ class EngineEvents:
         return fire
 
     def _rarer_event(self, event: Any) -> Any:
-        """Returns the slot that follows the event's handlers."""
+        """Handles an event that not every step has, and returns the slot that follows its handlers."""
         if event is Events.DATALOADER_STOP_ITERATION:
             self._loop.fetch_begins()
             return DATA
@@ -134,7 +134,10 @@ class EngineEvents:
         return event is Events.COMPLETED or event is Events.INTERRUPT or skips_completed
 
     def _last_event(self, fire: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """Its handlers are no part of the last step, but they may still hang."""
+        """Ends the run, then fires the event.
+
+        Its handlers are not in the last step, but are watched for hangs.
+        """
         self._finish(failed=False)
         try:
             return fire(*args, **kwargs)
@@ -146,7 +149,7 @@ class EngineEvents:
         goes_on = False
         try:
             result = original(owner, *args, **kwargs)
-            goes_on = owner._dataloader_iter is not None  # The user's handler took it, inside an epoch.
+            goes_on = owner._dataloader_iter is not None  # The user's handler caught it, inside an epoch.
             return result
         finally:
             if owner is self._engine and not goes_on and not self._loop.is_nested():

@@ -8,14 +8,17 @@ PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def require_package_of(trainer: object) -> None:
-    """A package that is too old is no base of ours, but its Trainer may take the callback all the same."""
+    """Raises if the package of `trainer` is too old. Its Trainer may accept the callback all the same."""
     for name in PACKAGES:
         if any(kind.__module__.startswith(f"{name}.") for kind in type(trainer).__mro__):
             require(name)
 
 
 def callback_bases() -> tuple[type, ...]:
-    """Those of the imported packages, since importing the other takes seconds; else of the installed ones."""
+    """The `Callback` classes of the imported packages, or else of the installed ones.
+
+    Importing takes seconds.
+    """
     names = [name for name in PACKAGES if sys.modules.get(name)]
     names = names or [name for name in PACKAGES if installed(name.partition(".")[0])]
     bases, too_old = [], None

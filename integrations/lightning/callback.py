@@ -99,12 +99,15 @@ class ScaleGuardCallback(Guard, _Callback):
         self._done(at_once)
 
     def _measures(self, trainer: Any) -> bool:
-        """The same callback may also be given to a trainer in another thread, or to one inside this one."""
+        """Whether `trainer` is the measured one.
+
+        The callback may also be in another thread's, or a nested one.
+        """
         return self._loop is not None and id(trainer) == self._trainer_id and not self._loop.is_nested()
 
 
 def automatic_callbacks(present: list[object]) -> list[ScaleGuardCallback]:
-    """None beside a callback that the user passed; else one that steps aside if the user adds one later."""
+    """A callback, unless the user passed one. It disables itself if the user adds one later."""
     if any(isinstance(callback, ScaleGuardCallback) for callback in present):
         return []
     callback = ScaleGuardCallback()
@@ -113,7 +116,7 @@ def automatic_callbacks(present: list[object]) -> list[ScaleGuardCallback]:
 
 
 def _log_dir(trainer: Any) -> Path | None:
-    """From the loggers themselves: reading `trainer.log_dir` is a collective."""
+    """The folder of the trainer's logs. It comes from the loggers, as `trainer.log_dir` is a collective."""
     for logger in sorted(trainer.loggers, key=lambda logger: "TensorBoard" not in type(logger).__name__):
         folder = getattr(logger, "log_dir", None)
         if isinstance(folder, str | Path) and not as_url(folder):

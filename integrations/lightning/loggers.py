@@ -38,7 +38,8 @@ def watch_loggers(trainer: Any, loop: Loop, sinks: list[LoggerSink]) -> None:
         try:
             inside.add(id(logger))
             with loop.during(loop.callback(f"{class_name(logger)}.{name}")), sink.turn:
-                # This is how the Trainer itself calls, but in validation it has another count.
+                # The Trainer passes `metrics` and `step` by keyword. In validation `step` is another count,
+                # so nothing is added then.
                 step = kwargs.get("step")
                 if "metrics" in kwargs and type(step) is int and 0 <= trainer_step(trainer) - step <= 1:
                     kwargs["metrics"] = sink.added_to(kwargs["metrics"], step)

@@ -12,7 +12,10 @@ from .spans import timed_profile
 
 
 def trainer_step(trainer: Any) -> int:
-    """Lightning's loggers use this count. It equals `global_step` unless there are several optimizers."""
+    """The step at which Lightning's loggers log.
+
+    It equals `global_step` unless there are several optimizers.
+    """
     return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", None) or trainer.global_step)
 
 
@@ -42,7 +45,10 @@ def watch_trainer(trainer: Any, loop: Loop, finish: Callable[..., Callable[[], N
     def fit_event(
         action: Callable[[], None], original: Function, owner: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Under spawn and fork, `on_exception` runs only in the parent."""
+        """Runs `action`, then the method.
+
+        It ends the run on an exception, since under spawn and fork `on_exception` runs only in the parent.
+        """
         if owner is not fit_loop or loop.is_nested():
             return original(owner, *args, **kwargs)
         try:
@@ -56,7 +62,8 @@ def watch_trainer(trainer: Any, loop: Loop, finish: Callable[..., Callable[[], N
             raise
 
     def ending(original: Function, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # What other callbacks do at on_train_end is no part of the last step, wherever ours stands.
+        # What other callbacks do at on_train_end is no part of the last step, whatever the order of the
+        # callbacks.
         if owner is not fit_loop or loop.is_nested():
             return original(owner, *args, **kwargs)
         print_summary = finish(failed=False, summary=False)
@@ -106,7 +113,7 @@ def watch_trainer(trainer: Any, loop: Loop, finish: Callable[..., Callable[[], N
     loop.time_calls(fit_loop, "setup_data", DATA)
     loop.wrap(epoch_loop, "advance", next_batch)
     loop.wrap(validation_loop, "run", validation, "validation")
-    # A `dataloader_iter` step fetches past its own fetcher's __next__, but not past the base class's.
+    # A `dataloader_iter` step bypasses its own fetcher's __next__, but not the base class's.
     fetchers = type(getattr(fit_loop, "_data_fetcher", None)).__mro__
     fetcher = next((kind for kind in fetchers if kind.__name__ == "_DataFetcher"), fetchers[0])
     for name in ("__iter__", "__next__"):
@@ -114,7 +121,7 @@ def watch_trainer(trainer: Any, loop: Loop, finish: Callable[..., Callable[[], N
 
 
 def _first_loader(loaders: Any) -> Any:
-    """Of several loaders, the first stands for all."""
+    """The first of several loaders, which is taken to represent them all."""
     while is_a(loaders, list, tuple, dict) and (first := items(loaders, 1)):
         if attribute(first[0], "dataset") is None:
             break

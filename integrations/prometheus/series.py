@@ -70,7 +70,7 @@ class Series(Collector):
         yield self._family("culprit", "1 for each rank that an open warning blames.", culprits)
 
     def _of_the_pace(self) -> Iterator[Metric]:
-        """A job that hangs has no pace."""
+        """The series of step time and throughput. They are empty while the job hangs."""
         scalars = self._scalars if self._state != "hung" else {}
         for scalar, (name, factor, meaning) in FIGURES.items():
             yield self._one(name, meaning, factor * scalars[scalar] if scalar in scalars else None)
@@ -90,7 +90,7 @@ class Series(Collector):
         return self._family(name, meaning, [({}, value)])
 
     def _family(self, name: str, meaning: str, samples: _Samples, kind: str = "gauge") -> Metric:
-        """Samples with equal labels are added up, since Prometheus refuses a repeated series."""
+        """One metric. Samples with equal labels are added up, since Prometheus refuses a repeated series."""
         sums: dict[tuple[tuple[str, str], ...], float] = {}
         for labels, value in samples:
             if value is not None:

@@ -64,7 +64,7 @@ def add_unless_present(trainer: Any) -> None:
 
 
 def _calling_trainer() -> Any:
-    """A callback is given the Trainer's parts, but not the Trainer."""
+    """The Trainer on the call stack. A callback is given the Trainer's parts, but not the Trainer."""
     kind = sys.modules["transformers.trainer"].Trainer
     owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe(1)))
     return next((owner for owner in owners if isinstance(owner, kind)), None)

@@ -13,8 +13,7 @@ REACHED_DIRECTLY = ("wandb", "mlflow")
 
 
 def logger_sinks(trainer: Any) -> dict[int, LoggerSink]:
-    """By the id of each callback that logs to a tracker. Those that print, and the user's own, get
-    nothing."""
+    """A sink for each callback that logs to a tracker, by its id. Printing and user callbacks get none."""
     return {
         id(callback): _sink(trainer, callback)
         for callback in trainer.callback_handler.callbacks
