@@ -30,11 +30,11 @@ def is_kernel_fault(error: BaseException | None) -> bool:
 
 
 def reraise_if_the_jobs(error: BaseException) -> None:
-    """Call this first in every `except` clause on the training thread.
+    """Re-raises `error` if it is the job's own. Call it first in every `except` on the training thread.
 
-    Python runs a signal handler inside whatever code is executing, so a timeout or a pre-emption that the
-    job raises from one would otherwise be swallowed as a fault of ours. So would the error of one of
-    its kernels. That is raised unless it only repeats one that is on its way to the program already.
+    Python runs a signal handler inside whatever code is executing, so a timeout or a pre-emption that the job
+    raises from one would otherwise be swallowed as a fault of ours. So would the error of one of its kernels.
+    That is raised unless it only repeats one that is already propagating to the program.
     """
     if is_kernel_fault(error) and not is_kernel_fault(error.__context__):
         raise error
@@ -52,7 +52,10 @@ def _code_of(handler: object) -> CodeType | None:
 
 
 def _was_given(inner: FrameType, outer: FrameType) -> bool:
-    """A handler gets the frame that it interrupted. That shows it even after it has unregistered itself."""
+    """Whether `inner` got the frame `outer` as an argument, as a signal handler does.
+
+    This finds a handler even after it has unregistered itself.
+    """
     values = list(inner.f_locals.values())
     values += [item for value in values if type(value) is tuple for item in value[:3]]
     return any(value is outer for value in values)

@@ -31,5 +31,5 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 def hide_from_git(folder: Path) -> None:
     """Have Git ignore a folder of ours and all in it, since a job may insist on a clean tree."""
-    with contextlib.suppress(OSError):  # A full disk has its warning when the records are written.
+    with contextlib.suppress(OSError):  # A full disk is reported later, when the records are written.
         (folder / GIT_IGNORE).write_text("*\n")

@@ -21,12 +21,13 @@ POLL_S = 0.05
 
 
 def become(command: Sequence[str], measured: bool, settings: str | None = None) -> NoReturn:
-    """`settings` are those to apply, as JSON. Raises OSError if the command cannot be started."""
+    """Replaces this process with `command`, or raises OSError. `settings` are those to apply, as JSON."""
     for name in OF_TUNE:
         os.environ.pop(name, None)
     if measured:
         os.environ.update(switched_on(os.environ) | ({APPLY: settings} if settings else {}))
-        with contextlib.suppress(OSError):  # Without the marker, only the line about an idle command is lost.
+        # Without the marker, only the message that nothing trained is lost.
+        with contextlib.suppress(OSError):
             _leave_marker(command)
     # Python ignores these two, and a program inherits that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -52,7 +53,10 @@ def _leave_marker(command: Sequence[str]) -> None:
 
 
 def _watch(command: psutil.Process, marker: str) -> None:
-    """Ends as soon as something trains. It speaks for a command that is no Python program, or was killed."""
+    """Prints a message if `command` ends without having trained, and returns as soon as something trains.
+
+    It covers a command that cannot print that itself, because it is not Python or was killed.
+    """
     os.setsid()
     os.closerange(0, 2)
     with contextlib.suppress(psutil.Error):

@@ -7,14 +7,14 @@ from pathlib import Path
 # This folder holds nothing but a `sitecustomize`, which Python runs as it starts.
 BOOT = str(Path(__file__).with_name("boot"))
 STOP_AFTER = "SCALEGUARD_STOP_AFTER"
-# In a trial run, this names the journal that keeps the user's files.
+# In a trial run, this names the journal that preserves the user's files.
 TRIAL = "SCALEGUARD_TRIAL"
-# This is set there too where the kernel cannot hold the command's system calls.
+# This is set in a trial run if the kernel cannot intercept the command's system calls.
 UNHELD = "SCALEGUARD_UNHELD"
 # This holds the settings to apply, as JSON.
 APPLY = "SCALEGUARD_APPLIED"
-# In a trial of `tune`, the first names the folder for the ranks' notes. The second asks for all that shows
-# whether two runs train alike.
+# In a trial of `tune`, NOTES names the folder for the ranks' notes. CHECKED asks them to record what is
+# needed to tell whether two runs train alike.
 NOTES, CHECKED = "SCALEGUARD_TRIAL_NOTES", "SCALEGUARD_TRIAL_CHECKED"
 OF_TUNE = (APPLY, NOTES, CHECKED)
 

@@ -1,4 +1,4 @@
-"""Finds out whether a command has trained: a folder stays until one of its processes does."""
+"""Detects whether a command has trained, by a marker folder that the first process to train removes."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ NOTHING_TRAINED = (
 
 
 def remove_marker() -> bool:
-    """Returns whether it was this call that removed the folder."""
+    """Removes the marker folder, and returns whether it was this call that removed it."""
     path = os.environ.get(MARKER, "")
     if not os.path.basename(path).startswith(PREFIX):
         return False

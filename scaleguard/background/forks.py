@@ -21,7 +21,7 @@ _jobs: dict[int, float] = {}  # by thread: when its current job began
 
 
 def job_begins() -> None:
-    """Waits while another thread forks."""
+    """Registers a job on this thread, after waiting for any fork that another thread has begun."""
     while True:
         _jobs[threading.get_ident()] = time.monotonic()
         if not _forking:
@@ -36,7 +36,7 @@ def job_ends() -> None:
 
 @contextlib.contextmanager
 def not_awaited() -> Iterator[None]:
-    """For a part of a job that only waits for the network."""
+    """Lets a fork go ahead during a part of a job that only waits for the network."""
     began = _jobs.pop(threading.get_ident(), None)
     try:
         yield
@@ -76,6 +76,6 @@ def _is_importing(thread: int) -> bool:
 
 
 if hasattr(os, "register_at_fork"):
-    # These run no Python code after the fork, so no interrupt can leave the jobs held.
+    # These run no Python code after the fork, so an interrupt cannot leave the jobs blocked.
     os.register_at_fork(before=_hold_jobs, after_in_parent=_forking.clear, after_in_child=_forking.clear)
     os.register_at_fork(after_in_child=_jobs.clear)

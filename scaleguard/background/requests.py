@@ -33,7 +33,10 @@ def is_address(text: str) -> bool:
 
 
 def request(method: str, address: str, body: bytes, headers: Mapping[str, str]) -> None:
-    """Raises RequestError. A redirect is not followed, since that would drop the body."""
+    """Sends one request, or raises RequestError.
+
+    A redirect is not followed, since that would drop the body.
+    """
     import http.client
     from urllib import error, request
 
@@ -56,7 +59,7 @@ def request(method: str, address: str, body: bytes, headers: Mapping[str, str]) 
         failure = RequestError(f"it cannot be reached ({type(unsent.reason).__name__})", True)
     except (OSError, ValueError, http.client.HTTPException) as unanswered:
         failure = RequestError(f"it gave no answer ({type(unanswered).__name__})", False)
-    raise failure  # Out here it has no context, whose text could hold the address.
+    raise failure  # Raised outside `except`, it has no context that could show the address.
 
 
 def last_answer_due(worker: Worker, has_failed: bool) -> float:

@@ -34,7 +34,9 @@ running: dict[int, UnlistedThread] = {}  # by thread id
 
 
 class _DummyThread(threading._DummyThread):
-    """`current_thread` makes one of these for a thread that it does not know, which lists that for good."""
+    """Keeps our threads out of `threading`'s list, which `current_thread` adds an unknown thread to for
+    good.
+    """
 
     def __new__(cls) -> Any:
         return running.get(threading.get_ident()) or super().__new__(cls)
@@ -63,7 +65,8 @@ def start_thread(name: str, work: Callable[[], object], ended: Callable[[], obje
     if sys.platform == "win32":
         return _thread.start_new_thread(run, ())
     # The kernel hands a signal that the program blocks to any thread that does not. A new thread inherits the
-    # mask. `signal.pthread_sigmask` is Python code, in which a Ctrl-C could prevent the mask's return.
+    # mask. `signal.pthread_sigmask` is Python code, in which a Ctrl-C could keep the mask from being
+    # restored.
     before = _signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         _signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)

@@ -13,7 +13,7 @@ from .threads import start_thread
 
 T = TypeVar("T")
 
-# An idle worker ends within this time, which it gets even when another one has used up the deadline.
+# An idle worker ends within this time. `close` waits at least this long, even past the deadline.
 GRACE_S = 0.05
 
 _WAKE, _STOP = object(), object()
@@ -22,7 +22,7 @@ _WAKE, _STOP = object(), object()
 class Worker:
     """A daemon thread that runs jobs in order. A job's exception goes to its future and to `failed`."""
 
-    cpu_s: ClassVar[float] = 0.0  # that the finished jobs of all workers have taken
+    cpu_s: ClassVar[float] = 0.0  # the CPU time that the finished jobs of all workers have taken
 
     def __init__(
         self, name: str, failed: Callable[[BaseException], None] | None = None, holds_locks: bool = True
@@ -113,7 +113,7 @@ class Worker:
 
 
 def within(limit_s: float, call: Callable[[], T]) -> T:
-    """The result of `call`. If that is late, it is left behind on its thread and TimeoutError is raised."""
+    """The result of `call`. After `limit_s`, it is left running on its thread and TimeoutError is raised."""
     worker = Worker("call")
     future = worker.submit(call)
     worker.stop()

@@ -11,7 +11,7 @@ BATCH = 128
 
 
 class Collector:
-    """Any call may fail with the store, and can then be made again without losing a packet."""
+    """Collects the ranks' packets. If the store raises, the call can be repeated without losing a packet."""
 
     def __init__(self, run: str, world_size: int) -> None:
         self._run, self._opened = run, False
@@ -34,7 +34,7 @@ class Collector:
         heard = {rank for rank, _ in self._taken}
         self._take(store, [rank for rank in self._open if rank not in heard], last=True)
         if self._leaving:
-            # A packet may have come between the two looks, ahead of the last one.
+            # A packet may have arrived between the two reads above, ahead of the rank's last one.
             self._take(store, sorted(self._leaving), last=False)
             self._taken.sort(key=lambda taken: taken[1].number)
             self._open, self._leaving = [rank for rank in self._open if rank not in self._leaving], set()

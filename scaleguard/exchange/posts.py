@@ -1,5 +1,4 @@
-"""Outside training there is no rank that collects, so each rank posts where it stands under a key of its
-own."""
+"""Outside training no rank collects packets, so each rank posts its status under a key of its own."""
 
 import os
 from typing import Any
@@ -26,21 +25,21 @@ class Post(Record, frozen=True):
 
 
 class Posts:
-    """Every call may block, or fail with the store."""
+    """Writes this rank's post and reads the others'. Every call may block, or raise if the store fails."""
 
     def __init__(self, chosen: Any, rank: int) -> None:
         """`chosen` is a store or an address."""
         self._chosen = chosen if isinstance(chosen, str) else innermost(chosen)
         self._rank = rank
         self._store: Store | None = None
-        self._claim: bytes | None = None  # this rank's latest, while it speaks
+        self._claim: bytes | None = None  # this rank's latest claim, while it is the speaker
         self._seen_claim: bytes | None = None
-        self._unchanged_turns = 0  # of that one
+        self._unchanged_turns = 0  # for which `_seen_claim` has not changed
 
     def post(self, post: Post) -> None:
         try:
             if self._store is None:
-                # Rank 1 stands for any rank that only connects, and opens no server.
+                # Any rank but 0 only connects and opens no server, so 1 is passed.
                 check_reachable(self._chosen, rank=1)
                 self._store = connect(self._chosen, rank=1)
             self._store.multi_set([f"{_PREFIX}{self._rank}"], [msgspec.msgpack.encode(post)])
@@ -54,7 +53,10 @@ class Posts:
         return {rank: msgspec.msgpack.decode(value, type=Post) for rank, value in values.items() if value}
 
     def become_speaker(self) -> bool:
-        """Only one rank at a time reads all posts, and tells the user."""
+        """Tries to become the one rank that reads all posts and tells the user.
+
+        Returns whether it is that rank.
+        """
         assert self._store is not None
         current, claim = self._look_at_claim(), os.urandom(8)
         is_free = current in (None, self._claim) or self._unchanged_turns >= SILENT_TURNS
@@ -77,7 +79,9 @@ class Posts:
         return self._seen_claim
 
     def close(self) -> None:
-        """Holding the store would keep its port from the next process group."""
+        """Deletes this rank's post, and drops the store so that its port is free for the next process
+        group.
+        """
         try:
             self.stop_speaking()
             if self._store:

@@ -12,15 +12,16 @@ from .stores import Store
 
 # Older steps are dropped past this, which is well under the 8 MB that a TCPStore takes in one value.
 MAX_PACKET_BYTES = 3 * 2**20
-# Of the looks at the weights, the oldest are kept, since they describe the parameters.
+# Past this many readings of the weights, the oldest are kept, since they describe the parameters.
 MAX_LOOKS = 128
 
-# A rank can start its next fit while rank 0 is still closing this one.
+# These are the runs that this process has left. A rank can start its next fit while rank 0 is still closing
+# the last one, and must not join that again.
 _left: deque[tuple[str, int]] = deque(maxlen=16)
 
 
 class Sender:
-    """`add` and `send` may be called from two threads."""
+    """Sends this rank's packets to rank 0. `add` and `send` may be called from two threads."""
 
     def __init__(self, rank: int) -> None:
         self.run: str | None = None
@@ -48,7 +49,7 @@ class Sender:
         with self._lock:
             packet, self._waiting = self._waiting, Packet(status=self._waiting.status)
         leaving = last and self.heard
-        # Numbered, so that a full mailbox never holds what is being offered.
+        # Each offer gets a new number, so that it never equals the packet that is already in the mailbox.
         self._offers += 1
         data = msgspec.msgpack.encode(msgspec.structs.replace(packet, number=self._offers))
         asked_at = time.monotonic()
@@ -74,7 +75,8 @@ class Sender:
             self.job_is_ending = last_word == HUNG
             self.rank_0_ended, self.rank_0_failed = True, last_word == FAILED
             return True
-        # From the first answer to the latest question: time spent waiting for the store is not rank 0's.
+        # This counts from the first reply to the latest request, so that a slow store is not blamed on rank
+        # 0.
         if self._full_since is None:
             self._full_since = time.monotonic()
         else:
@@ -93,7 +95,7 @@ class Sender:
         run = value.decode()
         if run != self.run and (run, self._rank) not in _left:
             if self.run and self._unconfirmed and peek(store, mailbox(self.run, self._rank)) in (None, EMPTY):
-                self.rank_0_ended = True  # it was taken, and that run is over
+                self.rank_0_ended = True  # Rank 0 took the packet, and that run is over.
                 return
             self.run, self._full_since, self.untaken_s = run, None, 0.0
             if self._unconfirmed is not None:

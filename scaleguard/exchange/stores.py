@@ -39,7 +39,7 @@ class Store(Protocol):
 
 
 def choose_store(named: Any, output_dir: Path) -> Any:
-    """This runs on the training thread, while the process group certainly exists. It opens nothing."""
+    """Picks the store without opening it. It runs on the training thread, while the process group exists."""
     if named is not None:
         return named
     if dist.is_available() and dist.is_initialized():
@@ -78,7 +78,10 @@ def check_reachable(chosen: Any, rank: int) -> None:
 
 @functools.cache
 def _serve(port: int) -> Any:
-    """The server stays open, or a rank that begins its next run early could join it as it closes."""
+    """Opens the store's server, once.
+
+    If it closed, a rank that begins its next run early could join it then.
+    """
     return _tcp_store("localhost", port, serves=True)
 
 

@@ -51,7 +51,7 @@ def account(job: Job, notes: Sequence[str] = ()) -> Goodput:
 
 
 def _first_counts(job: Job) -> list[int | None]:
-    """Where each attempt went on from. A count that its checkpoint did not restore says nothing."""
+    """The step count that each attempt resumed from, or None if unknown or not restored by its checkpoint."""
     origin = next((attempt for attempt in job if attempt.progress.steps), job[0])
     firsts = []
     for at, attempt in enumerate(job):
@@ -120,8 +120,9 @@ def _report(job: Job, at: int, firsts: list[int | None], starts: list[float]) ->
 
 
 def _share_of_findings(attempt: Attempt) -> float:
-    """The share of its working time that warnings and passing faults cost. Checkpoints and hangs have their
-    own entries.
+    """The share of the attempt's working time that warnings and temporary faults cost.
+
+    Checkpoints and hangs are counted separately.
     """
     progress, lasting, passing = attempt.progress, 0.0, 0.0
     for finding in attempt.findings:

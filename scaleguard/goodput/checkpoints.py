@@ -8,7 +8,9 @@ from .attempt import Attempt
 
 
 def best_interval_s(save_s: float, between_failures_s: float) -> float:
-    """Daly's estimate of higher order. For cheap checkpoints it is Young's square root."""
+    """The best interval by Daly's higher-order estimate, which for cheap checkpoints is Young's square
+    root.
+    """
     ratio = save_s / (2 * between_failures_s)
     if ratio >= 1:
         return between_failures_s
@@ -16,7 +18,7 @@ def best_interval_s(save_s: float, between_failures_s: float) -> float:
 
 
 def checkpoint_advice(job: Sequence[Attempt]) -> CheckpointAdvice | None:
-    """It is None until the job has both saved and been cut short in training."""
+    """Advice on the checkpoint interval. It is None until the job has both saved and been interrupted."""
     states = [attempt.state(attempt is job[-1]) for attempt in job if attempt.progress.steps]
     failures = sum(state not in ("finished", "running") for state in states)
     saves, working_s = sum(one.progress.saves for one in job), sum(one.progress.working_s for one in job)

@@ -9,7 +9,7 @@ from .attempt import Attempt
 
 # A device, a driver or a disk raises these. Any other exception is the program's own.
 MACHINES_ERRORS = (CUDA_ERROR, "AcceleratorError", "OSError", "RuntimeError")
-# In these kinds of hang a rank stands still by itself. In the others, the program has sent it another way.
+# In these kinds of hang a rank is stuck by itself. In the others, the program made the ranks diverge.
 OWN_HANGS = ("stuck-rank", "silent")
 RAISED, HUNG = "raised", "hung"
 
@@ -22,14 +22,16 @@ def hosts_at_fault(attempt: Attempt) -> dict[str, str]:
             faults = dict.fromkeys(attempt.hosts_of(ranks), what) | faults
     for finding in attempt.findings:
         if finding.severity != "info" and rule_of(finding).may_be_the_host:
-            # A host is slow only beside another.
+            # A host counts as slow only if the attempt has other hosts that are not.
             hosts = attempt.hosts_of(finding.ranks)
             faults = dict.fromkeys(hosts if hosts != attempt.hosts else (), finding.rule) | faults
     return dict(sorted(faults.items()))
 
 
 def suspect_hosts(job: Sequence[Attempt], faults: Sequence[dict[str, str]]) -> list[str]:
-    """`faults` are those of each attempt. A job that has only ever had one host, and no scheduler to give it
+    """The hosts that were at fault more than once.
+
+    `faults` are those of each attempt. A job that has only ever had one host, and no scheduler to give it
     another, has no suspect.
     """
     is_scheduled = any({"SLURM_JOB_ID", "KUBERNETES"} & attempt.facts.launcher.keys() for attempt in job)
@@ -56,9 +58,10 @@ def _endings(attempt: Attempt) -> Iterator[tuple[Sequence[int], str]]:
 
 
 def _is_surely_first(attempt: Attempt) -> bool:
-    """Only deaths on rank 0's machine are seen, and a launcher ends those ranks after a death elsewhere too.
+    """Whether the rank that was seen to die first really was the first.
 
-    So on several machines, such a death counts only if all the others are known to have outlived it.
+    Only deaths on rank 0's machine are seen, and a launcher ends those ranks after a death elsewhere too. So
+    on several machines, such a death counts only if all the others are known to have outlived it.
     """
     ranks = attempt.meta.ranks
     machines = {rank: facts.machine.kernel_id or facts.host for rank, facts in ranks.items()}

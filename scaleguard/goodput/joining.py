@@ -29,7 +29,7 @@ class Evidence(IntEnum):
 
 
 def jobs_of(attempts: Iterable[Attempt]) -> list[list[Attempt]]:
-    """The job with the newest attempt comes last."""
+    """Groups the attempts into jobs. The job with the newest attempt comes last."""
     jobs: list[list[Attempt]] = []
     for new in sorted(attempts, key=lambda attempt: attempt.began_at):
         scores = [(evidence(job, new), _is_same_command(job[-1], new), at) for at, job in enumerate(jobs)]
@@ -39,7 +39,10 @@ def jobs_of(attempts: Iterable[Attempt]) -> list[list[Attempt]]:
 
 
 def is_same_program(one: RunMeta, other: RunMeta) -> bool:
-    """The number of ranks may change between attempts. A run that ended early has not described its model."""
+    """Whether two runs have the same script, name and model.
+
+    The number of ranks may differ, and the model is ignored for a run that ended before describing it.
+    """
     firsts = (meta.ranks[min(meta.ranks)] for meta in (one, other) if meta.ranks)
     models = {(f.trainer, f.model.name, f.model.parameters) for f in firsts if f.model.parameters}
     return (one.script, one.name) == (other.script, other.name) and len(models) <= 1
@@ -81,7 +84,7 @@ def is_restarted(last: Attempt, new: Attempt) -> bool:
     if shares("SLURM_JOB_ID") and before.get("SLURM_RESTART_COUNT") != now.get("SLURM_RESTART_COUNT"):
         return True
     if shares("TORCHELASTIC_RUN_ID"):
-        # Each agent counts its own restarts, so the count may stand still.
+        # Each torchrun agent counts its own restarts, so the count may not change.
         launches = last.lineage.launched, new.lineage.launched
         is_same_agent = bool(launches[0] and launches[1] and abs(launches[0] - launches[1]) < 0.1)
         has_counted = now.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
@@ -95,9 +98,9 @@ def is_restarted(last: Attempt, new: Attempt) -> bool:
 
 
 def starts_anew(job: Job, at: int) -> bool:
-    """Whether an attempt whose count is where the job's began is known to have begun there itself.
+    """Whether an attempt with the job's initial step count is known to have started from scratch.
 
-    It may also have loaded the weights without the count, even from a checkpoint that was not seen.
+    It could instead have loaded the weights without the count, even from a checkpoint that was not seen.
     """
     has_nothing_to_load = _has_saved(job) and not _has_saved(job[:at])
     return _has_first_weights(job, job[at]) or has_nothing_to_load
@@ -117,7 +120,10 @@ def _has_saved(job: Job) -> bool:
 
 
 def _has_saved_weights(job: Job, new: Attempt) -> bool:
-    """Weights that have not moved since the job began would fit every run with the same seed."""
+    """Whether `new` starts from the weights in one of the job's checkpoints.
+
+    The job's initial weights do not count, since they match every run with the same seed.
+    """
     weights = new.lineage.first_weights
     return not _has_first_weights(job, new) and any(
         mark.weights == weights for attempt in job for mark in attempt.lineage.marks
@@ -125,9 +131,8 @@ def _has_saved_weights(job: Job, new: Attempt) -> bool:
 
 
 def _branches_off(last: Attempt, new: Attempt) -> bool:
-    """Whether `new` passes over the latest checkpoint, after a good end or with another command.
-
-    With the same command after a failure, that is a rollback.
+    """Whether `new` starts a new job by skipping the latest checkpoint, after a normal end or with another
+    command. With the same command after a failure, it is a rollback instead.
     """
     is_over, progress = last.meta.state == "finished", last.progress
     first, before = new.lineage.first_count, last.lineage.first_count
@@ -139,18 +144,21 @@ def _branches_off(last: Attempt, new: Attempt) -> bool:
     )
     if first is not None and before is not None:
         return first < before + saved and (is_over or not is_latest)
-    # Without a count, to go on from a finished job with another command may as well be to fine-tune it.
+    # Without a count, resuming a finished job with another command could as well be fine-tuning.
     return not is_latest or (is_over and not _is_same_command(last, new))
 
 
 def _has_unmarked_save(attempt: Attempt) -> bool:
-    """A checkpoint lacks its mark where the weights could not be read, or a kill came first."""
+    """Whether the last checkpoint has no `Mark`, because the weights were unreadable or a kill came first."""
     marked = max((mark.counted for mark in attempt.lineage.marks), default=-2)
     return bool(attempt.progress.saves) and attempt.progress.last_save > marked + 1
 
 
 def _goes_on(trained: Job, new: Attempt) -> bool:
-    """The run's weights fit no mark. That rules it out only if the checkpoint that it took has one."""
+    """Whether `new` resumes the job, judging by step counts, where its weights match no `Mark`.
+
+    The mismatch rules it out only if the checkpoint at that count has a `Mark`.
+    """
     last, first, origin = trained[-1], new.lineage.first_count, trained[0].lineage.first_count
     weights, is_same_command = new.lineage.first_weights, _is_same_command(last, new)
     if first is None or origin is None or last.last_count is None:

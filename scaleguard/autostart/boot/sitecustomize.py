@@ -32,7 +32,7 @@ def _tell(name: str) -> None:
 
 
 class _AfterImport:
-    """Finds nothing itself. It only has `_tell` called once one of the awaited modules has been run."""
+    """An import hook that finds nothing itself. It calls `_tell` once an awaited module has been run."""
 
     def find_spec(self, name: str, *_: object) -> "importlib.machinery.ModuleSpec | None":
         if name not in AWAITED:
@@ -65,7 +65,9 @@ def _at_exit() -> None:
 
 
 def _run_the_users_own() -> None:
-    """Python runs only the first `sitecustomize` on its path, and this one has taken that place."""
+    """Imports the user's own `sitecustomize`, which this one hides: Python runs only the first on its
+    path.
+    """
     here = os.path.dirname(__file__)
     sys.path[:] = [path for path in sys.path if path != here]
     ours = sys.modules.pop("sitecustomize")
@@ -77,7 +79,10 @@ def _run_the_users_own() -> None:
 
 
 def _protect_files() -> None:
-    """In a trial run, a Python that has no ScaleGuard goes on only if the kernel guards the files for it."""
+    """Guards the user's files in a trial run.
+
+    Without ScaleGuard, the process exits unless the kernel does it.
+    """
     try:
         GUARDS.update(importlib.import_module("scaleguard.trial.inside").protect())
     except Exception as error:
