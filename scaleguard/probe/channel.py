@@ -49,7 +49,10 @@ class Transport:
         return group
 
     def _connect(self, group: Any, place: int, members: int, limit_s: float) -> None:
-        """NCCL connects on first use, once for collectives and once for each direction of a pair."""
+        """Makes NCCL connect now.
+
+        It does so on first use, for collectives and for each direction of a pair.
+        """
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
             self.finish([group.allreduce([self.message(4)])], limit_s)
             for sender in (0, 1) if members == 2 else ():
@@ -57,7 +60,8 @@ class Transport:
                 self.finish([move([self.message(4)], 1 - place, 0)], limit_s)
 
     def close(self, group: Any) -> None:
-        # NCCL holds GPU memory for each group until then. gloo's go with their last reference.
+        # NCCL holds GPU memory for a group until it is shut down. gloo's groups end with their last
+        # reference.
         if self.backend == "nccl" and (shut := getattr(group, "shutdown", getattr(group, "_shutdown", None))):
             shut()
         self._on_nccl[:] = [other for other in self._on_nccl if other is not group]

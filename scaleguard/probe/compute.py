@@ -12,7 +12,7 @@ SIDE = {"cpu": 256, "cuda": 4096}
 
 
 def measure_gflops(transport: Transport) -> float:
-    """On a CPU, this is the speed of one thread, so that ranks with different thread counts compare."""
+    """The speed of matrix products. On a CPU it uses one thread, so that all ranks are comparable."""
     kind = transport.device.type
     dtype = torch.float16 if kind == "cuda" else torch.float32
     # A generator of our own leaves the caller's random numbers alone.

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def within(limit_s: float, call: Callable[[], T]) -> T:
-    """The result of `call`. If that is late, it is left behind on its thread, and RuntimeError is raised.
+    """The result of `call`. After `limit_s`, it is left running on its thread and RuntimeError is raised.
 
     A store's client waits for ever for a server that froze or lost power.
     """

@@ -18,7 +18,7 @@ SLOW_SHARE = 0.7
 # Faster than this, gloo is limited by the CPUs, and equal links read up to twice each other.
 CPU_BOUND_BITS_PER_S, CPU_BOUND_SLOW_SHARE = 2.5e9, 0.33
 CRITICAL_SHARE = 0.25
-# Framing takes 6% of a rating. Half is a fault.
+# Framing takes only 6% of a link's rated speed, so delivering less than this share is a fault.
 RATED_SHARE = 0.5
 # A latency counts from this many times its peers', and only above what a busy scheduler can add.
 SLOW_LATENCY_FACTOR, MIN_SLOW_LATENCY_US = 10.0, 2000.0
@@ -161,7 +161,7 @@ def _below_rating(
     rated = [host for host in result.hosts if host.rated_bits_per_s and host.ranks[0] in own]
 
     def share(link: Link) -> float:
-        """A link can be no faster than its lower rating."""
+        """The link's rate as a share of the lower rating of its two ends."""
         return link.bits_per_s / min(rating for r in link.ranks if (rating := host_of[r].rated_bits_per_s))
 
     if slow := [host for host in rated if max(map(share, own[host.ranks[0]])) < RATED_SHARE]:
@@ -198,8 +198,11 @@ def _below_rating(
 
 
 def _slow_within_hosts(result: ProbeResult, host_of: dict[int, ProbedHost]) -> Iterator[_Fault]:
-    """A host's GPUs are wired unequally by design, so a pair compares only with that pair of other hosts."""
-    if result.backend == "gloo":  # copies memory, and has no link within a host to blame
+    """Finds slow links within a host.
+
+    GPUs are wired unequally by design, so a pair is compared only with the same pair on other hosts.
+    """
+    if result.backend == "gloo":  # gloo copies memory, and has no link within a host to blame.
         return
     alike: dict[tuple[int, ...], list[Link]] = {}
     for link in (link for link in result.links if link.local):
@@ -271,7 +274,7 @@ def _verdict(result: ProbeResult, findings: Sequence[Finding]) -> str:
 
 
 def _links_by_host(result: ProbeResult, links: Sequence[Link]) -> dict[int, list[Link]]:
-    """The result goes by the first rank of each host."""
+    """The links of each host, keyed by the host's first rank."""
     first_of = {rank: host.ranks[0] for host in result.hosts for rank in host.ranks}
     own: dict[int, list[Link]] = {}
     for link in links:

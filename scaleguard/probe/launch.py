@@ -44,7 +44,7 @@ class Launch:
 
 
 def read_launch(environ: Mapping[str, str]) -> Launch:
-    """A process without any launcher's variables is a world of one."""
+    """Reads the launcher's variables. A process without any is rank 0 of 1."""
     given = {name: value.strip() for name, value in environ.items() if value.strip()}
     names = next((names for names in _LAUNCHERS if names.rank in given and names.size in given), None)
     if names is None:

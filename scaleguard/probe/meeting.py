@@ -68,7 +68,10 @@ class Meeting:
             within(self.timeout_s + ANSWER_S, sign_out)
 
     def fail(self, reason: str) -> str:
-        """Tell the other ranks. Returns the first reason that any rank gave, which is the cause."""
+        """Tell the other ranks of a failure.
+
+        Returns the first reason that any rank gave, which is the cause.
+        """
         with contextlib.suppress(RuntimeError):
             reason = within(ANSWER_S, lambda: self.store.compare_set("failure", "", reason)).decode()
             if self.rank == 0:

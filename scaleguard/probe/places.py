@@ -29,7 +29,7 @@ class Place(Struct, frozen=True):
     network: str  # the network namespace: containers may share a hostname and still have a link between them
     gpus: tuple[str, ...]  # the visible ones that NCCL could use
     backend: str | None  # what the user asked for
-    own_gpu: int | None = None  # the one that this process uses already, or that its launcher means it to
+    own_gpu: int | None = None  # the GPU that this process uses already, or that its local rank implies
 
 
 def this_place(backend: str | None) -> Place:
@@ -90,9 +90,9 @@ def sent_bytes() -> dict[str, int]:
 def carrier(
     interfaces: Sequence[Interface], before: Mapping[str, int], after: Mapping[str, int]
 ) -> Interface:
-    """The physical interface that sent the most in between; a nameless one where none carried the probe.
+    """The physical interface that sent the most between two readings, or a nameless one if none sent enough.
 
-    That is so in a container with a virtual interface, and with RDMA, which passes these counters by.
+    None does in a container with a virtual interface, or with RDMA, which bypasses these counters.
     """
     sent = {name: after[name] - before.get(name, 0) for name in after}
     physical = [interface for interface in interfaces if interface.physical]

@@ -119,7 +119,8 @@ class _Probe:
             links=[links[pair] for pair in sorted(links)],
             notes=self.notes,
         )
-        # Pairs of one round may have slowed each other, or met a hiccup. Noise only ever makes a link slower.
+        # Suspect pairs are measured again, since pairs of one round may have slowed each other or stalled by
+        # chance. Noise only ever makes a link slower, so the better reading counts.
         suspects = schedule.apart(findings.suspect_pairs(result), rounds)
         for pair, again in self._run_rounds("slow links again", suspects, 1).items():
             links[pair] = _better(links[pair], again)

@@ -29,7 +29,7 @@ def measure_link(transport: Transport, name: str, pair: Pair, *, local: bool, st
     place = pair.index(transport.meeting.rank)
 
     def bits_per_s(sender: int, bytes_: int, over: Sequence[Any]) -> float:
-        # The first transfer opens TCP's window and uses up what a shaper has saved.
+        # The first transfer is dropped: it opens TCP's window and uses up a traffic shaper's burst allowance.
         timed = _transfer_s(transport, over, place, sender, bytes_, 1 + TRIALS)[1:]
         return 8 * bytes_ / transport.highest(groups[0], statistics.median(timed))
 
@@ -89,7 +89,7 @@ def measure_all_reduce(transport: Transport) -> AllReduce:
     def all_reduce_s(bytes_: int, times: int) -> float:
         message = transport.message(bytes_)
         timed = _repeat_s(lambda: transport.finish([group.allreduce([message])]), 1 + times)[1:]
-        # The quickest, as TCP's lapses and the machine's stalls only ever add time.
+        # The quickest counts, since TCP retransmissions and stalls of the machine only ever add time.
         return transport.highest(group, min(timed))
 
     seconds = {4: all_reduce_s(4, ROUND_TRIPS // 2)}
@@ -99,7 +99,7 @@ def measure_all_reduce(transport: Transport) -> AllReduce:
         took_s = seconds[bytes_] = all_reduce_s(bytes_, TRIALS)
         if took_s >= span_s or bytes_ >= most:
             break
-        # The last size only has to pass the span.
+        # The last size only has to take longer than `span_s`.
         bytes_ = min(bytes_ * (2 if took_s >= span_s / 2 else ALL_REDUCE_GROWTH), most)
     transport.close(group)
     return fit_all_reduce(

@@ -5,7 +5,7 @@ from .base import Record
 
 class Batching(Record, frozen=True):
     manual_optimization: bool = False  # The trainer then refuses to accumulate gradients.
-    groups_by_length: bool = False  # The user has asked the trainer to.
+    groups_by_length: bool = False  # The user has asked the trainer to batch by length.
     whole_epochs: bool = True  # It is False where the user has asked for only a part of each epoch.
     source: str = ""  # where the count of samples comes from, as in "the loader and the batch"
     disagreement: str = ""  # what each source says, where they differ; the count is then unknown

@@ -1,4 +1,4 @@
-"""What is known about a rank besides its timings. Every field has a default, so a failed probe loses one."""
+"""What is known about a rank besides its timings. Each field has a default, in case reading it fails."""
 
 from msgspec import field
 
@@ -85,7 +85,7 @@ class RankFacts(Record, frozen=True):
     """What holds for a rank throughout the run."""
 
     host: str = ""
-    node: str | None = None  # the machine under a pod, where the pod is told
+    node: str | None = None  # the machine under a pod, if the pod's environment names it
     trainer: str = ""
     backend: str | None = None
     clock: str = "host"
@@ -144,7 +144,7 @@ class RdmaPorts(Record, frozen=True):
 
     bits_per_s: float | None = None  # the lowest rate that any has negotiated
     errors: int = 0
-    wait_ticks: int = 0  # They had data to send, and no credit from the switch.
+    wait_ticks: int = 0  # The ports had data to send, and no credit from the switch.
 
 
 class MemoryLimit(Record, frozen=True):
@@ -159,7 +159,7 @@ class Passes(Record, frozen=True):
     """What the passes over the training loader have shown."""
 
     same_order: int = 0  # how many passes there were, if all began alike
-    may_not_shuffle: bool = False  # Nothing that the loader has stored says whether it is meant to.
+    may_not_shuffle: bool = False  # The loader's attributes do not say whether it is meant to shuffle.
     batches_per_step: int = 1  # that the loop takes from a loader of all the samples
     # The rest is known only of a sampler of the user's own, and only of passes that reached their end.
     completed: int = 0
@@ -215,9 +215,9 @@ class Counters(Record, frozen=True):
     # These count from the first step.
     flops: Flops | None = None
     microbatches: int = 0  # the backward passes in a pipeline stage's latest update, if each is whole
-    weights_move: bool = False  # at the latest look
+    weights_move: bool = False  # whether the latest reading of the weights showed a change
     stale: Stale | None = None
-    local_sgd: bool = False  # The job uses torch's own parts for it, or all-reduces weights in place.
+    local_sgd: bool = False  # The job uses torch's local SGD classes, or all-reduces weights in place.
     saved_bytes: int = 0  # the most that `torch.save` has written in one step
     saved_tensor_bytes: int = 0  # the size of the tensors in that, which may be parts of larger ones
     passes: Passes | None = None
@@ -232,7 +232,8 @@ class Duplicates(Record, frozen=True):
     repeated_by_workers: tuple[int, ...] = ()  # ranks whose loader workers each yield the whole stream
     distinct_batches: bool = False  # no two ranks were seen with the same batch
     distinct_datasets: bool = False  # every rank's data set differs from every other's
-    own_sources: bool = False  # Before the loader splits it, each replica's data is already another's.
-    own_listings: bool = False  # That may be so, or each has made its own at random.
+    own_sources: bool = False  # Each replica's data already differs before the loader splits it.
+    # The replicas list different samples, perhaps only because each made them at random.
+    own_listings: bool = False
     same_draws: tuple[int, ...] = ()  # data-parallel ranks whose steps draw the same random numbers
     validation: tuple[int, ...] = ()  # the validation loaders that give all data-parallel ranks the same

@@ -30,9 +30,9 @@ class AttemptReport(Struct, frozen=True, kw_only=True):
     wall_s: float
     world_size: int
     steps: int
-    first_step: int | None  # the count from which it went on
+    first_step: int | None  # the step count that it resumed from
     last_step: int | None
-    repeated_steps: int | None  # those of its steps that a later attempt went back behind
+    repeated_steps: int | None  # those of its steps that a later attempt had to redo
     seconds: dict[str, float]  # `wall_s`, as useful or by cause
     faults: dict[str, str] = field(default_factory=dict)  # by host: what it was blamed for
 

@@ -5,7 +5,7 @@ from msgspec import Struct
 from .base import Record
 from .report import FORMAT
 
-# This further column has, on rank 0, how far the step has moved the job's count.
+# On rank 0, this extra column holds how far the step advanced the job's step count.
 COUNTED = "counted"
 
 
@@ -21,7 +21,7 @@ class Lineage(Struct, frozen=True, kw_only=True):
 
     format: int = FORMAT
     command: int | None = None  # a short checksum of the arguments, without those that ask to resume
-    # These are in seconds since 1970. The second is torchrun's start or else the process's own, and is known
+    # These are in seconds since 1970. `launched` is torchrun's start or else the process's own, and is known
     # only in the first run of a script.
     process_started: float | None = None
     launched: float | None = None
@@ -34,7 +34,7 @@ class Lineage(Struct, frozen=True, kw_only=True):
 class Progress(Record, frozen=True):
     """Sums over rank 0's steps, warm-up included."""
 
-    steps: int = 0  # The sums reach this far into the records.
+    steps: int = 0  # how many of the recorded steps the sums cover
     counted: int = 0
     seconds: float = 0.0
     checkpoint_s: float = 0.0

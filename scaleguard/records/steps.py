@@ -44,7 +44,7 @@ class Shape:
 
 
 class Purpose:
-    """What a collective is for, which decides the rule that answers for its cost."""
+    """What a collective is for, which decides the rule that reports its cost."""
 
     GRADIENTS = 0
     PARAMETERS = 1  # gathering sharded weights
@@ -99,8 +99,8 @@ DEVICE_COLUMNS = (
         "exposed_phases", width=len(PHASES)
     ),  # the part of `phases` in which the device may have been idle
     Column("synced_phases", width=len(PHASES)),  # the part of `host_phases` spent waiting for the device
-    # This part of `starved_phases` was spent waiting in a collective, but would have gone to the host's pace
-    # anyway. A rank sends the most that it can be.
+    # This is time spent waiting in a collective that the GPU would otherwise have spent waiting for its own
+    # host. A rank sends an upper bound, and rank 0 adds the real part to `starved_phases`.
     Column("covered_phases", width=len(PHASES)),
 )
 

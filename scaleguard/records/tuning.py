@@ -43,7 +43,7 @@ class Edit(Struct, frozen=True, kw_only=True):
 
 
 class Tuning(Struct, frozen=True, kw_only=True):
-    """The three figures are those of all winners together, and are 1 where there is none."""
+    """The result of `scaleguard tune`. The speed-up and its bounds are of all kept changes together, or 1."""
 
     format: int = RESULT_FORMAT
     verdict: str

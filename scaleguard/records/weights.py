@@ -1,4 +1,4 @@
-"""What the looks at the weights send and find. Their checksums go to rank 0, and are never stored."""
+"""The records of reading the weights. Their checksums go to rank 0, and are never stored."""
 
 from typing import Literal
 
@@ -7,7 +7,7 @@ from msgspec import field
 
 from .base import Record
 
-# This is how a parameter stands to DDP. Only "reduced" is in a bucket of a wrapper that is called.
+# This is a parameter's relation to DDP. Only "reduced" is in a bucket of a wrapper that is called.
 Place = Literal["reduced", "unfrozen", "added", "uncalled", "outside", "no-wrapper"]
 StaleCause = Literal[
     "not-held", "partly-held", "copies", "no-gradients", "zero-rate", "set-to-zero", "no-change"
@@ -16,8 +16,8 @@ StaleCause = Literal[
 # Two checksums of one parameter count as different where they are more than `slack` apart.
 CHECKSUM = np.dtype([("id", "<u4"), ("sum", "<f4"), ("slack", "<f4")])
 NOT_FINITE = 2.0**127  # the checksum of values that training has blown up
-# These are the updates so far, those before the epoch, and whether the look is a regular one. Ranks are
-# compared only where all are equal.
+# A reading is identified by the updates so far, those before the epoch, and whether it is a regular one.
+# Ranks are compared only where all three are equal.
 Moment = tuple[int, int, bool]
 
 
@@ -42,7 +42,7 @@ class Look(Record, frozen=True):
 
 
 class Diverged(Record, frozen=True):
-    """Trained parameters that differ between replicas, and that stand alike to DDP."""
+    """Trained parameters that differ between replicas, and that have the same `Place`."""
 
     place: Place
     names: tuple[str, ...]  # the first few

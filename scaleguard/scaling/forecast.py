@@ -23,7 +23,7 @@ from .workload import Workload, plain_workload, run_workload
 
 __all__ = ["Forecast", "forecast_run", "forecast_scaling", "summary_line"]
 
-# Plain numbers outside these bounds are slips, and would overflow the arithmetic.
+# Plain numbers outside these bounds are typing errors, and would overflow the arithmetic.
 SMALLEST, LARGEST = 1e-6, 1e12
 # Without `ranks`, the run's size doubles this many times.
 DOUBLINGS = 4

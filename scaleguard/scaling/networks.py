@@ -29,7 +29,10 @@ LATENCY_ONLY_BYTES, LATENCY_SHARE = 64 * 1024, 0.9
 
 @dataclass(frozen=True)
 class Links:
-    """What is known so far. Later sources replace what they know better."""
+    """What is known of the links so far.
+
+    A better source, such as a probe, replaces the fields that it has.
+    """
 
     within: Wire
     within_source: str = "assumed"
@@ -40,7 +43,7 @@ class Links:
     notes: tuple[str, ...] = ()
 
     def network(self, servers: int | None = None) -> Network:
-        """Without a link `between` hosts, the network is only good for a job on one host."""
+        """The `Network` of these links. Without `between`, it is valid only for a job on one host."""
         return Network(self.between or self.within, self.within, self.flat, servers)
 
 
@@ -95,7 +98,7 @@ def with_probe(links: Links, probe: ProbeResult | str | os.PathLike[str], keep_h
         of_kind = [link for link in probe.links if link.local == local]
         wires[local] = Wire(min(k.bits_per_s for k in of_kind), max(k.latency_us for k in of_kind) / 1000)
     if probe.all_reduce:
-        # The all-reduce knows best: it loads every link both ways at once, as training does.
+        # The all-reduce is the best measure: it loads every link both ways at once, as training does.
         wires[min(wires)] = Wire(probe.all_reduce.bus_bits_per_s, probe.all_reduce.latency_us / 1000)
     if not all(
         MIN_BITS_PER_S <= w.bits_per_s <= MAX_BITS_PER_S and w.latency_ms <= MAX_MS for w in wires.values()
@@ -144,7 +147,10 @@ def _wire(wire: Wire) -> str:
 
 
 def _fitted_wire(work: Workload, links: Links, measured_ms: float) -> Wire:
-    """The link on which the model takes as long as the run did. Bytes over exposed time overstate it."""
+    """The link on which the step model's reduction takes as long as the run's did.
+
+    Dividing the bytes by the exposed time would overstate its rate.
+    """
 
     def network(wire: Wire) -> Network:
         return Network(wire, wire, flat=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from ..errors import ScaleGuardError
 from ..records.meta import MAX_WORLD_SIZE
 
-# Outside these bounds a figure is a slip, and the arithmetic would overflow.
+# Outside these bounds a figure is a typing error, and the arithmetic would overflow.
 MIN_BITS_PER_S, MAX_BITS_PER_S = 1.0, 1e18
 MAX_BYTES, MAX_MS = 1e15, 1e9
 
@@ -38,7 +38,7 @@ def read_rate(text: object, name: str = "the bandwidth") -> float:
         raise _refusal(name, text, "does not say bits or bytes", advice)
     noun, per = match["noun"], match["per"]
     if noun in ("b", "B"):
-        # The letter's case counts only where the writer minded case. A "1GB network" is a gigabit one.
+        # The case of "b" is trusted only if the rest is cased carefully. A "1GB network" is a gigabit one.
         careless = (noun == "b" and match["prefix"].islower() and per != "ps") or per == "PS"
         if careless or (noun == "B" and not per):
             raise _refusal(name, text, "could be bits or bytes", advice)

@@ -14,7 +14,7 @@ from .workload import Workload
 PAYING_SHARE = 0.25
 # The search for the limit goes this far, or to the largest size that was asked for.
 SEARCHED_RANKS = 1024
-# A remedy that needs more than this many times the present setting is none.
+# A remedy that needs more than this many times the present setting is not offered.
 MAX_FACTOR = 2**14
 HALVINGS = 40
 # From this share of the step on, slow ranks are what to fix. A batch or an accumulation that would make up
@@ -32,7 +32,7 @@ class Limit(Struct, frozen=True, kw_only=True):
 
 
 class Remedies(Struct, frozen=True, kw_only=True):
-    """Each setting reaches the target by itself. None where no value of it would."""
+    """Settings that each reach the target efficiency by themselves. A field is None where no value would."""
 
     batch_factor: float | None
     batch_size: int | None  # per rank; None too where the batch size is unknown
@@ -40,11 +40,14 @@ class Remedies(Struct, frozen=True, kw_only=True):
     bandwidth_bits_per_s: float | None
     efficiency_with_16_bit: float | None  # of gradients half the size; None where they have 16 bits already
     efficiency_without_slow_ranks: float | None = None  # None where no rank is always slower
-    can_accumulate: bool = True  # Under manual optimization the trainer refuses to.
+    can_accumulate: bool = True  # It is False under manual optimization.
 
 
 def find_limit(work: Workload, network: Network, capacities: Sequence[int], largest: int) -> Limit | None:
-    """Ranks double up to a full host, and then the hosts' ranks double."""
+    """The first growth that does not pay, if any.
+
+    The ranks double each time, with a stop at one full host.
+    """
     sizes = [1]
     while sizes[-1] < max(largest, SEARCHED_RANKS):
         sizes.append(min(2 * sizes[-1], capacities[0]) if sizes[-1] < capacities[0] else 2 * sizes[-1])

@@ -11,7 +11,7 @@ from ..records.steps import Array
 
 # The optimizer, callbacks, validation and checkpoints are slow on all ranks at once, which makes no wait.
 BY_CHANCE = [DATA, TO_DEVICE, FORWARD, BACKWARD]
-# With fewer rounds than this, a spread cannot be told from a hiccup.
+# With fewer rounds than this, a spread cannot be told from a single stall.
 MIN_ROUNDS = 8
 NORMAL_QUANTILES = 4096
 

@@ -12,8 +12,8 @@ ALL_REDUCE, PARAMETER_SERVER, BYTEPS = SCHEMES = ("all-reduce", "parameter-serve
 
 # The ends of a range. They are judgement, not a fit: how far links and machines differ from day to day.
 QUICK_LINK, SLOW_LINK, SLOW_LATENCY, SLOW_CHANCE = 1.1, 0.8, 2.0, 2.0
-# A host's cores may be two to a physical one, and they share its memory, so together they can give this
-# little.
+# A host's cores may be hyperthreads, and they share its memory, so together they may give only this share of
+# their sum.
 SLOW_CORES = 0.6
 
 

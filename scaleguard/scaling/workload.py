@@ -58,7 +58,10 @@ class Workload:
         return self.steady_scale * (self.spread.steady_wait_ms(ranks) + self.lag_ms * (ranks > 1))
 
     def correction_ms(self, ranks: int) -> float:
-        """Between the measured sizes it is interpolated. Beyond them it keeps growing if it has grown."""
+        """The time to add to the model at this size.
+
+        It is interpolated between the measured sizes, and extrapolated beyond them if it was growing.
+        """
         doublings, ms = (
             np.log2([1, *(size for size, _ in self.corrections)]),
             [0, *(c[1] for c in self.corrections)],
@@ -69,7 +72,10 @@ class Workload:
         return self.steady_scale * float(np.interp(math.log2(ranks), doublings, ms) + beyond_ms)
 
     def with_batch(self, factor: float) -> "Workload":
-        """Compute grows in proportion to the batch, and chance differences with its square root."""
+        """The workload with a batch `factor` times as large.
+
+        Compute grows in proportion, and chance differences with the square root.
+        """
         return replace(
             self,
             own_ms=self.optimizer_ms + (self.own_ms - self.optimizer_ms) * factor,
@@ -110,7 +116,7 @@ def plain_workload(step_ms: float, gradient_bytes: float, batch_size: float | No
 
 
 def run_workload(run: Run, gradient_bytes: float | None = None) -> Workload:
-    """`gradient_bytes` stands in where the run recorded none."""
+    """The workload that `run` measured. `gradient_bytes` is used only if the run recorded none."""
     if not run.step_ms:
         raise ScaleGuardError("the run has no steps to forecast from")
     if run.mesh.splits_the_model:
@@ -171,7 +177,7 @@ def exposed_ms(run: Run) -> float:
 
 
 def _standard_error(run: Run) -> float:
-    """That of the run's mean step, as a share of it."""
+    """The standard error of the run's mean step, as a share of that step."""
     rounds = run.rounds
     if len(rounds) < 2 or not rounds.step_ms:
         return 0.0
@@ -192,7 +198,8 @@ def _all_reduced_bytes(run: Run) -> float | None:
         return run.gradient_bytes
     gathered = sum(source.bytes for source in run.sources(Purpose.PARAMETERS).values())
     gathered /= run.reductions_per_step * run.totals.job_steps
-    # A reduce-scatter and an all-gather are half an all-reduce each. Unseen, FSDP gathers the weights twice.
+    # A reduce-scatter and an all-gather are half an all-reduce each. If no gathers were recorded, FSDP is
+    # assumed to gather the weights twice.
     return (run.gradient_bytes + (gathered or 2 * run.gradient_bytes)) / 2
 
 

@@ -13,7 +13,7 @@ from .job import Fault, Job, Outcome
 from .result import Check
 from .split_models import STAGE_MS, TensorParallel, pipeline_passes
 
-# A phase may be off by the larger of these two, and a price and a bubble by so many points.
+# A phase may be off by the larger of PHASE_MS and PHASE_SHARE, a cost by PRICE, and a bubble by BUBBLE.
 PHASE_MS, PHASE_SHARE, PRICE, BUBBLE = 1.5, 0.1, 0.1, 0.05
 # This is a check without its setup: the name, what is expected, what was found, and whether that passes.
 Row = tuple[str, str, str, bool]

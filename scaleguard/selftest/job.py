@@ -43,7 +43,7 @@ class Fault:
 @dataclass
 class Outcome:
     report: Report | None = None
-    step_ms: float = 0.0  # by the job's own clock, as are the next
+    step_ms: float = 0.0  # by the job's own clock, as is `phases_ms`
     phases_ms: dict[str, float] = field(default_factory=dict)
 
 
@@ -65,7 +65,7 @@ class Job(torch.nn.Module):
         self.layer, self._device, self._folder = torch.nn.Linear(WIDTH, 1, device=device), device, folder
         self._fault, self._cycles_per_ms = Fault(), 0.0
         if device.type == "cuda":
-            for _ in range(3):  # The last one finds the clock at its full speed.
+            for _ in range(3):  # By the last try, the GPU's clock is at full speed.
                 began = self._now(True)
                 torch.cuda._sleep(CALIBRATION_CYCLES)
                 self._cycles_per_ms = CALIBRATION_CYCLES / (1000 * (self._now(True) - began))

@@ -76,7 +76,7 @@ def require_plain_file(path: Path) -> int:
 
 
 def read_text(path: Path, max_bytes: int, limit: str) -> str:
-    """A file's text, in any encoding that an editor may have saved it in. `limit` is said of a larger one."""
+    """A file's text, in any encoding that an editor may use. `limit` ends the error for a file too large."""
     try:
         if (size := require_plain_file(path)) > max_bytes:
             raise ScaleGuardError(f"{path} has {size} bytes; {limit}")

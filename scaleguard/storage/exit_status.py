@@ -1,4 +1,7 @@
-"""The exit status of a process whose run lasted until its exit. Python shows that to no exit handler."""
+"""Records the exit status of a process whose run lasted until its exit.
+
+Python's exit handlers cannot see it.
+"""
 
 import contextlib
 import ctypes
@@ -20,7 +23,7 @@ def record_exit_status(folder: Path) -> None:
 
 
 def read_exit_status(folder: Path) -> int:
-    """0 where none was recorded."""
+    """The recorded exit status, or 0 where none was recorded."""
     with contextlib.suppress(OSError):
         if require_plain_file(folder / EXIT_STATUS_FILE) == 1:
             return (folder / EXIT_STATUS_FILE).read_bytes()[0]

@@ -18,7 +18,8 @@ HEADER_BYTES = _FIELDS.size + 4
 MAX_FRAME_BYTES = 64 * 2**20
 # So many rows stay in the processor's cache while each of their bytes is gathered.
 CACHED_CELLS = 1024
-# A plane with at least this many different bytes among so many, evenly spaced, would hardly shrink.
+# A plane (one byte position of all rows) would hardly shrink if PROBED_BYTES evenly spaced bytes of it have
+# NOISY_BYTES different values or more.
 NOISY_BYTES, PROBED_BYTES = 100, 256
 # In a plane shorter than this, looking for noise would take longer than compressing it.
 MIN_PROBED_CELLS = 1024

@@ -24,7 +24,7 @@ MAX_BYTES = 2**20
 class Arrival(Record, frozen=True):
     rank: int
     process: int
-    space: str  # Process ids mean the same wherever this is equal.
+    space: str  # Process ids are comparable between ranks on which this is equal.
     lock: str = ""  # the file that rank 0 has locked, as its machine knows it
 
 
@@ -47,7 +47,7 @@ _held: set["Presence"] = set()
 
 
 class Presence:
-    """Rank 0's hold on the file."""
+    """The presence file, opened and locked by rank 0."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / PRESENCE_FILE
@@ -66,7 +66,10 @@ class Presence:
         return self._path.exists()
 
     def close(self, has_ending: bool) -> None:
-        """`has_ending` says whether run.json tells how the run ended."""
+        """Releases the file.
+
+        It is removed if run.json says how the run ended (`has_ending`), and else emptied.
+        """
         if self in _held:
             with contextlib.suppress(OSError):
                 self._path.unlink() if has_ending else os.ftruncate(self._file, 0)
@@ -85,7 +88,7 @@ def arrival(rank: int, lock: str = "") -> Arrival:
 
 
 def add_note(folder: Path, note: Arrival | Ending) -> None:
-    """Does nothing where the run has ended, or the disk refuses."""
+    """Appends `note` to the presence file. Does nothing if the run has ended, or the write fails."""
     line = _Line(arrival=note) if isinstance(note, Arrival) else _Line(departure=note)
     with contextlib.suppress(OSError):
         file = os.open(folder / PRESENCE_FILE, os.O_WRONLY | os.O_APPEND)
@@ -96,7 +99,10 @@ def add_note(folder: Path, note: Arrival | Ending) -> None:
 
 
 def read_notes(folder: Path) -> Notes | None:
-    """None where there is no such file. A line that was cut short is skipped."""
+    """The presence file's notes, or None where there is no such file.
+
+    A line that was cut short is skipped.
+    """
     path, arrivals, departures, gone = folder / PRESENCE_FILE, [], [], set[int]()
     try:
         require_plain_file(path)
@@ -122,7 +128,7 @@ def is_held(folder: Path, notes: Notes) -> bool | None:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 return True
-            # A run that has just ended in order has removed or emptied the file before it let go.
+            # A run that has just ended in order removed or emptied the file before it released the lock.
             is_left = (folder / PRESENCE_FILE).stat().st_size > 0
             is_that_file = any(
                 one.lock and one.lock == _identity(file.fileno()) for one in notes.arrivals[:1]
@@ -133,7 +139,7 @@ def is_held(folder: Path, notes: Notes) -> bool | None:
 
 
 def _identity(file: int) -> str:
-    """It is empty where the kernel cannot be told from another."""
+    """The file's kernel id, device and inode as text. It is empty where the kernel has no id."""
     status, kernel = os.fstat(file), kernel_id()
     return kernel and f"{kernel}:{status.st_dev}:{status.st_ino}"
 
@@ -143,7 +149,7 @@ def _encoded(line: _Line) -> bytes:
 
 
 def _let_go_in_child() -> None:
-    """A forked child shares the lock, and may outlive the run."""
+    """Closes a forked child's copy of the file, since the child shares the lock and may outlive the run."""
     for presence in list(_held):
         presence.let_go()
 

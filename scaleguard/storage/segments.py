@@ -104,7 +104,7 @@ class SegmentWriter:
             path = self._folder / f"steps-{self._count:06d}.bin"
         size = self._sizes.setdefault(path, 0)
         with path.open("ab") as file:
-            if file.tell() > size:  # a full disk cut the last record short, and this one would bury it
+            if file.tell() > size:  # A full disk cut the last record short, so it is removed first.
                 file.truncate(size)
             size = min(size, file.tell())  # The file may have been deleted meanwhile.
             file.write(record)
