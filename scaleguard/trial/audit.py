@@ -30,7 +30,10 @@ def require_visible(command: Sequence[str], journal: Journal) -> None:
 
 
 def _is_shell_script(program: str) -> bool:
-    """Those on the PATH do not count, since Python's own launchers may be such."""
+    """Whether `program` is a shell script.
+
+    The PATH is not searched, since Python's launchers may be scripts.
+    """
     with contextlib.suppress(OSError), open(program, "rb") as file:
         first = os.fsdecode(file.readline(200))
         return first.startswith("#!") and not SHELLS.isdisjoint(map(os.path.basename, first.split()))
@@ -46,7 +49,9 @@ class Audit:
         sys.addaudithook(lambda event, given: self._tell(event, given) if event in EVENTS else None)
 
     def into_torch(self, torch: ModuleType) -> None:
-        """`torch.save` and TorchScript open their files in native code, which raises no event."""
+        """Wraps the writers of `torch.save` and TorchScript, which open files natively and raise no audit
+        event.
+        """
         writer = torch._C.PyTorchFileWriter
         writer.__init__ = self._writing(writer.__init__, 1)
         for scripted in (torch._C.ScriptModule, torch._C.ScriptFunction):

@@ -17,7 +17,7 @@ KEEPER = str(Path(__file__).with_name("keeper.py"))
 
 
 def protect() -> dict[str, Callable[[ModuleType], None]]:
-    """Returns what is to be done to some modules once they have been imported."""
+    """Guards this process's writes, and returns the functions to call on some modules after their import."""
     journal = Journal(Path(os.environ[TRIAL]))
     guards: dict[str, Callable[[ModuleType], None]] = {
         "fsspec.spec": partial(remote.into_fsspec, journal=journal),

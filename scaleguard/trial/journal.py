@@ -21,7 +21,7 @@ from pathlib import Path
 from ..kernel import kernel_id
 
 ENTRY_FILE, CONTENT_FILE, MACHINE_FILE = "entry.json", "content", "machine"
-# This lies beside the journal, which it outlasts.
+# This file is beside the journal, and stays after the journal is removed.
 REMARKS_FILE = "remarks.jsonl"
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC  # the flags with which `open` can change a file
 # These hold nothing that outlasts the processes that use them.
@@ -38,22 +38,29 @@ class Entry:
     times_ns: tuple[int, int] = (0, 0)
     owner: tuple[int, int] = (-1, -1)
     target: str = ""  # of a symbolic link
-    # For a path that may be another file on each machine: when the trial began. An older file is not its own.
+    # For a path that may be another file on each machine, this is when the trial began. An older file is not
+    # the trial's.
     new_since: float = 0.0
 
 
 class OurOwn(PermissionError):
-    """A job that tidies its folder has come upon the study's files. It may be told that it has succeeded."""
+    """The trial tries to remove or change ScaleGuard's own files.
+
+    The call may be skipped as if it succeeded.
+    """
 
     def __init__(self, path: str) -> None:
         super().__init__(errno.EPERM, "ScaleGuard needs this during a trial run", path)
 
 
 class Journal:
-    """Each `before_` method takes paths from `resolved`. It raises OSError to forbid the change."""
+    """Saves paths before they change.
+
+    Each `before_` method takes paths from `resolved`, and raises OSError to forbid the change.
+    """
 
     def __init__(self, folder: Path) -> None:
-        """The trial's own records lie beside `folder`, and are not undone."""
+        """`folder` holds the journal. The trial's own records lie beside it, and are not undone."""
         self.folder = Path(os.path.realpath(folder))
         self._remarks = self.folder.with_name(REMARKS_FILE)
 
@@ -120,7 +127,7 @@ class Journal:
         return (self.folder / MACHINE_FILE).read_text() != this_machine()
 
     def _keep(self, path: str) -> bool:
-        """Returns whether `path` is one that the journal looks after."""
+        """Saves what `path` holds, and returns whether the journal covers that path."""
         if Path(path).is_relative_to(self.folder):
             raise self.refuse(f"it would change ScaleGuard's own folder {self.folder}")
         if (
@@ -152,13 +159,16 @@ class Journal:
         return self.folder / hashlib.sha256(os.fsencode(path)).hexdigest()
 
     def _keep_unshared(self, home: Path, path: str, status: os.stat_result | None) -> None:
-        """The first keeper may not see this file, so the trial can make it but not change an older one."""
+        """Notes a path on a file system that the first machine's keeper may not see.
+
+        The trial may create such a file, but not change an older one.
+        """
         if status and not (home.exists() and status.st_mtime >= self._began):
             raise OSError(0, "on another machine, only the file system of SCALEGUARD_OUTPUT_DIR is restored")
         self._add(Entry(path, new_since=self._began), home)
 
     def _add(self, entry: Entry, home: Path | None = None) -> None:
-        """Does nothing where the path has an entry already."""
+        """Saves `entry` with the file's content, unless the path has an entry already."""
         if (home := home or self._home(entry.path)).exists():
             return
         (draft := self.folder / _draft_name()).mkdir()
@@ -177,7 +187,7 @@ class Journal:
         try:
             yield
         except OSError as error:
-            if error.filename == path and error.errno in UNREACHABLE:  # The trial's own call would fail so.
+            if error.filename == path and error.errno in UNREACHABLE:  # The trial's own call would fail too.
                 raise
             raise self.refuse(f"its change to {path} could not be undone: {error.strerror}") from None
 
@@ -225,7 +235,7 @@ def _device_of(path: str) -> int:
 
 def link_or_copy(path: str, kept: Path) -> None:
     with contextlib.suppress(OSError):
-        if os.access(os.path.dirname(path), os.W_OK):  # Otherwise the trial could not be given a copy.
+        if os.access(os.path.dirname(path), os.W_OK):  # `_detach` must be able to replace the file.
             return os.link(path, kept)
     _copy(path, str(kept))
 
@@ -242,7 +252,10 @@ def _detach(path: str, empty: bool) -> None:
 
 
 def _draft_name() -> str:
-    """An audit hook cannot use `tempfile`, which holds its lock while it opens a file."""
+    """A name for a temporary file.
+
+    An audit hook cannot use `tempfile`, which holds a lock while it opens one.
+    """
     return f".scaleguard-{os.urandom(8).hex()}"
 
 
@@ -253,6 +266,6 @@ def _copy(source: str, target: str) -> None:
 
 
 def this_machine() -> str:
-    """This is equal in two processes that see the same files under the same paths."""
+    """An id that is equal in two processes that see the same files under the same paths."""
     root = os.stat("/")
     return f"{kernel_id() or os.uname().nodename} {root.st_dev} {root.st_ino}"

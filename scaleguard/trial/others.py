@@ -1,4 +1,4 @@
-"""Finds the real job beside a trial. Undoing the trial would take back that job's checkpoints too."""
+"""Finds the real job, if it runs beside a trial. Undoing the trial would undo that job's checkpoints too."""
 
 import contextlib
 import os

@@ -18,7 +18,9 @@ HUB_WRITES = (
 
 
 def into_fsspec(module: ModuleType, journal: Journal) -> None:
-    """Lightning, TensorBoard and distributed checkpoints reach every kind of store through fsspec."""
+    """Forbids writes through fsspec, which Lightning, TensorBoard and distributed checkpoints use for
+    stores.
+    """
     make = module._Cached.__call__
 
     def make_guarded(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +49,10 @@ def into_botocore(module: ModuleType, journal: Journal) -> None:
 
 
 def into_hub(module: ModuleType, journal: Journal) -> None:
-    """The module's functions are the bound methods of one client."""
+    """Forbids writes to the Hub.
+
+    The module's functions are replaced too, as they are already bound methods.
+    """
     for name in HUB_WRITES.split():
         if hasattr(module.HfApi, name):
             setattr(module.HfApi, name, _forbidden(journal, "the Hugging Face Hub"))

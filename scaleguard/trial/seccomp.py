@@ -22,7 +22,8 @@ _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENTS_AT = 0, 4, 16
 _ALLOW, _HOLD, _MISSING = 0x7FFF0000, 0x7FC00000, 0x00050000 | errno.ENOSYS
 _SET_FILTER, _NO_NEW_PRIVILEGES = 1, 38
-# The first keeps old kernels from slowing the process, and the last keeps signals from failing a held call.
+# _KEEP_SPECULATION keeps old kernels from slowing the process, and _UNINTERRUPTED keeps signals from failing
+# a held call.
 _KEEP_SPECULATION, _NEW_LISTENER, _UNINTERRUPTED = 4, 8, 32
 _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
@@ -37,7 +38,7 @@ class HeldCall:
 
 
 def hold_calls(calls: Mapping[int, tuple[int, int] | None]) -> int:
-    """Hold these calls of this thread and its descendants, and return the descriptor that hears of them.
+    """Hold these calls of this thread and its descendants, and return the descriptor that receives them.
 
     A call with an argument's index and a mask is held only if that argument has one of the mask's bits.
     Raises OSError where the kernel cannot do it.
@@ -69,7 +70,7 @@ def hold_calls(calls: Mapping[int, tuple[int, int] | None]) -> int:
 
 
 def receive(listener: int) -> HeldCall:
-    """Raises OSError where the caller has been killed or interrupted meanwhile."""
+    """The next held call. Raises OSError where its caller has been killed or interrupted meanwhile."""
     fcntl.ioctl(listener, _RECEIVE, buffer := bytearray(_NOTIFICATION.size))
     call, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(buffer)
     return HeldCall(call, thread, number, tuple(arguments))

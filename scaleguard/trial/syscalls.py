@@ -138,7 +138,7 @@ def _keep_and_answer(
 
 
 def _paths(held: seccomp.HeldCall, call: _Call) -> list[str]:
-    """The absolute paths that the call would change, as this process must write them."""
+    """The absolute paths that the call would change, in a form that is valid in this process."""
     process, paths = f"/proc/{held.thread}", []
     memory = os.open(f"{process}/mem", os.O_RDONLY)
     try:
@@ -166,7 +166,7 @@ def _paths(held: seccomp.HeldCall, call: _Call) -> list[str]:
 
 
 def _as_seen_by(process: str, path: str) -> str:
-    """These names mean something else in each process."""
+    """Rewrites a path such as /proc/self or /dev/stdout, which differs by process, to that of `process`."""
     own = {"/proc/self/": "/", "/proc/thread-self/": "/", "/dev/fd/": "/fd/"}
     own |= {f"/dev/{name}": f"/fd/{at}" for at, name in enumerate(("stdin", "stdout", "stderr"))}
     return next((process + own[start] + path[len(start) :] for start in own if path.startswith(start)), path)

@@ -87,16 +87,19 @@ def remove_unshared(journal: Path) -> None:
 
 @contextlib.contextmanager
 def owning(folder: Path) -> Iterator[int]:
-    """Show that the journal in `folder` is looked after. A child that is given the descriptor shares that."""
+    """Locks the owner file, to show that the journal is in use.
+
+    A child given the descriptor shares the lock.
+    """
     with (folder / OWNER_FILE).open("ab") as file:
-        with contextlib.suppress(OSError):  # Without locks, the touches must do.
+        with contextlib.suppress(OSError):  # Without locks, only the file's regular touches show that.
             fcntl.flock(file, fcntl.LOCK_EX)
             (folder / OWNER_FILE).write_text(this_machine())
         yield file.fileno()
 
 
 def undo_abandoned(output_dir: Path) -> Iterator[str]:
-    """Undo the trials that were killed together with the processes that would have. It yields what to say."""
+    """Undo the trials that were killed together with their keepers, and yield messages for the user."""
     studies = {path.parent.parent for path in output_dir.glob(f"*/{JOURNAL}*/{MACHINE_FILE}")}
     for folder in sorted(studies, reverse=True):
         with contextlib.suppress(OSError), (folder / OWNER_FILE).open("r+") as owner:
@@ -122,7 +125,7 @@ def _is_real(folder: str) -> bool:
 
 
 def _was_changed_after(entry: Entry, content: Path, moment: float) -> bool:
-    """Moving a file keeps its time of modification, but not that of its last change of status."""
+    """Whether the path changed after `moment`. It checks ctime too, since moving a file keeps its mtime."""
     with contextlib.suppress(OSError):
         status = os.lstat(entry.path)
         return max(status.st_mtime, status.st_ctime) > moment and not _is_the_kept_file(entry, content)
@@ -134,7 +137,7 @@ def _is_the_kept_file(entry: Entry, content: Path) -> bool:
 
 
 def _open_folder(entry: Entry, content: Path) -> None:
-    """The trial may have made a folder read-only."""
+    """Gives the owner full access to a folder, which the trial may have made read-only."""
     with contextlib.suppress(OSError):
         mode = os.lstat(entry.path).st_mode
         if stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:
@@ -189,7 +192,8 @@ def _put_back(entry: Entry, content: Path) -> None:
 
 def _set_attributes(entry: Entry, content: Path) -> None:
     if entry.mode:
-        with contextlib.suppress(PermissionError):  # Only its owner can, who is then not the trial's either.
+        # Only the owner can set these, so the trial could not either.
+        with contextlib.suppress(PermissionError):
             now = os.lstat(entry.path)
             if now.st_mtime_ns != entry.times_ns[1]:
                 os.utime(entry.path, ns=entry.times_ns, follow_symlinks=False)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from ..records.tuning import Settings
 from .change import Proposal, Seen, all_changes, changes_in
 
-# A change to the numbers, or more of one that has won, looks promising if it could win this share of the run.
+# A change that alters the numbers, or a further step of a winning one, must be able to win this share.
 PROMISING = 0.1
 # Any other is tried if it could win this share. Few fixes win all that they could.
 WORTH_TRYING = 0.05
@@ -28,7 +28,7 @@ class Agenda:
         self._proposed: set[str] = set()
 
     def learn_from(self, seen: Seen, winners: Settings) -> None:
-        """`seen` is a run with the winners applied."""
+        """Adds the changes that `seen` suggests, which is a run with the winners applied."""
         for change in all_changes().values():
             for proposal in filter(None, map(self._without_broken, change.propose(seen))):
                 is_new = proposal.settings not in self._tried and winners | proposal.settings != winners
@@ -44,7 +44,10 @@ class Agenda:
                     self.promising[change.name] = proposal
 
     def take(self) -> Proposal | None:
-        """Those that keep the numbers come first, since the others are judged less strictly."""
+        """Removes and returns the best proposal.
+
+        Those that alter the numbers come last, as their check is laxer.
+        """
         if not self.waiting:
             return None
         best = min(self.waiting, key=lambda one: (changes_numbers(one.settings), -one.share))
@@ -53,7 +56,10 @@ class Agenda:
         return best
 
     def broke(self, proposal: Proposal) -> None:
-        """It has crashed the job or changed its training. What its fallback leaves out is given up."""
+        """Notes that `proposal` crashed the job or changed its training, and queues its fallback.
+
+        Settings that the fallback leaves out are not tried again.
+        """
         fallback = proposal.fallback
         dropped = proposal.settings.keys() - (fallback.settings if fallback else ())
         self._broken |= dropped or proposal.settings.keys()

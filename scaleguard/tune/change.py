@@ -81,9 +81,9 @@ class Change(ABC):
     module: ClassVar[str] = "torch"  # `apply` runs once this has been imported.
     place: ClassVar[str] = ""  # the kind of object whose line of the script is to be changed
     changes_numbers: ClassVar[bool] = False
-    reorders_sums: ClassVar[bool] = False  # The same numbers are added in another order, and round so.
+    reorders_sums: ClassVar[bool] = False  # The same numbers are added in another order, so rounding differs.
     regroups_samples: ClassVar[bool] = False
-    moves_draws: ClassVar[bool] = False  # What loading draws at random comes from other generators.
+    moves_draws: ClassVar[bool] = False  # Random draws during loading come from other generators.
     starts_slowly: ClassVar[bool] = False  # A trial that takes far longer than the others has not hung.
     note: ClassVar[str] = ""  # what the user should know before keeping it
 

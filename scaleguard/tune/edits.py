@@ -28,7 +28,11 @@ def _edit(change: Change, value: Value, seen: Seen) -> Edit:
 
 
 def _place(file: str, line: int, text: str) -> str:
-    """A trainer makes the object long after it was told the option, in a call that `text` names."""
+    """The "file:line" to edit.
+
+    If `text` names a trainer's class that the file calls once, it is that line, since the trainer makes the
+    object long after it was given the option.
+    """
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         calls = [node for node in ast.walk(ast.parse(Path(file).read_bytes())) if isinstance(node, ast.Call)]
         trainers = tuple(TRAINERS.findall(text))

@@ -31,7 +31,9 @@ def steps_for(first: Measured, budget_s: float) -> int:
 
 
 def longer_for(faster: Measured, first: Measured, steps: int, budget_s: float) -> int:
-    """A job that has become much faster needs more steps, as far as the unchanged one can afford them."""
+    """The steps for a job that has become much faster, limited by what the unchanged job can do in the
+    budget.
+    """
     wanted = 1000 * SHORTEST_TRAINING_S / float(faster.steps.ms.mean())
     affordable = 1000 * budget_s / RUNS / float(first.steps.ms.mean())
     return max(steps, _in_whole_epochs(round(min(wanted, affordable, MOST_STEPS)), first))

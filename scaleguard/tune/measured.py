@@ -40,6 +40,9 @@ class Runner(Protocol):
         """Run the command once. Raises RunFailed, also after `limit_s`, or OutOfTime."""
 
     def first_run(self, steps: int, training_s: float) -> Measured:
-        """Run the unchanged command. Raises TooSlow too, if it would train for much longer than that."""
+        """Run the unchanged command.
+
+        Also raises TooSlow, if it would train for much longer than `training_s`.
+        """
 
     def seconds_left(self) -> float: ...

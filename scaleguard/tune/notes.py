@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct, field
 
-# Loader workers say these two things by leaving an empty file of that name.
+# Loader workers report these two facts by creating an empty file of that name.
 DRAWS, REPEATS_DRAWS = "draws", "repeats-draws"
 # These classes of `torch.optim` have a fused form.
 FUSED_OPTIMIZERS = ("Adam", "AdamW", "SGD")
@@ -50,7 +50,7 @@ def rank_file(folder: Path, rank: int) -> Path:
 
 
 def read_notes(folder: Path, world_size: int) -> Notes | None:
-    """The result is None unless every rank has left its notes."""
+    """The ranks' notes in `folder`, or None unless every rank has left its own."""
     try:
         files = [rank_file(folder, rank).read_bytes() for rank in range(world_size)]
         ranks = [msgspec.json.decode(content, type=RankNotes) for content in files]

@@ -58,7 +58,7 @@ def gain(before: Steps, after: Steps) -> float:
 
 @dataclass(frozen=True)
 class Estimate:
-    """The fields are logarithms."""
+    """A speed-up with its uncertainty, as logarithms."""
 
     mean: float
     error: float  # the standard error
@@ -76,7 +76,7 @@ class Estimate:
 
     @classmethod
     def in_turn(cls, parts: "Sequence[Estimate]") -> "Estimate":
-        """That of several changes, each measured on top of those before it."""
+        """The estimate for several changes together, each measured on top of those before it."""
         errors, margins = ([getattr(one, name) for one in parts] for name in ("error", "margin"))
         return cls(sum(one.mean for one in parts), math.hypot(*errors), math.hypot(*margins))
 
@@ -94,6 +94,6 @@ class Estimate:
         """Whether more pairs would hardly prove a gain that is worth having."""
         if self.pairs < USUAL_PAIRS:
             return self.mean + self.error < MIN_GAIN
-        # Even the most pairs would leave this margin.
+        # This margin would remain even after MOST_PAIRS pairs.
         reachable = STUDENT[MOST_PAIRS - 2] * self.error * math.sqrt(self.pairs / MOST_PAIRS)
         return self.mean < MIN_GAIN or self.mean + self.error < reachable

@@ -22,7 +22,7 @@ MAX_OWN_REPEATS = 0.5
 
 
 class TrainsDifferently(Exception):
-    """Its text says how."""
+    """A change has altered the training. The message says how."""
 
 
 @dataclass
@@ -62,7 +62,7 @@ class _Check:
         return all(_agree(one.batches, other.batches) for one, other in _passes(self.before, self.again()))
 
     def _streams(self, pairs: list[tuple[Pass, Pass]]) -> str:
-        """Workers that shard a stream take turns, so its order changes."""
+        """Compares streams whose order has changed, as it does when workers shard one and take turns."""
         before, after = (_repeats(notes) for notes in (self.before, self.after))
         if after > before + CHANCE_REPEATS:
             raise TrainsDifferently(
@@ -174,7 +174,7 @@ def _is_split_anew(one: Pass, other: Pass) -> bool:
 
 
 def _ends_differ(one: Pass, other: Pass) -> bool:
-    """Each worker of a stream may end with a short batch of its own."""
+    """Whether two passes differ in length, allowing for each worker of a stream to end with a short batch."""
     spare = max(one.workers, other.workers) - 1 if one.is_stream and _is_split_anew(one, other) else 0
     more = len(other.batches) - len(one.batches)
     return (one.has_ended and more > spare) or (other.has_ended and -more > spare)
@@ -190,7 +190,7 @@ def _repeats(notes: Notes) -> float:
 
 
 def _differences(one: Sequence[float | None], other: Sequence[float | None]) -> list[float]:
-    """Each as a share of the larger of its two values."""
+    """The difference of each pair of values, as a share of the larger one."""
     found = []
     for first, second in zip(one, other, strict=False):
         if first is None or second is None:

@@ -43,7 +43,10 @@ class Comparison:
 
 
 class Search:
-    """Its attributes hold all that is known at any moment, so that an interrupted search can be reported."""
+    """The search for the best settings.
+
+    Its attributes are always current, so an interrupted one can be reported.
+    """
 
     def __init__(self, runner: Runner, steps: int | None, also: Collection[str]) -> None:
         self.agenda = Agenda(also)
@@ -56,7 +59,7 @@ class Search:
         self._runner, self._given_steps, self._budget_s = runner, steps, runner.seconds_left()
 
     def run(self) -> None:
-        """Raises RunFailed or OutOfTime only where not even the first run succeeds."""
+        """Runs the search. Raises RunFailed or OutOfTime only where not even the first run succeeds."""
         self.runs.append(first := first_run(self._runner, self.steps or None))
         self.steps = self.steps or steps_for(first, self._budget_s)
         self.agenda.learn_from(first.seen, {})
@@ -100,7 +103,9 @@ class Search:
             self.agenda.broke(proposal)
 
     def _is_check_free(self, trial: Comparison) -> bool:
-        """Whether the next pair is needed anyway, may well make a winner, and would count though checked."""
+        """Whether to run the next pair checked: it is needed anyway, may well win, and its timing would
+        count.
+        """
         if len(trial.gains) != 1 or trial.gains[0] < MIN_GAIN:
             return False
         return bool(self.latest(trial.after).steps.ms.mean() >= CHECKED_STEP_MS)
@@ -135,7 +140,7 @@ class Search:
             fresh.is_over = bool(fresh.failure) or is_decided or len(fresh.gains) >= MOST_PAIRS
 
     def _pair(self, comparison: Comparison, label: str, checked: bool) -> tuple[Measured, Measured] | None:
-        """The two sides take turns in going first, so that a machine's drift favours neither."""
+        """Runs the job with and without the settings. The order alternates, so that drift favours neither."""
         number, done = len(comparison.gains), {}
         pairs_left = max(USUAL_PAIRS - number, 1)
         if comparison is not self.confirmation:
@@ -172,7 +177,10 @@ class Search:
         return run
 
     def latest(self, settings: Settings) -> Measured:
-        """The draws of a checked run are the same on all ranks, which would mislead a diagnosis."""
+        """The latest unchecked run with `settings`.
+
+        A checked run's pinned draws would mislead a diagnosis.
+        """
         return next(run for run in reversed(self.runs) if run.settings == settings and not run.is_checked)
 
     def _usual_s(self) -> float:
@@ -180,7 +188,11 @@ class Search:
         return sum(run.seconds for run in recent) / len(recent)
 
     def _can_afford(self, pairs: int, trial: Comparison | None = None) -> bool:
-        """Time is kept for confirming the winners, and an undecided trial leaves some to those that wait."""
+        """Whether the budget has room for `pairs` more pairs.
+
+        Time is kept for confirming the winners and, once a trial is undecided after the usual pairs, for the
+        waiting proposals.
+        """
         kept = USUAL_PAIRS * bool(self.winners)
         if trial and len(trial.gains) >= USUAL_PAIRS:
             kept = USUAL_PAIRS + 2 * len(self.agenda.waiting)

@@ -20,7 +20,8 @@ class MixedPrecision(Change):
         flops, share = seen.run.counters().flops, seen.run.share(FORWARD, BACKWARD)
         if not flops or flops.precision != HALF:
             why = f"forward and backward take {wording.percent(share)} of the run, and do not use 16 bits"
-            yield Proposal({self.name: True}, share / 2 * seen.is_on_gpu, why)  # Most CPUs lose by it.
+            # Most CPUs are slower with it.
+            yield Proposal({self.name: True}, share / 2 * seen.is_on_gpu, why)
 
     def apply(self, value: Value) -> None:
         import torch

@@ -31,7 +31,7 @@ def imported(module: str) -> None:
         for name, value in saved.settings.items():
             applied.ask_for(name, value_text(value))
             _chosen.append((all_changes()[name], value))
-        if NOTES in os.environ:  # Its wrappers go inside those of the changes, and so see the changed job.
+        if NOTES in os.environ:  # The witness is installed first, so that its wrappers see the changed job.
             from .witness import Witness
 
             _witness = Witness(Path(os.environ[NOTES]), is_checked=CHECKED in os.environ)
@@ -42,7 +42,7 @@ def imported(module: str) -> None:
 
 
 def run_begins(setting: "Setting") -> None:
-    imported("torch")  # A launcher that replaces PYTHONPATH has kept this from running as the process began.
+    imported("torch")  # This has not run yet if a launcher replaced PYTHONPATH.
     # Some trainers begin their run before they open the loader, and the run is to describe the changed one.
     loaders.adjust_inside(setting.loader)
     for change, value in _chosen:

@@ -30,7 +30,7 @@ def stored_in(*roots: Any) -> Iterator[Any]:
 
 
 def state_of(dataset: Any) -> list[object]:
-    """This differs once the script has changed the data set in a way that its workers' copies would miss."""
+    """A snapshot of the data set's attributes, to detect changes that its workers' copies would miss."""
     return list(map(_state, stored_in(dataset)))
 
 

@@ -25,7 +25,9 @@ def set_option(name: str, value: Value) -> None:
 
 
 def before_first_forward(name: str, action: Callable[[Any], None]) -> None:
-    """By then the script has done all that it does to a model."""
+    """Calls `action` on each DDP model before its first forward, when the script has finished setting it
+    up.
+    """
     done: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def forward(original: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:

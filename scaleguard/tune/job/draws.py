@@ -1,8 +1,8 @@
 """Makes a trial's random numbers repeat, so that two trials can be compared value by value.
 
 Each process is seeded as it imports torch. In a checked trial, a batch's draws also depend on that batch
-alone, and not on the process that prepares it. A batch that differs with workers then differs for more than
-chance.
+alone, and not on the process that prepares it. So if a batch differs with workers, random draws are not the
+reason.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Genera
 
 
 def seed_process() -> None:
-    """Ranks get different seeds, as they would without any. A script that sets its own overrides them."""
+    """Seeds the global generators, differently on each rank. A script's own seed overrides this."""
     ranks = sorted(item for item in os.environ.items() if item[0].endswith(("RANK", "PROCID")))
     seed = checksum((ranks, multiprocessing.current_process().name))
     random.seed(seed)
@@ -70,7 +70,10 @@ class DrawWatch:
         self._drawn: set[tuple[int, int]] = set()  # a process's id, and a generator's
 
     def workers_start(self, generators: list[Any]) -> None:
-        """A worker that draws from its copy of one of these leaves the original where it is, for the next."""
+        """Notes the generators' states as workers start.
+
+        A worker draws from a copy, so the next starts the same.
+        """
         for generator in generators:
             self._state_file(os.getpid(), _digest(generator)).touch()
 

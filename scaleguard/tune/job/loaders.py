@@ -63,7 +63,7 @@ def _open(original: Function, loader: Any, /) -> Any:
 def _adjust(loader: Any) -> bool:
     if DATASETS and class_name(attribute(loader, "dataset")) not in DATASETS:
         return False
-    own = vars(loader)  # A DataLoader refuses some of these once it is made.
+    own = vars(loader)  # A DataLoader refuses to have some of these attributes set once it is made.
     wanted = own | _options
     if wanted["num_workers"]:
         wanted["prefetch_factor"] = wanted["prefetch_factor"] or DEFAULT_PREFETCH
@@ -76,7 +76,10 @@ def _adjust(loader: Any) -> bool:
 
 
 def _as_if_restarted(loader: Any) -> None:
-    """The script was written for workers that start anew, with a new seed and a new copy of the data set."""
+    """Makes persistent workers act like restarted ones, which the script was written for.
+
+    It draws the seed that a restart would, or restarts them if the data set has changed.
+    """
     global dataset_has_changed
     state, before = state_of(loader.dataset), _states[loader]
     _states[loader] = state

@@ -1,4 +1,4 @@
-"""Finds the calls of whole models: those of a module that no other module's call is around."""
+"""Finds the calls of whole models, which are module calls that are not inside another module's call."""
 
 import threading
 from typing import Any

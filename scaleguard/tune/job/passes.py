@@ -35,7 +35,10 @@ class Passes:
             wrap(kind, "fetch", self._fetch)
 
     def _is_outermost(self) -> bool:
-        """A loader that is read inside a data set is part of that."""
+        """Whether this is outside any data set's code.
+
+        A loader that is read inside a data set is part of that.
+        """
         return get_worker_info() is None and not vars(self._thread).get("fetching")
 
     def _open(self, original: Function, loader: Any, /) -> Any:
@@ -54,7 +57,8 @@ class Passes:
         if (at := vars(self._thread).get("opening", vars(iterator).get(PASS))) is None:
             return original(iterator)
         indices = self.seen[at].indices
-        # With workers, a sampler draws ahead of the model, where it would otherwise take turns with it.
+        # With workers a sampler draws earlier relative to the model, so its draws are pinned to stay
+        # comparable.
         with pinned(global_generators(), checksum((at, len(indices)))):
             index = original(iterator)
         indices.append(checksum(index))

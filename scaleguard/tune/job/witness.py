@@ -56,7 +56,7 @@ class Witness:
         self._rank = find_job().rank
 
     def write(self) -> None:
-        """The numbers are read only now, since that waits for a GPU."""
+        """Writes the rank's notes. The tensors are read only now, since reading them waits for a GPU."""
         notes, values = self._notes, [float(tensor) for tensor, _ in self._numbers]
         notes.numbers = [value if math.isfinite(value) else None for value in values]
         notes.losses = [
@@ -123,7 +123,11 @@ class Witness:
         return original(*args, **kwargs)
 
     def _updated(self, optimizer: Any, *_: object) -> None:
-        """A wrong gradient shows at once, where the loss would drift too slowly to be told from rounding."""
+        """Records one gradient's norm.
+
+        A wrong gradient shows there at once, whereas the loss would drift too slowly to be told from
+        rounding.
+        """
         if is_dynamo_compiling() or len(self._numbers) >= MAX_NUMBERS:
             return
         if optimizer not in self._watched:
