@@ -28,9 +28,7 @@ def _given_callbacks() -> list[object]:
 
 
 def fabric_callbacks() -> list[object]:
-    """Under SCALEGUARD=1, a callback that finds the loop as `scaleguard run` does, since Fabric runs no
-    loop.
-    """
+    """Under SCALEGUARD=1, a callback that finds the loop as `scaleguard run` does. Fabric runs no loop."""
     return [_FindsTheLoop()] if _is_switched_on() else []
 
 

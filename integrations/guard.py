@@ -122,9 +122,7 @@ class Guard:
         LOOKOUT.release(at_once)
 
     def _constructed(self) -> None:
-        """A hook for adapters, in place of their own `__init__`, which would hide the options from
-        LightningCLI.
-        """
+        """A hook for adapters, whose own `__init__` would hide the options from LightningCLI."""
 
     def _start(
         self,

@@ -75,8 +75,7 @@ class FoundLoop(Guard):
         self._data = 0  # the id of the data set that steps come from
         self._iterator: Callable[[], Any] = lambda: None  # the one whose batches begin steps
         self._has_trained = self._epoch_is_over = False
-        # Rank 0 has ended its run by closing its tracker. The other ranks stay in that run until new weights
-        # come.
+        # Rank 0 has ended its run by closing its tracker. The others stay in it until new weights come.
         self._has_left_its_peers = False
         # Some programs train in evaluation mode, so the mode of each epoch's steps is noted.
         self._trains_in_train_mode = self._asks_for_mode = False

@@ -32,9 +32,7 @@ class ClearMLSink(Sink):
         self._log: TaskLog | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        """Leaves the log out, since a trainer may be pickled or copied in mid-run with its callbacks and
-        sinks.
-        """
+        """Leaves the log out, since a trainer may be pickled or copied in mid-run with its sinks."""
         return self.__dict__ | {"_log": None}
 
     def write(self, update: Update) -> None:

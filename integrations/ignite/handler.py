@@ -115,9 +115,7 @@ class ScaleGuardHandler(Guard):
 
 
 def attach_in_mid_step(engine: Engine) -> None:
-    """Measure an engine that has just turned out to train, from its current step on, unless it is
-    measured.
-    """
+    """Start measuring an engine that has just turned out to train, unless it is measured already."""
     owners = (
         getattr(handler, "__self__", None) for handler, *_ in engine._event_handlers[Events.EPOCH_STARTED]
     )

@@ -62,8 +62,7 @@ def watch_trainer(trainer: Any, loop: Loop, finish: Callable[..., Callable[[], N
             raise
 
     def ending(original: Function, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # What other callbacks do at on_train_end is no part of the last step, whatever the order of the
-        # callbacks.
+        # Other callbacks' on_train_end is no part of the last step, whatever the order of the callbacks.
         if owner is not fit_loop or loop.is_nested():
             return original(owner, *args, **kwargs)
         print_summary = finish(failed=False, summary=False)

@@ -55,8 +55,9 @@ def _both(theirs: AbstractContextManager[Any], ours: AbstractContextManager[Any]
 
 
 def _slot_for(action: str, trainer: Any, loop: Loop) -> int | None:
-    """The slot for a profiler action, such as "[Callback]EarlyStopping{'monitor':
-    'loss'}.on_train_epoch_end".
+    """The slot for a profiler action, or None if it is not timed.
+
+    Actions look like "[Callback]EarlyStopping{'monitor': 'loss'}.on_train_epoch_end".
     """
     subject, _, hook = action.rpartition(".")
     kind, _, key = subject.partition("]")

@@ -94,8 +94,7 @@ def watch_trainer(
         wrap(trainer, "_maybe_log_save_evaluate", as_it_is)
         wrap(trainer.optimizer, "step", as_it_is)
     loop.wrap(trainer, "train", nested, always=True)
-    # The base class's method is timed, since an override may do far more: GRPO's generates and scores its
-    # batch.
+    # The base class's method is timed, since an override may do far more, as GRPO's generates its batch.
     loop.time_calls(Trainer, "_prepare_inputs", TO_DEVICE, "to_device")
     loop.time_calls(trainer.accelerator, "clip_grad_norm_", OPTIMIZER)
     loop.time_calls(trainer.model_wrapped, "zero_grad", OPTIMIZER)

@@ -79,9 +79,7 @@ class Run:
         return self.totals.per_step(self.totals.columns[name]) if name in self.totals.columns else None
 
     def totals_between(self, step: int, stop: float = math.inf) -> Totals:
-        """Estimated totals of the steps from `step` to `stop`, or the whole run's if no recent sample has
-        any.
-        """
+        """Estimated totals from `step` to `stop`, or the whole run's if no recent step is in that range."""
         if not (chosen := [one for one in self.recent_steps if step <= one[0].first_step < stop]):
             return self.totals
         totals = Totals(self.world_size)
@@ -307,9 +305,7 @@ class Run:
 
     @cached_property
     def backward_passes(self) -> float:
-        """How many times gradients are reduced in a step that reduces them, or would be in a single
-        process.
-        """
+        """The reductions in a step that reduces gradients. For a single process, those it would make."""
         if self.reductions_per_step and self.facts().model.parallelism == "ddp":
             stalls = sum(source.stalls for source in self.sources(Purpose.GRADIENTS).values())
             return max(stalls / (self.reductions_per_step * self.totals.job_steps), 1.0)

@@ -23,9 +23,7 @@ class _Held(NamedTuple):
 
 class Sample(Generic[T]):
     def __init__(self, capacity: int, reach_ms: float | None = None) -> None:
-        """With `reach_ms` the sample covers about that much of the latest time, and otherwise the whole
-        run.
-        """
+        """With `reach_ms` the sample covers about that much recent time, and otherwise the whole run."""
         self._capacity, self._is_recent = capacity, reach_ms is not None
         self._threshold = (reach_ms or 0) / capacity  # An item needs a priority above this.
         self._held: dict[int, tuple[_Held, T]] = {}  # by first step

@@ -75,9 +75,7 @@ def book_calls(rows: Array, calls: Array, row: Array, rank: Array) -> Array:
 
 
 def _uncover(rows: Array) -> None:
-    """Moves waiting that only hid the slowness of a GPU's own host to the phases in which that host is
-    slow.
-    """
+    """Moves waiting that only hid a GPU's slow host to the phases in which that host is slow."""
     phases, covered = rows["phases"], rows["covered_phases"]
     most = covered.sum(axis=2)
     moved = np.clip(most - phases[..., COMM], 0, phases[..., WAIT] - rows["tail"][..., WAIT]).clip(0)

@@ -34,9 +34,7 @@ running: dict[int, UnlistedThread] = {}  # by thread id
 
 
 class _DummyThread(threading._DummyThread):
-    """Keeps our threads out of `threading`'s list, which `current_thread` adds an unknown thread to for
-    good.
-    """
+    """Keeps our threads unlisted. `current_thread` would otherwise list an unknown thread for good."""
 
     def __new__(cls) -> Any:
         return running.get(threading.get_ident()) or super().__new__(cls)

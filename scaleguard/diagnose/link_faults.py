@@ -41,9 +41,7 @@ class LinkFault:
 
 
 def link_fault(run: Run, recent: bool) -> LinkFault | None:
-    """The fault in the job's links, if any, from the traffic since warm-up or, if `recent`, the last
-    seconds.
-    """
+    """The fault in the job's links, if any: since warm-up or, if `recent`, in the last seconds."""
     links = links_of(run, recent)
     ends = {end for link in links for end in (link.source, link.target)}
     if len(ends) == 2 and sum(map(len, ends)) == len(run.hosts):

@@ -56,9 +56,7 @@ def loader_option(run: Run, name: str, value: object) -> str:
 
 
 def groups_by_length(run: Run) -> bool:
-    """Whether the job batches by length: a setting says so, or batches vary in size but have little
-    padding.
-    """
+    """Whether the job batches by length: a setting says so, or batches vary but have little padding."""
     padding, sizes = run.work.padding, run.rounds.input_size / run.rounds.steps[:, None]
     if run.facts().groups_by_length:
         return True

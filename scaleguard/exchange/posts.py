@@ -79,9 +79,7 @@ class Posts:
         return self._seen_claim
 
     def close(self) -> None:
-        """Deletes this rank's post, and drops the store so that its port is free for the next process
-        group.
-        """
+        """Deletes this rank's post, and drops the store to free its port for the next process group."""
         try:
             self.stop_speaking()
             if self._store:

@@ -75,8 +75,7 @@ class Sender:
             self.job_is_ending = last_word == HUNG
             self.rank_0_ended, self.rank_0_failed = True, last_word == FAILED
             return True
-        # This counts from the first reply to the latest request, so that a slow store is not blamed on rank
-        # 0.
+        # Count from the first reply to the latest request, so that a slow store is not blamed on rank 0.
         if self._full_since is None:
             self._full_since = time.monotonic()
         else:

@@ -8,9 +8,7 @@ from .attempt import Attempt
 
 
 def best_interval_s(save_s: float, between_failures_s: float) -> float:
-    """The best interval by Daly's higher-order estimate, which for cheap checkpoints is Young's square
-    root.
-    """
+    """The best interval by Daly's higher-order estimate. For cheap saves it is Young's square root."""
     ratio = save_s / (2 * between_failures_s)
     if ratio >= 1:
         return between_failures_s

@@ -84,9 +84,7 @@ class FolderOutlet:
             self._warn(TimeoutError("the disk does not answer"))
 
     def give_up(self, wait_s: float) -> None:
-        """Marks the run as over without its last report, so that readers do not conclude that it was
-        killed.
-        """
+        """Marks the run as over without its last report, so that readers do not take it for killed."""
         done_within(self._worker.submit(self._leave), wait_s)
 
     def _leave(self) -> None:

@@ -60,8 +60,7 @@ class Transport:
                 self.finish([move([self.message(4)], 1 - place, 0)], limit_s)
 
     def close(self, group: Any) -> None:
-        # NCCL holds GPU memory for a group until it is shut down. gloo's groups end with their last
-        # reference.
+        # NCCL holds GPU memory until a group is shut down. gloo's groups end with their last reference.
         if self.backend == "nccl" and (shut := getattr(group, "shutdown", getattr(group, "_shutdown", None))):
             shut()
         self._on_nccl[:] = [other for other in self._on_nccl if other is not group]

@@ -44,10 +44,7 @@ class Remedies(Struct, frozen=True, kw_only=True):
 
 
 def find_limit(work: Workload, network: Network, capacities: Sequence[int], largest: int) -> Limit | None:
-    """The first growth that does not pay, if any.
-
-    The ranks double each time, with a stop at one full host.
-    """
+    """The first growth that does not pay, if any. Ranks double up to a full host, and then hosts double."""
     sizes = [1]
     while sizes[-1] < max(largest, SEARCHED_RANKS):
         sizes.append(min(2 * sizes[-1], capacities[0]) if sizes[-1] < capacities[0] else 2 * sizes[-1])

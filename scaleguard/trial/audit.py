@@ -49,9 +49,7 @@ class Audit:
         sys.addaudithook(lambda event, given: self._tell(event, given) if event in EVENTS else None)
 
     def into_torch(self, torch: ModuleType) -> None:
-        """Wraps the writers of `torch.save` and TorchScript, which open files natively and raise no audit
-        event.
-        """
+        """Wraps `torch.save`'s and TorchScript's writers, whose native code raises no audit event."""
         writer = torch._C.PyTorchFileWriter
         writer.__init__ = self._writing(writer.__init__, 1)
         for scripted in (torch._C.ScriptModule, torch._C.ScriptFunction):

@@ -18,9 +18,7 @@ HUB_WRITES = (
 
 
 def into_fsspec(module: ModuleType, journal: Journal) -> None:
-    """Forbids writes through fsspec, which Lightning, TensorBoard and distributed checkpoints use for
-    stores.
-    """
+    """Forbids writes through fsspec, which Lightning, TensorBoard and distributed checkpoints use."""
     make = module._Cached.__call__
 
     def make_guarded(kind: Any, /, *args: Any, **kwargs: Any) -> Any:

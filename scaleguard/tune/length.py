@@ -31,9 +31,7 @@ def steps_for(first: Measured, budget_s: float) -> int:
 
 
 def longer_for(faster: Measured, first: Measured, steps: int, budget_s: float) -> int:
-    """The steps for a job that has become much faster, limited by what the unchanged job can do in the
-    budget.
-    """
+    """The steps for a job that has become much faster, capped so that the unchanged job fits the budget."""
     wanted = 1000 * SHORTEST_TRAINING_S / float(faster.steps.ms.mean())
     affordable = 1000 * budget_s / RUNS / float(first.steps.ms.mean())
     return max(steps, _in_whole_epochs(round(min(wanted, affordable, MOST_STEPS)), first))

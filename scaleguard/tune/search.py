@@ -103,9 +103,7 @@ class Search:
             self.agenda.broke(proposal)
 
     def _is_check_free(self, trial: Comparison) -> bool:
-        """Whether to run the next pair checked: it is needed anyway, may well win, and its timing would
-        count.
-        """
+        """Whether to check the next pair: it is needed anyway, may well win, and its timing would count."""
         if len(trial.gains) != 1 or trial.gains[0] < MIN_GAIN:
             return False
         return bool(self.latest(trial.after).steps.ms.mean() >= CHECKED_STEP_MS)

@@ -65,9 +65,7 @@ def _at_exit() -> None:
 
 
 def _run_the_users_own() -> None:
-    """Imports the user's own `sitecustomize`, which this one hides: Python runs only the first on its
-    path.
-    """
+    """Imports the user's own `sitecustomize`, since Python runs only the first one on its path."""
     here = os.path.dirname(__file__)
     sys.path[:] = [path for path in sys.path if path != here]
     ours = sys.modules.pop("sitecustomize")

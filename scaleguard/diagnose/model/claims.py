@@ -86,7 +86,8 @@ class Claim:
     ms: ByPhase  # what each rank would be spared
     label: Callable[[Loss], Label]  # It is called only for a loss that is large enough to report.
     error_ms: Array | None = None  # by round: where `ms` is an estimate, the noise that went into that
-    recurs: bool = False  # It comes in episodes by design, as checkpoints do, so fewer of them suffice.
+    # It comes in episodes by design, as checkpoints do, so even a few of them show that it will recur.
+    recurs: bool = False
     is_certain: bool = False  # The setup shows that it will recur, so one episode is enough.
     in_turns: bool = False  # as for `Rounds.gain_ms`
     at_least: Severity | None = None  # for a setup that is wrong whatever it costs

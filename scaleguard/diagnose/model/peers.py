@@ -24,8 +24,8 @@ MIN_EPISODES, DOMINANCE = 4.5, 5.0
 TOGETHER = 0.8
 # Phases that are slowed within this factor of each other are slowed for one reason.
 ALIKE = 3.0
-# For normal noise, these are the width of the narrowest range that holds a quarter of the values, and the
-# factor that turns the median difference between neighbours into a standard deviation.
+# In standard deviations of normal noise, these are the width of the narrowest range that holds a quarter of
+# the values, and the median absolute value, which is applied to differences between neighbours.
 QUARTER_SPAN, MEDIAN_DIFFERENCE = 0.637, 0.674
 
 
@@ -145,9 +145,7 @@ def _is_alike(slowing: float, other: float) -> bool:
 
 
 def _in_proportion(rounds: Rounds, phase: int, ms: Array) -> Array:
-    """Adjusts the excess `ms` to each round's work, since a slow machine loses more where it has more to
-    do.
-    """
+    """Scales the excess `ms` by each round's work, since a slow machine loses more on more work."""
     ms, values = ms.copy(), rounds.phases[..., phase]
     for rank in np.flatnonzero(ms.any(axis=0)):
         is_slow = ms[:, rank] > 0

@@ -49,9 +49,7 @@ class Outbox:
         del self._waiting[key]
 
     def _is_free(self, message: Message) -> bool:
-        """Whether `message` is exempt from the rate limit: a job event, or the end of a warning that was
-        sent.
-        """
+        """Whether the rate limit exempts `message`: a job event, or the end of a warning that was sent."""
         return "rule" not in message or (message["event"] in CLOSING and _key(message) in self._told)
 
 

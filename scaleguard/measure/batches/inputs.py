@@ -12,9 +12,7 @@ IN_TURNS = "the steps train different models in turn, which may share a batch"
 
 
 class ModelInputs(Instrument):
-    """Counts the inputs of the module that a step calls first: once a pass, or at every call in a
-    pipeline.
-    """
+    """Counts the inputs of the module that a step calls first: once a pass, or each call in a pipeline."""
 
     def __init__(self, rank: Rank, samples: SampleCounter) -> None:
         super().__init__(rank)

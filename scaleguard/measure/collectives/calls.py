@@ -155,8 +155,7 @@ class Collectives(Instrument):
         if call.purpose == Purpose.EXTRA and name == "all_reduce" and len(self.all_reduced) < MAX_UNAWAITED:
             self.all_reduced.update(addresses_of(args[0]))
         self.calls += 1
-        # This is another thread. A background save delays no rank, but a backward pass that we do not see
-        # does.
+        # This is another thread. A background save delays no rank, but an unseen backward pass does.
         if not recorder.is_training():
             self._has_other_threads = True
             recorder.flag(Flag.UNOBSERVED * bool(call.name == GRADIENTS and not recorder.backward_depth))

@@ -1,4 +1,4 @@
-"""The columns of a step beyond the core ones. Each file here defines one, and is discovered at import."""
+"""The columns of a step beyond the core ones. Each file here defines one, and is found automatically."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar

@@ -4,8 +4,7 @@ import time
 
 from . import StepColumn
 
-# Reading this clock is a system call, at which the thread may be descheduled. So very short steps share one
-# reading.
+# Reading this clock is a system call that may deschedule the thread, so very short steps share one reading.
 MIN_PAUSE_S = 0.02
 
 

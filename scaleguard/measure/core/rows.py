@@ -217,8 +217,7 @@ class RowBuilder:
         self._flags.append(flags)
         self._phases.append(_by_phase(step.phases, flags))
         self._values.append(values)
-        # The first row of each source carries all its launches. A source that never blocked gets a row of 0
-        # ms.
+        # The first row of each source carries all its launches. A source that never blocked gets a 0 ms row.
         for call, sums in step.calls.items():
             _, calls, size = step.launched.pop((call.group, call.source), (call, 0, 0))
             self._add_row(call, calls, size, sums[0], sums[1], sums[2] > met_at)

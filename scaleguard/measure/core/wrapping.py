@@ -67,9 +67,7 @@ def wrap(
 
 
 class _PicklesAsOriginal:
-    """A wrapper that pickles as the original method. cloudpickle stores a user's class with all its
-    methods.
-    """
+    """A wrapper that pickles as the original method, since cloudpickle stores a user's class by value."""
 
     def __init__(self, wrapper: Function, original: object) -> None:
         self._wrapper, self._original = wrapper, original

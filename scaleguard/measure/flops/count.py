@@ -48,8 +48,7 @@ class FlopCount(Instrument):
                 own=self._own * counted,
                 shared=self._shared * counted,
                 input_size=self._input_size / len(STEPS),
-                # Products that cannot be seen are assumed to run in 16 bits if any tensor around them is
-                # 16-bit.
+                # Unseen products are assumed to run in 16 bits if any tensor around them is 16-bit.
                 precision=HALF if self._unknown and HALF in self._by_precision else precision,
                 unknown=self._unknown,
             )

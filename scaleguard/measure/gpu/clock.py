@@ -61,9 +61,7 @@ class DeviceClock:
         self._launched = True
 
     def mark_next_on(self, stream: Any) -> None:
-        """End the open entry when `stream` finishes its queued work, instead of when the compute stream
-        does.
-        """
+        """End the open entry when `stream`, and not the compute stream, finishes its queued work."""
         self._other_stream = stream
 
     def next_step(self) -> None:

@@ -70,9 +70,7 @@ class Profiler:
         self._stuck = {process: one for process, one in self._stuck.items() if now - one[0] < 10}
 
     def with_the_workers(self, status: Status, now: float) -> Status:
-        """`status`, corrected for a rank that waits for its loader: it is stuck only if its workers are
-        too.
-        """
+        """`status`, corrected so that a rank that waits for its loader is stuck only if its workers are."""
         if status.phase not in LOADING or status.collective:
             return status
         if (idle_s := min(status.idle_s, now - self._workers_moved_at)) < status.limit_s:

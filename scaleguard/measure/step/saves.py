@@ -126,9 +126,7 @@ class Saves(Instrument):
         return result
 
     def _note_saver(self) -> None:
-        """Notes which code saves: the user's innermost function, or just its line if that function also
-        trains.
-        """
+        """Notes the code that saves: the user's innermost function, or its line if it also trains."""
         for function, file, line in _own_lines()[:1]:
             saver = function, file, line * ((function, file, 0) in self._training)
             if saver not in self._training and len(self._savers) < MAX_SAVERS:

@@ -1,6 +1,4 @@
-"""Turns the values of a `Look` (one reading of the weights) into checksums, to compare over time and
-ranks.
-"""
+"""Turns a `Look` (one reading of the weights) into checksums, to compare over time and across ranks."""
 
 import math
 import operator

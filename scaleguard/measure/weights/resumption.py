@@ -1,6 +1,4 @@
-"""Notes on rank 0 which weights and step count the run starts from, and which weights its checkpoints
-hold.
-"""
+"""Notes on rank 0 the weights and step count that a run starts from, and the weights in its checkpoints."""
 
 import math
 import time

@@ -24,8 +24,7 @@ class PrefetchFactor(Change):
         if not finding or finding.evidence.get("cause") == "hand-over":
             return
         wanted, workers = GROWTH * seen.first.prefetch_factor, seen.run.facts().loader.workers or 0
-        # A run that is not much longer than the prefetch queue would only measure how far warm-up has filled
-        # it.
+        # A run that is not much longer than the prefetch queue would measure how far warm-up filled it.
         is_measurable = 0 < wanted * workers <= MAX_LEFT_OUT * seen.run.steps
         if is_measurable and (seen.run.counters().workers_ahead or 0) >= OFTEN_AHEAD:
             yield Proposal.against(finding, prefetch_factor=wanted)

@@ -25,9 +25,7 @@ def set_option(name: str, value: Value) -> None:
 
 
 def before_first_forward(name: str, action: Callable[[Any], None]) -> None:
-    """Calls `action` on each DDP model before its first forward, when the script has finished setting it
-    up.
-    """
+    """Calls `action` on each DDP model before its first forward, once the script has set it up."""
     done: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def forward(original: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -57,8 +57,7 @@ class Passes:
         if (at := vars(self._thread).get("opening", vars(iterator).get(PASS))) is None:
             return original(iterator)
         indices = self.seen[at].indices
-        # With workers a sampler draws earlier relative to the model, so its draws are pinned to stay
-        # comparable.
+        # With workers a sampler draws earlier relative to the model, so its draws are pinned.
         with pinned(global_generators(), checksum((at, len(indices)))):
             index = original(iterator)
         indices.append(checksum(index))
