@@ -71,7 +71,7 @@ def frame(header: Header, payload: bytes) -> bytes:
 
 
 def read_header(raw: bytes) -> Header:
-    """Raises ValueError, saying what is wrong."""
+    """Parses a record's header. Raises ValueError, saying what is wrong."""
     magic, *fields = _FIELDS.unpack_from(raw)
     header = Header(*fields)
     if magic != MAGIC:
@@ -89,7 +89,7 @@ def is_intact(raw_header: bytes, payload: bytes) -> bool:
 def decode(
     header: Header, payload: bytes, world_size: int, row: np.dtype[Any], sync: np.dtype[Any] = SYNC
 ) -> Block:
-    """Raises ValueError, saying what is wrong."""
+    """Unpacks a record into a block. Raises ValueError, saying what is wrong."""
     cells, sync_bytes = header.steps * world_size, header.syncs * sync.itemsize
     mask_bytes = (row.itemsize + 7) // 8
     size = mask_bytes + cells * row.itemsize + sync_bytes
