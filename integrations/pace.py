@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from scaleguard import Finding, Update
+from scaleguard import Update
 
 
 @dataclass
@@ -57,19 +57,15 @@ class ScalarFeed:
             self._logged = replace(update)  # The copy holds no view.
 
 
-class FindingFeed:
-    """Each finding once: when the live run is sure of it, or else at the end."""
+class HangPace:
+    """When to write a hang again, so that its duration stays current. A long one is written less often."""
 
     def __init__(self) -> None:
-        self._logged: set[tuple[str, tuple[int, ...], str | None]] = set()
+        self._backoff: Backoff | None = None
 
-    def take(self, update: Update) -> Iterator[Finding]:
-        for finding in update.new_findings:
-            self._logged.add(_identity(finding))
-            yield finding
-        if update.final:
-            yield from (f for f, _ in update.report.problems if _identity(f) not in self._logged)
-
-
-def _identity(finding: Finding) -> tuple[str, tuple[int, ...], str | None]:
-    return finding.rule, tuple(finding.ranks), finding.phase
+    def due(self, update: Update, now: float) -> bool:
+        if not any(finding.is_hang and finding.stands for finding in update.report.findings):
+            self._backoff = None
+            return False
+        self._backoff = self._backoff or Backoff(growth=0.1, shortest_s=20.0, longest_s=3600.0)
+        return self._backoff.due(now)

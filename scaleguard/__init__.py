@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from .scaling.compare import compare_runs
     from .scaling.forecast import forecast_scaling
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Alert",
     "Finding",

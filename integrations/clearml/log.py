@@ -8,7 +8,7 @@ import msgspec
 
 from scaleguard import Update
 
-from ..pace import Backoff, ScalarFeed
+from ..pace import Backoff, HangPace, ScalarFeed
 from . import events
 from .artifacts import upload_records, upload_report
 from .offline import leave_note
@@ -50,7 +50,7 @@ class TaskLog:
         self._scalars, self._plots, self._reports, self._records = (
             Backoff(**pace) for pace in (SCALARS, PLOTS, REPORTS, RECORDS)
         )
-        self._feed = ScalarFeed(self._scalars)
+        self._feed, self._hang = ScalarFeed(self._scalars), HangPace()
         self._started = False
         self._offset: int | None = None
         self._said: set[str] = set()
@@ -68,7 +68,8 @@ class TaskLog:
             ]
             self._scalars.spent_bytes += self._server.send(scalars)
         news = bool(update.new_findings or update.alerts)
-        if update.final or ((news or update.run.warmed_up) and self._plots.due(now, news)):
+        urgent = self._hang.due(update, now) or news
+        if update.final or ((urgent or update.run.warmed_up) and self._plots.due(now, urgent)):
             self._plots.spent_bytes += self._server.send(self._summary(update))
         if update.final or news:
             self._tag(update)

@@ -53,17 +53,18 @@ def plots(update: Update) -> Iterator[tuple[str, Plotly]]:
     def prose(text: str) -> str:
         return view.prose(text, str, lambda code: f"“{code}”")
 
-    rows = [["figures", ", ".join(map(" ".join, view.headlines))]]
+    rows = [["figures", view.figures_line]]
     for card in view.cards[:1]:
         rows += [["line", f"{place} {what}"] for place, what in card.code[:1]]
-        rows += [["cause", prose(f"{card.message} {card.when}".strip())], ["fix", prose(card.fix)]]
+        rows += [["cause", prose(card.text)], ["fix", prose(card.fix)]]
+    rows += [["run", view.name + ", live at the last update" * view.live]]
     rows += [["note", prose(note)] for note in view.notes]
     yield "verdict", table("Verdict", ["verdict", prose(view.verdict)], rows)
     rows = []
     for card in view.cards:
-        rows += [[card.severity.upper(), card.headline], ["", prose(f"{card.message} {card.when}".strip())]]
+        rows += [[card.severity.upper(), card.headline], ["", prose(card.text)]]
         rows += [["line", f"{place} {what}"] for place, what in card.code]
-        rows += [["fix", prose(card.fix)], ["evidence", "; ".join(map(" ".join, card.evidence))]]
+        rows += [["fix", prose(card.fix)], ["evidence", "; ".join(map(": ".join, card.evidence))]]
     if rows:
         yield "findings", table("Findings", ["", "worst first"], [row for row in rows if row[1]])
     stacks = [stack for card in view.cards if card.severity != "info" for stack in card.stacks]

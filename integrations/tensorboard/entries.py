@@ -25,3 +25,4 @@ class Origin(Struct, frozen=True, kw_only=True):
     name: str
     started: str  # tells the run from another that has taken its place
     folders: list[str]  # the run folder, relative to the event file and absolute
+    given_name: str = ""  # the run's `name` option

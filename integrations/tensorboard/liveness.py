@@ -4,8 +4,8 @@ from datetime import datetime, timezone
 
 from msgspec.structs import replace
 
-from scaleguard.present.figures.wall_time import duration
 from scaleguard.present.view import View
+from scaleguard.records.wording import duration
 from scaleguard.storage.fate import SILENT_AFTER_S
 
 from .entries import Pulse

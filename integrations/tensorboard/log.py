@@ -12,24 +12,19 @@ import msgspec
 
 from scaleguard import Update
 
-from ..pace import Backoff, FindingFeed, ScalarFeed
+from ..pace import Backoff, HangPace, ScalarFeed
 from .entries import ORIGIN_TAG, PULSE_TAG, VIEW_TAG, Origin, Pulse
 from .events import EventFile, is_remote
 from .tab import PLUGIN_NAME
-from .text import alert_text, finding_text, verdict_text
+from .text_feed import TextFeed
 
 # Keeps the charts together, and apart from the user's own, in the stock views.
 PREFIX = "scaleguard."
 FOLDER_IN_RUN = "tensorboard"
 # Every update for the first minute, and a point a minute after half an hour.
 SCALARS = {"growth": 1 / 30, "longest_s": 60.0}
-# Copies of the view only serve logs that were parted from their run folder, and they pile up.
+# Copies of the view are needed only where the logs are served without the run folder, and each one stays.
 VIEWS = {"growth": 1.0, "shortest_s": 15.0, "longest_s": 900.0}
-# The Text view sorts by tag, so this one leads. Its newest entry is on top, and older ones pile up below.
-VERDICT_TAG = f"{PREFIX}current_verdict"
-VERDICTS = {"growth": 3.0, "shortest_s": 120.0, "longest_s": 3600.0}
-# A verdict that goes back and forth is written no more often than this.
-CHANGES = {"growth": 0.0, "shortest_s": 15.0, "longest_s": 15.0}
 PULSES = {"growth": 0.0, "shortest_s": 15.0, "longest_s": 15.0}
 # In an object store each flush is a file, and TensorBoard lists them all at each reload.
 REMOTE_FLUSHES = {"growth": 0.1, "shortest_s": 10.0, "longest_s": 300.0}
@@ -46,17 +41,15 @@ class RunLog:
         else:
             folder = _new_folder(Path(log_dir) / f"scaleguard-{name}")
         self._events = EventFile(folder)
-        self._scalars, self._findings = ScalarFeed(Backoff(**SCALARS)), FindingFeed()
+        self._scalars, self._texts, self._hang = ScalarFeed(Backoff(**SCALARS)), TextFeed(), HangPace()
         self._views = None if log_dir is None else Backoff(**VIEWS)
-        self._verdicts, self._changes = Backoff(**VERDICTS), Backoff(**CHANGES)
         self._pulses = Backoff(**PULSES)
         self._flushes = Backoff(**REMOTE_FLUSHES) if is_remote(folder) else None
-        self._standing: object = None
         self._charts: set[str] = set()
         folders = [os.path.abspath(run_dir)] if run_dir else []
         if run_dir and not is_remote(folder):
             folders.insert(0, os.path.relpath(os.path.realpath(run_dir), os.path.realpath(folder)))
-        origin = Origin(name=name, started=started, folders=folders)
+        origin = Origin(name=name, started=started, folders=folders, given_name=first.report.name)
         self._events.blob(0, PLUGIN_NAME, ORIGIN_TAG, msgspec.json.encode(origin))
 
     @property
@@ -69,14 +62,9 @@ class RunLog:
             if scalars:
                 events.scalars(step, {PREFIX + name: value for name, value in scalars.items()})
                 self._lay_out({name.partition("/")[0] for name in scalars}, update.report.ranks[0].phases_ms)
-        for finding in self._findings.take(update):
-            events.markdown(step, f"{PREFIX}findings/{finding.rule}", finding_text(finding, update))
-        for alert in update.alerts:
-            if alert.finding not in update.new_findings:
-                events.markdown(step, f"{PREFIX}findings/{alert.finding.rule}", alert_text(alert))
-        news = update.final or bool(update.new_findings or update.alerts)
-        if self._is_verdict_due(update, now, news):
-            events.markdown(step, VERDICT_TAG, verdict_text(update))
+        news = self._hang.due(update, now) or update.final or bool(update.new_findings or update.alerts)
+        for tag, markdown in self._texts.take(update, now, news).items():
+            events.markdown(step, PREFIX + tag, markdown)
         if self._views and self._views.due(now, news):
             view = msgspec.json.encode(update.view)
             events.blob(step, PLUGIN_NAME, VIEW_TAG, zlib.compress(view, 3))
@@ -89,16 +77,6 @@ class RunLog:
 
     def close(self) -> None:
         self._events.close()
-
-    def _is_verdict_due(self, update: Update, now: float, news: bool) -> bool:
-        """No news announces that a young run has turned out healthy."""
-        if not (news or update.run.warmed_up):
-            return False
-        standing = update.report.healthy, sum(f.severity != "info" for f, _ in update.report.problems)
-        changed = standing != self._standing and self._changes.due(now)
-        if due := self._verdicts.due(now, news or changed):
-            self._standing = standing
-        return due
 
     def _lay_out(self, charts: set[str], phases: Iterable[str]) -> None:
         if charts <= self._charts:

@@ -40,6 +40,7 @@ class Tab(base_plugin.TBPlugin):  # type: ignore[misc]
     def get_plugin_apps(self) -> dict[str, object]:
         routes: dict[str, Callable[[Request], Any]] = {
             "/tab.js": _file(Path(__file__).with_name("tab.js"), "text/javascript"),
+            "/update.js": _file(Path(__file__).with_name("update.js"), "text/javascript"),
             "/page.js": _file(page.SCRIPT, "text/javascript"),
             "/page.css": _file(page.STYLES, "text/css"),
             "/plotly.js": _file(page.plotly_script(), "text/javascript", PLOTLY_CACHE_S),
@@ -53,10 +54,12 @@ class Tab(base_plugin.TBPlugin):  # type: ignore[misc]
         runs = self._runs.runs(asker)
         # Only a listed run is ever opened: the name in the request is a key, not a path.
         name = asked if (asked := request.args.get("run")) in runs else next(iter(runs), None)
-        state: dict[str, object] = {"runs": list(runs), "run": name}
+        pulses = {one: self._runs.pulse(entry, asker) for one, entry in runs.items()}
+        lives = {one: liveness(pulse, time.time()) for one, pulse in pulses.items() if pulse}
+        labels = [_label(one, entry.given_name, lives.get(one)) for one, entry in runs.items()]
+        state: dict[str, object] = {"runs": list(runs), "labels": labels, "run": name}
         if name is not None:
-            pulse = self._runs.pulse(runs[name], asker)
-            if life := liveness(pulse, time.time()) if pulse else None:
+            if life := lives.get(name):
                 state["liveness"] = life
             try:
                 view = self._runs.view(runs[name], asker)
@@ -64,6 +67,12 @@ class Tab(base_plugin.TBPlugin):  # type: ignore[misc]
             except ScaleGuardError as error:
                 state["error"] = str(error)
         return http_util.Respond(request, state, "application/json")
+
+
+def _label(run: str, given_name: str, life: dict[str, str] | None) -> str:
+    """A run's line in the selector."""
+    label = f"{given_name} ({run})" if given_name else run
+    return f"● live: {label}" if life and life["state"] == "live" else label
 
 
 def _file(path: Path, content_type: str, expires_s: int = 0) -> Callable[[Request], Any]:

@@ -22,6 +22,7 @@ from scaleguard.records.launch import DIED, SILENT, UNRECORDED
 from scaleguard.records.report import RESULT_FORMAT
 from scaleguard.storage.documents import read_document
 from scaleguard.storage.fate import Fate, fate_of, last_heard
+from scaleguard.storage.listing import name_order, start_of
 from scaleguard.storage.reader import RunFolder
 from scaleguard.storage.segments import segment_paths
 from scaleguard.storage.writer import META_FILE, REPORT_FILE
@@ -35,7 +36,7 @@ MAX_SEARCHED_FOLDERS = 20_000
 REST_FACTOR = 4
 MAX_KEPT_VIEWS = 8
 STATES = {DIED: "died", SILENT: "silent", UNRECORDED: "unrecorded"}
-# Twenty times the view of the largest run.
+# This is twenty times the view of the largest run.
 MAX_VIEW_BYTES = 8 * 2**20
 
 Asker = tuple[Any, str]  # TensorBoard's request context and experiment
@@ -45,16 +46,19 @@ Asker = tuple[Any, str]  # TensorBoard's request context and experiment
 class Entry:
     """A run's folder where that is at hand, or else the TensorBoard run that holds copies of its view."""
 
-    age: str  # sorts by time
+    order: tuple[float, str]  # its start, and then its folder's name
+    given_name: str = ""
     folder: Path | None = None
     logged_as: str = ""
     started: str | None = None
 
 
 class _Stored(msgspec.Struct):
-    """The part of a run's metadata that says whether it lives."""
+    """The part of a run's metadata that lists it, and says whether it is live."""
 
+    name: str = ""
     started: str = ""
+    began_at: float = 0.0
     state: str = "running"
     heard_at: Moment = 0.0
 
@@ -72,6 +76,7 @@ class RunList:
         self._found: dict[Path, str] = {}
         self._search_after = 0.0
         self._kept: dict[Path, _Kept] = {}
+        self._metadata: dict[Path, tuple[object, _Stored]] = {}  # with the state of the file it was read from
         self._diagnosing = threading.Lock()
 
     def folders(self) -> dict[Path, str]:
@@ -90,7 +95,7 @@ class RunList:
     def runs(self, asker: Asker) -> dict[str, Entry]:
         """By name, newest first. A run that is found both ways is listed once."""
         folders = self.folders()
-        entries = {name: Entry(folder.name, folder) for folder, name in folders.items()}
+        entries = {name: self._entry(folder) for folder, name in folders.items()}
         for run, content in self._latest(asker, ORIGIN_TAG).items():
             try:
                 origin = msgspec.json.decode(content, type=Origin)
@@ -98,9 +103,15 @@ class RunList:
                 continue
             if (folder := self._locate(run, origin)) not in folders:
                 entries[posixpath.join(run[:-1], origin.name) if posixpath.basename(run) == "." else run] = (
-                    Entry(origin.name, folder, run, origin.started)
+                    Entry(
+                        (start_of(origin.started), name_order(origin.name)),
+                        origin.given_name,
+                        folder,
+                        run,
+                        origin.started,
+                    )
                 )
-        return dict(sorted(entries.items(), key=lambda item: item[1].age, reverse=True))
+        return dict(sorted(entries.items(), key=lambda item: item[1].order, reverse=True))
 
     def view(self, entry: Entry, asker: Asker) -> View:
         if entry.folder and (view := self._diagnosed(entry.folder, entry.started)):
@@ -114,7 +125,7 @@ class RunList:
         """The run's last sign of life. It is read anew each time, whereas a large run's view may be old."""
         with contextlib.suppress(ScaleGuardError, OSError):
             if entry.folder:
-                stored = read_document(entry.folder / META_FILE, _Stored)
+                stored = self._stored(entry.folder)
                 if entry.started in (None, stored.started):
                     heard_at, fate = _fate(entry.folder, stored)
                     hows = {ending.how for ending in fate.endings}
@@ -126,11 +137,30 @@ class RunList:
             )
         return None
 
+    def _entry(self, folder: Path) -> Entry:
+        try:
+            stored = self._stored(folder)
+        except (ScaleGuardError, OSError):
+            return Entry((0.0, name_order(folder.name)), folder=folder)
+        return Entry(
+            (start_of(stored.started, stored.began_at), name_order(folder.name)), stored.name, folder
+        )
+
+    def _stored(self, folder: Path) -> _Stored:
+        """The list of runs is asked for every few seconds, so a file is read only when it has changed."""
+        stat = (folder / META_FILE).stat()
+        state, known = (stat.st_ino, stat.st_mtime_ns, stat.st_size), self._metadata.get(folder)
+        if known is None or known[0] != state:
+            known = self._metadata[folder] = state, read_document(folder / META_FILE, _Stored)
+        return known[1]
+
     def _diagnosed(self, folder: Path, started: str | None) -> View | None:
         """None where `folder` holds another run than the one that `started` then."""
         with self._diagnosing:
             began, kept, files = time.monotonic(), self._kept.pop(folder, None), _files(folder)
-            if kept is None or (kept.files != files and began >= kept.rest_until):
+            # A hang grows longer without any file changing.
+            is_stale = kept is not None and (kept.files != files or (kept.view.hung and kept.view.live))
+            if kept is None or (is_stale and began >= kept.rest_until):
                 stored = RunFolder(folder)
                 if started not in (None, stored.meta.started):
                     return None

@@ -1,6 +1,7 @@
 // The `scaleguard` tab: a run selector above the same view as the HTML page, refreshed while a run is live.
 
 import { drawPlots, followWidth, setTheme } from "./page.js";
+import { update, updateText } from "./update.js";
 
 const POLL_MS = 2000;
 // TensorBoard keeps its settings after the tab's name in the URL's fragment, and leaves unknown ones alone.
@@ -32,23 +33,12 @@ function followTheme() {
   new MutationObserver(() => (apply(), drawPlots())).observe(host, { attributeFilter: ["class"] });
 }
 
-// `html` comes from the server with every name escaped. Plots that stay are kept, and with them the zoom.
+// `html` comes from the server with every name escaped.
 async function show(main, html, sameRun) {
-  const old = new Map([...main.querySelectorAll(".plot")].map((plot) => [plot.id, plot]));
-  const open = new Set([...main.querySelectorAll("details[open]")].map((details) => details.id));
-  const scrolled = window.scrollY;
-  main.innerHTML = html;
-  for (const plot of sameRun ? main.querySelectorAll(".plot") : []) {
-    const kept = old.get(plot.id);
-    if (kept) {
-      kept.dataset.plot = plot.dataset.plot;
-      plot.replaceWith(kept);
-      old.delete(plot.id);
-    }
-  }
-  old.forEach((plot) => Plotly.purge(plot));
-  main.querySelectorAll("details").forEach((details) => (details.open = sameRun && open.has(details.id)));
-  window.scrollTo(0, scrolled);
+  const plots = [...main.querySelectorAll(".plot")];
+  if (!sameRun) main.replaceChildren();
+  update(main, Object.assign(document.createElement("main"), { innerHTML: html }));
+  plots.filter((plot) => !plot.isConnected).forEach((plot) => Plotly.purge(plot));
   await drawPlots();
 }
 
@@ -59,6 +49,7 @@ export async function render() {
   const select = add(add(nav, "label", { textContent: "Run " }), "select");
   const link = add(nav, "a", { textContent: "Link to this run", target: "_top", hidden: true });
   const liveness = add(nav, "p", { id: "liveness" });
+  liveness.append("");
   const status = add(nav, "p", { role: "status" });
   const main = add(document.body, "main");
   followWidth(main);
@@ -72,16 +63,17 @@ export async function render() {
       state = await (await fetch(`state?run=${encodeURIComponent(asked)}`)).json();
     } catch {
       status.textContent = "TensorBoard is not answering.";
-      liveness.textContent = "";
+      liveness.firstChild.data = "";
       return;
     }
     if (asked !== chosen) return;
     const missing = asked && asked !== state.run ? `There is no run ${asked} here yet, so this is the newest. ` : "";
     status.textContent = state.run === null ? "No ScaleGuard run under this folder yet." : missing + (state.error ?? "");
-    Object.assign(liveness, { textContent: state.liveness?.text ?? "", className: state.liveness?.tone ?? "" });
+    updateText(liveness.firstChild, state.liveness?.text ?? "");
+    liveness.className = state.liveness?.tone ?? "";
     Object.assign(link, { href: urlOf(state.run), hidden: state.run === null });
-    if (JSON.stringify(state.runs) !== JSON.stringify(shown.runs)) {
-      select.replaceChildren(...state.runs.map((name) => new Option(name, name)));
+    if (JSON.stringify(state.labels) !== JSON.stringify(shown.labels)) {
+      select.replaceChildren(...state.runs.map((name, at) => new Option(state.labels[at], name)));
     }
     select.value = state.run;
     const before = shown;

@@ -3,36 +3,32 @@
 import re
 from typing import Any
 
-from scaleguard import Alert, Finding, Update
+from scaleguard import Update
 
 _PLAIN = str.maketrans({"\n": " ", "&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
 def verdict_text(update: Update) -> str:
-    """The verdict, with the whole of the worst problem and a line for each other one."""
+    """The verdict, the main figures, and every finding."""
     view = update.words
-    figures = ", ".join(map(" ".join, view.headlines))
     parts = [f"**{view.prose(view.verdict, _literal, _code)}**"]
-    parts.append(f"{'At the end' if update.final else 'So far'}: {_literal(figures)}.")
-    parts += _explained(view.cards[0], update) if view.cards else []
-    parts.append("\n".join(f"- **{card.severity}:** {_literal(card.headline)}" for card in view.cards[1:]))
-    return "\n\n".join(filter(None, parts))
+    parts.append(f"{'At the end' if update.final else 'So far'}: {_literal(view.figures_line)}.")
+    return "\n\n".join([*parts, *(_card_text(card, update) for card in view.cards)])
 
 
-def finding_text(finding: Finding, update: Update) -> str:
-    card = update.card(finding)
-    parts = [f"**{card.severity}: {_literal(card.headline)}**", *_explained(card, update)]
-    return "\n\n".join(filter(None, parts))
+def findings_text(rule: str, update: Update) -> str:
+    """What one rule finds now, below the news that a warning of its is over or withdrawn."""
+    closed = [alert for alert in update.alerts if alert.closes and alert.finding.rule == rule]
+    parts = [f"**{_literal(alert.summary)}**" for alert in closed]
+    parts += (_card_text(update.card(one), update) for one in update.report.findings if one.rule == rule)
+    return "\n\n".join(parts) or "**This is no longer found.**"
 
 
-def alert_text(alert: Alert) -> str:
-    return f"**{_literal(alert.summary)}**"
-
-
-def _explained(card: Any, update: Update) -> list[str]:
-    message, fix = (update.words.prose(text, _literal, _code) for text in (card.message, card.fix))
+def _card_text(card: Any, update: Update) -> str:
+    message, fix = (update.words.prose(text, _literal, _code) for text in (card.text, card.fix))
     lines = "\n".join(f"- {_code(place)} {_literal(what)}" for place, what in card.code)
-    return [f"{message} {card.when}".strip(), lines, f"**Fix:** {fix}"]
+    headline = f"**{card.severity}: {_literal(card.headline)}**"
+    return "\n\n".join(filter(None, [headline, message, lines, f"**Fix:** {fix}"]))
 
 
 def _code(text: str) -> str:

@@ -10,6 +10,7 @@ from .compare import compare
 from .explain import explain
 from .forecast import forecast
 from .goodput import goodput
+from .pipes import ignore_closed_pipes
 from .probe import probe
 from .report import report
 from .run import run
@@ -29,6 +30,7 @@ def app() -> None:
 
 
 def main() -> None:
+    ignore_closed_pipes()
     try:
         app(prog_name="scaleguard")
     except ScaleGuardError as error:

@@ -80,7 +80,7 @@ def report(
     if json:
         sys.stdout.buffer.write(to_json(result))
     else:
-        print_report(Console(sys.stdout), result, written)
+        print_report(Console(sys.stdout), analysed, result, written)
     if fail_on and any(f.severity in SEVERITIES[SEVERITIES.index(fail_on) :] for f in result.findings):
         sys.exit(1)
 

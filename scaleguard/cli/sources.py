@@ -9,7 +9,8 @@ from ..errors import ScaleGuardError
 from ..integrations.clearml import fetch  # type: ignore[import-not-found,unused-ignore]
 from ..paths import local_path
 from ..records.meta import DEFAULT_OUTPUT_DIR
-from ..storage.reader import RunFolder, runs_in
+from ..storage.listing import runs_in
+from ..storage.reader import RunFolder
 from ..storage.writer import META_FILE
 
 

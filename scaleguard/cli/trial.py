@@ -15,7 +15,8 @@ import psutil
 from ..diagnose.hangs import explain
 from ..errors import ScaleGuardError
 from ..records import wording
-from ..storage.reader import RunFolder, runs_in
+from ..storage.listing import runs_in
+from ..storage.reader import RunFolder
 from ..trial.inside import KEEPER
 from ..trial.journal import Journal
 from ..trial.undo import JOURNAL, owning, undo

@@ -15,7 +15,8 @@ from ..errors import ScaleGuardError
 from ..live.options import read_options, switched
 from ..live.unread import unread_variables
 from ..records import wording
-from ..storage.reader import RunFolder, runs_in
+from ..storage.listing import runs_in
+from ..storage.reader import RunFolder
 from ..storage.writer import new_folder
 from ..trial.others import process_running, scripts
 from ..trial.undo import undo_abandoned

@@ -2,18 +2,56 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-import msgspec
+from msgspec.structs import replace
 
 from ..records import wording
 from ..records.packet import RENDEZVOUS, SOME_COLLECTIVE, Rendezvous, Stall, Status
 from ..records.report import HANG, Code, Finding
+from ..records.stacks import OWN_MARK
 from .rendezvous import why_they_do_not_meet, why_torchrun_waits
 
-# Groups of equal stacks that a finding keeps.
+# A finding keeps this many groups of equal stacks.
 MAX_STACKS = 8
+# A longer hang is given in minutes or hours.
+MAX_IN_SECONDS = 600
 
 
 def explain(stall: Stall, hosts: Mapping[int, str]) -> Finding:
+    hang = _described(stall, hosts)
+    step = max(min(group.status.step for group in stall.groups), 1)
+    if (resumed_s := stall.resumed_after_s) is not None:
+        return replace(
+            hang,
+            severity="info",
+            since_step=step,
+            until_step=step,
+            message=f"Progress resumed after {_seconds(resumed_s)}. While it was stuck: "
+            + wording.sentence(hang.message),
+            evidence=hang.evidence | {"resumed_after_s": round(resumed_s, 1)},
+        )
+    idle_s = max(hang.evidence["idle_s"], stall.lasted_s)
+    joint = ", and" if stall.alone and not stall.rendezvous else "."
+    return replace(
+        hang,
+        since_step=step,
+        message=f"No progress for {_seconds(idle_s)}{joint} {hang.message}",
+        evidence=hang.evidence | {"idle_s": round(idle_s, 1)},
+    )
+
+
+def cause_of(stall: Stall, hosts: Mapping[int, str]) -> str:
+    """The first sentence of the explanation, which does not say how long the hang has lasted."""
+    return wording.sentence(_described(stall, hosts).message.partition(". ")[0].rstrip(".")) + "."
+
+
+def is_the_same_hang(one: Finding, other: Finding) -> bool:
+    """Whether two findings differ only in how long the hang had lasted."""
+    timeless = [(f.rule, f.since_step, f.ranks, f.evidence | {"idle_s": 0}) for f in (one, other)]
+    return timeless[0] == timeless[1]
+
+
+def _described(stall: Stall, hosts: Mapping[int, str]) -> Finding:
+    """The finding with its hosts and lines of code, and with a message that begins at the cause."""
     statuses = {rank: group.status for group in stall.groups for rank in group.ranks}
     if stall.rendezvous:
         hang = _in_rendezvous(stall, stall.rendezvous, statuses)
@@ -22,23 +60,25 @@ def explain(stall: Stall, hosts: Mapping[int, str]) -> Finding:
         hang = _seen_alone(rank, status, stall.alone, stall.blames_rank_0)
     else:
         hang = _seen_together(statuses, stall.silent, hosts, stall.absent)
-    first = [statuses[rank] for rank in hang.ranks if rank in statuses] or statuses.values()
-    places = dict.fromkeys(
-        place for status in first for place in (status.worker_place, status.place) if place
+    # Without a culprit, the hosts and the line stand for the whole job, so every rank must have been seen.
+    subjects = hang.ranks or ([] if stall.alone or stall.absent else sorted(statuses))
+    seen = [statuses[rank] for rank in subjects if rank in statuses]
+    lines = {status.worker_place or status.place for status in seen}
+    place: dict[str, object] = {"hosts": list(dict.fromkeys(filter(None, map(hosts.get, subjects))))}
+    if len(lines) == 1 and (line := lines.pop()):
+        place["line"] = str(line)
+    frames = dict.fromkeys(
+        frame
+        for status in seen or statuses.values()
+        for frame in (status.worker_place, status.place)
+        if frame
     )
-    code = [Code(function=p.function, file=p.file, line=p.line, share=1.0) for p in places]
-    hang = msgspec.structs.replace(hang, code=code[:MAX_STACKS])
-    step = max(min(status.step for status in statuses.values()), 1)
-    if stall.resumed_after_s is None:
-        return msgspec.structs.replace(hang, since_step=step)
-    return msgspec.structs.replace(
-        hang,
-        severity="info",
-        since_step=step,
-        until_step=step,
-        message=f"Progress resumed after {stall.resumed_after_s:.0f} s. While it was stuck: {hang.message}",
-        evidence=hang.evidence | {"resumed_after_s": round(stall.resumed_after_s, 1)},
-    )
+    code = [Code(function=one.function, file=one.file, line=one.line, share=1.0) for one in frames]
+    return replace(hang, code=code[:MAX_STACKS], evidence=hang.evidence | place)
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < MAX_IN_SECONDS else wording.duration(seconds)
 
 
 def _seen_together(
@@ -150,7 +190,7 @@ def _seen_together(
         severity="critical",
         ranks=sorted(culprits),
         phase=None if outside and phase == "other" else phase,
-        message=" ".join([f"No progress for {idle_s:.0f} s.", cause, *places[: wording.MAX_LISTED]]),
+        message=" ".join([cause, *places[: wording.MAX_LISTED]]),
         evidence={
             "kind": kind,
             **(
@@ -183,8 +223,7 @@ def _seen_alone(rank: int, status: Status, why: str, blames_rank_0: bool) -> Fin
         rule=HANG,
         severity="critical",
         ranks=[0] if blames_rank_0 else [rank] if is_stuck_itself else [],
-        message=f"No progress for {status.idle_s:.0f} s, and {why}. "
-        f"{_place([rank], status, bool(status.collective))}",
+        message=f"{why}. {_place([rank], status, bool(status.collective))}",
         evidence={
             "kind": "no-lead",
             "idle_s": round(status.idle_s, 1),
@@ -209,7 +248,7 @@ def _in_rendezvous(stall: Stall, rendezvous: Rendezvous, statuses: Mapping[int, 
         rule=HANG,
         severity="critical",
         ranks=culprits,
-        message=f"No progress for {idle_s:.0f} s. {cause}",
+        message=cause,
         evidence={
             "kind": "rendezvous",
             "stage": RENDEZVOUS,
@@ -304,8 +343,14 @@ def _stacks(live: Mapping[int, Status], first: Sequence[int]) -> list[dict[str, 
         _grouped(live, lambda status: (status.stack, status.worker_stack)), key=set(first).isdisjoint
     )
     return [
-        {"ranks": ranks, "frames": list(frames), **extra}
+        {"ranks": ranks, **_frames(frames), **extra}
         for ranks in groups[:MAX_STACKS]
         for frames, extra in ((live[ranks[0]].worker_stack, {"worker": True}), (live[ranks[0]].stack, {}))
         if frames or not extra
     ]
+
+
+def _frames(stack: Sequence[str]) -> dict[str, object]:
+    """The frames without their marks, and under "own" the indices of the user's, if there are any."""
+    own = [at for at, frame in enumerate(stack) if frame.startswith(OWN_MARK)]
+    return {"frames": [frame.removeprefix(OWN_MARK) for frame in stack], **({"own": own} if own else {})}

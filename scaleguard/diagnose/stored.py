@@ -37,7 +37,7 @@ def diagnose_folder(folder: RunFolder, follower: Follower | None = None) -> tupl
     notes = list(folder.notices)
     if reported > run.steps:
         notes.append(f"The records hold {run.steps:,} of the {reported:,} steps that report.json counts.")
-    if folder.meta.state == "running" and not folder.meta.endings:
+    if folder.meta.is_live:
         notes.append(
             "The run is still going."
             if folder.is_alive

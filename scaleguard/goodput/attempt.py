@@ -9,7 +9,7 @@ from pathlib import Path
 from ..analyse.progress import advanced, extended
 from ..analyse.wall_time import START_UP
 from ..diagnose.endings import LATEST_TIME, ending_words
-from ..diagnose.hangs import explain
+from ..diagnose.hangs import cause_of, explain
 from ..diagnose.stored import diagnose_folder
 from ..errors import ScaleGuardError
 from ..records.facts import RankFacts
@@ -19,6 +19,7 @@ from ..records.lineage import Lineage, Progress
 from ..records.meta import RunMeta
 from ..records.report import Finding, Report
 from ..storage.documents import read_document
+from ..storage.listing import start_of
 from ..storage.reader import RunFolder
 from ..storage.writer import META_FILE, REPORT_FILE
 
@@ -77,10 +78,14 @@ class Attempt:
 
     @cached_property
     def hang(self) -> Finding | None:
-        """The one that it never came out of."""
+        """The hang that the run was still in when it ended."""
         if not self.meta.stalls or self.meta.stalls[-1].resumed_after_s is not None:
             return None
-        return explain(self.meta.stalls[-1], {rank: facts.host for rank, facts in self.meta.ranks.items()})
+        return explain(self.meta.stalls[-1], self._host_names)
+
+    @property
+    def _host_names(self) -> dict[int, str]:
+        return {rank: facts.host for rank, facts in self.meta.ranks.items()}
 
     @property
     def how(self) -> str | None:
@@ -103,8 +108,8 @@ class Attempt:
         """`step` is the job's count after the last recorded step."""
         state, words = self.state(is_last), ending_words(self.meta, f"step {step + 1:,}")
         if state == "hung" and self.hang:
-            cause = self.hang.message.partition(". ")[2].partition(". ")[0].rstrip(".")
-            return f"{cause or 'No progress'}. {words if self.how == HUNG else ''}".rstrip()
+            cause = cause_of(self.meta.stalls[-1], self._host_names)
+            return f"{cause} {words if self.how == HUNG else ''}".rstrip()
         if state == "killed" and self.meta.state == "running":
             return f"The records stop at step {step:,}, without an ending."
         return (
@@ -114,11 +119,7 @@ class Attempt:
 
 def began_at(meta: RunMeta, path: Path) -> float:
     """When a run's first step began, in seconds since 1970. Formats 1 and 2 have that only to the second."""
-    try:
-        found = meta.began_at or datetime.fromisoformat(meta.started.replace("Z", "+00:00")).timestamp()
-    except ValueError:
-        found = 0.0
-    if not 0 < found < LATEST_TIME:
+    if not 0 < (found := start_of(meta.started, meta.began_at)) < LATEST_TIME:
         raise ScaleGuardError(f"{path / META_FILE} does not say when the run began")
     return found
 

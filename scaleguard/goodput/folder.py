@@ -9,7 +9,8 @@ from ..paths import local_path
 from ..records import wording
 from ..records.goodput import Goodput
 from ..records.meta import RunMeta
-from ..storage.reader import RunFolder, newest_first, runs_in
+from ..storage.listing import newest_first, runs_in
+from ..storage.reader import RunFolder
 from ..storage.writer import META_FILE
 from .account import account
 from .attempt import Attempt, began_at, read_attempt

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ..analyse.run import Run
 from ..diagnose.catalogue import built_in_rules
+from ..diagnose.hangs import is_the_same_hang
 from ..diagnose.model.words import WORSE_SINCE
 from ..diagnose.rule import Rule
 from ..present.terminal import finding_text
@@ -102,7 +103,7 @@ class Announcer:
 
     def _was_said(self, finding: Finding, current: Sequence[Finding], step: int) -> bool:
         if finding.is_hang:
-            return any(said.finding == finding for said in self._said)
+            return any(is_the_same_hang(said.finding, finding) for said in self._said)
         # A warning that comes back after it was closed is said anew.
         known = [said for said in self._said if not (finding.stands and said.is_closed)]
         times = [said for said in self._said if _is_alike(said.finding, finding)]

@@ -52,6 +52,7 @@ class Coordinator:
         self._longest_tick_s = pace.longest_tick_s(options.hang_timeout)
         self._roster = Roster(meta.world_size, self._silent_after_s)
         self._stalls = Stalls()
+        self._published_stalls = self._stalls.records
         self._collector = Collector(name, meta.world_size)
         self._inbox: deque[tuple[float, list[tuple[int, Packet]]]] = deque()
         self.witnessed: Callable[[], Sequence[Ending]] = tuple  # the endings that were seen on this machine
@@ -76,7 +77,7 @@ class Coordinator:
         self._watch_for_stall(own.status, now, store_answers=not cut_off, has_failed=bool(endings))
         self._count_stalls()
         self.publisher.folder.append(collected.blocks(self._gone()))
-        urgent = self._stalls.records != collected.meta.stalls or endings != collected.meta.endings
+        urgent = self._stalls.records != self._published_stalls or endings != collected.meta.endings
         collected.amend(endings=endings)
         done = collected.analysis.done
         if urgent or self._schedule.is_due(now, collected.changed, done) or self.publisher.folder.wants_retry:
@@ -229,7 +230,8 @@ class Coordinator:
         collected, final = self._collected, deadline is not None
         collected.amend(elapsed_s=round(time.monotonic() - self._began, 3))
         self._count_stalls()
-        collected.amend(stalls=self._stalls.records, lost_steps=dict(collected.join.lost))
+        self._published_stalls = self._stalls.records
+        collected.amend(stalls=self._stalls.as_of(now), lost_steps=dict(collected.join.lost))
         if collected.analysis.warmed_up:
             collected.amend(baseline=self._history.baseline(collected.described(), wait_s=0.5 * final))
         self.publisher.publish(collected.run(final), now, deadline)

@@ -163,7 +163,7 @@ class OutsideHangs:
                 rank: RankFacts(host=host, launcher=launcher if rank == min(hosts) else {})
                 for rank, host in hosts.items()
             },
-            stalls=self._stalls.records[-1:],
+            stalls=self._stalls.as_of(time.monotonic())[-1:],
         )
         report = make_report(Analysis(meta.world_size, meta.warmup_steps).run(meta))
         if aloud:

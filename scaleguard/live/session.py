@@ -213,7 +213,7 @@ class Session:
                     summary_line(publisher.run),
                     goodput_sentence(publisher.goodput) if publisher.goodput else None,
                 ]
-                print_report(Console(sys.stderr), publisher.report, list(filter(None, lines)))
+                print_report(Console(sys.stderr), publisher.run, publisher.report, list(filter(None, lines)))
             except Exception as error:
                 self.faults.warn("could not print its summary", error)
 

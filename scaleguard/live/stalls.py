@@ -21,6 +21,12 @@ class Stalls:
     def ongoing(self) -> bool:
         return self._began is not None
 
+    def as_of(self, now: float) -> tuple[Stall, ...]:
+        """The records, in which a stall that goes on has its duration so far."""
+        if self._began is None:
+            return self.records
+        return *self.records[:-1], replace(self.records[-1], lasted_s=round(now - self._began, 1))
+
     def begin(self, stall: Stall, began: float) -> None:
         self.records, self._began = (*self.records[1 - MAX_STALLS :], stall), began
 

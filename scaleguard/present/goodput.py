@@ -5,11 +5,12 @@ from pathlib import Path
 
 from ..records import wording
 from ..records.goodput import CAUSES, USEFUL, AttemptReport, Goodput
+from ..records.wording import duration
+from .cards import Card
 from .console import Console, TextTable
 from .figures.attempts import attempts_figure
-from .figures.wall_time import duration
 from .tables import Table
-from .view import Card, View
+from .view import View
 
 TIME, ATTEMPTS = "Where the wall time went", "Attempts"
 ATTEMPT_FIGURES = ["steps", "repeated", "time"]

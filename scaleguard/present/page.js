@@ -10,7 +10,6 @@ const CONFIG = {
 const NARROW_PX = 560;
 const NARROW_LABEL_LENGTH = 15;
 const NARROW_LINE_PX = 14;
-const MAX_NARROW_POINT_LABELS = 10;
 const LEGEND_ROW_PX = 20;
 
 const isNarrow = (element) => element.clientWidth < NARROW_PX;
@@ -53,10 +52,6 @@ function layOutNarrow(data, layout) {
     Object.assign(colorbar, { orientation: "h", y: 1, title: { ...colorbar.title, side: "top" } });
     layout.height += 70;
   }
-  for (const { x, text } of data.filter((trace) => trace.type === "scatter" && trace.text && layout.xaxis?.type !== "log")) {
-    const room = (Math.max(...x) - Math.min(...x)) / MAX_NARROW_POINT_LABELS;
-    text.forEach((_, at) => text[at + 1] && x[at + 1] - x[at] < room && (text[at] = ""));
-  }
   const entries = data.filter((trace) => trace.name && trace.showlegend !== false).length;
   if (layout.showlegend !== false && entries > 1) {
     Object.assign(layout.legend, { xref: "container", x: 0, yref: "container", y: 1, yanchor: "top" });
@@ -73,7 +68,23 @@ async function makeRoomForLegend(plot) {
   await Plotly.relayout(plot, { height, "margin.t": legend.height + 8 });
 }
 
+// Of two points' labels that would overlap, the later one stays. Hovering still shows every point's figures.
+function hideOverprinted(plot) {
+  const kept = [];
+  for (const label of [...plot.querySelectorAll(".textpoint")].reverse()) {
+    label.style.display = "";
+    const box = label.getBoundingClientRect();
+    const overlaps = (other) => box.left < other.right && other.left < box.right && box.top < other.bottom && other.top < box.bottom;
+    if (kept.some(overlaps)) label.style.display = "none";
+    else kept.push(box);
+  }
+}
+
+let drawsUnderWay = 0;
+
 export async function drawPlots() {
+  drawsUnderWay++;
+  delete document.body.dataset.drawn;
   const page = getComputedStyle(document.body);
   const colour = (name) => page.getPropertyValue(name).trim();
   for (const plot of document.querySelectorAll("div.plot")) {
@@ -94,8 +105,11 @@ export async function drawPlots() {
     if (plot.layout && plot.layout.width !== layout.width) Plotly.purge(plot);
     await Plotly.react(plot, data, layout, { ...CONFIG, displayModeBar: narrow ? false : "hover" });
     if (narrow) await makeRoomForLegend(plot);
+    hideOverprinted(plot);
+    plot.removeAllListeners("plotly_relayout");
+    plot.on("plotly_relayout", () => hideOverprinted(plot));
   }
-  document.body.dataset.drawn = "yes";
+  if (!--drawsUnderWay) document.body.dataset.drawn = "yes";
 }
 
 // Draws the plots again whenever `element` gets another width, as when a phone is turned.

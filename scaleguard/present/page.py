@@ -11,13 +11,16 @@ import msgspec
 
 from ..errors import ScaleGuardError
 from ..records import wording
+from ..records.stacks import OWN_MARK
+from .cards import Card
 from .figures.style import PHASE_COLOURS, Figure
 from .tables import Table
-from .view import Card, View
+from .view import View
 
 SCRIPT, STYLES = (Path(__file__).with_name(name) for name in ("page.js", "page.css"))
 # Nothing may be fetched, whatever a run's names or plotly's options hold.
 POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
+LIVE = ' · <b class="live">live</b> when this page was made'
 # More findings than this above the first figure would push it off the screen.
 CARDS_ABOVE_FIGURES = 2
 # The style sheet's classes for tables, each with its largest number of columns.
@@ -32,7 +35,8 @@ def write_page(view: View, file: IO[bytes]) -> None:
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         f'<link rel="icon" href="data:,">\n<title>ScaleGuard: {_text(view.name)}</title>\n'
         f"<style>\n{STYLES.read_text('utf-8')}</style>\n</head>\n<body>\n"
-        f'<main>\n<p class="name">ScaleGuard · {_text(view.name)}</p>\n{body(view)}\n</main>\n'
+        f'<main>\n<p class="name">ScaleGuard · {_text(view.name)}{LIVE * view.live}</p>\n'
+        f"{body(view)}\n</main>\n"
     )
     file.write(head.encode())
     if view.figures:
@@ -91,26 +95,37 @@ def _card(card: Card, index: int, view: View) -> str:
     )
     code = code and f'<ul class="code">{code}</ul>'
     message = f"<p>{_prose(card.message, view)} {_text(card.when)}</p>"
-    evidence = "".join(f"<span><i>{_text(name)}</i> {_text(value)}</span> " for name, value in card.evidence)
+    evidence = "".join(f"<span><i>{_text(name)}:</i> {_text(value)}</span> " for name, value in card.evidence)
+    is_hang = view.hung and not index
     stacks = "".join(
-        f'<details id="stack-{index}-{at}"><summary>Stack of {_text(whose)}, innermost last</summary>'
-        f"<pre>{_text(frames)}</pre></details>"
+        f'<details data-key="{_text(whose)}"{" open" * (is_hang and not at)}>'
+        f"<summary>Stack of {_text(whose)}, innermost last</summary><pre>{_frames(frames)}</pre></details>"
         for at, (whose, frames) in enumerate(card.stacks)
     )
     return (
-        f'<article class="{_text(card.severity)}"><h2><span class="severity">{_text(card.severity)}</span> '
+        f'<article class="{_text(card.severity)}" data-key="{_text(card.key)}">'
+        f'<h2><span class="severity">{_text(card.severity)}</span> '
         f"{_text(card.headline)}</h2>"
-        + (code + message if view.hung and not index else message + code)
+        + (code + message if is_hang else message + code)
         + (f"<p><b>Fix:</b> {_prose(card.fix, view)}</p>" if card.fix else "")
         + (f'<p class="evidence">{evidence}</p>' if evidence else "")
         + f"{stacks}</article>"
     )
 
 
+def _frames(stack: str) -> str:
+    """The user's own frames are bold and marked, and the libraries' are muted."""
+    return "".join(
+        f"<span{' class=own' * frame.startswith(OWN_MARK)}>{_text(frame.removeprefix(OWN_MARK))}\n</span>"
+        for frame in stack.split("\n")
+    )
+
+
 def _figure(figure: Figure) -> str:
     plot = html.escape(msgspec.json.encode({"data": figure.data, "layout": figure.layout}).decode())
     return (
-        f'<section><h2>{_text(figure.title)}</h2><p class="caption">{_text(figure.caption)}</p>'
+        f'<section data-key="{_text(figure.key)}">'
+        f'<h2>{_text(figure.title)}</h2><p class="caption">{_text(figure.caption)}</p>'
         '<noscript><p class="caption">Open this file in a browser to see the figure.</p></noscript>'
         f'<div class="plot" id="{_text(figure.key)}" role="figure" aria-label="{_text(figure.title)}" '
         f'data-plot="{plot}"></div></section>'
@@ -135,7 +150,8 @@ def _table(table: Table) -> str:
     )
     width = next(name for name, most in TABLE_WIDTHS.items() if len(table.header) <= most)
     return (
-        f'<section><h2>{_text(table.title)}</h2><div class="table">'
+        f'<section data-key="table-{_text(table.key)}">'
+        f'<h2>{_text(table.title)}</h2><div class="table">'
         f'<table id="table-{_text(table.key)}" class="{width}">'
         f"<thead><tr>{header}</tr></thead><tbody>{rows}</tbody></table></div></section>"
     )

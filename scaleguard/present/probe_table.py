@@ -2,8 +2,9 @@
 
 from ..records import wording
 from ..records.links import AllReduce, ProbeResult
+from .cards import card
 from .console import Console, TextTable
-from .terminal import print_findings
+from .terminal import print_cards
 
 # All pairs of eight hosts. With more links the table keeps the slowest, and the JSON has them all.
 MAX_LINKS = 28
@@ -14,7 +15,7 @@ def print_probe(console: Console, result: ProbeResult) -> None:
     console.say(f"ScaleGuard: {result.verdict}", style)
     size = f"{wording.count(result.world_size, 'rank')} on {wording.count(len(result.hosts), 'host')}"
     console.say(f"{size}, {result.backend}, measured in {result.seconds:.1f} s")
-    print_findings(console, [(finding, []) for finding in result.findings])
+    print_cards(console, map(card, result.findings))
     for local in (False, True):
         if any(link.local == local for link in result.links):
             console.table(_link_table(result, local))

@@ -7,12 +7,11 @@ from msgspec import Struct, field
 from ..analyse.run import Run
 from ..records import wording
 from ..records.phases import PHASES
-from ..records.report import Report
+from ..records.report import FunctionTime, Report
 from ..scaling.differences import HOSTS, settings
 from .figures.functions import largest_functions
 from .groups import RankGroup, blamed
 from .mesh import ROLE_COLUMNS, ROLES_TITLE, role_rows
-from .terminal import function_sides
 
 MAX_HOST_ROWS = MAX_FUNCTION_ROWS = 24
 
@@ -24,22 +23,47 @@ class Table(Struct, frozen=True, kw_only=True):
     rows: list[list[str]]
     numbers_from: int | None = None  # this column and those after it hold figures
     marked: list[int] = field(default_factory=list)  # the rows of culprits
+    guilty: list[tuple[int, int]] = field(default_factory=list)  # the row and column of each blamed phase
 
 
-def ranks_table(groups: Sequence[RankGroup]) -> Table:
-    phases = [p for p in PHASES if p in ("comm", "wait") or any(group.phases_ms[p] != 0 for group in groups)]
+def ranks_table(report: Report, groups: Sequence[RankGroup]) -> Table:
+    """Phases that never occurred are left out."""
+    shown_anyway = {"comm", "wait", *report.unmeasured}
+    phases = [p for p in PHASES if p in shown_anyway or any(group.phases_ms[p] for group in groups)]
     return Table(
         key="ranks",
         title="Milliseconds a step, by rank",
         header=["rank", "host", *phases],
         rows=[
             [wording.listed(wording.spans(group.ranks)), group.host]
-            + ["-" if (ms := group.phases_ms[phase]) is None else f"{ms:,.1f}" for phase in phases]
+            + [phase_cell(group.phases_ms[phase]) for phase in phases]
             for group in groups
         ],
         numbers_from=2,
         marked=[row for row, group in enumerate(groups) if group.culprit],
+        guilty=sorted((row, column + 2) for row, column in guilty_cells(report, groups, phases)),
     )
+
+
+def guilty_cells(report: Report, groups: Sequence[RankGroup], phases: Sequence[str]) -> set[tuple[int, int]]:
+    """The index of the group and of the phase, wherever a warning blames a rank."""
+    culprits = {(rank, f.phase) for f in report.findings if f.severity != "info" for rank in f.ranks}
+    return {
+        (row, column)
+        for row, group in enumerate(groups)
+        for column, phase in enumerate(phases)
+        if any((rank, phase) in culprits for rank in group.ranks)
+    }
+
+
+def phase_cell(ms: float | None, is_guilty: bool = False) -> str:
+    return "-" if ms is None else f"{'*' * is_guilty}{ms:,.1f}"
+
+
+def function_sides(report: Report, shown: Sequence[FunctionTime]) -> list[str]:
+    """The headings over a function's time, and over that on the peers where there are culprits."""
+    own = wording.ranks(report.function_ranks) if report.function_ranks else "all ranks"
+    return [own, *["peers"] * any(one.peers_ms is not None for one in shown)]
 
 
 def roles_table(report: Report) -> Table:

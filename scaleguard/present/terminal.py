@@ -1,46 +1,39 @@
-"""The report as the terminal shows it: verdict first, then findings, then phases by rank."""
+"""A run's view as the terminal shows it: verdict first, then findings, then phases by rank."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
-import msgspec
-
+from ..analyse.run import Run
 from ..records import wording
-from ..records.phases import PHASES
 from ..records.report import Finding, FunctionTime, Report
-from ..records.stacks import Frame
+from ..records.stacks import OWN_MARK, Frame
+from .cards import Card, card
 from .console import Console, TextTable
-from .groups import RankGroup, blamed, rank_groups
-from .mesh import ROLE_COLUMNS, ROLES_TITLE, grid_of, role_rows
+from .groups import blamed, rank_groups
+from .mesh import grid_of
 from .mesh_text import print_grid
+from .tables import Table, function_sides, ranks_table, roles_table
+from .view import View, run_words
 
 MAX_ROWS = 16
-VERDICT_STYLES = {True: "healthy", False: "critical", None: "bold"}
 TITLE = "Milliseconds a step"
 # The functions that are listed take at least this share of the step.
 MAX_FUNCTIONS, MIN_FUNCTION_SHARE = 5, 0.03
 
 
-def print_findings(console: Console, problems: Iterable[tuple[Finding, list[Finding]]]) -> None:
-    for finding, changes in problems:
-        console.say()
-        console.say(f"[{finding.severity}] {finding.headline}", finding.severity)
-        for line in (
-            finding.message,
-            *(c.message for c in changes),
-            f"Fix: {finding.fix}",
-            *_stack_lines(finding),
-        ):
-            console.say(line, indent=2)
-
-
-def print_report(console: Console, report: Report, extra_lines: Sequence[str] = ()) -> None:
-    console.say(f"ScaleGuard: {report.verdict}", VERDICT_STYLES[report.healthy])
-    console.say(figures_line(report))
-    print_findings(console, report.problems)
+def print_report(console: Console, run: Run, report: Report, extra_lines: Sequence[str] = ()) -> None:
+    view = run_words(run, report)
+    console.say(f"ScaleGuard: {view.verdict}", verdict_style(view))
+    opening = (
+        f"{view.given_name} (live)"
+        if view.given_name and view.live
+        else view.given_name or "Live" * view.live
+    )
+    console.say(f"{opening}: {view.figures_line}" if opening else view.figures_line)
+    print_cards(console, view.cards)
     if report.step_ms is not None:
-        console.table(_phase_table(console, report))
-        if roles := role_rows(report):
-            console.table(TextTable(ROLES_TITLE, ["role"], ROLE_COLUMNS, roles))
+        console.table(_phase_table(console, ranks_table(report, rank_groups(report, MAX_ROWS))))
+        if (roles := roles_table(report)).rows:
+            console.table(TextTable(roles.title, roles.header[:1], roles.header[1:], roles.rows))
         # Where the model is not split, the table of phases goes by host already.
         if report.mesh and len(report.mesh.sizes) > 1 and (grid := grid_of(report)):
             print_grid(console, grid, set(blamed(report)))
@@ -50,88 +43,36 @@ def print_report(console: Console, report: Report, extra_lines: Sequence[str] = 
         f"{part} {wording.milliseconds(1000 * s)}" for part, s in report.wall_time_s.items() if s >= 0.05
     ]:
         console.say(f"Wall time: {', '.join(parts)}.")
-    for line in [*source_lines(report), *unmeasured_lines(report), *report.notes, *extra_lines]:
+    for line in [*view.notes, *extra_lines]:
         console.say(line)
     if report.run_dir:
         console.say(f"Run folder: {report.run_dir}")
 
 
-def source_lines(report: Report) -> Iterator[str]:
-    if report.samples_source:
-        yield f"Samples are counted from {report.samples_source}."
-    if report.mfu is not None:
-        yield f"MFU takes the FLOPs from {report.flops_source}, and the peak from {report.peak_source}."
-    elif shows_flops(report):
-        yield f"FLOPs are taken from {report.flops_source}."
+def verdict_style(view: View) -> str:
+    return "bold" if view.tone == "neutral" else view.tone
 
 
-def shows_flops(report: Report) -> bool:
-    """They stand in for an MFU that the user could have expected."""
-    return report.model_flops_per_s is not None and "mfu" in report.unmeasured
-
-
-def unmeasured_lines(report: Report) -> Iterator[str]:
-    for why in dict.fromkeys(report.unmeasured.values()):
-        names = [name for name, own in report.unmeasured.items() if own == why]
-        yield f"Not measured: {wording.listed(names)}: {why}."
-
-
-def figures_line(report: Report) -> str:
-    parts = [wording.count(report.world_size, "rank"), wording.count(report.steps, "step")]
-    if report.step_ms is not None:
-        parts.append(f"{wording.milliseconds(report.step_ms)} a step")
-    if report.samples_per_s is not None:
-        parts.append(f"{report.samples_per_s:,.{0 if report.samples_per_s >= 100 else 1}f} samples/s")
-        if (distinct := report.distinct_samples_per_s) is not None and distinct < report.samples_per_s:
-            parts[-1] += f" ({wording.percent(1 - distinct / report.samples_per_s)} of them repeats)"
-    if report.tokens_per_s is not None:
-        parts.append(f"{report.tokens_per_s:,.0f} tokens/s")
-    if report.mfu is not None:
-        parts.append(f"MFU {wording.percent(report.mfu)}")
-    if shows_flops(report):
-        parts.append(wording.flops(report.model_flops_per_s or 0))
-    if report.bubble is not None:
-        parts.append(f"bubble {wording.percent(report.bubble)}")
-    if report.work.padding is not None:
-        parts.append(f"{wording.percent(report.work.padding)} padding")
-    if report.efficiency is not None and report.world_size > 1:
-        parts.append(f"estimated efficiency {wording.percent(report.efficiency)}")
-    if report.device_busy is not None:
-        parts.append(f"GPU busy {wording.percent(report.device_busy)}")
-    if report.bandwidth_bits_per_s and report.gradient_bytes:
-        bound = "up to " if report.bandwidth_is_upper_bound else ""
-        parts.append(
-            f"{wording.size(report.gradient_bytes)} of gradients at "
-            f"{bound}{wording.rate(report.bandwidth_bits_per_s)}"
-        )
-    return ", ".join(parts)
+def print_cards(console: Console, cards: Iterable[Card]) -> None:
+    for one in cards:
+        console.say()
+        console.say(f"[{one.severity}] {one.headline}", one.severity)
+        for line in (one.text, *map(" ".join, one.code), f"Fix: {one.fix}", *_stack_lines(one)):
+            console.say(line, indent=2)
 
 
 def finding_text(finding: Finding, changes: Sequence[Finding] = ()) -> str:
     """One finding for a log, with the changes that it explains, and with the stacks of a hang below it."""
-    message = " ".join(one.message for one in (finding, *changes))
-    opening = f"ScaleGuard {finding.severity} [{finding.rule}] {message} Fix: {finding.fix}"
-    return wording.printable("\n".join([opening, *_stack_lines(finding)]))
+    one = card(finding, changes=changes)
+    opening = f"ScaleGuard {one.severity} [{finding.rule}] {one.message} Fix: {one.fix}"
+    return wording.printable("\n".join([opening, *_stack_lines(one)]))
 
 
-class _Stack(msgspec.Struct):
-    ranks: list[int]
-    frames: list[str]
-    worker: bool = False
-
-
-def _stack_lines(finding: Finding) -> Iterator[str]:
-    if not finding.is_hang or finding.severity == "info":
-        return
-    try:
-        stacks = msgspec.convert(finding.evidence.get("stacks", []), list[_Stack])
-    except msgspec.ValidationError:  # evidence is free-form, and may come from an edited file
-        return
-    for stack in stacks:
-        if stack.frames:
-            whose = "a loader worker of " * stack.worker + wording.ranks(stack.ranks)
-            yield f"Stack of {whose}, innermost last:"
-            yield from (f"  {frame}" for frame in stack.frames)
+def _stack_lines(one: Card) -> Iterator[str]:
+    """A hang that is over is only information, and its stacks are left to the page."""
+    for whose, frames in one.stacks if one.severity != "info" else ():
+        yield f"Stack of {whose}, innermost last:"
+        yield from (frame if frame.startswith(OWN_MARK) else f"  {frame}" for frame in frames.split("\n"))
 
 
 def _function_table(report: Report) -> TextTable:
@@ -148,45 +89,21 @@ def _function_table(report: Report) -> TextTable:
     return table
 
 
-def function_sides(report: Report, shown: Sequence[FunctionTime]) -> list[str]:
-    """The headings over a function's time, and over that on the peers where there are culprits."""
-    own = wording.ranks(report.function_ranks) if report.function_ranks else "all ranks"
-    return [own, *["peers"] * any(one.peers_ms is not None for one in shown)]
-
-
-def guilty_cells(report: Report, groups: Sequence[RankGroup], phases: Sequence[str]) -> set[tuple[int, int]]:
-    """The index of the group and of the phase, wherever a warning blames a rank."""
-    culprits = {(rank, f.phase) for f in report.findings if f.severity != "info" for rank in f.ranks}
-    return {
-        (row, column)
-        for row, group in enumerate(groups)
-        for column, phase in enumerate(phases)
-        if any((rank, phase) in culprits for rank in group.ranks)
-    }
-
-
-def phase_cell(ms: float | None, is_guilty: bool = False) -> str:
-    return "-" if ms is None else f"{'*' * is_guilty}{ms:,.1f}"
-
-
-def _phase_table(console: Console, report: Report) -> TextTable:
-    groups = rank_groups(report, MAX_ROWS)
-    shown_anyway = {"comm", "wait", *report.unmeasured}
-    # Phases that never occurred only take up room.
-    phases = [p for p in PHASES if any(group.phases_ms[p] for group in groups) or p in shown_anyway]
-    guilty = guilty_cells(report, groups, phases)
-
-    def cell(row: int, column: int) -> str:
-        return phase_cell(groups[row].phases_ms[phases[column]], (row, column) in guilty)
-
-    names = [(wording.listed(wording.spans(group.ranks)), group.host) for group in groups]
-    wide = TextTable(TITLE, ["rank", "host"], phases, marked={(row, column + 2) for row, column in guilty})
-    for row, name in enumerate(names):
-        wide.add_row(*name, *(cell(row, column) for column in range(len(phases))))
-    if console.fits(wide) or len(groups) >= len(phases):
+def _phase_table(console: Console, ranks: Table) -> TextTable:
+    """The culprits' cells get a star, which shows in a log without colours too."""
+    rows = [
+        ["*" * ((row, column) in ranks.guilty) + cell for column, cell in enumerate(cells)]
+        for row, cells in enumerate(ranks.rows)
+    ]
+    phases = ranks.header[2:]
+    wide = TextTable(TITLE, ranks.header[:2], phases, marked=set(ranks.guilty))
+    for cells in rows:
+        wide.add_row(*cells)
+    if console.fits(wide) or len(rows) >= len(phases):
         return wide
     # The terminal is too narrow, so the table is turned and no figure is cut short.
-    tall = TextTable(TITLE, ["phase"], list(map("\n".join, names)), marked={(c, r + 1) for r, c in guilty})
-    for column, phase in enumerate(phases):
-        tall.add_row(phase, *(cell(row, column) for row in range(len(groups))))
+    marked = {(column - 2, row + 1) for row, column in ranks.guilty}
+    tall = TextTable(TITLE, ["phase"], ["\n".join(cells[:2]) for cells in rows], marked=marked)
+    for column, phase in enumerate(phases, 2):
+        tall.add_row(phase, *(cells[column] for cells in rows))
     return tall

@@ -11,14 +11,16 @@ from ..analyse.run import Run
 from ..analyse.totals import Totals
 from ..records import wording
 from ..records.phases import PHASES
-from ..records.report import Finding, Report
+from ..records.report import Report
+from ..records.wording import duration
+from .cards import Card, card
 from .console import Console, TextTable
 from .figures.style import shortened
-from .figures.wall_time import duration
 from .groups import RankGroup, rank_groups
 from .scalars import job_rate
-from .terminal import MAX_ROWS, VERDICT_STYLES, figures_line, guilty_cells, phase_cell
-from .view import samples_per_s
+from .tables import guilty_cells, phase_cell
+from .terminal import MAX_ROWS, verdict_style
+from .view import run_words, samples_per_s
 
 # The pace and the phases are means over about this long, and over no fewer steps than these.
 RECENT_MS, MIN_RECENT_STEPS = 10_000, 8
@@ -31,12 +33,12 @@ REST = "rest"
 
 def frame(run: Run, report: Report, now: float, width: int | None, height: float = math.inf) -> list[str]:
     """The lines, with their colours. Without a `width` they are not wrapped."""
-    recent = _recent(run)
+    recent, view = _recent(run), run_words(run, report)
     head = _Lines(width)
     name = Path(report.run_dir or "").name
     head.say(f"{report.name or run.meta.script or 'ScaleGuard'} ({name}): {_state(run, report, now)}", "bold")
-    head.say(report.verdict, VERDICT_STYLES[report.healthy])
-    head.say(figures_line(report))
+    head.say(view.verdict, verdict_style(view))
+    head.say(view.figures_line)
     if pace := _pace(run, report, recent):
         head.say(pace)
     rows = min(report.world_size, MIN_ROWS) if report.step_ms is not None else -TABLE_HEAD
@@ -94,7 +96,7 @@ def _pace(run: Run, report: Report, recent: Totals) -> str:
 
 def _findings(report: Report, width: int | None, room: float) -> list[str]:
     """The open warnings with their messages and fixes, or with as much of those as there is room for."""
-    findings = [one for one, _ in report.problems if one.stands]
+    findings = [card(one, changes=changes) for one, changes in report.problems if one.stands]
     for whole in range(len(findings), -1, -1):
         lines = [line for at, one in enumerate(findings) for line in _finding(one, width, at < whole)]
         if len(lines) < room:
@@ -103,10 +105,10 @@ def _findings(report: Report, width: int | None, room: float) -> list[str]:
     return ["", *lines[:kept], "`scaleguard report` has the rest."] if findings else []
 
 
-def _finding(finding: Finding, width: int | None, is_whole: bool) -> list[str]:
+def _finding(finding: Card, width: int | None, is_whole: bool) -> list[str]:
     lines = _Lines(width)
     lines.say(f"[{finding.severity}] {finding.headline}", finding.severity)
-    for text in (finding.message, f"Fix: {finding.fix}") if is_whole else ():
+    for text in (finding.text, f"Fix: {finding.fix}") if is_whole else ():
         lines.say(text, indent=2)
     return lines.taken()
 

@@ -4,12 +4,13 @@ import numpy as np
 
 from ..records import wording
 from ..records.tuning import Edit, Tried, Tuning
+from .cards import card
 from .console import Console, TextTable
 from .figures import style
 from .figures.style import Figure
 from .tables import Table
-from .terminal import print_findings
-from .view import View, card
+from .terminal import print_cards
+from .view import View
 
 FIGURES = ["speed-up", "95% interval", "pairs", "kept"]
 TRIED, EDITS = "Tried, each on top of the winners above it", "To change in your code"
@@ -38,7 +39,7 @@ def print_tuning(console: Console, tuning: Tuning) -> None:
                 console.say(note, indent=4)
     if tuning.findings:
         console.say(f"\n{'Still wrong' if tuning.trials else 'What is wrong'}:", "bold")
-        print_findings(console, [(finding, []) for finding in tuning.findings])
+        print_cards(console, map(card, tuning.findings))
     console.say()
     for note in (*tuning.notes, f"The runs and their logs are in {tuning.folder}."):
         console.say(note)

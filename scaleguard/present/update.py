@@ -14,9 +14,10 @@ from ..records.goodput import Goodput
 from ..records.report import Alert, Finding, Report
 from ..storage.segments import segment_paths
 from ..storage.writer import META_FILE, REPORT_FILE, SERIES_FILE
+from .cards import Card, card
 from .page import write_page
 from .scalars import scalars_since
-from .view import Card, View, card, run_view, run_words
+from .view import View, run_view, run_words
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -72,3 +72,8 @@ class RunMeta(Struct, frozen=True, kw_only=True):
     stalls: tuple[Stall, ...] = ()
     # These findings cannot be recomputed: those of the user's own rules, and short faults that have ended.
     recorded: tuple[Finding, ...] = ()
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the run is still going, as far as is known."""
+        return self.state == "running" and not self.endings

@@ -38,7 +38,7 @@ class Status(Record, frozen=True):
     idle_s: float = 0.0
     limit_s: float = 0.0  # idling for longer than this is unusual for the rank
     timeout_s: float = 0.0  # after which torch ends the collective that it waits for, if it does
-    stack: tuple[str, ...] = ()  # sent only once it has stood still for long; innermost frame last
+    stack: tuple[str, ...] = ()  # as `frames.shown` gives it; sent only once the rank has been idle for long
     place: Frame | None = None  # the user's innermost frame
     worker_stack: tuple[str, ...] = ()  # of a loader worker that stands still
     worker_place: Frame | None = None
@@ -122,6 +122,7 @@ class Stall(Record, frozen=True):
     alone: str = ""  # why only one rank could be seen, where that is so
     blames_rank_0: bool = False  # whether that reason makes rank 0 the culprit
     rendezvous: Rendezvous | None = None
+    lasted_s: float = 0.0  # how long it had lasted when this record was written or read
     resumed_after_s: float | None = None
 
 

@@ -81,12 +81,21 @@ class Finding(Struct, frozen=True, kw_only=True):
     @property
     def headline(self) -> str:
         """One line, such as "straggler on rank 1, in backward, costs 45% of the run"."""
-        text = self.subject
+        text = self._hang_subject if self.is_hang else self.subject
         if self.cost is not None:
             share = wording.price(self.cost, self.cost_low, self.cost_high, self.cost_bound)
             of = "of the run" if self.cost_over_run is None else f"since step {self.since_step or 1:,}"
             text += f"{',' if self.phase else ''} {'cost' if self.until_step else 'costs'} {share} {of}"
         return f"{text}, until step {self.until_step:,}" if self.until_step else text
+
+    @property
+    def _hang_subject(self) -> str:
+        """Such as "hang on rank 1 (node-b), in data, at read (data.py:9)"."""
+        hosts, line = self.evidence.get("hosts"), self.evidence.get("line")
+        where = f" ({wording.listed(map(str, hosts))})" if hosts and isinstance(hosts, list) else ""
+        who = f" on {wording.ranks(self.ranks)}" if self.ranks else " of the whole job" * bool(where)
+        parts = [self.rule + who + where, self.phase and f"in {self.phase}", line and f"at {line}"]
+        return ", ".join(filter(None, parts))
 
 
 class Alert(Struct, frozen=True):

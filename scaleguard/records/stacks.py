@@ -7,6 +7,8 @@ from .phases import PHASES
 
 # Beside the phases stand the samples from loader workers, and those of other threads that held the GIL.
 WORKERS, RIVALS = len(PHASES), len(PHASES) + 1
+# In a stack that is kept as text, the user's own frames begin with this.
+OWN_MARK = "> "
 
 
 class Frame(Record, frozen=True):

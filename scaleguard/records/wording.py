@@ -29,6 +29,18 @@ def milliseconds(ms: float) -> str:
     return f"{ms:,.0f} ms" if ms >= 9.95 else f"{ms:.1f} ms"
 
 
+def unit_of(seconds: float) -> tuple[str, int]:
+    """The unit that suits a time, and its length in seconds."""
+    units = (("days", 86_400), ("h", 3600), ("min", 60))
+    return next((unit for unit in units if seconds >= 2 * unit[1]), ("s", 1))
+
+
+def duration(seconds: float) -> str:
+    unit, length_s = unit_of(seconds)
+    count = seconds / length_s
+    return f"{count:,.{0 if count >= 9.95 else 1}f} {unit}"
+
+
 def _scaled(value: float, units: Sequence[str]) -> str:
     power = 0
     while value >= 999.5 and power < len(units) - 1:

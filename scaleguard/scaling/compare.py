@@ -1,4 +1,4 @@
-"""Measured scaling: several runs side by side, against the smallest."""
+"""Measured scaling: several runs side by side, against the smallest that is usable."""
 
 import math
 import os
@@ -20,11 +20,13 @@ from ..records.batching import Batching
 from ..records.phases import PHASES
 from ..records.report import Report, Work
 from ..records.steps import Flag
-from ..storage.reader import RunFolder, newer_without_meta, runs_in
+from ..storage.listing import newer_without_meta, runs_in
+from ..storage.reader import RunFolder
 from ..storage.writer import META_FILE
-from .comparison import REPEATED, ComparedRun, Comparison
+from .comparison import REPEATED, ComparedRun, Comparison, judged_runs
 from .comparison_verdict import cause, verdict
 from .differences import DATA_SET, MODEL, TRAINED, differences, settings
+from .history import MIN_UNFINISHED_MS
 from .run_names import RANKS, RunName, name_runs
 
 __all__ = ["ComparedRun", "Comparison", "compare_folders", "compare_runs"]
@@ -52,11 +54,10 @@ class _Measured:
     shares: list[float]  # of the time, by phase
     settings: dict[str, str]
     doubts: list[str]
-    # These are what one replica does in a step and all do in a second, in the unit that all runs are known
-    # in.
-    # The first is 0 where steps are all that can be counted.
-    batch: float = 0.0
-    rate: float = 0.0
+    usable: bool
+    # These two are in the unit of work that all runs are known in.
+    batch: float = 0.0  # one replica's work in a step; 0 where only steps can be counted
+    rate: float = 0.0  # the whole job's work in a second
 
 
 def compare_runs(
@@ -91,22 +92,37 @@ def _compared(
         [run.settings | {RANKS: str(run.report.world_size)} for run in measured],
         [run.folder for run in measured],
     )
-    at = min(range(len(measured)), key=lambda index: measured[index].report.world_size)
+    judged = judged_runs([run.usable for run in measured])
+    # A limit checks the later of two runs, so that one must not become the reference and escape the check.
+    keeps_order = min_efficiency is not None or max_slowdown is not None
+    at = min(
+        judged, key=lambda at: (measured[at].report.world_size, not (measured[at].usable or keeps_order))
+    )
     compared = [_against(run, measured[at], name.short) for run, name in zip(measured, names, strict=True)]
     compared = [
         msgspec.structs.replace(run, cause=found[1]) if (found := cause(run, compared[at])) else run
         for run in compared
     ]
-    kinds = {run.scaling for run in compared} - {"reference", "same size"}
+    kinds = {compared[one].scaling for one in judged} - {"reference", "same size"}
     warnings = [
         f"{name.subject(True)} {doubt}."
         for run, name in zip(measured, names, strict=True)
         for doubt in run.doubts
     ]
+    warnings += [
+        f"{name.subject(True)} is listed, but the verdict does not rest on it."
+        for one, name in enumerate(names)
+        if one not in judged
+    ]
     other_jobs = [_other_job(run, measured[at]) for run in measured]
     differing = differences([run.settings for run in measured])
+    others = [one for one in judged if one != at]
+    alike = [one for one in others if not other_jobs[one]]
+    sentence, pair = verdict(compared, names, at, alike or others, bool(alike), differing)
     return Comparison(
-        verdict=verdict(compared, names, at, [not how for how in other_jobs], differing),
+        verdict=sentence,
+        pair=pair,
+        like_for_like=bool(alike),
         scaling="same size" if not kinds else kinds.pop() if len(kinds) == 1 else "mixed",
         basis=basis,
         reference=at,
@@ -206,6 +222,7 @@ def _measure(source: RunSource, notes: list[str]) -> _Measured:
         shares=[run.share(phase) for phase in range(len(PHASES))],
         settings=settings(run.meta) | batches,
         doubts=list(_doubts(run, report)),
+        usable=timed(run) and (run.meta.state == "finished" or run.steps * run.step_ms >= MIN_UNFINISHED_MS),
     )
 
 
@@ -247,7 +264,7 @@ def _other_work(
 
 
 def _other_job(run: _Measured, base: _Measured) -> list[str]:
-    """What makes a sample dearer or cheaper in `run`, so that its speed-up says nothing of scaling."""
+    """What makes a sample take more or less work in `run`, so that its speed-up says nothing of scaling."""
     found = []
     if (model := run.settings.get(MODEL)) != base.settings.get(MODEL):
         found.append(f"its model is {model}, not {base.settings.get(MODEL)}")
@@ -316,6 +333,7 @@ def _against(run: _Measured, base: _Measured, name: str) -> ComparedRun:
         },
         loss={part: round((own[part] - reference[part]) / total, 6) for part in own},
         findings=report.findings,
+        usable=run.usable,
     )
 
 

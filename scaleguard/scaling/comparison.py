@@ -34,6 +34,7 @@ class ComparedRun(Struct, frozen=True, kw_only=True):
     loss: dict[str, float]
     cause: str | None = None  # of the largest loss; None where little is lost
     findings: list[Finding]
+    usable: bool = True  # False for a run that is too short to measure, or that was cut off within a minute
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
@@ -43,9 +44,23 @@ class Comparison(Struct, frozen=True, kw_only=True):
     basis: str = (
         "samples"  # what the speed-ups count: "samples", or where those are unknown "epochs" or "steps"
     )
-    reference: int  # index in `runs` of the smallest run; of several, the first
+    reference: int  # index in `runs` of the smallest usable run; of several, the first
+    # These index the two runs that the verdict is about: the one it measures against, and then the other.
+    pair: tuple[int, int] | None = None
+    like_for_like: bool = True  # whether those two did the same kind of work
     runs: list[ComparedRun]  # in the order given
     differences: list[Difference]
     warnings: list[str]  # why the figures may mislead
     notes: list[str]
     failures: list[str] = field(default_factory=list)  # the limits that were asked for and missed
+
+    @property
+    def judged(self) -> list[ComparedRun]:
+        """The runs that the verdict rests on."""
+        return [self.runs[at] for at in judged_runs([run.usable for run in self.runs])]
+
+
+def judged_runs(usable: list[bool]) -> list[int]:
+    """The indices of the runs that a verdict rests on: the usable ones, unless those are fewer than two."""
+    found = [at for at, is_usable in enumerate(usable) if is_usable]
+    return found if len(found) > 1 else list(range(len(usable)))

@@ -24,29 +24,30 @@ def verdict(
     runs: Sequence[ComparedRun],
     names: Sequence[RunName],
     reference: int,
-    same_job: Sequence[bool],
+    chosen: Sequence[int],
+    alike: bool,
     differences: Sequence[Difference],
-) -> str:
-    """The runs that did the reference's kind of work speak for the comparison, if there are any."""
-    others = [at for at in range(len(runs)) if at != reference]
-    if not others:
-        return f"No scaling was measured: there is only {names[reference].subject()}."
-    alike = [at for at in others if same_job[at]]
-    chosen = alike or others
+) -> tuple[str, tuple[int, int] | None]:
+    """The verdict on the `chosen` runs, and the two runs that its first sentence compares.
+
+    `alike` says that those runs did the same kind of work as the reference.
+    """
+    if not chosen:
+        return f"No scaling was measured: there is only {names[reference].subject()}.", None
     if all(runs[at].scaling == "same size" for at in chosen):
         slow, *_, fast = sorted([reference, *chosen], key=lambda at: runs[at].speedup)
         differing = [row.setting for row in differences if row.values[slow] != row.values[fast]]
-        text = _same_size(runs[slow], runs[fast], names[slow], names[fast], differing, bool(alike))
-        return text if alike else f"Not like for like: {text}"
+        text = _same_size(runs[slow], runs[fast], names[slow], names[fast], differing, alike)
+        return text if alike else f"Not like for like: {text}", (slow, fast)
     sentences, spoken = [], []
     for kind in KINDS:
         if of_kind := [at for at in chosen if runs[at].scaling == kind]:
             spoken.append(at := max(of_kind, key=lambda at: (runs[at].world_size, -runs[at].speedup)))
-            sentences.append(_scaling(runs[at], runs[reference], names[at], names[reference], bool(alike)))
+            sentences.append(_scaling(runs[at], runs[reference], names[at], names[reference], alike))
     fastest = max(chosen, key=lambda at: runs[at].speedup)
     if runs[fastest].speedup > max(1, *(runs[at].speedup for at in spoken)) * (1 + NOISE):
         sentences.append(f"The fastest is {names[fastest].subject()}, at {runs[fastest].speedup:.2f} times.")
-    return " ".join(sentences)
+    return " ".join(sentences), (reference, spoken[0])
 
 
 def cause(slow: ComparedRun, fast: ComparedRun) -> tuple[str, str] | None:

@@ -20,7 +20,8 @@ from ..records.meta import Baseline, EarlierRun, RunMeta
 from ..records.phases import PHASES
 from ..records.report import Report
 from ..storage.documents import read_document
-from ..storage.reader import RunFolder, newest_first
+from ..storage.listing import newest_first
+from ..storage.reader import RunFolder
 from ..storage.writer import META_FILE, REPORT_FILE
 from .differences import HOSTS, differences, host_names, settings
 

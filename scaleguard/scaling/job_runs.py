@@ -11,7 +11,8 @@ from ..diagnose.stored import diagnose_folder
 from ..errors import ScaleGuardError
 from ..paths import local_path
 from ..records import wording
-from ..storage.reader import RunFolder, runs_in
+from ..storage.listing import runs_in
+from ..storage.reader import RunFolder
 from .history import MAX_FOLDERS, is_telling, program
 from .networks import Links, measured_network
 from .step_model import fill_hosts, predict

@@ -59,7 +59,7 @@ def make_study(
 
 def forecast_beyond(comparison: Comparison) -> Forecast | None:
     """The forecast for larger sizes. A comparison keeps too little for that, so this reads its runs again."""
-    largest_first = sorted(comparison.runs, key=lambda run: -run.world_size)
+    largest_first = sorted(comparison.judged, key=lambda run: -run.world_size)
     try:
         runs = [diagnose_folder(RunFolder(run.run_dir))[0] for run in largest_first]
     except ScaleGuardError:  # A comparison may outlive its runs.

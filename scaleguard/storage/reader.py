@@ -1,10 +1,9 @@
 """Reads a run folder back, in bounded memory."""
 
 import os
-import re
+import time
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 from tokenize import TokenError
 
@@ -20,43 +19,16 @@ from ..records.steps import CORE_COLUMNS, DEVICE_COLUMNS, SYNC, Block, Column, m
 from . import format_1, format_2, frames
 from .documents import MAX_JSON_BYTES, read_document, require_plain_file
 from .fate import Fate, fate_of, last_heard
+from .listing import newer_without_meta, runs_in, started_at
 from .segments import damaged, read_frames, segment_paths, segments_from
 from .writer import HANG_FILES, LINEAGE_FILE, META_FILE, RECORD_FILES, REPORT_FILE, SERIES_FILE, STEP_FILES
 
 # A live run writes many small blocks. Reading joins them up to this many rank-steps, which is much faster.
 MERGED_CELLS = 8192
-# The date and the time, and then the milliseconds or the word for a hang outside training.
-RUN_NAME = re.compile(r"\d{8}-\d{6}($|-)")
 
 
 class _Counted(Struct):
     steps: int
-
-
-def newest_first(parent: Path) -> Iterator[Path]:
-    """What lies directly under `parent`. Runs' names begin with the time; renamed ones come after those."""
-
-    def age(name: str) -> tuple[bool, str]:
-        # Numbers are padded, so that the tenth run of one second comes after the second.
-        return name[:4].isdecimal(), re.sub(r"\d+", lambda number: number[0].zfill(12), name)
-
-    return (parent / name for name in sorted(os.listdir(parent), key=age, reverse=True))
-
-
-def runs_in(parent: Path) -> list[Path]:
-    """The run folders directly under `parent`, oldest first."""
-    try:
-        return [path for path in newest_first(parent) if os.path.exists(path / META_FILE)][::-1]
-    except OSError as error:
-        raise ScaleGuardError(f"cannot read {parent}: {error.strerror}") from None
-
-
-def newer_without_meta(parent: Path, newest: Path | None) -> Path | None:
-    """The folder of a run that began after `newest`, but that has no metadata."""
-    for path in takewhile(lambda path: path != newest, newest_first(parent)):
-        if RUN_NAME.match(path.name) and path.is_dir() and not (path / META_FILE).exists():
-            return path
-    return None
 
 
 def is_record(path: Path) -> bool:
@@ -151,7 +123,12 @@ class RunFolder:
         heard_at = last_heard(self.path, meta.heard_at)
         fate = fate_of(self.path, Fate(meta.state, meta.endings), heard_at, self.copied_every_s)
         self.is_alive = fate.is_alive
-        return structs.replace(meta, state=fate.state, endings=fate.endings)
+        meta = structs.replace(meta, state=fate.state, endings=fate.endings)
+        if meta.is_live and meta.stalls and (last := meta.stalls[-1]).resumed_after_s is None:
+            # A run writes at once when a hang ends, so this one has gone on since the file was written.
+            last = structs.replace(last, lasted_s=last.lasted_s + max(time.time() - heard_at, 0))
+            meta = structs.replace(meta, stalls=(*meta.stalls[:-1], last))
+        return meta
 
     def _stored_blocks(self, since: int) -> Iterator[Block]:
         try:
@@ -221,6 +198,10 @@ class RunFolder:
             if runs:
                 if len(runs) > 1:
                     self._notice(f"{path} holds {len(runs)} runs; this is the newest, {runs[-1].name}.")
+                    if not started_at(runs[0]):
+                        self._notice(
+                            f"The start of {runs[0].name} cannot be read, so it counts as the oldest."
+                        )
                 return runs[-1]
             if (path / REPORT_FILE).exists() or segment_paths(path):
                 raise ScaleGuardError(

@@ -110,7 +110,7 @@ def test_a_slow_host_is_plain_among_a_thousand_ranks():
     )
     run, report, shown = job.run(), job.report(), io.StringIO()
     assert (report.findings[0].rule, report.findings[0].ranks) == ("straggler", list(range(304, 312)))
-    print_report(Console(shown), report)
+    print_report(Console(shown), run, report)
     [marked] = (line for line in shown.getvalue().splitlines() if "XX" in line)
     assert marked.split() == ["replica", "6", "." * 8 + "X" * 8 + "." * 16]
     [figure] = (one for one in run_view(run, report).figures if one.key == "mesh")

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from scaleguard import ScaleGuardError
 from scaleguard.cli import app
+from scaleguard.records.launch import DIED, Ending
 from tests.support.simulated import Job
 
 HOST = "[bold]nœud\x1b[2J<b>"
@@ -70,3 +71,10 @@ def test_as_a_program_on_an_ascii_pipe_and_without_torch(runs):
     good, bad = run(*runs), run(runs[0], "gone")
     assert good.returncode == 0 and " torch\n" not in good.stderr
     assert bad.returncode == 2 and "gone" in bad.stderr and "Traceback" not in bad.stderr
+
+
+def test_of_two_runs_a_killed_one_is_the_reference_only_where_a_limit_checks_the_other(tmp_path):
+    killed = Job(2, 9).set(state="failed", endings=(Ending(how=DIED, ranks=(0,), step=9),))
+    runs = [str(job.write(tmp_path)) for job in (killed, Job(2).add("forward", 30))]
+    assert json.loads(compare(*runs, "--json").stdout)["reference"] == 1
+    assert compare(*runs, "--max-slowdown", "10%").exit_code == 1

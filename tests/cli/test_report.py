@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import zipfile
@@ -146,3 +147,18 @@ def test_a_run_is_found_by_the_name_that_findings_give_it(tmp_path, monkeypatch)
 
 def test_version():
     assert CliRunner().invoke(app, ["--version"]).stdout == f"scaleguard {version('scaleguard')}\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [(["report"], 0), (["report", "--json", "--fail-on", "warning"], 1), (["compare"], 0), (["goodput"], 0)],
+)
+def test_a_closed_pipe_costs_neither_the_page_nor_the_exit_status(run, tmp_path, words, status):
+    Job(2).add("backward", 10, ranks=[1]).write(run.parent)
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "scaleguard", *words, run.parent, "--html", tmp_path / "page.html"]
+    with open(writing, "wb") as pipe:
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, timeout=60)
+    assert (done.returncode, done.stderr) == (status, b"")
+    assert (tmp_path / "page.html").read_text("utf-8").endswith("</html>\n")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from scaleguard.present.terminal import figures_line
+from scaleguard.present.view import run_words
 from scaleguard.records.facts import Duplicates
 from tests.support.simulated import Job
 
@@ -31,7 +31,12 @@ def test_the_verdict_tells_of_an_exception_and_of_one_large_stall():
 
 def test_repeated_samples_are_marked_beside_the_throughput():
     job = Job(2).set(duplicates=Duplicates(groups=((0, 1),), evidence="dataset"))
-    assert "samples/s (50% of them repeats)" in figures_line(job.report())
+    figures = {
+        what: float(value.replace(",", ""))
+        for value, what in run_words(job.run(), job.report()).headlines
+        if "samples" in what
+    }
+    assert figures["distinct samples/s"] == pytest.approx(figures["samples/s"] / 2, abs=1)
 
 
 def test_the_advised_batch_is_a_multiple_of_a_full_one():

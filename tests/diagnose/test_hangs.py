@@ -1,11 +1,17 @@
+import time
+
 import pytest
 from msgspec.structs import replace
 
+from scaleguard import read_report
 from scaleguard.diagnose.hangs import explain
-from scaleguard.live.stalls import stall_alone, stall_of
+from scaleguard.live.announcer import Announcer
+from scaleguard.live.stalls import Stalls, stall_alone, stall_of
 from scaleguard.present.terminal import finding_text
 from scaleguard.records.packet import Status
+from scaleguard.records.stacks import Frame
 from tests.support.simulated import Job
+from tests.support.updates import hung
 
 HOSTS = {rank: f"node{rank // 2}" for rank in range(4)}
 
@@ -128,3 +134,39 @@ def test_a_harmless_skip_is_not_blamed_when_another_rank_runs_out_of_batches():
     skipped = Status(step=33, phase="backward", collective="all_reduce", skipped=1, last_skipped=((0, 9),))
     finding = explain_hang({0: ran_out, 1: skipped}, (), HOSTS)
     assert (finding.ranks, finding.evidence["kind"]) == ([0], "batch-counts")
+
+
+STUCK = {"phase": "data", "collective": None, "place": Frame("read", "/code/data.py", 9)}
+
+
+@pytest.mark.parametrize(
+    ("finding", "headline"),
+    [
+        (hang({3: status(**STUCK)}), "hang on rank 3 (node1), in data, at read (data.py:9)"),
+        (hang({}, world_size=1, **STUCK), "hang of the whole job (node0), in data, at read (data.py:9)"),
+        (hang({}, silent=[2], place=Frame("step", "/code/train.py", 4)), "hang on rank 2 (node1)"),
+        (explain(stall_alone(1, status(), "no other rank can be seen", False), HOSTS), "hang"),
+    ],
+)
+def test_the_headline_has_the_host_and_the_line_only_of_those_that_it_is_about(finding, headline):
+    assert finding.headline == headline
+
+
+def test_a_hang_that_goes_on_has_its_time_so_far_and_is_said_once(caplog):
+    stalls, announcer, shown = Stalls(), Announcer([]), []
+    stalls.begin(stall_of({0: status(), 1: status(**STUCK)}), began=100.0)
+    for now in (130.0, 160.0, 1900.0):
+        job = Job(2).set(state="running", stalls=stalls.as_of(now))
+        announcer.announce(report := job.report(), job.run(), now, final=False)
+        shown.append(report.findings[0].message.partition(".")[0])
+    assert shown == ["No progress for 30 s", "No progress for 60 s", "No progress for 30 min"]
+    assert caplog.text.count("[hang]") == 1
+
+
+@pytest.mark.parametrize(("silent_s", "least_s", "most_s"), [(20, 80, 120), (3600, 60, 60)])
+def test_a_reader_counts_on_from_the_last_record_only_while_the_job_lives(
+    tmp_path, silent_s, least_s, most_s
+):
+    report = read_report(hung().set(heard_at=time.time() - silent_s).write(tmp_path))
+    [finding] = (one for one in report.findings if one.is_hang)
+    assert least_s <= finding.evidence["idle_s"] <= most_s

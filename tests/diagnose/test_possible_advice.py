@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from scaleguard.present.terminal import figures_line
+from scaleguard.present.view import run_words
 from scaleguard.records.facts import DataParallelUse
 from scaleguard.records.phases import PHASES
 from scaleguard.records.stacks import Frame, Period, Profile, StackTime
@@ -125,7 +125,8 @@ def test_grouping_by_length_is_advised_only_where_it_is_off():
 
 def test_the_share_of_padding_is_given_and_much_of_it_gets_advice():
     much, little = of_varying_length(0.4).report(), of_varying_length(0.03).report()
-    assert "40% padding" in figures_line(much) and "3% padding" in figures_line(little)
+    lines = [run_words(Job(2).run(), report).figures_line for report in (much, little)]
+    assert "40% padding" in lines[0] and "3% padding" in lines[1]
     assert [sum("are padding" in note for note in report.notes) for report in (much, little)] == [1, 0]
     assert Job(2).report().work.padding is None
 

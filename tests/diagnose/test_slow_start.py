@@ -4,7 +4,10 @@ import pytest
 
 from scaleguard.analyse.analysis import Analysis
 from scaleguard.diagnose.report import make_report
-from scaleguard.records.launch import Launch
+from scaleguard.diagnose.rules.setup.slow_start import FIXES
+from scaleguard.records.launch import Launch, StackSeconds
+from scaleguard.records.phases import FORWARD
+from scaleguard.records.stacks import Frame, Period, Profile, StackTime
 from tests.support.simulated import Job
 
 
@@ -51,3 +54,37 @@ def test_the_fix_is_that_of_the_largest_part(launch, fix):
 def test_a_price_far_below_the_share_of_start_up_is_explained():
     _, finding = slow_start(Launch(imports_s=30, blocked_imports_s=12))
     assert "Up to 12.0 s of that can be saved" in finding.message
+
+
+def in_function(name, seconds):
+    return StackSeconds(frames=(Frame(name, "/code/train.py", 7),), seconds=seconds)
+
+
+@pytest.mark.parametrize("blocked_s", [0, 25])
+def test_the_warm_up_steps_are_not_blamed_for_the_imports(blocked_s):
+    launch = Launch(
+        imports_s=30, blocked_imports_s=blocked_s, setup_s=0.2, stacks=(in_function("training_step", 8),)
+    )
+    _, finding = slow_start(launch)
+    assert finding.fix == FIXES["imports"] and not finding.code and "training_step" not in finding.message
+
+
+def test_a_function_is_named_for_what_it_takes_beyond_a_usual_step():
+    step = StackTime(
+        FORWARD, (0,), ms=95 * 3000, samples=95, in_python=0, interrupted=0, running=4, blocked=0
+    )
+    profile = Profile((Frame("training_step", "/code/train.py", 9),), (Period(6, 95, (step,)),))
+    launch = Launch(setup_s=12, stacks=(in_function("training_step", 15), in_function("build_index", 11)))
+    _, finding = slow_start(launch, profiles={0: profile})
+    assert [code.function for code in finding.code] == ["build_index"]
+    assert finding.fix.startswith("Start at build_index (train.py:7).")
+
+
+def test_two_large_parts_get_both_fixes_with_the_larger_first():
+    launch = Launch(imports_s=40, blocked_imports_s=33, setup_s=20, stacks=(in_function("build_index", 19),))
+    assert slow_start(launch)[1].fix.startswith(f"{FIXES['imports']} Start at build_index")
+
+
+def test_a_rank_that_is_late_for_its_imports_gets_the_fix_for_imports():
+    _, finding = slow_start(Launch(imports_s=4, rendezvous_s=40), Launch(imports_s=44, blocked_imports_s=40))
+    assert (finding.ranks, finding.fix) == ([1], FIXES["imports"])

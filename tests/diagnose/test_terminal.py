@@ -13,7 +13,7 @@ from tests.support.simulated import Job
 
 def printed(job, width=None):
     file = io.StringIO()
-    print_report(Console(file, width), job.report())
+    print_report(Console(file, width), job.run(), job.report())
     return file.getvalue()
 
 

@@ -33,9 +33,15 @@ def test_a_stuck_rank_is_the_culprit(trainer, rank, phase, tmp_path):
         hang = ranks.wait_for(lambda: hang_in(tmp_path))
         assert all(process.is_alive() for process in ranks.processes)
         assert "in stuck_in_my_code" in ranks.output(0)
+        ranks.wait_for(
+            lambda: read_report(tmp_path).findings[0].evidence["idle_s"] > hang["evidence"]["idle_s"]
+        )
     assert (hang["ranks"], hang["phase"], hang["evidence"]["kind"]) == ([rank], phase, "stuck-rank")
     others = [other for other in range(3) if other != rank]
     assert [stack["ranks"] for stack in hang["evidence"]["stacks"]] == [[rank], others]
+    frames, own = (hang["evidence"]["stacks"][0][key] for key in ("frames", "own"))
+    assert own[-1] == len(frames) - 1 and frames[-1].endswith("in stuck_in_my_code")
+    assert any(frame.endswith("in _bootstrap") for frame in frames)
     assert "wait in the gradient all-reduce, during backward, at step 8" in hang["message"]
     assert read_report(tmp_path).findings[0].rule == "hang"
 

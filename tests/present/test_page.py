@@ -5,14 +5,21 @@ import itertools
 import msgspec
 import pytest
 
+from scaleguard import read_goodput
 from scaleguard.diagnose.stored import diagnose_folder
 from scaleguard.present.comparison_view import comparison_view
 from scaleguard.present.figures.style import PHASE_COLOURS
+from scaleguard.present.goodput import goodput_view
 from scaleguard.present.page import body, write_page
+from scaleguard.present.tuning import tuning_view
 from scaleguard.present.view import run_view
+from scaleguard.records.launch import DIED, Ending
+from scaleguard.records.tuning import Edit, Tried, Tuning
 from scaleguard.scaling.compare import compare_runs
 from scaleguard.storage.reader import RunFolder
-from tests.support.browser import MARKUP, WIDTHS, chromium, misfits, visit
+from tests.analyse.test_mesh import laid_out
+from tests.goodput.support import three_attempts
+from tests.support.browser import MARKUP, WIDTHS, chromium, misfits, visit, wait_until_drawn
 from tests.support.probes import probe_of
 from tests.support.simulated import Job
 from tests.support.updates import MODEL_FILE, hung, with_everything
@@ -26,10 +33,14 @@ def browser():
         yield running
 
 
-def page_of(job, folder, name="run"):
+def page_with(view, folder):
     with (folder / "page.html").open("wb") as file:
-        write_page(run_view(*diagnose_folder(RunFolder(job.write(folder, name)))), file)
+        write_page(view, file)
     return (folder / "page.html").as_uri()
+
+
+def page_of(job, folder, name="run"):
+    return page_with(run_view(*diagnose_folder(RunFolder(job.write(folder, name)))), folder)
 
 
 def test_the_culprit_is_on_the_first_screen_and_names_show_as_typed(browser, tmp_path):
@@ -129,21 +140,24 @@ def test_a_mailed_hang_has_the_culprit_and_the_users_line_on_a_phones_first_scre
     url = page_of(hung(steps), tmp_path)
     with visit(browser, url, java_script_enabled=False, viewport=WIDTHS["phone"]) as seen:
         page = seen.page
-        assert "hang on rank 1" in page.inner_text("h1")
+        assert "hang on rank 1 (node1), in data, at __getitem__ (masking.py:9)" in page.inner_text("h1")
         for text in (f"{MODEL_FILE}:9", "Rank 1 (node1) is stuck"):
             box = page.locator("article li, article p", has_text=text).bounding_box()
             assert box["y"] + box["height"] < page.locator(".headlines").bounding_box()["y"]
-            assert box["y"] + box["height"] < WIDTHS["phone"]["height"] / 2
-        assert page.text_content("pre").startswith("train.py:3 in <module>\n")
+            assert box["y"] < WIDTHS["phone"]["height"] / 2
+        assert page.locator("pre span >> visible=true").count() == 43
+        own = page.locator("details[open] .own")
+        assert own.all_text_contents() == ["train.py:3 in <module>\n", f"{MODEL_FILE}:9 in __getitem__\n"]
+        assert page.inner_text(".name .live") == "live"
         assert page.locator("#table-ranks tbody tr").count() == (2 if steps else 0)
         assert "still going" in page.inner_text("main")
 
 
 def test_a_comparison_shows_measured_and_forecast_scaling(browser, tmp_path):
     runs = [Job(ranks, comm_ms=50).write(tmp_path, name) for ranks, name in ((4, MARKUP), (1, "one"))]
-    with (tmp_path / "page.html").open("wb") as file:
-        write_page(comparison_view(compare_runs(runs)), file)
-    with visit(browser, (tmp_path / "page.html").as_uri(), viewport=WIDTHS["phone"]) as seen:
+    with visit(
+        browser, page_with(comparison_view(compare_runs(runs)), tmp_path), viewport=WIDTHS["phone"]
+    ) as seen:
         page = seen.page
         page.wait_for_selector("body[data-drawn]")
         traces = {trace["name"]: trace for trace in page.evaluate("document.querySelector('#scaling').data")}
@@ -158,3 +172,123 @@ def test_a_comparison_shows_measured_and_forecast_scaling(browser, tmp_path):
         assert f"{MARKUP}: communication-bound" in page.inner_text("article")
         assert misfits(page) == []
         assert (seen.errors, seen.outside) == ([], [])
+
+
+def killed(job):
+    return job.set(state="failed", endings=(Ending(how=DIED, ranks=(0,), step=job.steps),))
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_a_comparison_with_a_killed_run_tells_one_story_with_legible_labels(browser, tmp_path, width):
+    jobs = [
+        killed(Job(1, 9, phases_ms={"forward": 60})),
+        Job(1),
+        Job(1),
+        Job(2, comm_ms=45),
+        Job(2, comm_ms=48),
+    ]
+    jobs += [Job(16, comm_ms=20), killed(Job(32, 9, comm_ms=300))]
+    for job in jobs:
+        job.write(tmp_path / "runs")
+    comparison = compare_runs(tmp_path / "runs")
+    assert (comparison.reference, comparison.pair) == (1, (1, 5))
+    with visit(browser, page_with(comparison_view(comparison), tmp_path), viewport=WIDTHS[width]) as seen:
+        page = seen.page
+        page.wait_for_selector("body[data-drawn]")
+        sizes, pace, efficiency = page.locator(".headlines b").all_inner_texts()
+        assert sizes == "1 → 16" and f"is {pace} times as fast" in page.inner_text("h1").replace(
+            " are ", " is "
+        )
+        assert f"an efficiency of {efficiency}" in page.inner_text("h1")
+        assert efficiency in page.locator("#scaling .textpoint >> visible=true").all_text_contents()
+        assert page.locator("#table-runs tbody tr").count() == len(jobs)
+        assert (misfits(page), seen.errors) == ([], [])
+
+
+def test_evidence_is_in_words_and_units(browser, tmp_path):
+    with visit(browser, page_of(Job(2).add("backward", 40, ranks=[1]), tmp_path)) as seen:
+        shown = seen.page.locator(".evidence span").all_inner_texts()
+    assert shown[:4] == [
+        "hosts: node1",
+        "time on the culprit: 70 ms",
+        "time on the peers: 30 ms",
+        "late steps: 100%",
+    ]
+    assert "_" not in "".join(shown)
+
+
+def tuned(folder):
+    interval = {"speedup": 2.41, "speedup_low": 2.3, "speedup_high": 2.52}
+    trials = [
+        Tried(
+            settings={},
+            change="num_workers=4",
+            why="input-bound",
+            reason="It is faster.",
+            pairs=3,
+            kept=True,
+            **interval,
+        ),
+        Tried(
+            settings={},
+            change="gradient_as_bucket_view=true",
+            why="communication-bound",
+            reason="It failed.",
+            pairs=0,
+            kept=False,
+        ),
+        Tried(
+            settings={},
+            change="persistent_workers=true",
+            why="worker-restart",
+            reason="No gain.",
+            pairs=3,
+            kept=False,
+            speedup=1.0,
+            speedup_low=0.97,
+            speedup_high=1.03,
+        ),
+    ]
+    edit = Edit(change="num_workers=4", place=f"{MODEL_FILE}:12", text="DataLoader(..., num_workers=4)")
+    return tuning_view(
+        Tuning(
+            verdict="It is 2.41 times as fast.",
+            world_size=2,
+            steps=40,
+            step_ms=90,
+            confirmed=True,
+            settings={"num_workers": 4},
+            edits=[edit],
+            trials=trials,
+            promising=[edit],
+            **interval,
+        )
+    )
+
+
+def restarted(folder):
+    three_attempts(folder / "runs")
+    return goodput_view(read_goodput(folder / "runs"))
+
+
+def split(folder):
+    job = laid_out(data=4, pipeline=4, tensor=4, ranks_per_host=8, steps=24).add("forward", 40, range(8, 16))
+    view = run_view(job.run(), job.report())
+    assert "mesh" in [figure.key for figure in view.figures]
+    return view
+
+
+@pytest.mark.parametrize("view", [tuned, restarted, split])
+def test_tuning_goodput_and_the_mesh_fit_a_phone_and_a_desktop_in_both_themes(browser, tmp_path, view):
+    with visit(browser, page_with(view(tmp_path), tmp_path)) as seen:
+        for width, theme in (
+            ("desktop", "dark"),
+            ("phone", "dark"),
+            ("phone", "light"),
+            ("desktop", "light"),
+        ):
+            seen.page.set_viewport_size(WIDTHS[width])
+            seen.page.emulate_media(color_scheme=theme)
+            wait_until_drawn(seen.page, width, theme)
+            assert misfits(seen.page) == []
+        assert seen.page.locator("div.plot").count() and (seen.errors, seen.outside) == ([], [])

@@ -140,9 +140,9 @@ def test_damaged_runs_are_passed_over(tmp_path):
 def test_search_is_bounded_among_a_thousand_runs(tmp_path):
     first = Job(2).write(tmp_path)
     for number in range(1000):
-        (tmp_path / f"20250102-{number:06d}").symlink_to(first)
+        (tmp_path / f"20250102-000000-{number:03d}").symlink_to(first)
     runs = find_baseline(tmp_path, Job(2).meta, named=None, own_folder=None, clock=lambda: 0).runs
-    assert (len(runs), runs[0].name) == (MAX_RUNS, "20250102-000999")
+    assert (len(runs), runs[0].name) == (MAX_RUNS, "20250102-000000-999")
     slow_disk = itertools.count(step=0.3).__next__
     assert len(find_baseline(tmp_path, Job(2).meta, named=None, own_folder=None, clock=slow_disk).runs) == 3
 

@@ -13,6 +13,7 @@ from scaleguard import ScaleGuardError, read_report
 from scaleguard.records.report import Report
 from scaleguard.storage import frames
 from scaleguard.storage.documents import MAX_JSON_BYTES, read_document
+from scaleguard.storage.listing import runs_in
 from scaleguard.storage.reader import RunFolder
 from scaleguard.storage.segments import read_frames
 from tests.support.random_jobs import faulty_job
@@ -226,10 +227,29 @@ def test_damaged_report_and_stray_files_do_not_matter(folder):
 
 def test_parent_gives_its_newest_run_and_a_file_its_own(tmp_path):
     folders = [Job(1, 1).write(tmp_path) for _ in range(11)]
-    Job(1, 1).write(tmp_path, "renamed")
     chosen = RunFolder(tmp_path)
-    assert chosen.path == folders[-1] and "12 runs" in chosen.notices[0]
+    assert chosen.path == folders[-1] and "11 runs" in chosen.notices[0]
     assert RunFolder(folders[0] / "report.json").path == folders[0]
+
+
+@pytest.mark.parametrize("new_name", ["four-hosts", "0001", "2019-baseline", "20270231-999999", "zz"])
+@pytest.mark.parametrize("renamed", [0, 1, 2])
+def test_runs_are_in_the_order_of_their_start_whichever_is_renamed(tmp_path, new_name, renamed):
+    runs = [
+        Job(1, 1)
+        .set(started="2025-01-01T00:00:00Z", began_at=1735689600 + ms / 1000)
+        .write(tmp_path, f"20250101-000000-{ms}abc")
+        for ms in (100, 500, 900)
+    ]
+    runs[renamed] = runs[renamed].rename(tmp_path / new_name)
+    assert runs_in(tmp_path) == runs and RunFolder(tmp_path).path == runs[-1]
+
+
+def test_a_renamed_run_whose_start_cannot_be_read_is_pointed_out(tmp_path):
+    good = Job(1, 1).write(tmp_path)
+    (Job(1, 1).write(tmp_path, "best") / "run.json").write_text("{")
+    chosen = RunFolder(tmp_path)
+    assert chosen.path == good and "The start of best cannot be read" in chosen.notices[1]
 
 
 def test_lost_and_cut_files_before_the_last(tmp_path):

@@ -58,6 +58,25 @@ def visit(browser: Browser, url: str, frame: str = "", **options) -> Iterator[Vi
         page.close()
 
 
+def wait_until_drawn(frame, width: str, theme: str) -> None:
+    """Returns once every plot has been drawn in that theme's colour of text, for a screen of that width."""
+    text = "rgb(231, 233, 236)" if theme == "dark" else "rgb(27, 31, 36)"
+    frame.locator("html").evaluate(_DRAWN, [text, WIDTHS[width]["width"]])
+
+
+_DRAWN = """async (root, [colour, width]) => {
+    const drawn = ({ _fullLayout: full, clientWidth }) =>
+        full?.font.color === colour && full.width === clientWidth;
+    const fits = () => root.clientWidth <= width && root.clientWidth > width - 40;
+    const isDone = () =>
+        root.querySelector("body[data-drawn]") && [...root.querySelectorAll("div.plot")].every(drawn);
+    for (let tries = 0; !fits() || !isDone(); tries++) {
+        if (tries > 1000) throw new Error("the plots were not drawn again");
+        await new Promise((resume) => setTimeout(resume, 50));
+    }
+}"""
+
+
 def misfits(frame) -> list[str]:
     """What makes a page scroll sideways, and the texts of its plots that are cut off or overprint."""
     return frame.locator("html").evaluate(_MISFITS)

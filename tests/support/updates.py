@@ -11,9 +11,12 @@ import numpy as np
 from scaleguard.analyse.analysis import Analysis
 from scaleguard.analyse.series import Series
 from scaleguard.diagnose.report import make_report
+from scaleguard.live.stalls import stall_of
 from scaleguard.present.scalars import scalars_since
 from scaleguard.present.update import Update
+from scaleguard.records.packet import Status
 from scaleguard.records.report import Code, Finding, FunctionTime, Report
+from scaleguard.records.stacks import Frame
 from scaleguard.storage.writer import RunWriter, new_folder
 from tests.support.simulated import Job, reraise
 
@@ -110,22 +113,18 @@ def with_everything(output_dir: Path | None = None, name: str = "20250101-000000
     return replace(update, report=report, run=run, new_findings=[finding for finding, _ in report.problems])
 
 
-def hung(steps: int = 60) -> Job:
-    """A job in which rank 1 is stuck in its own code."""
-    code = [Code(function="__getitem__", file=MODEL_FILE, line=9, share=1.0)]
-    frames = [
-        "train.py:3 in <module>",
-        f"{MODEL_FILE}:9 in __getitem__",
-        "/usr/lib/python3/socket.py:7 in read",
-    ]
-    hang = Finding(
-        rule="hang",
-        severity="critical",
-        ranks=[1],
-        since_step=steps or None,
-        message="No progress for 60 s. Rank 1 (node1) is stuck in its own loader.",
-        evidence={"stacks": [{"ranks": [1], "frames": frames}]},
-        fix="Start from that line; `py-spy dump` shows more.",
-        code=code,
+def hung(steps: int = 60, lasted_s: float = 60.0) -> Job:
+    """A live job in which rank 1 is stuck in its own code, below many frames of a library."""
+    library = [f"/venv/site-packages/lightning/loops/loop_{depth}.py:7 in advance" for depth in range(40)]
+    stack = (
+        "> train.py:3 in <module>",
+        *library,
+        f"> {MODEL_FILE}:9 in __getitem__",
+        "/usr/lib/socket.py:7 in read",
     )
-    return Job(2, steps).set(state="running", recorded=(hang,))
+    stuck = Status(
+        step=steps, phase="data", idle_s=60, stack=stack, place=Frame("__getitem__", MODEL_FILE, 9)
+    )
+    waiting = Status(step=steps, phase="backward", idle_s=60, collective="all_reduce", stack=stack[:1])
+    stall = msgspec.structs.replace(stall_of({0: waiting, 1: stuck}), lasted_s=lasted_s)
+    return Job(2, steps).set(state="running", stalls=(stall,))

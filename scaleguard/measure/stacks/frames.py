@@ -8,12 +8,13 @@ from threading import get_ident
 from types import FrameType
 
 from ...background import current_frames
-from ...records.stacks import Frame
+from ...records.stacks import OWN_MARK, Frame
 from ...records.wording import printable
 
 # A stack is known by this many of the user's innermost frames.
 MAX_OWN_FRAMES = 5
-MAX_SHOWN_FRAMES = 24
+# A stack is shown whole up to this depth, which only recursion reaches. A deeper one loses its middle.
+MAX_SHOWN_FRAMES = 160
 # These count as libraries even where they are installed from a checkout.
 LIBRARIES = {
     "torch",
@@ -101,13 +102,17 @@ def own_place(frames: list[FrameType]) -> Frame | None:
 
 
 def shown(frames: list[FrameType]) -> tuple[str, ...]:
-    """The stack for a person to read, innermost last. Our own frames are left out."""
+    """The stack for a person to read, innermost last. The user's frames are marked, and ours left out."""
     lines = [
-        printable(f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}")
-        for frame in frames
+        OWN_MARK * is_own(frame)
+        + printable(f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}")
+        for frame in reversed(frames)
         if _kind_of(frame) != _OURS
     ]
-    return tuple(reversed(lines[:MAX_SHOWN_FRAMES]))
+    if len(lines) > MAX_SHOWN_FRAMES:
+        half = MAX_SHOWN_FRAMES // 2
+        lines[half:-half] = [f"({len(lines) - 2 * half:,} more frames)"]
+    return tuple(lines)
 
 
 def module_of(frame: FrameType) -> str:

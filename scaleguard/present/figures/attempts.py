@@ -1,9 +1,9 @@
 """A job's attempts on one time line."""
 
 from ...records.goodput import CAUSES, USEFUL, Goodput
+from ...records.wording import duration, unit_of
 from . import style
 from .style import Figure, Plotly
-from .wall_time import duration, unit_of
 
 # This is the order within an attempt's bar.
 COLOURS = {

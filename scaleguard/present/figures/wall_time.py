@@ -2,6 +2,7 @@
 
 from ...records import wording
 from ...records.report import Report
+from ...records.wording import duration
 from . import style
 from .style import Figure
 
@@ -32,15 +33,3 @@ def wall_time_figure(report: Report) -> Figure | None:
             yaxis=style.label_axis([style.literal(name) for name in parts]),
         ),
     )
-
-
-def unit_of(seconds: float) -> tuple[str, int]:
-    """The unit that suits a time, and its length in seconds."""
-    units = (("days", 86_400), ("h", 3600), ("min", 60))
-    return next((unit for unit in units if seconds >= 2 * unit[1]), ("s", 1))
-
-
-def duration(seconds: float) -> str:
-    unit, length_s = unit_of(seconds)
-    count = seconds / length_s
-    return f"{count:,.{0 if count >= 9.95 else 1}f} {unit}"

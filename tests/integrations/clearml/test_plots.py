@@ -46,8 +46,10 @@ def test_the_verdict_comes_first_and_no_plot_stretches_the_others(everything):
 def test_a_hangs_verdict_has_the_users_line_and_the_stacks_follow():
     task = shown(last(hung()))
     assert list(task)[:3] == ["verdict", "findings", "stacks"]
-    assert task["verdict"]["data"][0]["cells"]["values"][1][1].endswith("/masking.py:9 in __getitem__")
-    assert task["stacks"]["data"][0]["cells"]["values"][1][-1] == "train.py:3 in &lt;module&gt;"
+    assert task["verdict"]["data"][0]["cells"]["values"][1][1].endswith(
+        "/masking.py:9 in __getitem__, on rank 1"
+    )
+    assert task["stacks"]["data"][0]["cells"]["values"][1][-1] == "&gt; train.py:3 in &lt;module&gt;"
 
 
 def test_the_comparison_page_puts_nothing_of_one_task_on_another(everything):

@@ -22,7 +22,7 @@ from scaleguard.integrations.tensorboard import TensorBoardSink, records
 from scaleguard.integrations.tensorboard.log import RunLog
 from tests.support.browser import MARKUP
 from tests.support.simulated import Job
-from tests.support.updates import MODEL_FILE, feed, updates, with_everything
+from tests.support.updates import MODEL_FILE, feed, hung, updates, with_everything
 
 
 def straggler(world_size=2, steps=100):
@@ -72,11 +72,11 @@ def test_a_warning_is_followed_by_its_withdrawal(tmp_path):
     assert opened.startswith(b"**critical") and withdrawn.startswith(b"**Withdrawn: straggler on rank 1")
 
 
-def test_each_finding_is_logged_once_with_names_as_typed(tmp_path):
+def test_a_finding_is_logged_with_names_as_typed(tmp_path):
     host = f"{MARKUP} __main__ [a](b) `c` \\d"
     feed(TensorBoardSink(), straggler().facts([1], host=host).add("data", 7), tmp_path)
     events = read(tmp_path)
-    (markdown,) = texts(events, "scaleguard.findings/straggler")
+    markdown = texts(events, "scaleguard.findings/straggler")[-1]
     assert host in html.unescape(re.sub("<[^>]*>", "", markdown_to_safe_html(markdown)))
     # Too small to be said during the run, but part of its report.
     assert [text[:6] for text in texts(events, "scaleguard.findings/input-bound")] == [b"**info"]
@@ -129,6 +129,40 @@ def test_the_text_view_leads_with_the_current_verdict_and_shows_code_as_code(tmp
     assert f"<code>{MODEL_FILE}:31</code> in rebuild_mask" in sick
     link = markdown_to_safe_html(texts(events, "scaleguard.findings/slow-link")[0])
     assert "<code>scaleguard probe</code>" in link and "`" not in link
+
+
+def test_the_text_view_follows_a_finding_that_grows_is_joined_by_another_and_ends(tmp_path):
+    def state(job):
+        return replace(next(updates(job, None, every=job.steps)), final=False, new_findings=[])
+
+    mild = state(Job(2).add("backward", 10, ranks=[1]))
+    log = RunLog(str(tmp_path), mild)
+    log.write(replace(mild, new_findings=mild.report.findings), 0)
+    for now, update in enumerate([state(straggler()), state(straggler().add("data", 60)), state(Job(2))], 1):
+        log.write(update, 16 * now)
+        verdict, own = (
+            texts(read(tmp_path), f"scaleguard.{tag}")[-1].decode()
+            for tag in ("current_verdict", "findings/straggler")
+        )
+        assert update.report.verdict in verdict
+        for finding in update.report.findings:
+            assert finding.message in verdict and (finding.message in own) == (finding.rule == "straggler")
+    log.close()
+    assert own == "**This is no longer found.**"
+
+
+def test_the_text_view_has_a_hangs_time_so_far(tmp_path):
+    first = replace(next(updates(hung(), None, every=60)), final=False)
+    log = RunLog(str(tmp_path), first)
+    log.write(first, 3600)
+    for waited_s in (30, 60, 90):
+        update = next(updates(hung(lasted_s=60 + waited_s), None, every=60))
+        log.write(replace(update, final=False, new_findings=[]), 3600 + waited_s)
+        assert (
+            f"No progress for {60 + waited_s} s".encode()
+            in texts(read(tmp_path), "scaleguard.findings/hang")[-1]
+        )
+    log.close()
 
 
 class ObjectStore(MemoryFileSystem):

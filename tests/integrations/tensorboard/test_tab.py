@@ -13,6 +13,7 @@ import zlib
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from scaleguard import ScaleGuardError
 from scaleguard.integrations.tensorboard import TensorBoardSink
@@ -20,21 +21,13 @@ from scaleguard.integrations.tensorboard.entries import Pulse
 from scaleguard.integrations.tensorboard.liveness import liveness
 from scaleguard.integrations.tensorboard.runs import RunList, read_view
 from scaleguard.present.page import body
-from tests.support.browser import MARKUP, WIDTHS, chromium, misfits, visit
+from scaleguard.storage.writer import RunWriter
+from tests.analyse.test_mesh import laid_out
+from tests.support.browser import MARKUP, WIDTHS, chromium, misfits, visit, wait_until_drawn
 from tests.support.simulated import Job
-from tests.support.updates import feed, updates, with_everything
+from tests.support.updates import feed, hung, updates, with_everything
 
 SAMPLE = Path(__file__).with_name("view-format-1.json")
-# Resolves once every plot has been drawn in this colour of text, for a screen of this width.
-DRAWN = """async (root, [colour, width]) => {
-    const drawn = ({ _fullLayout: full, clientWidth }) =>
-        full?.font.color === colour && full.width === clientWidth;
-    const fits = () => root.clientWidth <= width && root.clientWidth > width - 40;
-    for (let tries = 0; !fits() || ![...root.querySelectorAll("div.plot")].every(drawn); tries++) {
-        if (tries > 1000) throw new Error("the plots were not drawn again");
-        await new Promise((resume) => setTimeout(resume, 50));
-    }
-}"""
 
 
 def straggler():
@@ -126,11 +119,50 @@ def test_the_tab_shows_the_culprit_and_follows_a_live_run(tmp_path):
         ):
             seen.page.set_viewport_size(WIDTHS[width])
             seen.page.evaluate("dark => document.body.classList.toggle('dark-mode', dark)", theme == "dark")
-            text = "rgb(231, 233, 236)" if theme == "dark" else "rgb(27, 31, 36)"
-            tab.locator("html").evaluate(DRAWN, [text, WIDTHS[width]["width"]])
+            wait_until_drawn(tab, width, theme)
             assert misfits(tab) == []
             assert seen.page.evaluate("document.documentElement.scrollWidth") <= WIDTHS[width]["width"]
         assert (seen.errors, seen.outside) == ([], [])
+
+
+SELECT = """(element, words) => {
+    const node = [...element.childNodes].find((one) => one.data?.includes(words));
+    const start = node.data.indexOf(words);
+    getSelection().setBaseAndExtent(node, start, node, start + words.length);
+}"""
+
+
+def test_the_newest_run_is_a_renamed_hang_whose_time_grows_while_a_selection_stays(tmp_path):
+    Job(2, 40).set(started="2026-01-01T00:00:00Z").write(tmp_path, "20260101-000000")
+    laid_out(data=2, pipeline=2, tensor=2, steps=24).set(started="2025-06-01T00:00:00Z").write(
+        tmp_path, "split"
+    )
+    job = hung(lasted_s=100).set(name=MARKUP, started="2026-02-01T00:00:00Z")
+    with chromium() as browser, tensorboard("--logdir", tmp_path) as url:
+        folder = job.set(heard_at=time.time()).write(tmp_path, "four-hosts")
+        with visit(browser, f"{url}#scaleguard", frame="name=scaleguard") as seen:
+            tab = seen.page.frame_locator("iframe[src*='name=scaleguard']")
+            message = tab.locator("article p", has_text="is stuck in its own loader")
+            message.wait_for()
+            labels = tab.locator("option").all_text_contents()
+            assert labels == [f"● live: {MARKUP} (four-hosts)", "20260101-000000", "split"]
+
+            message.evaluate(SELECT, "Rank 1 (node1) is stuck")
+            first_s = int(re.search(r"No progress for (\d+) s", message.inner_text())[1])
+            message.filter(has_not_text=f"for {first_s} s").wait_for()
+            assert int(re.search(r"No progress for (\d+) s", message.inner_text())[1]) > first_s >= 100
+            # Another finding comes in, and the duration changes its unit.
+            later = hung(lasted_s=7200).set(name=MARKUP, heard_at=time.time(), absent=(0,)).meta
+            RunWriter(folder, 0).write_meta(replace(later, started=job.meta.started))
+            message.filter(has_text="No progress for 2.0 h").wait_for()
+            assert tab.locator("article").count() > 1
+            assert message.evaluate("() => getSelection().toString()") == "Rank 1 (node1) is stuck"
+
+            tab.locator("select").select_option("split")
+            tab.locator("#mesh .main-svg").first.wait_for()
+            seen.page.set_viewport_size(WIDTHS["phone"])
+            wait_until_drawn(tab, "phone", "light")
+            assert (misfits(tab), seen.errors) == ([], [])
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,13 @@
-"""Much of the job goes by before its steps begin."""
+"""Reports a job that spends much of its time before its steps begin."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from ....analyse.functions import Time
+from ....analyse.functions import Time, samples_of
 from ....analyse.run import Run
-from ....analyse.wall_time import START_UP, wall_time_s
+from ....analyse.wall_time import START_UP, wall_time_s, warmup_extra_s
 from ....records import wording
-from ....records.launch import Launch
 from ....records.report import Code
 from ...code import as_code
 from ...naming import by_function
@@ -29,11 +29,15 @@ class SlowStart(Rule):
     costs_step_time = False
     detects = (
         "Start-up takes at least 10 s and 30% of the job: imports, set-up, the rendezvous, compiling, and "
-        "what the first steps take beyond later ones. It names the function. It is judged when the run has "
-        "finished, since only then is the job's length known. Ordinary imports alone make it information."
+        "what the first steps take beyond later ones. It names a function that set-up goes into. It is "
+        "judged when the run has finished, since only then is the job's length known. Ordinary imports alone "
+        "make it information."
     )
     matters = "More ranks do not shorten it, and every restart pays it again."
-    fix = "Start at the function that it names: do that work once and keep its result."
+    fix = (
+        "That depends on the part that took the time: a local disk for imports, keeping the result of the "
+        "function that it names for set-up, or torch.compile's cache for compiling."
+    )
     false_alarms = "A short trial of a job that will run for much longer."
 
     def check(self, run: Run) -> Iterator[Cause]:
@@ -50,12 +54,13 @@ class SlowStart(Rule):
             (one.imports_s - one.blocked_imports_s for rank, one in launches.items() if rank), default=0
         )
         avoidable["rendezvous"] = max(avoidable["rendezvous"] - others_s, 0)
-        avoidable_s, largest = sum(avoidable.values()), max(avoidable, key=avoidable.__getitem__)
+        avoidable_s = sum(avoidable.values())
         is_serious = avoidable_s >= MIN_SECONDS / 2 and avoidable_s >= MIN_SHARE_OF_JOB / 2 * job_s
-        ranks = _slow_ranks(run, avoidable_s)
-        sentence, code = _functions(
-            launches[ranks[0] if ranks else 0], avoidable_s, start_s, where(run, ranks)
-        )
+        lost = avoidable if is_serious else {part: parts[part] for part in START_UP}
+        lost_s = sum(lost.values())
+        if ranks := _slow_ranks(run, lost_s):
+            lost = _beyond_the_quickest(run, ranks[0])
+        sentence, code = _functions(run, ranks, lost_s, start_s)
         listed = ", ".join(
             f"{part} {_seconds(parts[part])}" for part in START_UP if parts[part] >= 0.05 * start_s
         )
@@ -72,10 +77,19 @@ class SlowStart(Rule):
             f"{wording.percent(start_s / job_s)}: {listed}.{sentence}",
             evidence={"start_up_s": start_s, "job_s": job_s},
             code=code,
-            fix=f"Start at {code[0].function} ({Path(code[0].file).name}:{code[0].line}). {FIXES['setup']}"
-            if code
-            else FIXES[largest if is_serious else "imports"],
+            fix=_fix(lost, code),
         )
+
+
+def _fix(lost: dict[str, float], code: list[Code]) -> str:
+    """The fix for the part that took longest, and then for any other part that took half as long."""
+    fixes = dict(FIXES)
+    if code:
+        fixes["setup"] = (
+            f"Start at {code[0].function} ({Path(code[0].file).name}:{code[0].line}). {FIXES['setup']}"
+        )
+    longest = sorted(lost, key=lambda part: -lost[part])
+    return " ".join(fixes[part] for part in longest if lost[part] >= lost[longest[0]] / 2)
 
 
 def _seconds(seconds: float) -> str:
@@ -91,14 +105,40 @@ def _slow_ranks(run: Run, lost_s: float) -> list[int]:
     )
 
 
-def _functions(launch: Launch, lost_s: float, start_s: float, on_ranks: str) -> tuple[str, list[Code]]:
-    stacks = {one.frames: Time(1000 * one.seconds) for one in launch.stacks}
-    found = by_function(stacks, [], only_new=False)
-    if not (found := [named for named in found if named.time.ms / 1000 >= MIN_NAMED_SHARE * lost_s]):
+def _own_parts(run: Run, rank: int) -> dict[str, float]:
+    """A rank's start-up without its waiting for other ranks."""
+    launch, extra_s = run.meta.launches[rank], warmup_extra_s(run, rank)
+    compiling_s = min(launch.warmup_compiling_s, extra_s)
+    return {
+        "imports": launch.imports_s,
+        "setup": launch.setup_s - launch.waiting_s + extra_s - compiling_s,
+        "compiling": launch.compiling_s + compiling_s,
+    }
+
+
+def _beyond_the_quickest(run: Run, rank: int) -> dict[str, float]:
+    quickest = _own_parts(run, min(run.meta.launches, key=lambda one: run.meta.launches[one].own_s))
+    return {part: max(seconds - quickest[part], 0) for part, seconds in _own_parts(run, rank).items()}
+
+
+def _functions(run: Run, ranks: list[int], lost_s: float, start_s: float) -> tuple[str, list[Code]]:
+    """The functions that set-up goes into, on the slowest of `ranks` or else on rank 0."""
+    rank = ranks[0] if ranks else 0
+    launch, setup_ms = run.meta.launches[rank], 1000 * _own_parts(run, rank)["setup"]
+    found = by_function({one.frames: Time(1000 * one.seconds) for one in launch.stacks}, [], only_new=False)
+    # The samples include the warm-up steps, and what every step takes is no part of the start-up.
+    usual_ms: Counter[tuple[str, str]] = Counter()
+    for stacks in samples_of(run.meta.profiles, [rank]).by_phase.values():
+        for named in by_function(stacks, [], only_new=False):
+            usual_ms[named.frame.function, named.frame.file] += round(named.time.ms * run.warmup.steps[rank])
+    for named in found:
+        named.time.ms = min(named.time.ms - usual_ms[named.frame.function, named.frame.file], setup_ms)
+    found = [named for named in found if named.time.ms / 1000 >= MIN_NAMED_SHARE * lost_s]
+    if not found:
         unseen = (
             " Most of the set-up came before ScaleGuard was made; `scaleguard run` names its functions too."
         )
         return unseen * (launch.unsampled_s >= lost_s / 2), []
-    first = found[0]
-    sentence = f" {_seconds(first.time.ms / 1000)}{on_ranks} went into {first.with_caller}."
+    found.sort(key=lambda named: -named.time.ms)
+    sentence = f" {_seconds(found[0].time.ms / 1000)}{where(run, ranks)} went into {found[0].with_caller}."
     return sentence, [as_code(named, 1000 * start_s) for named in found]
