@@ -79,8 +79,8 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 docs: $(READY)
-	$(BIN)/python -c "from scaleguard.diagnose.catalogue import reference; print(reference(), end='')" > docs/rules.md
-	$(BIN)/python -m tests.api_reference > docs/api.md
+	$(BIN)/python -c "from scaleguard.diagnose.catalogue import reference; print(reference(), end='')" > docs/reference/rules.md
+	$(BIN)/python -m tests.api_reference > docs/reference/api.md
 
 field: .venv-field
 	.venv-field/bin/pip install --quiet --force-reinstall --no-deps .

@@ -1,4 +1,4 @@
-"""Prints docs/api.md from the docstrings and the comments on fields: python -m tests.api_reference
+"""Prints docs/reference/api.md from the docstrings and fields' comments: python -m tests.api_reference
 
 It reads the source without importing it, so it needs no trainer.
 """
@@ -15,8 +15,8 @@ OPENING = """# API reference
 
 `make docs` generates this page from the docstrings. It lists the names in `scaleguard.__all__` and in each
 integration's `__all__`. Other names are private and may change. `Run` has further members, which serve the
-built-in rules. The pages of [`compare`](scaling.md#json), [`forecast`](forecast.md#json-and-python) and
-[`probe`](probe.md#json-and-python) describe what their functions return."""
+built-in rules. [Formats](formats.md#json-output) describes what `compare_runs`, `forecast_scaling` and
+`probe_links` return."""
 # Most of a `Run` serves the built-in rules. These are its members for a rule or a sink of one's own.
 OF_A_RUN = {
     *("steps", "trainer_step", "world_size", "warmed_up", "hosts", "facts", "counters", "series", "column"),

@@ -7,12 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from scaleguard.cli import app
 from scaleguard.diagnose.catalogue import reference
 from tests.api_reference import api_reference
 from tests.support.ranks import run_ranks
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *MANUAL]
+GUIDES = [page for page in ROOT.glob("docs/*.md") if page.stem not in ("architecture", "overhead")]
 
 
 def snippets(page):
@@ -54,7 +57,7 @@ def run_snippets(rank, pages):
             "module": Module(),
         }
         names |= {"Trainer": pl.Trainer, "ScaleGuardCallback": ScaleGuardCallback}
-        names["trainer"] = create_supervised_trainer(model, optimizer, loss_fn)
+        names["engine"] = create_supervised_trainer(model, optimizer, loss_fn)
         for snippet in snippets(page):
             exec(compile(snippet, page.name, "exec"), names)
             ran += 1
@@ -87,11 +90,11 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_rule_reference_is_current():
-    assert (ROOT / "docs/rules.md").read_text() == reference(), "run `make docs`"
+    assert (ROOT / "docs/reference/rules.md").read_text() == reference(), "run `make docs`"
 
 
 def test_the_api_reference_is_current():
-    assert (ROOT / "docs/api.md").read_text() == api_reference(), "run `make docs`"
+    assert (ROOT / "docs/reference/api.md").read_text() == api_reference(), "run `make docs`"
 
 
 def test_the_api_reference_has_exactly_the_exported_names():
@@ -119,6 +122,21 @@ def test_the_examples_import_only_what_is_public():
 def test_every_option_and_page_is_listed():
     from scaleguard.integrations.ignite import ScaleGuardHandler
 
-    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/options.md").read_text(), re.MULTILINE)
+    options = (ROOT / "docs/reference/options.md").read_text().partition("\n## Commands")[0]
+    listed = re.findall(r"^\| `(\w+)` \|", options, re.MULTILINE)
     assert listed == list(inspect.signature(ScaleGuardHandler).parameters)
     assert all(f"]({page.relative_to(ROOT)})" in PAGES[0].read_text() for page in PAGES[1:])
+
+
+@pytest.mark.parametrize("command", app.commands)
+def test_a_guide_shows_the_command_with_its_output(command):
+    example = rf"^```sh\n[^`]*\bscaleguard {command}\b[^`]*^```\n\n```text\n\S"
+    assert any(re.search(example, guide.read_text(), re.MULTILINE) for guide in GUIDES)
+
+
+@pytest.mark.parametrize("command", app.commands)
+def test_the_reference_lists_the_commands_flags(command):
+    options = (ROOT / "docs/reference/options.md").read_text()
+    row = re.search(rf"^\| \[`{command}\b.*?\) \|(.*)", options, re.MULTILINE)[1]
+    flags = {flag for parameter in app.commands[command].params for flag in parameter.opts if "--" in flag}
+    assert set(re.findall(r"--[\w-]+", row)) == flags

@@ -48,7 +48,7 @@ def _page(name: str) -> str:
 
 
 def reference() -> str:
-    """docs/rules.md."""
+    """docs/reference/rules.md."""
     opening = (
         "# Rules\n\n`make docs` generates this page from the rules. `scaleguard explain RULE` prints one "
         "entry, and [Options](options.md) says how to ignore a rule, change its thresholds or add your own."

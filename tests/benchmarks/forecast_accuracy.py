@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.forecast_accuracy [--others]
 
-Prints the table of docs/forecast.md, and exits with 1 if the errors pass their limits.
+Prints the forecasts' table of docs/reference/accuracy.md, and exits with 1 if the errors pass their limits.
 """
 
 import argparse

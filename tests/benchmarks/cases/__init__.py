@@ -1,4 +1,4 @@
-"""Five reported scaling problems, rebuilt on CPUs with planted faults. docs/cases.md shows their output."""
+"""Five reported scaling problems, rebuilt on CPUs with planted faults. See docs/reference/accuracy.md."""
 
 import os
 
