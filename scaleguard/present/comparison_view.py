@@ -107,7 +107,10 @@ def _scaling(comparison: Comparison, forecast: Forecast | None) -> Figure:
 
 def _phases(comparison: Comparison) -> Figure:
     runs = comparison.runs
-    labels = [style.literal(f"{number}. {style.shortened(run.name)}") for number, run in enumerate(runs, 1)]
+    names = [style.shortened(run.name) for run in runs]
+    if len(set(names)) < len(names):
+        names = [f"{number}. {name}" for number, name in enumerate(names, 1)]
+    labels = list(map(style.literal, names))
     return Figure(
         key="phases",
         title="Where each run's time goes",

@@ -104,8 +104,7 @@ def own_place(frames: list[FrameType]) -> Frame | None:
 def shown(frames: list[FrameType]) -> tuple[str, ...]:
     """The stack for a person to read, innermost last. The user's frames are marked, and ours left out."""
     lines = [
-        OWN_MARK * is_own(frame)
-        + printable(f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}")
+        printable(f"{_marked_file(frame)}:{frame.f_lineno} in {frame.f_code.co_name}")
         for frame in reversed(frames)
         if _kind_of(frame) != _OURS
     ]
@@ -113,6 +112,12 @@ def shown(frames: list[FrameType]) -> tuple[str, ...]:
         half = MAX_SHOWN_FRAMES // 2
         lines[half:-half] = [f"({len(lines) - 2 * half:,} more frames)"]
     return tuple(lines)
+
+
+def _marked_file(frame: FrameType) -> str:
+    """An installed library's file is given from its package on, since the rest is the same on every line."""
+    file = frame.f_code.co_filename
+    return OWN_MARK + file if is_own(frame) else file.rpartition(f"-packages{os.sep}")[2]
 
 
 def module_of(frame: FrameType) -> str:
