@@ -1,4 +1,4 @@
-"""When a tracker is written to: often while a run is young, and rarely once little changes."""
+"""Decides when to write to a tracker: often early in a run, and rarely once little changes."""
 
 import contextlib
 import math
@@ -21,12 +21,12 @@ class Backoff:
     free_bytes: float = math.inf
     bytes_per_s: float = 0.0
     spent_bytes: float = 0  # The writer adds to this.
-    pause_s: float = 0.0  # the one that the last yes started
+    pause_s: float = 0.0  # the pause that began when `due` last returned True
     _began: float | None = None
     _next: float = -math.inf
 
     def due(self, now: float, urgent: bool = False) -> bool:
-        """Whether to write now. A yes starts the next pause. What is `urgent` may spend twice as much."""
+        """Whether to write now. True starts the next pause. `urgent` skips it and doubles the byte budget."""
         if self._began is None:
             self._began = now
         age_s = now - self._began
@@ -54,7 +54,7 @@ class ScalarFeed:
         is_due = update.final or (update.run.warmed_up and moved and self._backoff.due(now))
         yield update.scalars_since(self._logged) if is_due else {}
         if is_due:
-            self._logged = replace(update)  # The copy holds no view.
+            self._logged = replace(update)  # The copy drops the cached view, which saves memory.
 
 
 class HangPace:

@@ -78,7 +78,7 @@ def plots(update: Update) -> Iterator[tuple[str, Plotly]]:
 
 
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> Plotly:
-    """plotly's tables wrap their text, but do not size their columns to it."""
+    """A plotly table. The column widths are set here, since plotly does not size columns to their text."""
     columns = [[_short_paths(cell) for cell in column] for column in zip(header, *rows, strict=True)]
     trace = {
         "type": "table",
@@ -90,7 +90,7 @@ def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> P
 
 
 def _literal(text: str) -> str:
-    """plotly reads some HTML and LaTeX, and names must show as typed."""
+    """Escapes `text` so that plotly, which reads some HTML and LaTeX, shows it as typed."""
     return html.escape(text, quote=False).replace("$", "&#36;")
 
 
@@ -129,7 +129,7 @@ def _for_any_run(axis: Plotly) -> Plotly:
 
 
 def _distinct(labels: Sequence[str]) -> list[str]:
-    """Equal labels would share a row, so a repeated one gets spaces of no width."""
+    """Makes labels unique with zero-width spaces, since equal labels would share a row."""
     seen: Counter[str] = Counter()
     distinct = []
     for label in labels:

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 ORIGIN_TAG = "scaleguard.origin"
 # The view, as compressed JSON, for when the logs are served without the run folder.
 VIEW_TAG = "scaleguard.view"
-# A sign of life, for the same case.
+# A periodic heartbeat, also for when the run folder is not served.
 PULSE_TAG = "scaleguard.pulse"
 
 Moment = Annotated[float, Meta(ge=0, le=1e11)]  # in seconds since 1970
@@ -17,7 +17,7 @@ Moment = Annotated[float, Meta(ge=0, le=1e11)]  # in seconds since 1970
 class Pulse(Struct, frozen=True, kw_only=True):
     state: str  # as in the run's metadata, or what a reader has found: died, silent or unrecorded
     heard_at: Moment
-    pause_s: float = 0.0  # The next one may be held back for this long.
+    pause_s: float = 0.0  # The next pulse may be delayed by this long.
 
 
 class Origin(Struct, frozen=True, kw_only=True):

@@ -15,14 +15,14 @@ from tensorboard.plugins.custom_scalar import layout_pb2
 from .records import RecordWriter
 
 LAYOUT_TAG = "custom_scalars__config__"
-# This many bytes of events may wait for a store that fails. That is hours of a run.
+# This many bytes of events are buffered while an object store fails. That is hours of a run.
 MAX_WAITING_BYTES = 16 * 2**20
-# A store that has never taken a file gets this many tries, since its address or a key may be wrong.
+# An object store that has never accepted a file gets this many tries, as its address or a key may be wrong.
 FIRST_TRIES = 3
 
 
 class EventFile:
-    """Events wait in memory until `flush`.
+    """A TensorBoard event file. Events are buffered in memory until `flush`.
 
     An object store cannot append, so there each flush makes a small file of its own. TensorBoard reads the
     files of a folder in the order of their names.
@@ -70,11 +70,11 @@ class EventFile:
         self._write(step, [value])
 
     def flush(self, last: bool = False) -> None:
-        """What cannot be written waits for the next flush. A store's passing failure raises nothing."""
+        """Write the buffered events, or keep them for the next flush. A brief store outage raises nothing."""
         if not (content := self._waiting.getvalue()):
             return
         if len(content) > MAX_WAITING_BYTES:
-            self._waiting = io.BytesIO()  # This is their last try.
+            self._waiting = io.BytesIO()  # The buffer is full, so a failed write drops these events.
         if self._is_local:
             with open(self._path, "r+b") as file:
                 file.seek(self._written_bytes)  # A full disk may have cut the last write short.

@@ -1,4 +1,4 @@
-"""Tells a live run from one that died, by when it was last heard from."""
+"""Tells a live run from one that died, by the time of its last heartbeat."""
 
 from datetime import datetime, timezone
 
@@ -31,7 +31,7 @@ def liveness(pulse: Pulse, now: float) -> dict[str, str]:
 
 
 def as_it_stands(view: View, life: dict[str, str]) -> View:
-    """A copy in an event file was made while the run lived, so it may call a dead run healthy."""
+    """Corrects the healthy verdict of a run that has since stopped, as a copy in an event file may have."""
     if view.tone != "healthy" or life["tone"] not in ("warning", "critical"):
         return view
     return replace(view, tone=life["tone"], verdict=f"{life['text']} No fault was found before that.")

@@ -21,9 +21,9 @@ from .text_feed import TextFeed
 # Keeps the charts together, and apart from the user's own, in the stock views.
 PREFIX = "scaleguard."
 FOLDER_IN_RUN = "tensorboard"
-# Every update for the first minute, and a point a minute after half an hour.
+# Scalars are logged at every update for the first minute, slowing to once a minute after half an hour.
 SCALARS = {"growth": 1 / 30, "longest_s": 60.0}
-# Copies of the view are needed only where the logs are served without the run folder, and each one stays.
+# Copies of the view serve only logs that are without their run folder, and each copy enlarges the event file.
 VIEWS = {"growth": 1.0, "shortest_s": 15.0, "longest_s": 900.0}
 PULSES = {"growth": 0.0, "shortest_s": 15.0, "longest_s": 15.0}
 # In an object store each flush is a file, and TensorBoard lists them all at each reload.
@@ -95,7 +95,7 @@ class RunLog:
 
 
 def _new_folder(wanted: Path) -> str:
-    """Two runs in one folder would be drawn as one line."""
+    """Makes a folder, numbered if the name is taken. TensorBoard draws two runs in one folder as one line."""
     names = itertools.chain([wanted], (wanted.with_name(f"{wanted.name}-{n}") for n in itertools.count(2)))
     folder = next(path for path in names if not path.exists())
     folder.mkdir(parents=True)

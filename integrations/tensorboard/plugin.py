@@ -29,7 +29,7 @@ class Tab(base_plugin.TBPlugin):  # type: ignore[misc]
         self._runs = RunList(_roots(context), context.data_provider)
 
     def is_active(self) -> bool:
-        """Only asked when no event file has ScaleGuard's data."""
+        """Whether there is any run folder. TensorBoard asks only if no event file has ScaleGuard's data."""
         return bool(self._runs.folders())
 
     def frontend_metadata(self) -> object:

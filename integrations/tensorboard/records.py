@@ -1,6 +1,6 @@
-"""TensorBoard's own writer of records, loaded without the packages that it lies in.
+"""TensorBoard's own `RecordWriter`, loaded without importing its parent packages.
 
-It needs nothing of those. A plain import would run them all the same, and so load every plugin, TensorFlow's
+It needs nothing from them. A plain import would run them all the same, and so load every plugin, TensorFlow's
 graph formats, absl, and fsspec and boto3 where they are installed. That is 4 MB even without boto3.
 """
 

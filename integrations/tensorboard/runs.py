@@ -147,7 +147,7 @@ class RunList:
         )
 
     def _stored(self, folder: Path) -> _Stored:
-        """The list of runs is asked for every few seconds, so a file is read only when it has changed."""
+        """The run's metadata. The tab polls every few seconds, so the file is read only after a change."""
         stat = (folder / META_FILE).stat()
         state, known = (stat.st_ino, stat.st_mtime_ns, stat.st_size), self._metadata.get(folder)
         if known is None or known[0] != state:
@@ -155,7 +155,7 @@ class RunList:
         return known[1]
 
     def _diagnosed(self, folder: Path, started: str | None) -> View | None:
-        """None where `folder` holds another run than the one that `started` then."""
+        """The cached or fresh view of the run in `folder`, or None if its start time is not `started`."""
         with self._diagnosing:
             began, kept, files = time.monotonic(), self._kept.pop(folder, None), _files(folder)
             # A hang grows longer without any file changing.
@@ -203,7 +203,7 @@ def _rest_until(began: float) -> float:
 
 
 def _is_run(folder: Path) -> bool:
-    """Other tools write a run.json too."""
+    """Whether `folder` holds a ScaleGuard run. A run.json is not enough, since other tools write one too."""
     return os.path.isfile(folder / META_FILE) and (
         os.path.isfile(folder / REPORT_FILE) or bool(segment_paths(folder))
     )
@@ -229,7 +229,7 @@ def _run_folders(root: Path) -> Iterator[Path]:
 
 
 def _files(folder: Path) -> object:
-    """Changes whenever the run does."""
+    """A value that changes whenever the run's files or its state do."""
     try:
         stats = [path.stat() for path in (folder / META_FILE, *segment_paths(folder))]
         _, fate = _fate(folder, read_document(folder / META_FILE, _Stored))
@@ -239,6 +239,6 @@ def _files(folder: Path) -> object:
 
 
 def _fate(folder: Path, stored: _Stored) -> tuple[float, Fate]:
-    """When the run was last heard from, and what has become of it."""
+    """When the run last published, and its actual state and endings."""
     heard_at = last_heard(folder, stored.heard_at)
     return heard_at, fate_of(folder, Fate(stored.state), heard_at)

@@ -28,7 +28,7 @@ class TensorBoardSink(Sink):
         self._log: RunLog | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        """A trainer may be pickled or copied in mid-run, with its callbacks and their sinks."""
+        """Leaves out the open log, since a trainer may be pickled or copied in mid-run with its sinks."""
         return self.__dict__ | {"_log": None}
 
     def write(self, update: Update) -> None:
@@ -37,7 +37,7 @@ class TensorBoardSink(Sink):
             from .log import RunLog
 
             if self.log_dir is None and update.report.run_dir is None:
-                return  # the run folder is unwritable, which has had its warning
+                return  # The run folder is unwritable, and the user has been warned of that.
             self._log = RunLog(self.log_dir, update)
         self._log.write(update, time.monotonic())
 

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 else:
     try:
         from tensorboard.plugins.base_plugin import TBLoader
-    except ImportError:  # then it is not TensorBoard that is asking
+    except ImportError:  # TensorBoard is not installed, so something else is importing this module.
         TBLoader = object
 
 PLUGIN_NAME = "scaleguard"

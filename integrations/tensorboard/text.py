@@ -17,7 +17,7 @@ def verdict_text(update: Update) -> str:
 
 
 def findings_text(rule: str, update: Update) -> str:
-    """What one rule finds now, below the news that a warning of its is over or withdrawn."""
+    """One rule's current findings, below the alerts for its warnings that are over or withdrawn."""
     closed = [alert for alert in update.alerts if alert.closes and alert.finding.rule == rule]
     parts = [f"**{_literal(alert.summary)}**" for alert in closed]
     parts += (_card_text(update.card(one), update) for one in update.report.findings if one.rule == rule)

@@ -16,8 +16,8 @@ from ..records.report import Report
 from ..records.wording import printable
 from ..storage.reader import RunFolder
 
-# The pause after a reading is the longer of this time and so many times what the reading took, since the
-# job may share the machine.
+# The pause after a reading is at least PAUSE_S, and at least PAUSE_FACTOR times as long as the reading took,
+# since the job may share the machine.
 PAUSE_S, PAUSE_FACTOR = 1.0, 10
 
 
@@ -44,7 +44,7 @@ class Followed:
 
 
 def follow(path: Path) -> None:
-    """The last frame stays in the terminal afterwards."""
+    """Shows the run until it ends or the user leaves, and then prints the last frame so that it stays."""
     followed, width = Followed(path), None
     if sys.stdout.isatty():
         if followed.may_go_on:

@@ -38,7 +38,7 @@ def output_path(text: str, inputs: Iterable[str | Path] = (), holds_probe: bool 
 
 @contextlib.contextmanager
 def open_output(path: Path) -> Iterator[IO[bytes]]:
-    """An earlier file at `path` stays as it was unless the new one is written to its end."""
+    """Opens `path` for writing. An existing file is replaced only once the new one is complete."""
     try:
         if path.exists() and not path.is_file():  # A pipe or a device is written to, and never replaced.
             with path.open("wb") as file:
@@ -58,7 +58,7 @@ def show(
     json: bool,
     page: Path | None,
 ) -> None:
-    """The figures come first, so that a page that cannot be written does not cost them."""
+    """Prints the result, and then writes its page, so that a failed write does not lose the result."""
     if json:
         sys.stdout.buffer.write(to_json(result))
     else:

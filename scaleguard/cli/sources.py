@@ -1,4 +1,4 @@
-"""Where a command's RUN comes from."""
+"""Resolves a command's RUN argument to a run folder."""
 
 import os
 from pathlib import Path
@@ -46,7 +46,7 @@ def local_run(text: str) -> Path:
 
 
 def open_runs(text: str) -> RunFolder | Path:
-    """Like `open_run`, but a folder of runs stays one."""
+    """Like `open_run`, but returns the path of a folder of runs instead of opening its newest."""
     path = local_path(text)
     is_parent = os.path.isdir(path) and not os.path.exists(path / META_FILE) and runs_in(path)
     return path if is_parent else open_run(text)

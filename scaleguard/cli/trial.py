@@ -1,4 +1,4 @@
-"""Runs the user's command once, until it has trained enough, has failed or stands still."""
+"""Runs the user's command once, until it has trained enough, has failed or hangs."""
 
 import contextlib
 import re
@@ -39,7 +39,7 @@ _TORCHRUN_FAILURE = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)"
 @dataclass(frozen=True)
 class Outcome:
     run: RunFolder | None  # None where the trial has failed
-    remark: str = ""  # why it has, or what else the user should know
+    remark: str = ""  # why it has failed, or what else the user should know
 
 
 class Trial:
@@ -54,8 +54,9 @@ class Trial:
     def run(
         self, command: Sequence[str], environ: Mapping[str, str], progress: Callable[[int], None]
     ) -> Outcome:
-        """`progress` gets the measured steps several times a second, and may end the trial by raising.
+        """Runs the command once.
 
+        `progress` gets the number of measured steps several times a second, and may end the trial by raising.
         When this returns or raises, no process of the command is left, and its changes to files are undone.
         """
         journal = Journal(self._folder / JOURNAL)
@@ -64,7 +65,7 @@ class Trial:
             try:
                 failure = self._keep([str(journal.folder), str(owner), *command], owner, environ, progress)
             finally:
-                # The keeper has done this already, unless it was killed.
+                # The keeper process has already undone the changes, unless it was killed.
                 if not_restored := undo(self._folder):
                     raise ScaleGuardError(
                         "\n".join(["the trial could not be undone in full.", *not_restored])
@@ -81,7 +82,7 @@ class Trial:
         environ: Mapping[str, str],
         progress: Callable[[int], None],
     ) -> str:
-        """Returns why the command has failed, if it has."""
+        """Runs the command under the keeper process. Returns why it failed, or "" if it did not."""
         with self.log.open("wb") as log:
             keeper = subprocess.Popen(
                 [sys.executable, KEEPER, *arguments],
@@ -118,7 +119,7 @@ class Trial:
                 return ""
             going = [run for run in runs if run.meta.state == "running"]
             hang = next(filter(None, map(_hang_of, going)), "")
-            # Before the first step, a long silence of the ranks may be a download or a compilation.
+            # Before the first step, a long time without progress may be a download or a compilation.
             is_training = any(run.reported_steps() for run in going)
             if hang and is_training:
                 return hang
@@ -156,8 +157,7 @@ class Trial:
         return max(run.reported_steps() - run.meta.warmup_steps, 0)
 
     def _outcome(self, failure: str) -> Outcome:
-        """A command that trains several times, as with a search for the learning rate, counts by the
-        longest."""
+        """The trial's outcome. Of several runs, as in a search for the learning rate, the longest counts."""
         runs = [run for run in self._runs() if run.reported_steps()]
         if not (run := max(runs, key=self._measured, default=None)):
             return Outcome(None, failure or NOTHING_TRAINED)

@@ -31,7 +31,7 @@ OFFLINE = {"wandb": ("WANDB_MODE", "offline"), "clearml": ("CLEARML_OFFLINE_MODE
 
 
 class Trials:
-    """Raises ScaleGuardError where no trial of the command could be made safely."""
+    """The setting of a command's trials. Raises ScaleGuardError where they cannot be run safely."""
 
     def __init__(self, name: str, command: tuple[str, ...], timeout: float | None) -> None:
         if switched() is False:
@@ -55,7 +55,7 @@ class Trials:
         }
 
     def begin(self, opening: str, is_short: bool = False) -> None:
-        """All that is said from now on opens so. A log gets no steps of a short trial unless it drags on."""
+        """Prefixes later messages with `opening`. A short trial logs progress only after PROGRESS_S."""
         self._opening, self._due = opening, time.monotonic() + PROGRESS_S * is_short
 
     def say(self, text: str, end: str = "\n") -> None:

@@ -16,7 +16,7 @@ def built_in_rules() -> dict[str, Rule]:
 
 
 def rule_of(finding: Finding) -> type[Rule]:
-    """A user's rule is not known when a run is read, so it has the defaults."""
+    """The class of a finding's rule. A user's rule is unknown when a run is read, so it gets `Rule`."""
     rule = built_in_rules().get(finding.rule)
     return type(rule) if rule else Rule
 
@@ -48,7 +48,7 @@ def _page(name: str) -> str:
 
 
 def reference() -> str:
-    """docs/reference/rules.md."""
+    """The text of docs/reference/rules.md."""
     opening = (
         "# Rules\n\n`make docs` generates this page from the rules. `scaleguard explain RULE` prints one "
         "entry, and [Options](options.md) says how to ignore a rule, change its thresholds or add your own."

@@ -60,7 +60,7 @@ def _described(stall: Stall, hosts: Mapping[int, str]) -> Finding:
         hang = _seen_alone(rank, status, stall.alone, stall.blames_rank_0)
     else:
         hang = _seen_together(statuses, stall.silent, hosts, stall.absent)
-    # Without a culprit, the hosts and the line stand for the whole job, so every rank must have been seen.
+    # Without a culprit, the hosts and the line describe the whole job, so every rank must have been seen.
     subjects = hang.ranks or ([] if stall.alone or stall.absent else sorted(statuses))
     seen = [statuses[rank] for rank in subjects if rank in statuses]
     lines = {status.worker_place or status.place for status in seen}
@@ -87,7 +87,7 @@ def _seen_together(
     hosts: Mapping[int, str],
     absent: Sequence[int],
 ) -> Finding:
-    """`statuses` holds the ranks that still answer, and those that failed.
+    """Explains a hang from the statuses of the ranks that still answer, and of those that failed.
 
     `silent` are the ranks that answered once and no longer do. `absent` are those that never did.
     """
@@ -286,8 +286,8 @@ def _grouped(statuses: Mapping[int, Status], key: Callable[[Status], Hashable]) 
 def _waiting(live: Mapping[int, Status]) -> set[int]:
     """The ranks that wait for another one.
 
-    A GPU that stands still outside any timed collective is taken to be in an untimed one if some other rank
-    is stuck on its host, with its own GPU idle.
+    A GPU that is stuck outside any timed collective is assumed to be in an untimed one if some other rank is
+    stuck on its host, with its own GPU idle.
     """
     on_a_host = any(not status.collective and not status.device_stuck for status in live.values())
     return {rank for rank, status in live.items() if status.collective or (status.device_stuck and on_a_host)}

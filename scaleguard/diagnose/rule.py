@@ -16,9 +16,9 @@ from .model.claims import Claim, Description, Symptom
 
 
 class Stage(IntEnum):
-    """Where two rules could claim the same time, it goes to the one with the more direct evidence."""
+    """The order in which rules claim lost time, so that the one with the more direct evidence gets it."""
 
-    FACTS = 0  # It takes no time, and sees the run as it was measured.
+    FACTS = 0  # The rule claims no time, and sees the run as it was measured.
     COUNTED = 1  # A timer or a counter says what the time is.
     PEERS = 2  # The same ranks take longer than their peers.
     PHASE = 3  # The time is what remains of a phase.
@@ -29,7 +29,7 @@ class Stage(IntEnum):
 class Cause(Description):
     """A finding from facts, before it is graded."""
 
-    cost: float | None = None  # It is counted and not estimated, so it has no interval to speak of.
+    cost: float | None = None  # It is counted and not estimated, so it has no confidence interval.
     at_least: Severity | None = None  # for a setup that is wrong whatever it costs
     since_step: int | None = None
 
@@ -47,16 +47,16 @@ class Rule(ABC):
     false_alarms: ClassVar[str] = ""
     unseen_on_hardware: ClassVar[str] = ""  # the part, if any, that was tested on simulated facts only
     stage: ClassVar[Stage] = Stage.FACTS
-    immediate: ClassVar[bool] = False  # said at first sight, rather than once it has lasted
+    immediate: ClassVar[bool] = False  # logged as soon as it is found, without waiting for it to last
     # In `compare`, these words replace the times of a phase. They may hold {ranks}, {are} and {phase}.
     in_brief: ClassVar[str] = ""
     # These words qualify the verdict on a healthy job. They may hold the keys of the finding's evidence.
     in_verdict: ClassVar[str] = ""
     names_a_cause: ClassVar[bool] = True  # False where it only says that the job is slower
-    # Where a run with this finding is no measure of speed, this says what the run did.
+    # Set where the finding makes a run's speed unfit to compare. It completes "The run ..." in a warning.
     spoils_speed: ClassVar[str] = ""
     costs_step_time: ClassVar[bool] = True  # False where its cost lies outside the steps
-    may_be_the_host: ClassVar[bool] = False  # whether another host in the culprit's place may cure it
+    may_be_the_host: ClassVar[bool] = False  # whether replacing the culprit's host may fix it
 
     @abstractmethod
     def check(self, run: Run) -> Iterable[Finding | Cause | Claim | Symptom]:
@@ -101,6 +101,6 @@ def where(run: Run, ranks: Sequence[int]) -> str:
 def for_trainer(run: Run, otherwise: str, **by_trainer: str) -> str:
     """The text for this run's trainer: lightning, ignite, transformers, accelerate or fabric.
 
-    `otherwise` speaks of plain torch, which every trainer's user can fall back on.
+    `otherwise` is the text for plain torch, which every trainer's user can fall back on.
     """
     return by_trainer.get(run.facts().trainer, otherwise)

@@ -28,7 +28,7 @@ class Follower:
 
 
 def diagnose_folder(folder: RunFolder, follower: Follower | None = None) -> tuple[Run, Report]:
-    reported = folder.reported_steps()  # first, since a live run adds to both
+    reported = folder.reported_steps()  # Read before the records, since a live run adds to both.
     run = (follower or Follower(folder.meta)).run(folder)
     if reported > 0 and not run.steps and not folder.notices:
         raise ScaleGuardError(

@@ -49,7 +49,7 @@ def verdict(run: Run, diagnosis: Balance, unexplained: Price, rules_failed: bool
 
 
 def _unknown(run: Run, diagnosis: Balance, unexplained: Price, rules_failed: bool) -> str | None:
-    """What stands in the way of calling a run without a serious finding healthy."""
+    """Why a run without a serious finding cannot be called healthy, or None if it can."""
     for rank, facts in run.meta.ranks.items():
         if facts.stopped_at_step is not None:
             where = f"on rank {rank} at step {facts.stopped_at_step:,}"
@@ -73,14 +73,14 @@ def _unknown(run: Run, diagnosis: Balance, unexplained: Price, rules_failed: boo
                 f"Not known to be healthy: {finding.headline}, but that is too little evidence for a warning."
             )
     warning = limits("", run.meta.thresholds)[1]
-    ours = our_share(run)  # The waiting for those threads has a known reason, which is not the job's.
+    ours = our_share(run)  # Waiting caused by ScaleGuard's own threads is not the job's fault.
     for one in diagnosis.doubts:
         if one.doubted - ours >= warning:
             of = "of the run" if one.doubted == one.over_run.steady else "of each step now"
             lost = wording.percent(max(one.doubted, one.over_run.cost))
             return f"No fault found, but {lost} {of} is lost: {one.label.doubt}."
     waited = float(run.phases_ms[run.recorded, WAIT].min()) / (run.step_ms or 1)
-    # Filling and draining have a rule. Any further waiting of all stages has no known cause.
+    # Another rule covers filling and draining the pipeline. Any further wait of all stages is unexplained.
     if run.sources(Purpose.STAGES) and waited - run.rounds.share(run.rounds.filling_ms) >= warning:
         return (
             f"No fault found, but every pipeline stage waits for {wording.percent(waited)} of a step or more."

@@ -30,9 +30,9 @@ class Attempt:
     meta: RunMeta
     lineage: Lineage
     progress: Progress
-    findings: list[Finding]  # those that stand by themselves
+    findings: list[Finding]  # those that no other finding explains
     start_up_s: float  # what the report counts as start-up, which includes the slowness of the first steps
-    is_alive: bool = False  # whether its lock shows that
+    is_alive: bool = False  # whether the run's lock is held, which proves that it is alive
 
     @classmethod
     def of(
@@ -50,7 +50,7 @@ class Attempt:
         return self.hosts_of(self.meta.ranks)
 
     def hosts_of(self, ranks: Iterable[int]) -> set[str]:
-        """A pod is called by the machine under it, where that is known."""
+        """The hosts of `ranks`. For a pod this is the name of its node, where that is known."""
         known = (self.meta.ranks[rank] for rank in ranks if rank in self.meta.ranks)
         return {facts.node or facts.host for facts in known} - {""}
 
@@ -64,7 +64,7 @@ class Attempt:
 
     @property
     def ended_at(self) -> float:
-        """Its last sign of life."""
+        """The last time at which the run is known to have been alive."""
         return max(self.steps_ended_at, self.began_at + self.meta.elapsed_s)
 
     @property
@@ -93,7 +93,7 @@ class Attempt:
         return self.meta.endings[0].how if self.meta.endings else None
 
     def state(self, is_last: bool = False) -> State:
-        """A run that has stopped without an ending was killed, if another attempt has followed it."""
+        """The attempt's state. One without a recorded ending counts as killed if another has followed it."""
         if self.meta.state == "finished":
             return "finished"
         # Where a rank has raised or died, a hang of the others is only what came of that.
@@ -105,7 +105,7 @@ class Attempt:
         return "killed" if self.how in (DIED, SILENT, SIGTERM) else "failed"
 
     def ending(self, is_last: bool, step: int) -> str:
-        """`step` is the job's count after the last recorded step."""
+        """A sentence on how the attempt ended. `step` is the job's count after the last recorded step."""
         state, words = self.state(is_last), ending_words(self.meta, f"step {step + 1:,}")
         if state == "hung" and self.hang:
             cause = cause_of(self.meta.stalls[-1], self._host_names)
@@ -129,7 +129,7 @@ def clock_time(at: float) -> str:
 
 
 def read_attempt(folder: RunFolder) -> Attempt:
-    """Of the step records, only those are read that are newer than the sums in run.json."""
+    """Reads a run as an attempt. Only step records that are newer than the sums in run.json are read."""
     progress = folder.meta.progress
     for block in folder.blocks(since=progress.steps):
         progress = advanced(progress, block)

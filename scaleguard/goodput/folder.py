@@ -16,7 +16,7 @@ from .account import account
 from .attempt import Attempt, began_at, read_attempt
 from .joining import is_same_program, jobs_of
 
-# Beside training, the search for earlier attempts ends at the first of these limits.
+# During training, the search for earlier attempts ends at the first of these limits.
 MAX_FOLDERS, MAX_BYTES = 500, 64 * 2**20
 
 
@@ -59,7 +59,7 @@ def read_goodput(folder: str | os.PathLike[str]) -> Goodput:
 
 
 def earlier_attempts(own: Attempt, output_dir: Path) -> list[Attempt]:
-    """Those of the job that is running here. Folders that cannot be read are passed over."""
+    """The earlier attempts of the job that `own` belongs to. Folders that cannot be read are skipped."""
     attempts, left_bytes = [own], MAX_BYTES
     for path in itertools.islice(newest_first(output_dir), MAX_FOLDERS):
         try:

@@ -1,4 +1,4 @@
-"""Says each fault through logging as soon as it is sure, and again when it is worse, over or withdrawn."""
+"""Logs each fault as soon as it is confirmed, and again when it is worse, over or withdrawn."""
 
 import contextlib
 import logging
@@ -19,7 +19,7 @@ from .moment import Moment
 from .open_findings import OpenFindings, is_at, is_the_same
 
 MAX_REMEMBERED = 256
-# A fault that keeps coming back is said this often, and after that only when it had been closed.
+# A recurring fault is logged this many times, and after that only if its last warning has been closed.
 MAX_TIMES = 3
 
 
@@ -30,7 +30,7 @@ def say(finding: Finding, changes: Sequence[Finding] = ()) -> None:
 
 
 def _say_change(alert: Alert) -> None:
-    """This is a warning too, so that it reaches whoever saw the first one."""
+    """Logs that a warning is worse, over or withdrawn, at WARNING so that it reaches the same readers."""
     word, _, rest = alert.summary.partition(": ")
     _log(logging.WARNING, printable(f"ScaleGuard {word.lower()}: {rest}"))
 
@@ -42,7 +42,7 @@ def _log(level: int, text: str) -> None:
 
 
 def _leave_progress_bar() -> None:
-    """End the line of a tqdm bar. Its own way to write takes a lock that the training thread needs."""
+    """End the line of a tqdm bar. `tqdm.write` would take a lock that the training thread needs."""
     bars = getattr(getattr(sys.modules.get("tqdm"), "tqdm", None), "_instances", None)
     with contextlib.suppress(Exception):
         if bars:
@@ -53,12 +53,12 @@ def _leave_progress_bar() -> None:
 class _Said:
     finding: Finding
     at_step: int  # at which it was last seen
-    is_closed: bool  # It had ended when it was said, or has been said to be over or withdrawn since.
+    is_closed: bool  # It had ended when it was logged, or has since been logged as over or withdrawn.
 
 
 class Announcer:
     def __init__(self, own_rules: Sequence[Rule]) -> None:
-        self.is_confirming = False  # whether a serious finding, or a change in one, is waiting to have lasted
+        self.is_confirming = False  # whether a serious finding or a change has yet to last long enough to log
         self.open = OpenFindings()
         self._immediate = {rule.name for rule in (*built_in_rules().values(), *own_rules) if rule.immediate}
         self._said: list[_Said] = []
@@ -67,7 +67,7 @@ class Announcer:
     def announce(
         self, report: Report, run: Run, now: float, final: bool
     ) -> tuple[list[Finding], list[Alert]]:
-        """Say what is new and sure. The result is the findings that were said, and the alerts."""
+        """Log the findings that are new and confirmed. Returns those findings, and the alerts."""
         moment = Moment(now, run.steps / float(run.rounds.steps[-1] if len(run.rounds) else 1))
         new = self._say_new(report, run, moment, final)
         alerts = [alert for finding in new if (alert := self.open.said(finding))]
@@ -80,7 +80,7 @@ class Announcer:
         return new, alerts
 
     def _say_new(self, report: Report, run: Run, now: Moment, final: bool) -> list[Finding]:
-        # Until every rank has been heard of, a mistake that all of them make would be laid on a few.
+        # Until every rank has reported, a mistake that all of them make would be blamed on a few.
         everyone = final or len(run.meta.ranks) + len(run.meta.absent) >= run.world_size
         held: dict[tuple[object, ...], Moment] = {}
         new, self.is_confirming = [], False
@@ -104,7 +104,7 @@ class Announcer:
     def _was_said(self, finding: Finding, current: Sequence[Finding], step: int) -> bool:
         if finding.is_hang:
             return any(is_the_same_hang(said.finding, finding) for said in self._said)
-        # A warning that comes back after it was closed is said anew.
+        # A warning that comes back after it was closed is logged again.
         known = [said for said in self._said if not (finding.stands and said.is_closed)]
         times = [said for said in self._said if _is_alike(said.finding, finding)]
         if len(times) >= MAX_TIMES and not (finding.stands and times[-1].is_closed):
@@ -122,9 +122,10 @@ class Announcer:
 
 
 def _may_be_the_same(said: _Said, finding: Finding, current: Sequence[Finding]) -> bool:
-    """A fault is another one if it began after `said` was last seen, or if the two now stand side by side.
+    """Whether `finding` may be the fault that was already logged as `said`.
 
-    One that suddenly gets much worse is said once more, when that makes it critical.
+    It is not if it began after `said` was last seen, or if the report lists the two separately. A fault that
+    suddenly gets much worse is logged once more, when that makes it critical.
     """
     old = said.finding
     if old.rule != finding.rule or (old.severity == "info" and finding.severity != "info"):

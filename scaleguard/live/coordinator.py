@@ -63,7 +63,7 @@ class Coordinator:
         return self.publisher.folder.path
 
     def tick(self, own: Packet, now: float, age_s: float) -> None:
-        """`age_s` counts from the end of the first step."""
+        """Collect packets, check for stalls and publish if due. `age_s` counts from the first step's end."""
         self._add(0, own, now)
         self._collect(STORE_WAIT_S)
         roster, collected, channel = self._roster, self._collected, self._channel
@@ -112,7 +112,7 @@ class Coordinator:
             self.close(deadline, failed)
 
     def end_hung(self, began: float) -> float:
-        """End the run in place of the training thread. The result is when all ranks will know."""
+        """End a hung run on behalf of the stuck training thread. Returns when all ranks will know of it."""
         collected, deadline = self._collected, began + pace.END_WAIT_S
         if self._channel:
             self._channel.close(
@@ -137,7 +137,7 @@ class Coordinator:
     def _watch_for_stall(self, own: Status, now: float, store_answers: bool, has_failed: bool) -> None:
         roster, moved_at = self._roster, now - own.idle_s
         overdue = roster.overdue.difference(roster.silent()) if roster.overdue else ()
-        # While another rank waits in vain, rank 0 may well be moving.
+        # Rank 0 may still make progress while another rank is stuck, which does not end the stall.
         if not (overdue or has_failed):
             self._stalls.end_if_moved(moved_at)
         if not self._stalls.ongoing and (own.stack or overdue) and (stall := roster.stall(store_answers)):
@@ -162,7 +162,10 @@ class Coordinator:
         return hows == {LOST_PEER} and not (left or self._roster.unheard())
 
     def _unheard_culprit(self, began: float) -> list[Ending]:
-        """Ranks that a launcher has ended are as silent as the one that died, so several name nobody."""
+        """Infers that a rank has died, where connections were lost and some ranks no longer report.
+
+        Ranks that the launcher has ended stop reporting too, so a rank is named only if it is the only one.
+        """
         if not self._lacks_a_cause() or self._channel is None or self._channel.retry.failures:
             return []
         silent = self._roster.not_heard_since(began + pace.END_WAIT_FOR_CAUSE_S)
@@ -203,13 +206,16 @@ class Coordinator:
                 self._add(rank, packet, self._roster.collected_at)
 
     def _await_last_packets(self, channel: Channel, began: float, failed: bool) -> None:
-        """After an exception the others may never finish, so it is enough that their steps have come."""
+        """Wait for the ranks' last packets.
+
+        After an exception the others may never finish, so it is enough that their steps have arrived.
+        """
         roster = self._roster
         channel.last_chance()
         while not channel.lost and (waited_s := time.monotonic() - began) < pace.END_WAIT_FOR_RANKS_S:
             self._collect(pace.END_WAIT_FOR_RANKS_S - waited_s)
             silent = set(roster.silent())
-            # A rank that has lost a peer waits a moment for that one to say what happened.
+            # If rank 0 has lost a peer, it waits a moment for that peer to report its own ending.
             gives_up = failed and (
                 roster.statuses[0].ending != LOST_PEER or waited_s > pace.END_WAIT_FOR_CAUSE_S
             )
@@ -218,7 +224,7 @@ class Coordinator:
                 for rank, status in roster.statuses.items()
             )
             may_come = not self._collected.meta.absent and waited_s < pace.END_WAIT_FOR_ABSENT_S
-            # A rank that is alive speaks within one tick.
+            # A rank that is alive sends a packet within one tick.
             awaited |= self._lacks_a_cause() and bool(
                 roster.not_heard_since(began + pace.END_WAIT_FOR_CAUSE_S)
             )

@@ -1,4 +1,4 @@
-"""Looks at the program's stack while no training step runs: for the time that its start takes, and for hangs.
+"""Samples the program's stack while no training step runs, to time its start-up and to detect hangs.
 
 A process has one lookout. It begins when a callback or handler is made, and wraps nothing. In a single
 process it ends when the trainer returns. With several ranks it stays for as long as their process group does.
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from .outside import OutsideHangs
 
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S, AGE_PER_PAUSE = 0.05, 2.0, 50
-# Within one `hang_timeout`, each rank posts this many times.
+# Within one `hang_timeout`, each rank writes its status to the store this many times.
 TURNS = 5
 
 
@@ -42,7 +42,7 @@ class Lookout:
         self._reset()
 
     def _reset(self) -> None:
-        self.training: Status | None = None  # where the session stands, while there is one
+        self.training: Status | None = None  # the training thread's status, while a run is being measured
         self._options = Options()
         self._guards: weakref.WeakSet[Any] = weakref.WeakSet()
         self._worker: Worker | None = None
@@ -57,7 +57,7 @@ class Lookout:
 
     @property
     def is_explaining(self) -> bool:
-        """Whether a rank that has not begun to train explains why this one stands still."""
+        """Whether a rank that has not begun to train is reporting the hang, so that this one need not."""
         return self._hangs is not None and self._hangs.has_speaker
 
     def watch(self, options: Options, guard: object = None, is_new: bool = False) -> None:
@@ -99,7 +99,7 @@ class Lookout:
                 worker.close(time.monotonic() + 1)
 
     def leave_in_child(self) -> None:
-        """A forked child has none of the threads. One that is to be a rank gets a lookout of its own."""
+        """Reset after a fork, which copies no threads. A child that will be a rank starts its own lookout."""
         options, guards, was_watching = self._options, list(self._guards), self._worker is not None
         self._reset()
         # A rank's own children, such as loader workers, still have the frames that started the rank.

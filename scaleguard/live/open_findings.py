@@ -1,4 +1,4 @@
-"""Follows each warning that has been said, until it is over or withdrawn."""
+"""Tracks each warning that has been logged, until it is over or withdrawn."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from ..records.report import SEVERITIES, Alert, Finding
 from .moment import Moment
 
-# A fault that has been closed this often within the first time stays open until it has been gone for the
-# second. So one that comes and goes is soon a single open warning.
+# A fault that has closed MAX_CLOSINGS times within FLAPPING_S stays open until it has been gone for QUIET_S.
+# So one that comes and goes soon becomes a single open warning.
 MAX_CLOSINGS, FLAPPING_S, QUIET_S = 2, 3600.0, 600.0
 MAX_OPEN = 256
 
@@ -16,15 +16,15 @@ MAX_OPEN = 256
 @dataclass
 class _Open:
     finding: Finding  # as it was last reported
-    level: int  # the worst severity that has been said
+    level: int  # the worst severity that has been logged
     ranks: set[int]  # those that have been named
     change: str = ""  # the event that the latest reports point to
-    since: Moment | None = None  # since when they do
+    since: Moment | None = None  # when the reports began to point to that event
 
 
 class OpenFindings:
     def __init__(self) -> None:
-        self.is_confirming = False  # whether a change is waiting to have lasted
+        self.is_confirming = False  # whether a change has yet to last long enough to be reported
         self._open: list[_Open] = []
         self._closed: deque[tuple[float, Finding]] = deque(maxlen=MAX_OPEN)
 
@@ -33,14 +33,14 @@ class OpenFindings:
         return [one.finding for one in self._open]
 
     def said(self, finding: Finding) -> Alert | None:
-        """Take note of a finding that has just been said. There is no alert where that is no news."""
+        """Record a finding that has just been logged. Returns its alert, or None if it needs none."""
         if finding.severity == "info" and not finding.is_hang:
             return None
         level = SEVERITIES.index(finding.severity)
         known = [one for one in self._open if is_the_same(one.finding, finding)]
         if finding.until_step:
             if known and not finding.is_hang:
-                return None  # `follow` closes it, unless another spell goes on.
+                return None  # `follow` closes it, unless another episode of the fault is still going on.
             self._open = [one for one in self._open if not any(one is old for old in known)]
             return Alert("ended", finding)
         if not known:
@@ -105,5 +105,5 @@ def is_at(one: Finding, other: Finding) -> bool:
 
 
 def _fits(old: Finding, new: Finding) -> bool:
-    """A finding that blames only other ranks is another one."""
+    """Whether two findings have the same rule, and do not blame entirely different ranks."""
     return old.rule == new.rule and not (old.ranks and new.ranks and set(old.ranks).isdisjoint(new.ranks))

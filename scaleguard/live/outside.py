@@ -1,4 +1,4 @@
-"""Explains a hang before training or after it, from what the ranks post."""
+"""Explains a hang before or after training, from the statuses that the ranks post to their store."""
 
 import contextlib
 import os
@@ -36,7 +36,7 @@ SLOW_POST_S = 5.0
 
 
 class OutsideHangs:
-    """One rank's part, for as long as its `Meeting` is the same. It takes a turn every `period_s`."""
+    """One rank's check for hangs, every `period_s`. It is replaced when the rank's `Meeting` changes."""
 
     def __init__(self, meeting: Meeting, options: Options, period_s: float, lineage: Lineage) -> None:
         self.meeting, self._lineage = meeting, lineage
@@ -58,7 +58,7 @@ class OutsideHangs:
     def take_turn(self, status: Status, training: bool, now: float) -> None:
         self._turns += 1
         self.notice_progress(now - status.idle_s)
-        # Rank 0 gets the first chance to speak, since its log is the one that people read.
+        # Rank 0 gets the first chance to report the hang, since its log is the one that people read.
         patience_s = status.limit_s + self._period_s * bool(self.meeting.rank)
         is_stuck = (status.idle_s >= patience_s or status.is_overdue) and not (training or status.may_be_done)
         posts = self._exchange(status, is_stuck)
@@ -90,7 +90,7 @@ class OutsideHangs:
             self._webhook.close()
 
     def _exchange(self, status: Status, is_stuck: bool) -> dict[int, Post] | None:
-        """Post this rank's status. The result is every post if this rank is the one to speak."""
+        """Post this rank's status. Returns all ranks' posts if this rank is the one to report the hang."""
         if (posts := self._posts) is None:
             return None
 
@@ -146,7 +146,7 @@ class OutsideHangs:
         return replace(stall_of(statuses, silent, absent), rendezvous=rendezvous)
 
     def _tell(self, aloud: bool = True, is_last: bool = False) -> None:
-        """While the hang lasts it has a run folder, without steps, that `scaleguard report` reads."""
+        """Log the hang if `aloud`. While it lasts, keep a stepless run folder for `scaleguard report`."""
         hosts = {rank: post.host for rank, (post, _) in self._heard.items()} | {self.meeting.rank: self._host}
         launcher = launcher_variables(os.environ)
         meta = RunMeta(
@@ -179,7 +179,7 @@ class OutsideHangs:
                 writer.write_lineage(self._lineage)
                 writer.write_meta(meta)
                 writer.write_report(replace(report, run_dir=str(writer.folder)))
-            elif self._writer:  # It would otherwise pass for the newest run.
+            elif self._writer:  # Readers would otherwise take the folder for the newest run.
                 writer, presence, self._writer, self._presence = self._writer, self._presence, None, None
                 if presence:
                     presence.close(has_ending=True)

@@ -1,4 +1,4 @@
-"""Keeps a record of each time that the job stood still. The rule `hang` explains those records."""
+"""Keeps a record of each time that the job made no progress. The rule `hang` explains those records."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +14,7 @@ MAX_STALLS = 4
 class Stalls:
     def __init__(self) -> None:
         self.records: tuple[Stall, ...] = ()
-        self.resumed_s = 0.0  # the time in all those that have ended, apart from that of a checkpoint
+        self.resumed_s = 0.0  # the total time of the stalls that have ended, except those in a checkpoint
         self._began: float | None = None
 
     @property
@@ -31,7 +31,7 @@ class Stalls:
         self.records, self._began = (*self.records[1 - MAX_STALLS :], stall), began
 
     def end_if_moved(self, moved_at: float) -> None:
-        """`moved_at` is when this rank last made progress."""
+        """Ends the ongoing stall if `moved_at`, this rank's last progress, came after the stall began."""
         # The two times are rounded differently, so progress is what comes clearly later.
         if self._began is not None and moved_at >= self._began + 0.01:
             *earlier, last = self.records
@@ -44,7 +44,7 @@ class Stalls:
 
 
 def stall_of(statuses: Mapping[int, Status], silent: Sequence[int] = (), absent: Sequence[int] = ()) -> Stall:
-    """Ranks at the same place share one status, which keeps the record of a large job small."""
+    """A stall from the ranks' statuses. Ranks at the same place share one, to keep the record small."""
     places: dict[Status, list[int]] = {}
     for rank, status in sorted(statuses.items()):
         places.setdefault(replace(status, idle_s=0, limit_s=0), []).append(rank)

@@ -1,6 +1,6 @@
-"""Notes at once when a rank on rank 0's machine leaves or dies.
+"""Records at once in the run folder when a rank on rank 0's machine exits or dies.
 
-A launcher ends the other ranks within a moment, so there is no time for that news to go through the store.
+A launcher ends the other ranks within a moment, so there is no time to report that through the store.
 """
 
 import contextlib
@@ -44,12 +44,12 @@ class Witness:
         self._worker.repeat(self._look)
 
     def note_ending(self, how: str) -> None:
-        """Note how this rank ends, which is "" where it has finished. The witness writes that down."""
+        """Queue this rank's ending for the background thread to write. `how` is "" if it has finished."""
         self._leaving.append(Ending(how=how, ranks=(self._own.rank,), step=max(self._step(), 1)))
         os.write(self._wake, b".")
 
     def close(self, deadline: float) -> None:
-        """Does nothing a second time."""
+        """Record that this rank has finished, and stop the thread. A second call does nothing."""
         if not self._is_closed:
             self._is_closed = True
             self._worker.repeat(None)
@@ -79,7 +79,11 @@ class Witness:
                     self._events.register(process, select.POLLIN)
 
     def _take_notes(self, wait_s: float) -> None:
-        """A rank that left in order has noted that before it ended, and readers take a rank's first note."""
+        """Wait up to `wait_s`, and then record the peers that have exited and this rank's own ending.
+
+        Every exit of a peer is recorded as a death. That is harmless for one that left in order, since it has
+        recorded its ending before, and readers take a rank's first note.
+        """
         ready = [descriptor for descriptor, _ in self._events.poll(1000 * wait_s)]
         if (ended := [process for process in ready if process in self._watched]) and self._seen:
             ranks = tuple(self._watched.pop(process) for process in ended)

@@ -23,7 +23,7 @@ class Card(Struct, frozen=True, kw_only=True):
     message: str
     fix: str
     evidence: list[tuple[str, str]]  # what was measured, and its value with the unit
-    # These are a hang's stacks, the culprit's first: whose it is, and a line for each frame, innermost last.
+    # A hang's stacks, the culprit's first. Each gives the ranks, and their frames as lines, innermost last.
     stacks: list[tuple[str, str]] = field(default_factory=list)
     when: str = ""  # a sentence, for a fault that began or ended during the run
     code: list[tuple[str, str]] = field(default_factory=list)  # a file and line, and what happens there
@@ -46,7 +46,7 @@ class _Stack(Struct):
 
 
 def card(finding: Finding, prefix: str = "", changes: Sequence[Finding] = ()) -> Card:
-    """`changes` are those that the finding explains. Their messages follow its own."""
+    """The card for a finding. The messages of `changes`, the findings that it explains, follow its own."""
     stacks = _stacks(finding)
     # Connections have a figure, and a hang's places are in its headline, its message and its stacks.
     elsewhere = ["connections"] * isinstance(finding.evidence.get("connections"), list)
@@ -77,7 +77,10 @@ def _as_frame(code: Code) -> str:
 
 
 def _marked(stack: _Stack, code: Sequence[Code]) -> str:
-    """Run folders of formats 1 and 2 do not list the user's frames, so the finding's own lines count too."""
+    """The stack as text, with the user's frames marked.
+
+    Run folders of formats 1 and 2 do not list those frames, so the finding's own lines of code count too.
+    """
     named = {_as_frame(one) for one in code if one.own}
     return "\n".join(
         OWN_MARK * (at in stack.own or frame in named) + frame for at, frame in enumerate(stack.frames)

@@ -47,7 +47,7 @@ def comparison_notes(comparison: Comparison) -> list[str]:
 
 
 def comparison_tables(comparison: Comparison) -> dict[str, TextTable]:
-    """The tables that have something to say, by key. The page shows the same ones."""
+    """The tables that have rows, by key. The HTML page shows the same ones."""
     causes = TextTable("Cause of the largest loss", ["run", "cause"])
     for run in comparison.runs:
         if run.cause:

@@ -56,7 +56,7 @@ class TextTable:
         rows = [
             [shown(cell, at, column) for column, cell in enumerate(row)] for at, row in enumerate(self.rows)
         ]
-        from tabulate import tabulate  # It takes 1.5 MB, which a run does not need before its end.
+        from tabulate import tabulate  # Imported late, since it takes 1.5 MB that training does not need.
 
         # The headings go in as a row, because tabulate would pad each by two more columns.
         lines = tabulate(
@@ -98,8 +98,8 @@ class Console:
         return all(len(click.unstyle(line)) <= self.width for line in table.lines(self.width))
 
     def write(self, text: str, ends_line: bool = True) -> None:
-        """Print lines that are ready, in which users' names have been made printable."""
-        # A host's name must not end the command on a pipe that is not UTF-8.
+        """Print formatted lines. The caller must have passed any user-supplied names through `printable`."""
+        # A non-ASCII host name must not crash the command where the output is not UTF-8.
         encoding = getattr(self._file, "encoding", None) or "utf-8"
         text = text.encode(encoding, "backslashreplace").decode(encoding)
         click.echo(text, self._file, ends_line, color=False if os.environ.get("NO_COLOR") else None)

@@ -65,7 +65,7 @@ def _schemes(forecast: Forecast) -> TextTable:
 
 
 def _remedies(forecast: Forecast) -> TextTable:
-    """A remedy that this job cannot use, or uses already, gets no column."""
+    """The ways to reach the target efficiency, without those that the job cannot use or uses already."""
     target = forecast.target_efficiency
     rows = {
         size.ranks: _remedy_cells(size.to_reach_target, target)

@@ -18,7 +18,7 @@ ROLE_COLUMNS = ["calls", "size", "comm ms", "wait ms"]
 
 @dataclass(frozen=True)
 class Grid:
-    """Its longer side goes across."""
+    """The ranks in rows and columns, with at least as many columns as rows."""
 
     title: str
     ranks: Array  # [row, column], with NO_RANK where a host has fewer than another
@@ -30,7 +30,10 @@ class Grid:
 
 
 def grid_of(report: Report) -> Grid | None:
-    """A split model goes by replica and part, and a data-parallel job on several hosts by host."""
+    """The ranks as a grid, or None where a grid would add nothing.
+
+    A split model is laid out by replica and part, and a data-parallel job on several hosts by host.
+    """
     mesh, hosts = report.mesh, dict[str, list[int]]()
     for one in report.ranks:
         hosts.setdefault(one.host or "no records", []).append(one.rank)
@@ -58,7 +61,7 @@ def grid_of(report: Report) -> Grid | None:
 
 
 def role_rows(report: Report) -> list[list[str]]:
-    """A job that only reduces gradients gets none, since its phases say the same."""
+    """Table rows of the collectives by role. Plain data parallelism gets none, as its phases suffice."""
     rows = [
         [one.role, f"{one.calls:,.3g}" if one.calls < 100 else f"{one.calls:,.0f}", wording.size(one.bytes)]
         + ["-" if ms is None else f"{ms:,.1f}" for ms in (one.comm_ms, one.wait_ms)]

@@ -28,7 +28,7 @@ TABLE_WIDTHS = {"narrow": 2, "wide": 6, "widest": math.inf}
 
 
 def write_page(view: View, file: IO[bytes]) -> None:
-    """Copies plotly's 5 MB in pieces, since this also runs inside training."""
+    """Writes `view` as one HTML file. plotly's 5 MB is copied in pieces, since this also runs in training."""
     head = (
         '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">\n'
@@ -133,7 +133,7 @@ def _figure(figure: Figure) -> str:
 
 
 def _table(table: Table) -> str:
-    """On a narrow screen the rows of a wide table become blocks, so each cell carries its column's name."""
+    """A table as HTML. Each cell carries its column's name, since a narrow screen shows rows as blocks."""
     first_number = len(table.header) if table.numbers_from is None else table.numbers_from
     kinds = [" class=number" * (column >= first_number) for column in range(len(table.header))]
     header = "".join(

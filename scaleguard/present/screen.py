@@ -1,4 +1,4 @@
-"""The terminal's second screen, with keys that need no Enter. The terminal is left as it was found."""
+"""Draws on the terminal's alternate screen, reads keys without Enter, and restores the terminal on exit."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from .console import Console
 
-# These switch to the second screen, hide the cursor and turn wrapping off, and then undo that.
+# These switch to the alternate screen, hide the cursor and turn wrapping off, and then undo that.
 ENTER, LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
 CLEAR_LINE = "\x1b[2K"
 

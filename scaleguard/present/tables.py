@@ -27,7 +27,7 @@ class Table(Struct, frozen=True, kw_only=True):
 
 
 def ranks_table(report: Report, groups: Sequence[RankGroup]) -> Table:
-    """Phases that never occurred are left out."""
+    """The table of phase times by rank, without the phases that never occurred."""
     shown_anyway = {"comm", "wait", *report.unmeasured}
     phases = [p for p in PHASES if p in shown_anyway or any(group.phases_ms[p] for group in groups)]
     return Table(
@@ -61,7 +61,7 @@ def phase_cell(ms: float | None, is_guilty: bool = False) -> str:
 
 
 def function_sides(report: Report, shown: Sequence[FunctionTime]) -> list[str]:
-    """The headings over a function's time, and over that on the peers where there are culprits."""
+    """The headings of the time columns: one for the culprits or all ranks, and one for any peers."""
     own = wording.ranks(report.function_ranks) if report.function_ranks else "all ranks"
     return [own, *["peers"] * any(one.peers_ms is not None for one in shown)]
 

@@ -69,7 +69,7 @@ def finding_text(finding: Finding, changes: Sequence[Finding] = ()) -> str:
 
 
 def _stack_lines(one: Card) -> Iterator[str]:
-    """A hang that is over is only information, and its stacks are left to the page."""
+    """The lines of a hang's stacks. Once a hang is over, its stacks are shown only on the HTML page."""
     for whose, frames in one.stacks if one.severity != "info" else ():
         yield f"Stack of {whose}, innermost last:"
         yield from (frame if frame.startswith(OWN_MARK) else f"  {frame}" for frame in frames.split("\n"))
@@ -90,7 +90,7 @@ def _function_table(report: Report) -> TextTable:
 
 
 def _phase_table(console: Console, ranks: Table) -> TextTable:
-    """The culprits' cells get a star, which shows in a log without colours too."""
+    """The table of phase times. Culprits' cells get a star, which also shows in a log without colours."""
     rows = [
         ["*" * ((row, column) in ranks.guilty) + cell for column, cell in enumerate(cells)]
         for row, cells in enumerate(ranks.rows)

@@ -130,7 +130,7 @@ def _as_lately(report: Report, recent: Totals) -> Report:
 
 
 def _table(console: Console, report: Report, limit: int) -> TextTable:
-    """Where the phases do not all fit, the shortest are added up in one column."""
+    """The table of recent phase times. If not all phases fit, the shortest are summed in one column."""
     groups = rank_groups(report, limit)
     guilty = {(row, PHASES[column]) for row, column in guilty_cells(report, groups, PHASES)}
 

@@ -21,7 +21,7 @@ from ..records.steps import Array, Block, Flag, has
 DEFAULT_STEPS, DEFAULT_CELLS, MIN_DEFAULT_STEPS = 100, 20_000, 4
 
 _WORK = ("data", "to_device", "forward", "backward", "optimizer", "other", "callbacks", "validation")
-# The order of the phases up to a step's last meeting of all ranks, and again after it.
+# The order of the phases up to a step's last collective of all ranks, and again after it.
 _ORDER = [PHASES.index(phase) for phase in (*_WORK, "checkpoint", "wait", "comm")]
 
 

@@ -27,11 +27,11 @@ class Update:
     report: Report  # over the whole run so far
     step: int  # the number of steps recorded so far
     scalars: dict[str, float]  # means since the last update that this sink got, by "chart/series"
-    new_findings: list[Finding]  # those being said for the first time
+    new_findings: list[Finding]  # findings that are reported for the first time
     final: bool
     run: Run
     alerts: list[Alert] = field(default_factory=list)  # warnings that have opened, worsened or closed since
-    open_findings: list[Finding] = field(default_factory=list)  # the warnings that have been said, and stand
+    open_findings: list[Finding] = field(default_factory=list)  # reported warnings that are still open
     job_step: int | None = None  # the count that the job's checkpoints keep, where there is one
     goodput: Goodput | None = None  # of the job so far, where this run is not its first attempt
 
@@ -86,10 +86,11 @@ class Update:
 
 
 class Sink(ABC):
-    """Somewhere to log to. Subclass it and pass an instance in the `sinks` option.
+    """A destination for logs. Subclass it and pass an instance in the `sinks` option.
 
-    Both methods run on rank 0, on a thread of the sink's own. A sink that raises gets one warning,
-    and is tried again after a growing pause. It misses updates meanwhile, as a slow one does, but no news.
+    Both methods run on rank 0, on a thread of the sink's own. A sink that raises gets one warning, and is
+    tried again after a growing pause. It misses updates meanwhile, as a slow one does, but their new findings
+    and alerts come with the next update that it gets.
     """
 
     @abstractmethod

@@ -33,7 +33,7 @@ PROBE_FILE = "probe.json"
 
 
 class View(Struct, frozen=True, kw_only=True):
-    """All text in it is plain, apart from that inside the figures, which is escaped for plotly."""
+    """A result, ready to display. Its text is plain, except in figures, where it is escaped for plotly."""
 
     format: int = RESULT_FORMAT
     name: str
@@ -57,7 +57,7 @@ class View(Struct, frozen=True, kw_only=True):
         return ", ".join(map(" ".join, self.headlines))
 
     def prose(self, text: str, plain: Callable[[str], str], code: Callable[[str], str]) -> str:
-        """A message with `code` applied to what stands between backticks, and `plain` to the rest."""
+        """A message with `code` applied to the text between backticks, and `plain` to the rest."""
         names = "".join(f"{re.escape(name)}|" for name in sorted(self.typed, key=len, reverse=True))
         parts, done = [], 0
         for found in re.finditer(f"{names}`([^`\\n]+)`", text):
@@ -68,7 +68,7 @@ class View(Struct, frozen=True, kw_only=True):
 
 
 def run_view(run: Run, report: Report, probe: ProbeResult | None = None) -> View:
-    """Without `probe`, one is looked for in the run folder and beside it."""
+    """The full view of a run. Without `probe`, one is looked for in the run folder and its parent."""
     probe = probe or _nearby_probe(run, report.run_dir)
     groups = rank_groups(report, MAX_LEGIBLE_ROWS)
     figures = [

@@ -6,10 +6,10 @@ from .base import Record
 from .stacks import Frame
 
 SIGTERM, CUDA_ERROR = "SIGTERM", "a CUDA error"
-# A rank that ends so has only noticed that another one is gone.
+# A rank with this ending is not the cause: it has only noticed that another one is gone.
 LOST_PEER = "a lost connection to another rank"
-# A process that is killed cannot speak, so a peer or a reader finds these: that it is gone, that it has given
-# no sign of life for long, or that the records stop while the job may be going on.
+# A killed process cannot record its ending, so a peer or a reader infers one of these: the process is gone,
+# it has written nothing for long, or the records stop while the job may be going on.
 DIED, SILENT, UNRECORDED = "a sudden death", "no sign of life", "no more records"
 # In a run that has failed, these ranks had left without an exception, as by `sys.exit`.
 LEFT = "leaving early"
@@ -25,15 +25,15 @@ class StackSeconds(Record, frozen=True):
 
 
 class Launch(Record, frozen=True):
-    """From the start of the process, or from the end of its previous run, to the start of this one."""
+    """A rank's start-up times, from the start of its process or the end of its previous run to this run."""
 
     imports_s: float = 0.0
     setup_s: float = 0.0
     rendezvous_s: float = 0.0
     compiling_s: float = 0.0
     waiting_s: float = 0.0  # the part of `setup_s` that was spent in collectives
-    unsampled_s: float = 0.0  # the part of `setup_s` before ScaleGuard was there to look
-    blocked_imports_s: float = 0.0  # the part of `imports_s` without a wish for a core, as on slow storage
+    unsampled_s: float = 0.0  # the part of `setup_s` before ScaleGuard began to sample stacks
+    blocked_imports_s: float = 0.0  # the part of `imports_s` spent blocked, as on slow storage
     warmup_compiling_s: float = 0.0  # This lies in the first steps, and so after the start of the run.
     stacks: tuple[StackSeconds, ...] = ()  # the longest ones in set-up and warm-up
     cut_short: bool = False  # The run was to end after a few steps, so the start's share of it means nothing.

@@ -52,7 +52,7 @@ class RunMeta(Struct, frozen=True, kw_only=True):
     warmup_steps: Annotated[int, Meta(ge=0)] = DEFAULT_WARMUP_STEPS
     ignore: tuple[str, ...] = ()
     thresholds: dict[str, float] = field(default_factory=dict)
-    flops_per_step: float | None = None  # These two are the options.
+    flops_per_step: float | None = None  # This and `peak_flops` are the user's options of those names.
     peak_flops: float | None = None
     columns: Annotated[tuple[Column, ...], Meta(max_length=MAX_COLUMNS)] = CORE_COLUMNS  # of the step records
     ranks: dict[int, RankFacts] = field(default_factory=dict)
@@ -63,8 +63,8 @@ class RunMeta(Struct, frozen=True, kw_only=True):
     labels: dict[int, str] = field(default_factory=dict)  # names of callbacks and of collectives' sources
     baseline: Baseline | None = None
     lost_steps: dict[int, int] = field(default_factory=dict)  # by rank: those that never reached rank 0
-    profiles: Mapping[int, Profile] = field(default_factory=dict)  # stored only for the ranks that are read
-    # These are rank 0's, and in a large job otherwise only those of the ranks that took longest or shortest.
+    profiles: Mapping[int, Profile] = field(default_factory=dict)  # stored only for ranks that reports use
+    # A large job keeps only the start-up times of rank 0 and of the ranks that took longest or shortest.
     launches: dict[int, Launch] = field(default_factory=dict)
     elapsed_s: float = 0.0  # on rank 0, since the run began
     progress: Progress = field(default_factory=Progress)

@@ -15,7 +15,7 @@ from .weights import Look
 
 RENDEZVOUS, AGENTS_RENDEZVOUS = "the rendezvous", "torchrun's rendezvous of the machines"
 SOME_COLLECTIVE = "a collective"  # of which nothing more is known
-# A wait is explained at this share of its process group's timeout at the latest.
+# A wait is reported as a hang at the latest once it has lasted this share of its process group's timeout.
 SHARE_OF_TIMEOUT = 2 / 3
 
 
@@ -34,13 +34,13 @@ class Status(Record, frozen=True):
     skipped: int = 0  # batches for which it ran no backward pass
     last_skipped: tuple[tuple[int, int], ...] = ()  # the epoch and the place in it, both counted from 0
     may_be_done: bool = False  # It is past a step, and nothing says whether another will come.
-    is_working: bool = False  # Meanwhile it computes or moves files.
+    is_working: bool = False  # While it may be done, it still computes or reads or writes files.
     idle_s: float = 0.0
     limit_s: float = 0.0  # idling for longer than this is unusual for the rank
     timeout_s: float = 0.0  # after which torch ends the collective that it waits for, if it does
     stack: tuple[str, ...] = ()  # as `frames.shown` gives it; sent only once the rank has been idle for long
     place: Frame | None = None  # the user's innermost frame
-    worker_stack: tuple[str, ...] = ()  # of a loader worker that stands still
+    worker_stack: tuple[str, ...] = ()  # of a loader worker that is stuck
     worker_place: Frame | None = None
     finished: bool = False
     failed: bool = False  # It was ended by an exception or a signal.
@@ -62,7 +62,8 @@ class Fingerprints(Record, frozen=True):
     batches: tuple[int, ...] = ()
     samples: tuple[int, ...] = ()
     dataset: int | None = None
-    # These two are of the data that a loader splits: of its names or a stream's fields, and of all it lists.
+    # These two are checksums of the data that a loader splits over the ranks. `source` covers its file names
+    # or texts, or a stream's fields. `listing` covers all that it stores with one item for each sample.
     source: tuple[int, ...] = ()
     listing: int | None = None
     draws: tuple[int, ...] = ()  # of torch's generators, after the first steps that drew from them
@@ -96,14 +97,14 @@ class Packet(Record, frozen=True):
 
 
 class StalledRanks(Record, frozen=True):
-    """Ranks that stand at the same place."""
+    """Ranks that are stuck at the same place."""
 
     ranks: Annotated[tuple[int, ...], Meta(min_length=1)]
     status: Status
 
 
 class Rendezvous(Record, frozen=True):
-    """What a rank that waits for its process group to form was told about that."""
+    """The settings of the rendezvous in which a rank waits for its process group to form."""
 
     rank: int
     world_size: int
@@ -113,7 +114,7 @@ class Rendezvous(Record, frozen=True):
 
 
 class Stall(Record, frozen=True):
-    """Where the ranks were when the job had stood still for longer than is usual for it."""
+    """Where the ranks were when the job had made no progress for unusually long."""
 
     # These are the ranks that answered, and those that ended with an exception.
     groups: Annotated[tuple[StalledRanks, ...], Meta(min_length=1)]

@@ -15,7 +15,7 @@ RESULT_FORMAT = 1
 Severity = Literal["info", "warning", "critical"]
 Bound = Literal["at least", "at most"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
-# A job that stands still is watched for, logged and drawn apart from the diagnosis. This is its rule.
+# The name of the rule for hangs, which are detected, logged and drawn apart from other findings.
 HANG = "hang"
 
 
@@ -52,7 +52,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     cost_low: float | None = None  # With `cost_high`, this is a 95% interval for `cost`.
     cost_high: float | None = None
     cost_bound: Bound | None = None  # set where `cost` is only a bound
-    # This is set for a fault that is too new to weigh on the whole run. `cost` is then what it costs now.
+    # This is set for a fault too recent to matter over the whole run. `cost` is then its current cost.
     cost_over_run: float | None = None
     since_step: int | None = None  # counted from 1, as `Report.steps` is
     until_step: int | None = None  # None while it lasts
@@ -64,7 +64,7 @@ class Finding(Struct, frozen=True, kw_only=True):
 
     @property
     def is_hang(self) -> bool:
-        """Whether it is about a job that stands still, or stood still."""
+        """Whether it is about a hang, ongoing or over."""
         return self.rule == HANG
 
     @property
@@ -99,7 +99,7 @@ class Finding(Struct, frozen=True, kw_only=True):
 
 
 class Alert(Struct, frozen=True):
-    """News of a warning or a critical finding, while the run goes on."""
+    """A change in a warning or a critical finding, while the run goes on."""
 
     # "opened", "worsened", "ended" (the fault is over) or "withdrawn" (the evidence no longer supports it)
     event: Literal["opened", "worsened", "ended", "withdrawn"]
@@ -120,7 +120,7 @@ class Alert(Struct, frozen=True):
         return f"{opening}: {finding.headline}."
 
 
-class RankReport(Struct, frozen=True, kw_only=True, gc=False):  # as for Record
+class RankReport(Struct, frozen=True, kw_only=True, gc=False):  # `Record` explains gc=False.
     """One rank's means per step. A rank that sent nothing has no host, and None for every phase."""
 
     rank: int
@@ -161,7 +161,7 @@ class MeshReport(Struct, frozen=True, kw_only=True):
 
     @property
     def name(self) -> str:
-        """Such as "data 4 x tensor 2". Experts lie across the replicas, so they are no further factor."""
+        """Such as "data 4 x tensor 2". Experts are spread over the replicas, so they are not a factor."""
         factors = [f"{role} {size:,}" for role, size in self.sizes.items() if role != "expert"]
         experts = f", with experts over {self.sizes['expert']:,}" if "expert" in self.sizes else ""
         return " x ".join(factors) + experts
@@ -227,7 +227,7 @@ class Report(Struct, frozen=True, kw_only=True):
 
     @property
     def problems(self) -> list[tuple[Finding, list[Finding]]]:
-        """The findings that stand by themselves, each with the changes that it explains."""
+        """The findings that no other finding explains, each with the changes that it explains."""
         return [
             (finding, [change for change in self.findings if change.explained_by == index])
             for index, finding in enumerate(self.findings)

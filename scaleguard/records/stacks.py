@@ -5,7 +5,7 @@ import os
 from .base import Record
 from .phases import PHASES
 
-# Beside the phases stand the samples from loader workers, and those of other threads that held the GIL.
+# Two extra phase indices: for samples from loader workers, and for those of other threads that held the GIL.
 WORKERS, RIVALS = len(PHASES), len(PHASES) + 1
 # In a stack that is kept as text, the user's own frames begin with this.
 OWN_MARK = "> "
@@ -26,7 +26,7 @@ class StackTime(Record, frozen=True, array_like=True):
 
     phase: int
     # These index `Profile.frames`: the user's frames, outermost first, and last any library's innermost one.
-    # They are empty for Python that had ended by the time that the sampler got the GIL.
+    # They are empty where the Python code had finished by the time that the sampler got the GIL.
     frames: tuple[int, ...]
     ms: float
     samples: int

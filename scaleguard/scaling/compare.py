@@ -31,7 +31,7 @@ from .run_names import RANKS, RunName, name_runs
 
 __all__ = ["ComparedRun", "Comparison", "compare_folders", "compare_runs"]
 
-# A folder of runs stands for at most this many of its newest.
+# At most this many of the newest runs are taken from a folder of runs.
 MAX_FROM_FOLDER = 12
 UNKNOWN_SAMPLES = "The number of samples is not known in every run, so speed-ups go by"
 

@@ -27,7 +27,7 @@ from .differences import HOSTS, differences, host_names, settings
 
 # The search ends at the first of these limits. The newest folders come first.
 MAX_FOLDERS, MAX_BYTES, MAX_SECONDS = 2000, 32 * 2**20, 1.0
-# The rule uses fewer; the rest are for those that turn out to have had another batch size.
+# `slower-than-before` uses fewer runs. The rest are spares, since some may have had another batch size.
 MAX_RUNS, MAX_SMALLER = 16, 4
 # A run with fewer steps than this after warm-up, such as a smoke test, says little about its usual pace.
 MIN_STEPS = 10
@@ -99,7 +99,7 @@ def _named_run(output_dir: Path, meta: RunMeta, named: str, own_folder: Path | N
 
 
 def _job(meta: RunMeta) -> Hashable:
-    """What must be equal for two runs to be one job. The rule adds the batch, which only steps show."""
+    """What must be equal for two runs to be one job, except the batch, which `slower-than-before` checks."""
     facts: RankFacts = meta.ranks[min(meta.ranks)]
     model = msgspec.structs.replace(facts.model, find_unused_parameters=False, data_parallel=(), gpus=0)
     return meta.world_size, facts.trainer, facts.device.kind, model

@@ -24,7 +24,7 @@ MAX_OF_A_SIZE, MAX_RUNS = 5, 20
 
 @dataclass(frozen=True)
 class JobRuns:
-    main: Run  # It gives the buckets, the spread and the network.
+    main: Run  # The forecast takes the gradient buckets, step time spread and network from this run.
     others: Sequence[Run] = ()
     notices: Sequence[str] = ()
 
@@ -60,7 +60,7 @@ def read_job(source: str | os.PathLike[str] | RunFolder) -> JobRuns:
 
 
 def job_of(runs: Sequence[Run]) -> JobRuns:
-    """Those of `runs` that do the first one's work on each rank, and that fill their hosts alike."""
+    """The runs with the first one's model and work per rank, and whose ranks are placed on hosts alike."""
     first = runs[0]
     alike = [
         run
@@ -88,7 +88,10 @@ def job_of(runs: Sequence[Run]) -> JobRuns:
 
 
 def learned(work: Workload, links: Links, job: JobRuns) -> Workload:
-    """`work`, which with `links` is from the main run, made to give what each size was measured at."""
+    """`work`, corrected so that the forecast matches the measured step time at each world size.
+
+    `work` and `links` come from the job's main run.
+    """
     if not job.others:
         return work
     by_size: dict[int, list[Run]] = {}

@@ -9,7 +9,7 @@ from ..records import wording
 from .differences import HOSTS, UNSET
 
 RANKS = "ranks"
-# These say most about a run. Hosts come last, since a scheduler may choose new ones every time.
+# Runs are told apart by these settings first. Hosts come last, since a scheduler may change them every time.
 FIRST, LAST = (RANKS, "batch size", "accumulation"), (HOSTS,)
 # The user did not choose a folder's name that begins with a date, or that is the id of a ClearML task.
 STAMP = re.compile(r"\d{8}-\d{6}|\d{4}-\d\d-\d\d|[0-9a-f]{32}")
@@ -19,8 +19,8 @@ STAMP = re.compile(r"\d{8}-\d{6}|\d{4}-\d\d-\d\d|[0-9a-f]{32}")
 class RunName:
     given: str
     ranks: int  # 0 unless it sets the run apart
-    details: tuple[str, ...] = ()  # other settings that do
-    fallback: str = ""  # where none does
+    details: tuple[str, ...] = ()  # other settings that set it apart
+    fallback: str = ""  # used where no setting sets it apart
 
     @property
     def short(self) -> str:
@@ -45,7 +45,7 @@ class RunName:
 def name_runs(
     given: Sequence[str], settings: Sequence[dict[str, str]], folders: Sequence[str]
 ) -> list[RunName]:
-    """`settings` include RANKS. A run's folder that the user has renamed gives it a name too."""
+    """A distinct name for each run. `settings` include RANKS. A folder that the user renamed gives a name."""
     paths = [os.path.abspath(folder).split(os.sep) for folder in folders]
     given = [name or _chosen(path[-1]) for name, path in zip(given, paths, strict=True)]
     keys = list(dict.fromkeys(key for own in settings for key in own if key not in LAST))

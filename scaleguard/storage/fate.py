@@ -1,4 +1,4 @@
-"""What has become of a run, beyond what it could write down itself. Every reader asks here."""
+"""Works out whether a stored run is alive, finished or dead, even if it could not record its own end."""
 
 import time
 from dataclasses import dataclass
@@ -20,16 +20,19 @@ SILENT_AFTER_S = 120.0
 class Fate:
     state: str  # as in the run's metadata
     endings: tuple[Ending, ...] = ()
-    is_alive: bool = False  # whether its lock shows that
+    is_alive: bool = False  # whether the run's lock is held, which proves that it is alive
 
 
 def last_heard(folder: Path, heard_at: float) -> float:
-    """`heard_at` is that of the run's metadata, which format 1 lacks."""
+    """When the run last published: `heard_at` from its metadata, or in format 1 that file's mtime."""
     return heard_at or (folder / META_FILE).stat().st_mtime
 
 
 def fate_of(folder: Path, stored: Fate, heard_at: float, copied_every_s: float | None = 0.0) -> Fate:
-    """`copied_every_s` is for a copy that a live run renews only that often, and None once it cannot."""
+    """The run's actual state and endings, given those in its metadata (`stored`).
+
+    Where `folder` is a copy, `copied_every_s` is how often the run renews it, or None if it no longer can.
+    """
     if stored.state == "finished" and (status := read_exit_status(folder)):
         return Fate("failed", (Ending(how=f"{EXIT_STATUS} {status}", ranks=(0,), step=0),))
     if stored.state != "running":

@@ -82,7 +82,7 @@ class RunFolder:
             yield merged(held)
 
     def series(self) -> Series:
-        """What the samplers read. A file that cannot be read costs only that, with a notice."""
+        """The samplers' readings. If their file cannot be read, the result is empty and a notice is added."""
         path = self.path / SERIES_FILE
         try:
             if require_plain_file(path) > MAX_JSON_BYTES:
@@ -101,7 +101,7 @@ class RunFolder:
             return Series()
 
     def lineage(self) -> Lineage:
-        """It is empty in formats 1 and 2, and with a notice where the file cannot be read."""
+        """The run's lineage. It is empty in formats 1 and 2, or with a notice if its file is unreadable."""
         try:
             return read_document(self.path / LINEAGE_FILE, Lineage)
         except ScaleGuardError as error:
@@ -114,7 +114,7 @@ class RunFolder:
         try:
             return read_document(self.path / REPORT_FILE, _Counted).steps
         except ScaleGuardError:
-            return 0  # it is only a copy of what the records give
+            return 0  # The report can be recomputed from the records, so losing it is no error.
 
     def _read_meta(self) -> RunMeta:
         meta = read_document(self.path / META_FILE, RunMeta)

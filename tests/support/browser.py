@@ -1,4 +1,4 @@
-"""Headless Chromium, with a record of everything a page complained about or asked for."""
+"""Headless Chromium, with a record of each page's errors and of its requests to other addresses."""
 
 import contextlib
 import shutil
@@ -38,7 +38,10 @@ def chromium() -> Iterator[Browser]:
 
 @contextlib.contextmanager
 def visit(browser: Browser, url: str, frame: str = "", **options) -> Iterator[Visit]:
-    """With `frame`, only requests by frames with that in their address count; others get an empty answer."""
+    """Opens `url`. Requests to other addresses are recorded, and get an empty answer.
+
+    With `frame`, only those by frames with that text in their address are recorded.
+    """
     page = browser.new_page(**{"viewport": {"width": 1140, "height": 800}} | options)
     page.set_default_timeout(60_000)
     seen, own = Visit(page), url.partition("#")[0]

@@ -28,7 +28,7 @@ MIN_NAME_LENGTH = 3
 
 
 def start_task(env: dict[str, str] | None = None, name: str = "job", **options):
-    """Only in a process of its own: ClearML patches globally. `env` is from `clearml_env`."""
+    """Starts a task. Call it in a separate process, as ClearML patches globally. `env` is a `clearml_env`."""
     if env:
         for name in [name for name in os.environ if name.startswith(("CLEARML_", "TRAINS_"))]:
             del os.environ[name]
@@ -88,7 +88,7 @@ class Server(ThreadingHTTPServer):
         self.answering.set()
 
     def handle_error(self, request, client_address) -> None:
-        """Clients that were killed while they waited are no news."""
+        """Ignores errors, which come from clients that were killed while they waited."""
 
     def single_values(self, task_id: str) -> dict[str, float]:
         own = (

@@ -1,8 +1,8 @@
 """A simulated CUDA device, with the parts of `torch.cuda` and of NVML that ScaleGuard uses.
 
-It is as unkind as a real one. A launch returns at once until the queue is full, a collective holds up only
-its stream, and events fail where CUDA's would. Times are worked out rather than slept, so a busy machine does
-not change them.
+It has the pitfalls of a real one. A launch returns at once until the queue is full, a collective holds up
+only its stream, and events fail where CUDA's would. Times are worked out rather than slept, so a busy machine
+does not change them.
 """
 
 import contextlib
@@ -30,11 +30,11 @@ class Stream:
     def __init__(self, device):
         self._device, self._free_at = device, 0.0
         self._unknown, self._queued = deque(), deque()
-        self.spinning_since = None  # while a collective waits for a peer that has not said when it will come
+        self.spinning_since = None  # set while a collective waits for a peer whose arrival time is unknown
         self.last = self.add()
 
     def launch(self, ms, after=None):
-        """A kernel. `after` takes the time of its turn and gives that of its start, or None while unknown."""
+        """Queues a kernel. `after` maps the time of its turn to its start time, or to None while unknown."""
         while self._backlog() >= self._device.queue_limit:
             time.sleep(0.0002)
         self._queued.append(self.add(ms / 1000, after, is_kernel=True, spins=True))
@@ -150,7 +150,7 @@ class Device(ModuleType):
         self.wait_on_host(self.compute.last)
 
     def wait_on_host(self, last):
-        """It spins for the last moment, so that the host goes on as the device ends."""
+        """Blocks until `last` is done. It spins for the final 3 ms, so that it returns without delay."""
         while not self.has_done(last):
             time.sleep(0.0005 if last.end is None else max(last.end - self.now() - 0.003, 0))
 
@@ -165,7 +165,7 @@ class Device(ModuleType):
 
     @contextlib.contextmanager
     def running(self):
-        """Keep the device going while its host stands still, so that its peers learn where it is."""
+        """Advance the device while its host is blocked, so that its peers see it reach collectives."""
 
         def run():
             while not stop.wait(0.002):
@@ -205,7 +205,7 @@ class Device(ModuleType):
 
 
 class _Event:
-    """It fails where CUDA would, and where one that is made for timing is waited for."""
+    """A simulated CUDA event. It fails where CUDA would, and also if a timing event is waited for."""
 
     def __init__(self, enable_timing=False):
         self._work, self._is_for_timing = None, enable_timing

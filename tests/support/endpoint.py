@@ -10,7 +10,7 @@ SECRET = "T0-B0-s3cr3t"
 
 @contextlib.contextmanager
 def endpoint(status=lambda number: 200):
-    """`status` gives the answer to each request by its number, or None for no answer at all."""
+    """Runs the server. `status` maps each request's number to its status code, or to None for no answer."""
     released = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):

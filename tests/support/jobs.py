@@ -18,7 +18,7 @@ from tests.support.ranks import Ranks, Said
 TRAINERS = ("lightning", "ignite")
 EVERY_LOOP = (*TRAINERS, "plain")
 WARMUP_STEPS = 5
-# The options of a job beside which other tests share the cores, as these rules would rightly say.
+# Options for a job that shares its cores with other tests, where these rules would correctly fire.
 BUSY = {"ignore": ["cpu-contention", "cpu-oversubscribed"]}
 
 
@@ -53,7 +53,7 @@ class Job:
     forward_ms: float = 15
     backward_ms: float = 25
     matmuls: int = 0  # real work in forward, and twice as much in backward
-    slow_matmuls: Mapping[int, int] = field(default_factory=dict)  # more of it, by rank
+    slow_matmuls: Mapping[int, int] = field(default_factory=dict)  # extra matmuls, by rank
     delays: tuple[Delay, ...] = ()
     gradient_bytes: int = 0  # beyond those of a tiny network
     batch_norm: bool = False

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import scaleguard
 
-# The slow rank must lose more than four ranks wait for two cores, which is rightly only information.
+# The slow rank must cost more than four ranks lose by sharing two cores, or its finding is only information.
 WIDTH, BLOCKS, BLOCK_MS, SLOW_MS, CULPRIT = 16, 2, 10, 50, 1
 STEPS, WARMUP_STEPS = 14, 4
 _slow_ms = 0
@@ -227,7 +227,7 @@ def three_ways(rank, make, output_dir):
 
 
 def blamed(report):
-    """The ranks may be short of cores, and tiny collectives slow, which the report would rightly say."""
+    """The serious findings, without those about busy cores or slow collectives, which may well be true."""
     serious = (f for f in report.findings if f.severity != "info" and not f.rule.startswith("cpu-"))
     return [(finding.rule, finding.ranks) for finding in serious if finding.ranks or not finding.phase]
 

@@ -1,7 +1,7 @@
 """A simulated NCCL, for real processes with simulated GPUs.
 
-No collective holds up a host. torch's fake backend returns at once, and a kernel is queued on the group's own
-stream. The devices meet through a file of arrival times.
+No collective blocks a host. torch's fake backend returns at once, and a kernel is queued on the group's own
+stream. The devices synchronise through a file of arrival times.
 """
 
 import itertools

@@ -75,7 +75,7 @@ class Planted:
 
 
 def wall_ms(job):
-    """From the meeting that ends warm-up to the last one, without any of ScaleGuard."""
+    """The time from the reduction that ends warm-up to the last one, computed without any of ScaleGuard."""
     after = [PHASES.index(phase) for phase in ("optimizer", "other", "callbacks")]
     tail = job.own_ms[..., after].sum(axis=2)
     arrival = (job.own_ms.sum(axis=2) - tail)[1:] + tail[:-1]

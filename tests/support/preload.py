@@ -11,5 +11,5 @@ for name in ("torch._dynamo", "lightning.pytorch", "pytorch_lightning", "ignite.
         importlib.import_module(name)
 for name in ("live.session", "integrations.plain", "integrations.guard"):
     importlib.import_module(f"scaleguard.{name}")
-# Or the first full collection in each rank would copy every page of those imports.
+# Without this, the first full garbage collection in each rank would copy every page of those imports.
 gc.freeze()

@@ -314,7 +314,7 @@ class Job:
         )
         calls = np.zeros((sum(int(c.runs.sum()) for c in self._collectives), self.world_size), CALL)
         calls["sequence"], calls["members"] = np.arange(len(calls))[:, None], self.world_size
-        since = np.full(self.world_size, np.nan)  # each rank's time since the last meeting
+        since = np.full(self.world_size, np.nan)  # each rank's time since the last symmetric collective
         clock, at = np.zeros(self.world_size), 0
         for step in range(self.steps):
             reached, met_at, tail_from = 0, None, at

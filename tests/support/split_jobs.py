@@ -126,7 +126,7 @@ def tensor(same_data=False):
 
 
 def pipeline(schedule="Schedule1F1B", replicas=1, last_ms=LAYER_MS, microbatches=MICROBATCHES):
-    """Only the first and the last stage have a loader."""
+    """A pipeline with one stage on each rank. Only the first and the last stage have a loader."""
     from torch.distributed import pipelining
 
     mesh = mesh_of(pp=dist.get_world_size() // replicas, dp=replicas)
@@ -166,7 +166,7 @@ def interleaved(schedule):
 
 class Experts(nn.Module):
     def __init__(self, counts):
-        """Each rank sends so many of its tokens to each expert."""
+        """`counts` gives the number of tokens that each rank sends to each expert."""
         super().__init__()
         self.expert, self.counts = nn.Linear(WIDTH, WIDTH), list(counts)
 
@@ -189,7 +189,7 @@ def experts(counts=(24, 24)):
 
 @dataclass
 class Truth:
-    """By the job's own stopwatch, after warm-up."""
+    """What the job measured with its own timers, after warm-up."""
 
     update_s: float
     idle: float  # the share of time outside the sleeps
@@ -222,7 +222,7 @@ def started(folder, world_size, layout, faults=None, make_saver=None, **options)
 
 
 def measured(folder, world_size, layout, faults=None, make_saver=None, **options):
-    """The report, each rank's truth, and what rank 0 said while the job ran."""
+    """The report, each rank's own measurements, and what rank 0 logged while the job ran."""
     with started(folder, world_size, layout, faults, make_saver, **options) as ranks:
         truths, said = ranks.results(), " ".join(one.text for one in ranks.said(0))
     assert "Training is not affected" not in said

@@ -45,7 +45,7 @@ class WorkJob(Job):
     validation_ms: float = 10  # for each batch
     weights: str = "all trained"
     memory: tuple[str | None, ...] = ()  # by rank: "leak", "cache", "worker leak" or "shared pages"
-    sample_ms: float = 0  # to prepare one of a stream's
+    sample_ms: float = 0  # the time to prepare one sample of a stream
 
 
 class Rows(Dataset):

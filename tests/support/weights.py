@@ -1,4 +1,4 @@
-"""Real jobs whose weights drift apart or stand still, and sound ones that look like them.
+"""Real jobs whose weights drift apart or never change, and sound ones that look like them.
 
 Each function prepares a job, and returns its model and its step.
 """
@@ -32,7 +32,7 @@ def sgd(model, rate=0.05):
 
 
 def stepping(model, optimizer=None, forward=None, before=None, between=None, after=None):
-    """`before`, `between` and `after` get the step's number, from 1. An update is left out on False."""
+    """The model and its step. Hooks get the step's number, from 1. False from `between` skips the update."""
     optimizer = optimizer or sgd(model)
 
     def step(number, x):
@@ -92,7 +92,7 @@ def reloaded_once(rank):
 
 
 def not_a_number_on_one_rank(rank):
-    """The value is kept from the loss, or else the gradients would carry it to the other rank."""
+    """The NaN is kept out of the loss, or else the gradients would carry it to the other rank."""
     model = DDP(network())
     return stepping(
         model,
@@ -144,7 +144,7 @@ def a_replica_of_shards_is_changed(rank):
     return stepping(net, after=lambda number: net[0].weight.to_local().data.mul_(1 + rank * (number == 5)))
 
 
-# The weights stand still.
+# Some or all of the weights stop changing.
 
 
 def optimizer_made_before_sharding(rank):

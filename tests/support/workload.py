@@ -111,7 +111,7 @@ class _Stream(IterableDataset):
 
 
 class _ByValue:
-    """Arrives from a worker as its tensor, inside the message.
+    """Pickles as its tensor, so that the data travels from a loader worker inside the queue's message.
 
     torch hands each tensor over through a socket of its own. On a busy machine those round trips take enough
     of a 45 ms step to make the job input-bound, which is then true but is not what a test has planted.

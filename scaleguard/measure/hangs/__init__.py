@@ -1,1 +1,1 @@
-"""Tells where a rank stands, and for how long it has not moved."""
+"""Finds where a rank is in its program, and for how long it has made no progress."""

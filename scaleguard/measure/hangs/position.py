@@ -1,4 +1,4 @@
-"""Reads from a stack where a program stands, and whether it waits for other ranks."""
+"""Reads from a stack which stage a program is in, and whether it waits for other ranks."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -7,7 +7,7 @@ from types import FrameType
 from ...records.packet import AGENTS_RENDEZVOUS, RENDEZVOUS
 from ..stacks.frames import is_compiling, is_own, library_frames, module_of
 
-# These are by module and function.
+# The stage that a frame indicates, by its module and function.
 STAGES = {
     ("torch.distributed.distributed_c10d", "init_process_group"): RENDEZVOUS,
     ("torch.distributed.elastic.agent.server.api", "_rendezvous"): AGENTS_RENDEZVOUS,
@@ -21,7 +21,7 @@ STAGES = {
     ("transformers.trainer", "evaluate"): "evaluate",
     ("transformers.trainer", "predict"): "predict",
 }
-# The parent of spawned ranks waits outside these.
+# These functions show that a trainer is running. The parent of spawned ranks waits outside them.
 TRAINERS = {
     ("lightning.trainer.trainer", "_run"),
     ("ignite.engine.engine", "run"),
@@ -55,7 +55,7 @@ class Position:
     importing: bool  # It runs a library's import, and none of the user's code within that.
     # Inside `init_process_group`, these are its method, rank and world size.
     meeting: tuple[object, ...] | None
-    timeout_s: float = 0.0  # after which that gives up
+    timeout_s: float = 0.0  # the timeout of that `init_process_group`
 
     @property
     def is_waiting(self) -> bool:

@@ -1,4 +1,4 @@
-"""Tells whether a program that stands still is inside the loop of its steps, where no trainer says so."""
+"""Tells whether a stuck program is inside its training loop, where there is no trainer to ask."""
 
 import ast
 import linecache
@@ -11,7 +11,7 @@ from ..stacks.frames import frames_of, is_own
 
 
 class StepLoop(Instrument):
-    """That loop is the innermost `for` or `while` statement around the first call of backward."""
+    """Finds the training loop: the innermost `for` or `while` statement around the first call of backward."""
 
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
@@ -26,14 +26,14 @@ class StepLoop(Instrument):
             ]
 
     def read_sources(self) -> None:
-        """The background thread calls this early, since the files may be edited while the job runs."""
+        """Cache the user's source files. The background thread does so early, as they may be edited later."""
         if self._calls and not self._sources:
             self._sources = {
                 code.co_filename: linecache.getlines(code.co_filename) for code, _ in self._calls
             }
 
     def holds(self, frames: list[FrameType]) -> bool:
-        """It is False where the source cannot be read."""
+        """Whether `frames` are inside the training loop. It is False where the source cannot be read."""
         if self._loop is None and self._sources:
             self._loop = self._find()
         code, lines = self._loop or (None, range(0))

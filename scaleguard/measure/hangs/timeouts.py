@@ -26,7 +26,7 @@ class Unfinished:
 
 
 def unfinished_collective(thread: int) -> Unfinished | None:
-    """The oldest one that `thread` has begun. Under NCCL, nothing in the host's stack shows it."""
+    """The oldest unfinished collective that `thread` began. Under NCCL, the host's stack does not show it."""
     others = {str(one.ident) for one in threading.enumerate() if one.ident != thread}
     for name in _DUMPS:
         with contextlib.suppress(Exception):  # This torch has no such recorder, or another format.
@@ -42,7 +42,7 @@ def unfinished_collective(thread: int) -> Unfinished | None:
 
 
 def has_flight_recorder() -> bool:
-    """Whether it has recorded the collectives of a backend that blocks the host."""
+    """Whether torch's flight recorder has recorded collectives of a backend that blocks the host."""
     with contextlib.suppress(Exception):  # This torch has no such recorder, or another format.
         return bool(
             json.loads(getattr(sys.modules["torch._C._distributed_c10d"], _DUMPS[1])(False, False))[
@@ -66,7 +66,7 @@ def timeout_of_wait(unfinished: Unfinished | None, frames: list[FrameType], is_w
 
 
 def collectives_begun() -> int:
-    """The backend's own count, in the group of all ranks."""
+    """How many collectives this rank has begun in the world group, by the backend's own count."""
     with contextlib.suppress(Exception):  # There is no process group, or its backend keeps no count.
         return int(sys.modules[C10D].GroupMember.WORLD._get_sequence_number_for_group())
     return 0

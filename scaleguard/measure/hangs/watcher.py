@@ -1,4 +1,4 @@
-"""Watches a program's thread from another one: where it stands, and for how long it has not moved."""
+"""Watches a program's thread from another one: where it is, and for how long it has made no progress."""
 
 import math
 from types import FrameType
@@ -33,14 +33,16 @@ COMPILING_STRETCH = 10.0
 # Outside training, a process that computes gets this many times as long.
 BUSY_STRETCH = 4.0
 MAX_PLACES = 256
-# A program that uses its model after training shows no end of that, so it stays in these.
+# A program that uses its model after training does not signal the end of training, and stays in these phases.
 _AFTER_A_STEP = (OTHER, FORWARD, VALIDATION, UNMARKED_VALIDATION)
 _TRAINED = Flag.BACKWARD | Flag.UPDATED
 
 
 class Watcher:
-    """A sign that has not been seen before is progress. In training it comes from the recorder, and outside
-    from the stack, so that a loop that only polls soon shows none.
+    """Tracks a thread's progress, which is any state that has not been seen before.
+
+    In training the state comes from the recorder. Outside training it comes from the stack, so a loop that
+    only polls soon stops counting as progress.
     """
 
     def __init__(self, thread: int, timeout_s: float, now: float) -> None:
@@ -48,7 +50,7 @@ class Watcher:
         self._moved = self._looked = now
         self._signs: set[object] = set()
         self._counts: tuple[int, ...] | None = None  # of the libraries' loops
-        self._work: Work | None = None  # since early in the standstill
+        self._work: Work | None = None  # measures CPU use and file I/O from early in the stall
         self._place = (0, False)  # the phase, and whether in a collective
         self._normal_s: dict[tuple[int, bool], float] = {}
         self._unusual_s: dict[tuple[int, bool], float] = {}
@@ -70,16 +72,16 @@ class Watcher:
         if position.compiling:
             limit_s = max(limit_s, self.timeout_s * COMPILING_STRETCH)
         elif frames and recorder.device:
-            # A host runs on past a collective, so the rank stands wherever its device does.
+            # The host does not block in a collective, so the rank's position is that of its device.
             unreached, is_busy = recorder.device.standing()
             entry, step = (unreached.entry, unreached.step) if unreached else (entry, step)
         call = entry if isinstance(entry, Call) else None
         collective = call.name if call else None if unreached else position.collective
-        # A loop may also be left after a fetch. A loader that stands still is stuck, wherever it is.
+        # A loop may also end just after a fetch. A rank that is idle inside a loader is always stuck.
         after_a_step = entry == BEFORE_FORWARD or (entry in _AFTER_A_STEP and recorder.flags & _TRAINED)
         may_be_done = bool(recorder.open_ended and after_a_step and not is_loading(frames))
         if not collective and not position.compiling and (may_be_done or is_estimated):
-            # No entry shows a wait here. The host may also wait for its device, as in `.item()`.
+            # The recorder shows no waits here. The host may also wait for its device, as in `.item()`.
             is_blocked = is_estimated and not (recorder.device or may_be_done) and _seems_blocked(position)
             collective = unfinished.name if unfinished else SOME_COLLECTIVE if is_blocked else None
         may_be_done &= not (collective or unreached)
@@ -152,7 +154,7 @@ class Watcher:
         return BUSY_STRETCH if computes else 1
 
     def _learn(self, idle_s: float) -> None:
-        """A stall within the limit is normal. One past it is so only when it has come twice."""
+        """Update the longest normal pause at this place. A pause past the limit counts only if it recurs."""
         place = self._place
         if idle_s >= max(self.timeout_s, STRETCH * self._normal_s.get(place, 0)):
             idle_s, self._unusual_s[place] = min(idle_s, self._unusual_s.get(place, 0)), idle_s
@@ -160,8 +162,10 @@ class Watcher:
 
 
 def _seems_blocked(position: Position) -> bool:
-    """Our innermost frame is the wrapper of a wait. Backward and operators also compute, so they count only
-    where the flight recorder cannot tell.
+    """Whether the stack suggests a wait for a collective.
+
+    An innermost frame of ScaleGuard's is its wrapper around a wait. Backward and operators may also be
+    computing, so they count only where the flight recorder cannot tell.
     """
     module = position.innermost_module
     return module.startswith("scaleguard.") or (

@@ -6,13 +6,12 @@ import time
 
 import psutil
 
-# A process that uses this much of a core computes, and one that moves files at this pace is getting
-# somewhere.
+# A process counts as busy if it uses this share of a core, or reads and writes files at this rate.
 BUSY_CORES, BUSY_BYTES_PER_S = 0.2, 100_000
 
 
 class Work:
-    """What the process and its children do from now on. The thread that asks is left out."""
+    """Measures this process's and its children's file I/O and CPU time, less the calling thread's CPU."""
 
     def __init__(self) -> None:
         self._before = _done()

@@ -22,8 +22,7 @@ COUNTERS: dict[tuple[str, str], list[tuple[str, ...]]] = {
 def loop_counts(frames: list[FrameType]) -> tuple[int, ...]:
     """The counts of the loops that `frames` are in. They are compared, and never recorded.
 
-    Reading a frame's variables keeps them alive until it ends, so this is only for a thread that stands
-    still.
+    Reading a frame's variables keeps them alive until it ends, so this is only for a thread that seems stuck.
     """
     counts = []
     for module, function, frame in library_frames(frames):

@@ -11,7 +11,7 @@ from ...background import current_frames
 from ...records.stacks import OWN_MARK, Frame
 from ...records.wording import printable
 
-# A stack is known by this many of the user's innermost frames.
+# A stack is identified by this many of the user's innermost frames.
 MAX_OWN_FRAMES = 5
 # A stack is shown whole up to this depth, which only recursion reaches. A deeper one loses its middle.
 MAX_SHOWN_FRAMES = 160
@@ -25,7 +25,7 @@ LIBRARIES = {
     "transformers",
     "accelerate",
 }
-# These modules are on the stack only while torch compiles. Compiled code runs through their neighbours.
+# These modules are on the stack only while torch compiles. Compiled code runs through other modules.
 COMPILER = {"torch._dynamo.convert_frame", "torch._inductor.compile_fx", "torch._inductor.async_compile"}
 # These functions of torch and Triton compile or tune, in modules that run compiled code too.
 COMPILING = {
@@ -69,7 +69,7 @@ def frames_of(*threads: int | None) -> list[FrameType]:
 def stack_of(frames: list[FrameType]) -> Stack:
     """The user's innermost frames, outermost first, and then the library frame that is running, if any.
 
-    A frame of the standard library, such as a wait in `select`, gives way to the library that has called it.
+    A frame of the standard library, such as a wait in `select`, is replaced by the library that called it.
     """
     lines: list[Line] = []
     for frame in frames:
@@ -115,7 +115,7 @@ def shown(frames: list[FrameType]) -> tuple[str, ...]:
 
 
 def _marked_file(frame: FrameType) -> str:
-    """An installed library's file is given from its package on, since the rest is the same on every line."""
+    """The frame's file, marked if it is the user's. An installed library's path starts at its package."""
     file = frame.f_code.co_filename
     return OWN_MARK + file if is_own(frame) else file.rpartition(f"-packages{os.sep}")[2]
 

@@ -32,13 +32,13 @@ def runs_a_script(frames: list[FrameType]) -> bool:
 
 class Startup:
     def __init__(self, from_process_start: bool) -> None:
-        """This runs on the program's thread."""
+        """Must be called on the program's own thread, whose scheduler statistics it reads."""
         self._parts: Counter[str] = Counter()
         self._stacks: Counter[Stack] = Counter()
         self._looked_at = now = time.monotonic()
         self._warming_up: Callable[[], bool] | None = None
         if from_process_start and (age_s := process_age_s(os.getpid())):
-            # Where torch came after ScaleGuard, nothing tells the imports from what followed them.
+            # If torch was imported after ScaleGuard, all the time so far has to be counted as imports.
             since_imports_s = min(now - IMPORTS_ENDED_AT, age_s) if IMPORTS_ENDED_AT else 0.0
             self._add("unsampled_s", "setup_s", seconds=since_imports_s)
             self._add("imports_s", seconds=age_s - since_imports_s)
@@ -86,7 +86,7 @@ class Startup:
 
 
 def process_age_s(process: int) -> float | None:
-    """Linux gives a process's start in ticks since the machine's own."""
+    """Seconds since the process started, or None without /proc. Linux gives the start in ticks since boot."""
     try:
         status = Path(f"/proc/{'self' if process == os.getpid() else process}/stat").read_bytes()
     except OSError:

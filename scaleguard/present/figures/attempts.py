@@ -17,7 +17,7 @@ COLOURS = {
 
 
 def attempts_figure(job: Goodput) -> Figure:
-    """Each attempt has a row of its own, unless there are too many for that."""
+    """A time line of the job's attempts, with one row for each unless there are too many."""
     unit, unit_s = unit_of(job.wall_s)
     has_rows = len(job.attempts) <= style.MAX_LEGIBLE_ROWS
     labels = [f"{number}: {one.state}" for number, one in enumerate(job.attempts, 1)] if has_rows else [""]

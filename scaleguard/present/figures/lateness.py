@@ -10,7 +10,7 @@ from ..mesh import MIN_SCALE_SHARE
 from . import style
 from .style import Figure
 
-# The scale ends at this quantile of the worst row, so that one stall does not bleach the rest.
+# The colour scale ends at this quantile of the worst lateness, so that one stall does not make the rest pale.
 SCALE_QUANTILE = 0.95
 
 

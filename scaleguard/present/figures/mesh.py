@@ -62,7 +62,7 @@ def mesh_figure(report: Report) -> Figure | None:
 
 
 def _axis(names: Sequence[str], culprits: Sequence[int], downwards: bool) -> Plotly:
-    """Of many labels it shows some, and among them that of the line with the most culprits."""
+    """An axis with at most MAX_TICKS labels, including that of the row or column with the most culprits."""
     every, worst = math.ceil(len(names) / MAX_TICKS), int(np.argmax(culprits))
     places = list(range(worst % every, len(names), every))
     labels = [style.marked(style.literal(style.shortened(names[at])), culprits[at] > 0) for at in places]

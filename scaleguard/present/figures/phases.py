@@ -10,7 +10,7 @@ from .style import Figure, Plotly
 
 # A narrower segment has no room for its name.
 MIN_LABELLED_SHARE = 0.07
-# The hatching takes the bar's own colour, so that it follows where ClearML colours bars by task.
+# The hatching sets no colour, so that it matches the bar even where ClearML recolours bars by task.
 WAIT_PATTERN = {"shape": "/", "size": 7, "solidity": 0.2}
 OUTLINE_PX = 4
 TEXT_COLOURS = dict.fromkeys(("data", "backward", "optimizer", "checkpoint", "other"), "#FFFFFF")
@@ -53,7 +53,7 @@ def stacked_phases(
         if not any(values):
             continue
         # The outline is part of the trace, since ClearML repeats a layout's shapes on other tasks' plots.
-        # It also paints outlines over, unless the bars' colours are a list.
+        # ClearML also recolours outlines, unless the bars' colours are a list.
         marker: Plotly = {
             "color": [style.PHASE_COLOURS[phase]] * len(rows),
             "line": {"color": style.ALARM, "width": [OUTLINE_PX * (mark == phase) for mark in marked]},
@@ -75,7 +75,7 @@ def stacked_phases(
                 "hovertemplate": f"%{{hovertext}}<br>{phase}: %{{x:,.1f}} ms<extra></extra>",
             }
         )
-        if phase == "wait":  # the page shows through the hatching, so its text is the page's
+        if phase == "wait":  # The hatching is transparent, so the label takes the page's text colour.
             marker["pattern"] = WAIT_PATTERN
             del data[-1]["textfont"]["color"]
     layout = style.layout(

@@ -102,9 +102,10 @@ def _episodes(report: Report, first_drawn: int) -> list[_Episode]:
 
 
 def _marks(episodes: list[_Episode], steps: list[int], values: Array) -> Plotly:
-    """Marks on the line's own points, so that they stay with it where ClearML overlays tasks.
+    """Markers and labels for the episodes, as settings of the throughput trace.
 
-    Separate labels would overprint on a phone, so they stand together at the first change.
+    As part of the trace, they stay with it where ClearML overlays tasks. Separate labels would overlap on a
+    phone, so all are shown together at the first change.
     """
 
     def point(step: int) -> int:

@@ -41,7 +41,7 @@ def forecast_figure(run: Run) -> Figure | None:
 
 
 def forecast_points(forecast: Forecast, work: float) -> list[Call]:
-    """`work` is the value of one rank at a step of one millisecond."""
+    """The forecast as points to plot. `work` is one rank's throughput if a step took one millisecond."""
     return [
         Call(
             one.ranks,
@@ -56,7 +56,7 @@ def forecast_points(forecast: Forecast, work: float) -> list[Call]:
 def scaling_figure(
     unit: str, caption: str, reference: Call, measured: Sequence[Call], forecast: Sequence[Call] = ()
 ) -> Figure:
-    """The ideal line runs through `reference`."""
+    """Plots measured and forecast throughput by ranks, with the ideal line through `reference`."""
     measured = sorted(measured, key=lambda point: point.ranks)
     sizes = sorted({point.ranks for point in (*measured, *forecast)})
     ideal = [Call(ranks, reference.value * ranks / reference.ranks) for ranks in sizes]

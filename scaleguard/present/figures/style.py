@@ -1,4 +1,4 @@
-"""What all figures share: their type, the colours, the layout, and text that stays text."""
+"""What all figures share: their type, the colours, the layout, and the escaping of text."""
 
 import html
 from collections.abc import Sequence
@@ -39,11 +39,11 @@ PHASE_COLOURS = {
 }
 # A rank's own work comes first, so that the culprit's bar is the one that reaches furthest before the wait.
 STACK_ORDER = tuple(PHASE_COLOURS)
-# These are no phase's colour.
+# These colours differ from those of all phases.
 LINE, SECOND_LINE, THIRD_LINE, MUTED, ALARM = "#2F8FD4", "#A070D0", "#B08A4A", "#8A9096", "#E0541B"
 GRID = "rgba(128,128,128,0.22)"
 CLEAR = "rgba(0,0,0,0)"
-# From all but clear, so that one scale serves light pages and dark ones.
+# The scale starts almost transparent, so that it suits both light and dark pages.
 HEAT = [[0, "rgba(138,144,150,0.12)"], [0.15, "rgba(224,84,27,0.2)"], [1, "rgba(224,84,27,1)"]]
 
 MAX_NAME_LENGTH = 28
@@ -86,7 +86,7 @@ def step_axis(span: float, **more: Any) -> Plotly:
 
 
 def layout(height: int, **more: Any) -> Plotly:
-    """The layout sets no background or text colour, because the page's theme gives those."""
+    """The layout that all figures share. The page's theme gives the background and the colour of text."""
     return {
         "height": height,
         "margin": {"l": 10, "r": 16, "t": 28, "b": 10},
@@ -111,7 +111,7 @@ def row_label(group: RankGroup) -> str:
 
 
 def label_axis(labels: Sequence[str], *, downwards: bool = True) -> Plotly:
-    """One place for each label. Places are numbers, since two labels may be equal."""
+    """An axis with one tick for each label. Positions are numbers, since two labels may be equal."""
     ends = [-0.5, len(labels) - 0.5]
     return axis(
         tickmode="array",
