@@ -9,7 +9,7 @@ from .cards import card
 from .comparison_table import SCALING, comparison_notes, comparison_tables
 from .figures import style
 from .figures.phases import stacked_phases
-from .figures.scaling import Call, forecast_points, scaling_figure
+from .figures.scaling import Point, forecast_points, scaling_figure
 from .figures.style import Figure
 from .study_table import forecast_tables
 from .tables import Table
@@ -85,7 +85,7 @@ def _scaling(comparison: Comparison, forecast: Forecast | None) -> Figure:
     named = [comparison.runs[at] for at in (*(comparison.pair or ()), comparison.reference)]
     labelled = {run.world_size: run for run in (*runs, *named)}
     points = [
-        Call(
+        Point(
             run.world_size,
             run.samples_per_s if by_samples and run.samples_per_s else run.speedup,
             wording.percent(run.efficiency) * (labelled[run.world_size] is run),

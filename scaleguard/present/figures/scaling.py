@@ -14,7 +14,7 @@ MAX_LINEAR_SPAN = 16
 MAX_TICKS = 12
 
 
-class Call(NamedTuple):
+class Point(NamedTuple):
     ranks: int
     value: float
     label: str = ""  # shown beside it
@@ -34,16 +34,16 @@ def forecast_figure(run: Run) -> Figure | None:
         "samples/s" if run.samples_per_s else "batches/s",
         "The forecast keeps this run's batch per rank and network, and gives each rank a device of its own. "
         "The ranks of a host share its cores. Percentages are efficiency.",
-        Call(1, work / forecast.one_rank_step_ms),
-        [Call(run.world_size, work * run.world_size / run.step_ms, name="this run")],
+        Point(1, work / forecast.one_rank_step_ms),
+        [Point(run.world_size, work * run.world_size / run.step_ms, name="this run")],
         forecast_points(forecast, work),
     )
 
 
-def forecast_points(forecast: Forecast, work: float) -> list[Call]:
+def forecast_points(forecast: Forecast, work: float) -> list[Point]:
     """The forecast as points to plot. `work` is one rank's throughput if a step took one millisecond."""
     return [
-        Call(
+        Point(
             one.ranks,
             work * one.ranks / one.step_ms,
             wording.percent(one.efficiency),
@@ -54,12 +54,12 @@ def forecast_points(forecast: Forecast, work: float) -> list[Call]:
 
 
 def scaling_figure(
-    unit: str, caption: str, reference: Call, measured: Sequence[Call], forecast: Sequence[Call] = ()
+    unit: str, caption: str, reference: Point, measured: Sequence[Point], forecast: Sequence[Point] = ()
 ) -> Figure:
     """Plots measured and forecast throughput by ranks, with the ideal line through `reference`."""
     measured = sorted(measured, key=lambda point: point.ranks)
     sizes = sorted({point.ranks for point in (*measured, *forecast)})
-    ideal = [Call(ranks, reference.value * ranks / reference.ranks) for ranks in sizes]
+    ideal = [Point(ranks, reference.value * ranks / reference.ranks) for ranks in sizes]
     data = [_trace("ideal", ideal, "lines", {"color": style.MUTED, "dash": "dot", "width": 1.5})]
     if forecast:
         spans = [point.span or (point.value, point.value) for point in forecast]
@@ -97,7 +97,7 @@ def scaling_figure(
     )
 
 
-def _trace(name: str, points: Sequence[Call], mode: str, line: Plotly) -> Plotly:
+def _trace(name: str, points: Sequence[Point], mode: str, line: Plotly) -> Plotly:
     return {
         "type": "scatter",
         "name": name,
