@@ -2,19 +2,24 @@
 
 // Replaces only the words that differ, so that a selection in the rest of the text stays.
 export function updateText(node, text) {
+  if (node.data === text) return;
   const [old, wanted] = [node.data, text].map((one) => one.split(/( )/));
-  if (old.length !== wanted.length) {
-    let [start, end] = [0, 0];
-    const shortest = Math.min(old.length, wanted.length);
-    while (start < shortest && old[start] === wanted[start]) start++;
-    while (start + end < shortest && old.at(-1 - end) === wanted.at(-1 - end)) end++;
-    for (const words of [old, wanted]) words.splice(start, 0, words.splice(start, words.length - start - end).join(""));
+  // common[i][j] is the number of characters that old from i on and wanted from j on can have in common.
+  const common = Array.from({ length: old.length + 1 }, () => new Uint32Array(wanted.length + 1));
+  for (let i = old.length - 1; i >= 0; i--) {
+    for (let j = wanted.length - 1; j >= 0; j--) {
+      const kept = old[i] === wanted[j] ? old[i].length + common[i + 1][j + 1] : 0;
+      common[i][j] = Math.max(kept, common[i + 1][j], common[i][j + 1]);
+    }
   }
-  let at = 0;
-  wanted.forEach((word, index) => {
-    if (word !== old[index]) node.replaceData(at, old[index].length, word);
-    at += word.length;
-  });
+  for (let [i, j, at] = [0, 0, 0]; i < old.length || j < wanted.length; ) {
+    if (i < old.length && old[i] === wanted[j]) [i, j, at] = [i + 1, j + 1, at + old[i].length];
+    else if (j === wanted.length || (i < old.length && common[i + 1][j] >= common[i][j + 1])) node.deleteData(at, old[i++].length);
+    else {
+      node.insertData(at, wanted[j]);
+      at += wanted[j++].length;
+    }
+  }
 }
 
 // Nodes with the same key stand for the same thing: a finding, a figure, a table, or the next of their kind.

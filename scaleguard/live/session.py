@@ -298,7 +298,7 @@ class Session:
         finally:
             exit_process()
 
-    def _packet(self, now: float, last: bool = False) -> Packet:
+    def _packet(self, now: float, last: bool = False, failed: bool = False) -> Packet:
         self._profiler.hear_workers(now)
         packet, startup, launch = self._packets.next(now, last), self._startup, None
         if isinstance(self._role, Coordinator) and self._meter and self._meter.resumption:
@@ -314,7 +314,9 @@ class Session:
             self._next_readings = now + pace.reading_pause_s(self._job.world_size)
         if startup and (startup.is_over or last):
             self._startup, launch = None, startup.launch(cut_short=steps_to_stop_after() is not None)
-        return replace(packet, status=status, launch=launch, profile=self._profiler.profile(now, last))
+        return replace(
+            packet, status=status, launch=launch, profile=self._profiler.profile(now, last, failed)
+        )
 
     def _end(self, began: float, failed: bool) -> None:
         try:
@@ -322,7 +324,7 @@ class Session:
                 self._has_ended = True
                 if self._witness:
                     self._witness.note_ending(self._ending)
-                last = self._packet(time.monotonic(), last=True)
+                last = self._packet(time.monotonic(), last=True, failed=failed)
                 status = replace(last.status, finished=True, failed=failed, ending=self._ending)
                 self._role.end(replace(last, status=status), began)
         finally:

@@ -66,6 +66,7 @@ def comparison_tables(comparison: Comparison) -> dict[str, TextTable]:
 
 def _runs(comparison: Comparison) -> TextTable:
     runs = comparison.runs
+    has_sizes = len({run.world_size for run in runs}) > 1
     columns: dict[str, list[str | None]] = {
         "scaling": [run.scaling if comparison.scaling == "mixed" else None for run in runs],
         "ranks": [f"{run.world_size:,}" for run in runs],
@@ -75,7 +76,7 @@ def _runs(comparison: Comparison) -> TextTable:
         "samples/s": [f"{run.samples_per_s:,.1f}" if run.samples_per_s else "unknown" for run in runs],
         "tokens/s": [f"{run.tokens_per_s:,.0f}" if run.tokens_per_s else None for run in runs],
         "speed-up": [f"{run.speedup:.2f}" for run in runs],
-        "efficiency": [wording.percent(run.efficiency) for run in runs],
+        "efficiency": [wording.percent(run.efficiency) if has_sizes else None for run in runs],
     }
     shown = {title: cells for title, cells in columns.items() if any(cells)}
     table = TextTable(f"Against {runs[comparison.reference].name}", ["run"], list(shown))
@@ -86,9 +87,17 @@ def _runs(comparison: Comparison) -> TextTable:
 
 def _loss(comparison: Comparison) -> TextTable:
     others = [run for at, run in enumerate(comparison.runs) if at != comparison.reference]
-    title = "Time lost" if comparison.scaling == "same size" else "Efficiency lost"
-    table = TextTable(title, ["to"], [run.name for run in others])
-    parts = [p for p in comparison.runs[0].loss if any(abs(run.loss[p]) >= VISIBLE_LOSS for run in others)]
-    for part in sorted(parts, key=lambda part: -max(run.loss[part] for run in others)):
-        table.add_row(part, *(wording.percent(run.loss[part]) for run in others))
+    title, column, losses = "Efficiency lost", "to", [run.loss for run in others]
+    if len({run.world_size for run in comparison.runs}) == 1:
+        # A loss is a share of the run's own time, which is hard to read where that run is the faster one.
+        title, column = "Extra time for the same samples, as a share of the reference's time", "in"
+        losses = [
+            {part: share / max(run.efficiency, 1e-6) for part, share in run.loss.items()} for run in others
+        ]
+    table = TextTable(title, [column], [run.name for run in others])
+    parts = [
+        part for part in comparison.runs[0].loss if any(abs(one[part]) >= VISIBLE_LOSS for one in losses)
+    ]
+    for part in sorted(parts, key=lambda part: -max(abs(one[part]) for one in losses)):
+        table.add_row(part, *(wording.percent(one[part]) for one in losses))
     return table

@@ -30,7 +30,8 @@ def comparison_view(comparison: Comparison) -> View:
             [f"Forecast: {text}" for text in (forecast.verdict, *forecast.assumptions)] if forecast else []
         )
     else:
-        forecast = forecast_beyond(comparison) if comparison.scaling == "weak" else None
+        is_certain = all(run.usable for run in comparison.judged)
+        forecast = forecast_beyond(comparison) if comparison.scaling == "weak" and is_certain else None
     if len({run.world_size for run in comparison.judged}) > 1:
         figures.insert(0, _scaling(comparison, forecast if comparison.scaling == "weak" else None))
     return View(
@@ -72,7 +73,7 @@ def _headlines(comparison: Comparison) -> list[tuple[str, str]]:
     if base.world_size == run.world_size:
         return [(f"{run.world_size:,}", "rank" if run.world_size == 1 else "ranks"), pace]
     if ratio < 1 - NOISE:
-        pace = f"{1 / max(ratio, 1e-6):.2f}", "times as long"
+        pace = f"{1 / max(ratio, 1e-6):.2f}", "times as long for the same samples"
     efficiency = "measured efficiency" if comparison.like_for_like else "efficiency, for different work"
     sizes = f"{base.world_size:,} → {run.world_size:,}"
     return [(sizes, "ranks"), pace, (wording.percent(run.efficiency), efficiency)]

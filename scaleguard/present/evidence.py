@@ -65,7 +65,7 @@ LABELS = {
     "certain": "death confirmed",
     "clock_share": "clock, of its usual speed",
     "comm_ms": "communication in a step",
-    "cost_alone": "gain of fixing only this",
+    "cost_alone": "gain of fixing only this, while it lasts",
     "cost_if_shared": "gain of sharing the work evenly",
     "count": "parameters affected",
     "data_ms": "waiting for data in a step",

@@ -105,20 +105,24 @@ def _compared(
     ]
     kinds = {compared[one].scaling for one in judged} - {"reference", "same size"}
     warnings = [
-        f"{name.subject(True)} {doubt}."
-        for run, name in zip(measured, names, strict=True)
-        for doubt in run.doubts
+        " ".join(
+            [f"{name.subject(True)} {doubt}." for doubt in run.doubts]
+            + ["The verdict does not rest on that run."] * (one not in judged)
+        )
+        for one, (run, name) in enumerate(zip(measured, names, strict=True))
     ]
-    warnings += [
-        f"{name.subject(True)} is listed, but the verdict does not rest on it."
-        for one, name in enumerate(names)
-        if one not in judged
+    notes += [
+        f"{wording.sentence(name.fallback)} is {os.path.basename(run.folder)}."
+        for run, name in zip(measured, names, strict=True)
+        if name.fallback.startswith("run ")
     ]
     other_jobs = [_other_job(run, measured[at]) for run in measured]
     differing = differences([run.settings for run in measured])
     others = [one for one in judged if one != at]
     alike = [one for one in others if not other_jobs[one]]
     sentence, pair = verdict(compared, names, at, alike or others, bool(alike), differing)
+    if pair and not all(measured[one].usable for one in pair):
+        sentence += " This is uncertain, because one of the two runs is very short or did not finish."
     return Comparison(
         verdict=sentence,
         pair=pair,
@@ -128,7 +132,7 @@ def _compared(
         reference=at,
         runs=compared,
         differences=differing,
-        warnings=[*warnings, *_other_work(measured, names, at, other_jobs), *caveats],
+        warnings=[*filter(None, warnings), *_other_work(measured, names, at, other_jobs), *caveats],
         notes=notes,
         failures=list(_failures(compared, names, at, min_efficiency, max_slowdown)),
     )

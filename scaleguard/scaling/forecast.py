@@ -253,7 +253,7 @@ def _work_assumptions(work: Workload, job: JobRuns | None, spread_given: bool) -
             f"{wording.listed(map(str, sizes))} {'rank' if sizes == [1] else 'ranks'}, and gives the median "
             "step of each of those sizes."
         )
-    batch = f"a batch of {work.batch_size:,.4g}" if work.batch_size else "its batch"
+    batch = f"a batch of {max(work.batch_size, 1):,.0f}" if work.batch_size else "its batch"
     yield (
         f"Every rank keeps {batch} of its own samples and needs {wording.milliseconds(work.own_ms)} for it, "
         "with a device and a data supply of its own (weak scaling)."

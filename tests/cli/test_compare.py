@@ -78,3 +78,17 @@ def test_of_two_runs_a_killed_one_is_the_reference_only_where_a_limit_checks_the
     runs = [str(job.write(tmp_path)) for job in (killed, Job(2).add("forward", 30))]
     assert json.loads(compare(*runs, "--json").stdout)["reference"] == 1
     assert compare(*runs, "--max-slowdown", "10%").exit_code == 1
+
+
+def test_runs_of_one_size_have_no_efficiency_and_a_gain_is_a_share_of_the_references_time(tmp_path):
+    output = compare(*(str(job.write(tmp_path)) for job in (Job(2).add("data", 150), Job(2)))).stdout
+    assert "efficiency" not in output and ["data", "-75%"] in [line.split() for line in output.splitlines()]
+
+
+def test_a_verdict_that_must_rest_on_a_killed_run_says_so_and_numbered_runs_get_their_folders(tmp_path):
+    killed = Job(1, 9).set(state="failed", endings=(Ending(how=DIED, ranks=(0,), step=9),))
+    runs = [job.write(tmp_path) for job in (killed, Job(2))]
+    assert "This is uncertain" in compare(str(tmp_path)).stdout.splitlines()[0]
+    runs.append(Job(2).write(tmp_path))
+    output = compare(str(tmp_path)).stdout
+    assert "uncertain" not in output and f"Run 3 is {runs[2].name}." in output

@@ -232,3 +232,21 @@ def test_without_another_process_it_is_no_contention():
 def test_a_small_process_is_not_blamed_for_the_cores_that_a_hypervisor_takes(stolen_s, blamed):
     findings = contended(13.0).counters(cores_stolen_s=stolen_s).report().findings
     assert ("cpu-contention" in [finding.rule for finding in findings]) == blamed
+
+
+@pytest.mark.parametrize(("first_ms", "then_ms", "change"), [(15, 120, 500), (120, 15, 300)])
+def test_a_fault_that_changes_its_size_is_dated_from_its_onset_to_its_end(first_ms, then_ms, change):
+    job = Job(2, 900).add("forward", first_ms, [1], slice(200, change))
+    finding = job.add("forward", then_ms, [1], slice(change, 600)).report().findings[0]
+    assert (finding.rule, finding.since_step, finding.until_step) == ("straggler", 201, 600)
+
+
+def test_threads_that_queue_for_each_other_do_not_blame_a_small_outside_load():
+    def rules(cpu_s):
+        job = Job(1, 200).facts(
+            machine={"host_cores": 2, "cores": "0-1", "threads": 2}, loader={"workers": 4}
+        )
+        job.counters(cpu_s=cpu_s, run_queue_s=1.5, worker_cpu_s=0.9, worker_queue_s=1.3, cores_busy_s=19.8)
+        return [finding.rule for finding in job.report().findings]
+
+    assert "cpu-contention" not in rules(18.0) and "cpu-contention" in rules(16.0)

@@ -44,6 +44,7 @@ def test_a_stuck_rank_is_the_culprit(trainer, rank, phase, tmp_path):
     assert any(frame.endswith("in _bootstrap") for frame in frames)
     assert "wait in the gradient all-reduce, during backward, at step 8" in hang["message"]
     assert read_report(tmp_path).findings[0].rule == "hang"
+    assert "stuck_in_my_code" not in [one.function for one in read_report(tmp_path).functions]
 
 
 def test_it_says_when_progress_resumes(tmp_path):

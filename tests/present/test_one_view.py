@@ -74,7 +74,7 @@ def test_the_terminal_gives_the_runs_name_and_marks_a_live_one(name, state, open
         ("bandwidth_bits_per_s", 94e6, "bandwidth: 94 Mbit/s"),
         ("bytes_per_step", 2e6, "amount: 2 MB a step"),
         ("seconds_left", 7200, "time left: 2.0 h"),
-        ("cost_alone", 0.451, "gain of fixing only this: 45%"),
+        ("cost_alone", 0.451, "gain of fixing only this, while it lasts: 45%"),
         ("stages_ms", [12.2, 40], "time of each stage: 12 ms, 40 ms"),
         ("cause", "split-twice", "cause: split twice"),
         ("groups", [[0, 1], [2, 3]], "groups: ranks 0 and 1; ranks 2 and 3"),

@@ -177,3 +177,9 @@ def test_scaling_is_measured_against_an_earlier_run_on_fewer_ranks(tmp_path):
     longer = Job(2)
     longer.input_size *= 4
     assert with_history(longer, tmp_path).report().notes == []
+
+
+def test_a_fault_that_has_ended_still_explains_the_slower_mean(tmp_path):
+    Job(2).write(tmp_path)
+    job = with_history(Job(2, 300).add("forward", 100, [1], slice(100, 280)), tmp_path)
+    assert [(cause.rule, cause.until_step) for cause, _ in job.report().problems] == [("straggler", 280)]

@@ -33,9 +33,15 @@ def shown_in(rounds: Rounds, size_ms: Array, recurs: bool) -> Array:
     else:
         gaps = gaps[np.diff(np.cumsum(~shown)[hits]) == 0]
     inside_ms, pause = rounds.per_step(size_ms, slice(start, stop)), LONGER_THAN_PAUSES * gaps.max(initial=0)
-    for part in (slice(start), slice(stop, None)):
-        is_long = len(outside := rounds[part]) >= MIN_ROUNDS and outside.total_steps > pause
-        shown[part] = not (is_long and _is_absent(rounds, size_ms, part, inside_ms))
+    # A fault that is milder before or after its worst part reaches as far as the stretches that show it.
+    first, last = np.flatnonzero(shown)[[0, -1]].tolist()
+    for parts in ((slice(start), slice(first)), (slice(stop, None), slice(last + 1, None))):
+        shown[parts[0]] = True
+        for part in parts:
+            is_long = len(outside := rounds[part]) >= MIN_ROUNDS and outside.total_steps > pause
+            if is_long and _is_absent(rounds, size_ms, part, inside_ms):
+                shown[part] = False
+                break
     return shown
 
 

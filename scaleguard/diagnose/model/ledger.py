@@ -143,8 +143,10 @@ class Ledger:
     def _cause_of(self, symptom: Symptom, causes: list[_Problem]) -> _Problem | None:
         """The claim that grew most where the symptom did, if the claims together explain it."""
         rounds, grown = self._run.rounds, []
+        # A fault that has ended cannot explain a change that lasts, but it is still in the whole run's mean.
+        is_of_the_past = symptom.stop or not (symptom.start or symptom.trend_ms is not None)
         for one in causes:
-            if isinstance(one.claim, Claim) and (symptom.stop or not one.judged.until_step):
+            if isinstance(one.claim, Claim) and (is_of_the_past or not one.judged.until_step):
                 before = means_of(rounds, one.claim.ms, slice(symptom.start)) if symptom.start else 0
                 during = means_of(rounds, one.claim.ms, slice(symptom.start, symptom.stop))
                 grown.append((np.maximum(during - before, 0), one))

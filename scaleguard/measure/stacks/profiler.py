@@ -46,6 +46,8 @@ class Profiler:
         self._recorder, self._warmup_steps, self._data = recorder, warmup_steps, data
         self._longest_send_s = LARGE_JOB_SEND_S if world_size > LARGE_JOB else LONGEST_SEND_S
         self._periods: list[_Period] = []
+        self._finished: Table = {}  # the samples of finished steps that are in no period yet
+        self._open_step, self._keeping = 0, threading.Lock()
         self._from_workers: dict[bool, Table] = {}  # by whether they are known to load the training data
         self._stuck: dict[int, tuple[float, WorkerReport]] = {}  # by process, with the time of the report
         self._steps_per_s = self._period_began = 0.0  # of the latest period, and of the open one
@@ -56,6 +58,7 @@ class Profiler:
         if self._recorder.steps <= self._warmup_steps:
             return 4 * SHORTEST_PAUSE_S
         self.sampler.born = self.sampler.born or time.monotonic()
+        self._keep_finished_steps()
         return self.sampler.sample(self._look)
 
     def hear_workers(self, now: float) -> None:
@@ -80,20 +83,30 @@ class Profiler:
             replace(status, worker_stack=stuck.stuck_stack, worker_place=stuck.stuck_at) if stuck else status
         )
 
-    def profile(self, now: float, last: bool) -> bytes | None:
+    def profile(self, now: float, last: bool, failed: bool = False) -> bytes | None:
         """The encoded profile, when it is time to send one."""
-        born, step = self.sampler.born, self._recorder.steps + last
+        born, step = self.sampler.born, self._recorder.steps + (last and not failed)
         if not born or step <= self._first_step or (now < self._due and not last):
             return None
         self._due = now + min(max((now - born) / AGE_PER_SEND, SHORTEST_SEND_S), self._longest_send_s)
         self._notice_a_change((step - self._first_step) / (now - (self._period_began or born) or 1), now)
-        table, self.sampler.table = self.sampler.table, {}
+        self._keep_finished_steps(also_the_open_one=last and not failed)
+        with self._keeping:
+            table, self._finished = self._finished, {}
+        self.sampler.asked.clear()
         table = table | (self._from_workers.get(True) or self._from_workers.get(False, {}))
         self._periods.append(_Period(self._first_step, step - self._first_step, _largest(table)))
         self._first_step, self._from_workers = step, {}
         if len(self._periods) > MAX_PERIODS:
             self._merge_two(step)
         return self._encoded()
+
+    def _keep_finished_steps(self, also_the_open_one: bool = False) -> None:
+        """The open step's samples are held back, or a hang would be charged to the steps before it."""
+        with self._keeping:
+            if self._recorder.steps != self._open_step or also_the_open_one:
+                table, self.sampler.table, self._open_step = self.sampler.table, {}, self._recorder.steps
+                add_to(self._finished, dict(table))
 
     def _notice_a_change(self, steps_per_s: float, now: float) -> None:
         """Samples as often as early in a run again once steps slow down, to find the slow function soon."""

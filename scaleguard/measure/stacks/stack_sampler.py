@@ -9,6 +9,7 @@ stack, and the diagnosis shares that time out among the stacks that were seen ho
 import random
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from ...records.stacks import RIVALS
@@ -45,6 +46,7 @@ class StackSampler:
     def __init__(self, thread: int, native_thread: int, born: float) -> None:
         """The thread must be alive. `born` is the `time.monotonic()` from which the run's age counts."""
         self.table: Table = {}
+        self.asked: Counter[tuple[int, Stack]] = Counter()  # The table's reader clears this now and then.
         self.born = born
         self._clock = time.pthread_getcpuclockid(thread) if sys.platform == "linux" else None
         self._state_file = f"/proc/self/task/{native_thread}/stat"
@@ -101,9 +103,10 @@ class StackSampler:
         numbers[SAMPLES] += 1
         numbers[IN_PYTHON] += waited
         numbers[INTERRUPTED] += interrupted
-        asks = not waited and numbers[RUNNING] + numbers[BLOCKED] < MAX_STATES
+        asks = not waited and self.asked[phase, stack] < MAX_STATES
         if asks and (is_running := self._is_running()) is not None:
             numbers[RUNNING if is_running else BLOCKED] += 1
+            self.asked[phase, stack] += 1
 
     def _is_running(self) -> bool | None:
         try:

@@ -80,6 +80,7 @@ class _Watch:
 
     def _report(self) -> None:
         table, self._sampler.table = self._sampler.table, {}
+        self._sampler.asked.clear()
         largest = sorted(table.items(), key=lambda item: -item[1][0])[:MAX_REPORTED_STACKS]
         frames, before = frames_of(self._thread), self._position
         self._position = (*loop_counts(frames), _batch_number(frames)) if _is_working(frames) else None

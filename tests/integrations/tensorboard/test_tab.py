@@ -158,6 +158,13 @@ def test_the_newest_run_is_a_renamed_hang_whose_time_grows_while_a_selection_sta
             assert tab.locator("article").count() > 1
             assert message.evaluate("() => getSelection().toString()") == "Rank 1 (node1) is stuck"
 
+            message.evaluate(SELECT, "progress for 2.0 h. Rank 1")
+            RunWriter(folder, 0).write_meta(
+                hung(lasted_s=5 * 86_400).set(heard_at=time.time(), started=job.meta.started).meta
+            )
+            message.filter(has_text="5.0 days").wait_for()
+            assert message.evaluate("() => getSelection().toString()") == "progress for 5.0 days. Rank 1"
+
             tab.locator("select").select_option("split")
             tab.locator("#mesh .main-svg").first.wait_for()
             seen.page.set_viewport_size(WIDTHS["phone"])

@@ -16,8 +16,8 @@ from ...rule import Cause, Rule, where
 MIN_SECONDS, MIN_SHARE_OF_JOB = 10.0, 0.3
 MIN_NAMED_SHARE = 0.2
 FIXES = {
-    "imports": "Put the Python environment on a local disk, import less, and look at what a launch script "
-    "does before it starts Python.",
+    "imports": "`python -X importtime` shows which modules take the time. If none does, look at what your "
+    "launch script does before it starts Python. If all are slow, put the environment on a local disk.",
     "setup": "Do that work once and keep its result, or do it lazily.",
     "rendezvous": "Start all ranks at the same time, and look at the logs of those that come last.",
     "compiling": "Keep torch.compile's cache between runs (TORCHINDUCTOR_CACHE_DIR).",
@@ -64,7 +64,7 @@ class SlowStart(Rule):
         listed = ", ".join(
             f"{part} {_seconds(parts[part])}" for part in START_UP if parts[part] >= 0.05 * start_s
         )
-        if is_serious and avoidable_s < 0.8 * start_s:
+        if is_serious and wording.percent(avoidable_s / job_s) != wording.percent(start_s / job_s):
             listed += (
                 f". Up to {_seconds(avoidable_s)} of that can be saved, since the rest is ordinary importing"
             )

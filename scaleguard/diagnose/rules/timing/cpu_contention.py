@@ -14,7 +14,7 @@ from ...rule import Rule, Stage, culprits, who
 
 # A rank that waits for a core less than this share of its time loses too little to be looked into.
 NOTABLE = 0.03
-# Other processes must have run for at least this share of the time that the rank waited.
+# Other processes must have run for at least this share of the time that the rank and its workers waited.
 EXPLAINED = 0.5
 
 
@@ -53,8 +53,10 @@ def _claim(run: Run) -> Claim | None:
     for rank in waiting.difference(*(pool.ranks for pool in pools(run) if pool.is_crowded)):
         counters = run.counters(rank)
         waited_s = max(counters.run_queue_s, counters.worker_queue_s / (run.facts(rank).loader.workers or 1))
-        # Threads also queue for a core that a hypervisor has taken, and no process is to blame for that.
-        if others[rank] * counters.seconds >= max(EXPLAINED * waited_s, counters.cores_stolen_s):
+        # A second of a core that others use keeps one thread of the job waiting for a second at most. Beyond
+        # that, the job's threads wait for each other, or for a core that a hypervisor has taken.
+        queued_s = counters.run_queue_s + counters.worker_queue_s
+        if others[rank] * counters.seconds >= max(EXPLAINED * queued_s, counters.cores_stolen_s):
             waited[rank] = waited_s / counters.seconds
     if not waited.any():
         return None
