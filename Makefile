@@ -48,9 +48,12 @@ demo: $(READY)
 	@printf '\n=== A job that waits for its data: trying the fix, and proving it ===\n'
 	$(BIN)/scaleguard tune --budget 3m -- $(BIN)/python examples/slow_loader.py
 
-test: lint
-	$(PYTEST) -n 3 $(UNTIMED) $(addprefix --deselect=,$(ALONE))
-	$(PYTEST) -n 3 $(addprefix --ignore=,$(UNTIMED)) $(addprefix --deselect=,$(ALONE))
+# The linters run beside the group that checks no timing.
+test: $(READY)
+	$(MAKE) lint & linting=$$!; \
+	$(PYTEST) -n 3 --dist worksteal $(UNTIMED) $(addprefix --deselect=,$(ALONE)); status=$$?; \
+	wait $$linting && exit $$status
+	$(PYTEST) -n 3 --dist worksteal $(addprefix --ignore=,$(UNTIMED)) $(addprefix --deselect=,$(ALONE))
 	$(PYTEST) $(ALONE)
 
 test-quick: $(READY)

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,25 +83,21 @@ class Trial:
         progress: Callable[[int], None],
     ) -> str:
         """Runs the command under the keeper process. Returns why it failed, or "" if it did not."""
-        with self.log.open("wb") as log:
-            keeper = subprocess.Popen(
-                [sys.executable, KEEPER, *arguments],
-                pass_fds=[owner],
-                env=environ,
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        try:
+        with contextlib.ExitStack() as stack:
+            # A Ctrl-C inside Popen would leave a process running that nobody waits for.
+            with _interrupts_held(), self.log.open("wb") as log:
+                keeper = subprocess.Popen(
+                    [sys.executable, KEEPER, *arguments],
+                    pass_fds=[owner],
+                    env=environ,
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+                stack.callback(_end, keeper)
             given_up = self._watch(keeper, progress)
             status = keeper.poll()
-        finally:
-            assert keeper.stdin
-            keeper.stdin.close()
-            while keeper.returncode is None:
-                with contextlib.suppress(KeyboardInterrupt):  # A second Ctrl-C must not leave early.
-                    keeper.wait()
         return given_up or (self._how_it_ended(status) if status else "")
 
     def _watch(self, keeper: "subprocess.Popen[bytes]", progress: Callable[[int], None]) -> str:
@@ -198,6 +194,27 @@ class Trial:
         lines += [f"local rank {rank} ended with {code}" for code, rank in _TORCHRUN_FAILURE.findall(text)]
         lines += text.strip().splitlines()[-1:]
         return f": {lines[0].strip()[:MAX_QUOTED]}" if lines else ""
+
+
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """A signal that would raise KeyboardInterrupt inside the block raises it at the block's end instead."""
+    came: list[int] = []
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is signal.default_int_handler:
+                stack.callback(signal.signal, number, signal.signal(number, lambda one, _: came.append(one)))
+        yield
+    if came:
+        raise KeyboardInterrupt
+
+
+def _end(keeper: "subprocess.Popen[bytes]") -> None:
+    assert keeper.stdin
+    keeper.stdin.close()
+    while keeper.returncode is None:
+        with contextlib.suppress(KeyboardInterrupt):  # A second Ctrl-C must not leave early.
+            keeper.wait()
 
 
 def _hang_of(run: RunFolder) -> str:

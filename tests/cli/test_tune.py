@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 from scaleguard import ScaleGuardError, read_report
 from scaleguard.cli import app
+from scaleguard.cli.trial import Trial
 from tests.cli.test_scale import wait_for
 
 JOB = str(Path(__file__).parents[1] / "tune" / "job.py")
@@ -129,3 +130,21 @@ def test_bad_input_is_refused_with_its_cause(tmp_path, monkeypatch, words, said)
     (tmp_path / "notes.txt").write_text("My notes")
     with pytest.raises(ScaleGuardError, match=said):
         CliRunner().invoke(app, words, catch_exceptions=False)
+
+
+def test_ctrl_c_just_as_a_trial_starts_leaves_nothing(tmp_path, monkeypatch):
+    keepers = []
+
+    def interrupted(*args, start=subprocess.Popen, **kwargs):
+        keepers.append(start(*args, **kwargs))
+        signal.raise_signal(signal.SIGINT)
+        return keepers[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            Trial(tmp_path / "1.log", 10, 60).run(["sleep", "30"], os.environ, print)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert keepers[0].returncode is not None

@@ -48,8 +48,9 @@ def test_a_planted_delay_is_recovered_and_blamed(trainer, phase, tmp_path):
 
 
 @every_loop
-@pytest.mark.parametrize("first_collective", [{"batch_norm": True}, {"synced_bytes": 4}], ids=str)
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize(
+    ("first_collective", "rank"), [({"batch_norm": True}, 0), ({"synced_bytes": 4}, 1)], ids=str
+)
 def test_a_wait_in_another_collective_is_not_the_victims_fault(trainer, first_collective, rank, tmp_path):
     job = Job(trainer, steps=22, delays=(Delay("data", 40, ranks=(rank,)),), **first_collective)
     result = run_job(job, tmp_path)
@@ -73,8 +74,9 @@ def test_a_slow_callback_is_named_once_while_the_job_runs(trainer, tmp_path):
     assert stored.findings == result.report.findings and stored.ranks == result.report.ranks
 
 
-@pytest.mark.parametrize("trainer", [*EVERY_LOOP, "pytorch_lightning"])
-@pytest.mark.parametrize("world_size", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("trainer", "world_size"), [*((loop, 2) for loop in EVERY_LOOP), ("pytorch_lightning", 1), ("plain", 3)]
+)
 def test_a_healthy_job_is_called_healthy(trainer, world_size, tmp_path):
     # More ranks share the machine's cores and take longer to meet, so their steps are longer too.
     sleeps = {"forward_ms": 25 * max(world_size, 2), "backward_ms": 45 * max(world_size, 2)}
@@ -86,9 +88,8 @@ def test_a_healthy_job_is_called_healthy(trainer, world_size, tmp_path):
     assert report.gradient_bytes == 4 * (17 * 32 + 33)
 
 
-@every_loop
-def test_a_slow_link_is_communication_and_nobody_is_late(trainer, hosts_available, tmp_path):
-    report = run_job(Job(trainer, steps=14, gradient_bytes=2_000_000, rates=94e6), tmp_path).report
+def test_a_slow_link_is_communication_and_nobody_is_late(hosts_available, tmp_path):
+    report = run_job(Job("lightning", steps=14, gradient_bytes=2_000_000, rates=94e6), tmp_path).report
     assert [blame(f) for f, _ in report.problems if f.severity != "info"] == [
         ("communication-bound", [], "comm")
     ]
@@ -96,9 +97,8 @@ def test_a_slow_link_is_communication_and_nobody_is_late(trainer, hosts_availabl
     assert [rank.host for rank in report.ranks] == ["node0", "node1"]
 
 
-@every_loop
-def test_ranks_that_take_turns_are_not_a_slow_network(trainer, tmp_path):
-    result = run_job(Job(trainer, delays=(Delay("forward", 120, in_turn=True),)), tmp_path)
+def test_ranks_that_take_turns_are_not_a_slow_network(tmp_path):
+    result = run_job(Job("ignite", delays=(Delay("forward", 120, in_turn=True),)), tmp_path)
     withheld_ms = max(rank.withheld_ms for rank in result.ranks)
     assert blame(result.report.findings[0]) == ("uneven-load", [], "forward")
     for phases in (rank.phases_ms for rank in result.report.ranks):

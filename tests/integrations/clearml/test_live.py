@@ -45,7 +45,10 @@ def test_both_trackers_get_the_run_once(trainer, tmp_path):
     (file,) = (tmp_path / ("trainer" if trainer == "lightning" else "runs")).rglob("events.out.tfevents.*")
     board = EventAccumulator(str(file.parent)).Reload()
     assert board.Scalars("scaleguard.wait_ms/rank_0")[-1].value > 20
-    assert len(board.Tensors("scaleguard.findings/straggler")) == 1
+    written = [
+        one.tensor_proto.string_val[0].decode() for one in board.Tensors("scaleguard.findings/straggler")
+    ]
+    assert len(set(written)) == len(written) and result.report.findings[0].headline in written[-1]
 
     session = offline_session(tmp_path / "home")
     scalars = [event for event in offline_events(session) if event["type"] == "training_stats_scalar"]
