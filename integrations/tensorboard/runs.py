@@ -154,10 +154,19 @@ class RunList:
             known = self._metadata[folder] = state, read_document(folder / META_FILE, _Stored)
         return known[1]
 
+    def _files(self, folder: Path) -> object:
+        """A value that changes whenever the run's files or its state do."""
+        try:
+            stats = [path.stat() for path in (folder / META_FILE, *segment_paths(folder))]
+            _, fate = _fate(folder, self._stored(folder))
+        except (OSError, ScaleGuardError):
+            return object()
+        return fate, [(stat.st_mtime_ns, stat.st_size) for stat in stats]
+
     def _diagnosed(self, folder: Path, started: str | None) -> View | None:
         """The cached or fresh view of the run in `folder`, or None if its start time is not `started`."""
         with self._diagnosing:
-            began, kept, files = time.monotonic(), self._kept.pop(folder, None), _files(folder)
+            began, kept, files = time.monotonic(), self._kept.pop(folder, None), self._files(folder)
             # A hang grows longer without any file changing.
             is_stale = kept is not None and (kept.files != files or (kept.view.hung and kept.view.live))
             if kept is None or (is_stale and began >= kept.rest_until):
@@ -226,16 +235,6 @@ def _run_folders(root: Path) -> Iterator[Path]:
                             queue.append(path)
         except OSError:
             continue
-
-
-def _files(folder: Path) -> object:
-    """A value that changes whenever the run's files or its state do."""
-    try:
-        stats = [path.stat() for path in (folder / META_FILE, *segment_paths(folder))]
-        _, fate = _fate(folder, read_document(folder / META_FILE, _Stored))
-    except (OSError, ScaleGuardError):
-        return object()
-    return fate, [(stat.st_mtime_ns, stat.st_size) for stat in stats]
 
 
 def _fate(folder: Path, stored: _Stored) -> tuple[float, Fate]:

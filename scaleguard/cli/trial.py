@@ -218,10 +218,8 @@ def _end(keeper: "subprocess.Popen[bytes]") -> None:
 
 
 def _hang_of(run: RunFolder) -> str:
-    if not run.meta.stalls or run.meta.stalls[-1].resumed_after_s is not None:
-        return ""
-    hosts = {rank: facts.host for rank, facts in run.meta.ranks.items()}
-    return f"the job hung. {explain(run.meta.stalls[-1], hosts).message}"
+    stall = run.meta.open_stall
+    return f"the job hung. {explain(stall, run.meta.host_by_rank).message}" if stall else ""
 
 
 def _ends_within(process: "subprocess.Popen[bytes]", seconds: float) -> bool:

@@ -79,13 +79,7 @@ class Attempt:
     @cached_property
     def hang(self) -> Finding | None:
         """The hang that the run was still in when it ended."""
-        if not self.meta.stalls or self.meta.stalls[-1].resumed_after_s is not None:
-            return None
-        return explain(self.meta.stalls[-1], self._host_names)
-
-    @property
-    def _host_names(self) -> dict[int, str]:
-        return {rank: facts.host for rank, facts in self.meta.ranks.items()}
+        return explain(stall, self.meta.host_by_rank) if (stall := self.meta.open_stall) else None
 
     @property
     def how(self) -> str | None:
@@ -107,8 +101,8 @@ class Attempt:
     def ending(self, is_last: bool, step: int) -> str:
         """A sentence on how the attempt ended. `step` is the job's count after the last recorded step."""
         state, words = self.state(is_last), ending_words(self.meta, f"step {step + 1:,}")
-        if state == "hung" and self.hang:
-            cause = cause_of(self.meta.stalls[-1], self._host_names)
+        if state == "hung" and (stall := self.meta.open_stall):
+            cause = cause_of(stall, self.meta.host_by_rank)
             return f"{cause} {words if self.how == HUNG else ''}".rstrip()
         if state == "killed" and self.meta.state == "running":
             return f"The records stop at step {step:,}, without an ending."

@@ -94,7 +94,7 @@ def _card(card: Card, index: int, view: View) -> str:
         for folder, slash, line in [place.rpartition("/")]
     )
     code = code and f'<ul class="code">{code}</ul>'
-    message = f"<p>{_prose(card.message, view)} {_text(card.when)}</p>"
+    message = f"<p>{_prose(card.text, view)}</p>"
     evidence = "".join(f"<span><i>{_text(name)}:</i> {_text(value)}</span> " for name, value in card.evidence)
     is_hang = view.hung and not index
     stacks = "".join(

@@ -77,3 +77,12 @@ class RunMeta(Struct, frozen=True, kw_only=True):
     def is_live(self) -> bool:
         """Whether the run is still going, as far as is known."""
         return self.state == "running" and not self.endings
+
+    @property
+    def open_stall(self) -> Stall | None:
+        """The last stall, if progress has not resumed since."""
+        return self.stalls[-1] if self.stalls and self.stalls[-1].resumed_after_s is None else None
+
+    @property
+    def host_by_rank(self) -> dict[int, str]:
+        return {rank: facts.host for rank, facts in self.ranks.items()}

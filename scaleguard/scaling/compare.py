@@ -93,24 +93,13 @@ def _compared(
         [run.folder for run in measured],
     )
     judged = judged_runs([run.usable for run in measured])
-    # A limit checks the later of two runs, so that one must not become the reference and escape the check.
-    keeps_order = min_efficiency is not None or max_slowdown is not None
-    at = min(
-        judged, key=lambda at: (measured[at].report.world_size, not (measured[at].usable or keeps_order))
-    )
+    at = _reference(measured, judged, has_limit=min_efficiency is not None or max_slowdown is not None)
     compared = [_against(run, measured[at], name.short) for run, name in zip(measured, names, strict=True)]
     compared = [
         msgspec.structs.replace(run, cause=found[1]) if (found := cause(run, compared[at])) else run
         for run in compared
     ]
     kinds = {compared[one].scaling for one in judged} - {"reference", "same size"}
-    warnings = [
-        " ".join(
-            [f"{name.subject(True)} {doubt}." for doubt in run.doubts]
-            + ["The verdict does not rest on that run."] * (one not in judged)
-        )
-        for one, (run, name) in enumerate(zip(measured, names, strict=True))
-    ]
     notes += [
         f"{wording.sentence(name.fallback)} is {os.path.basename(run.folder)}."
         for run, name in zip(measured, names, strict=True)
@@ -132,10 +121,34 @@ def _compared(
         reference=at,
         runs=compared,
         differences=differing,
-        warnings=[*filter(None, warnings), *_other_work(measured, names, at, other_jobs), *caveats],
+        warnings=[
+            *_doubt_warnings(measured, names, judged),
+            *_other_work(measured, names, at, other_jobs),
+            *caveats,
+        ],
         notes=notes,
         failures=list(_failures(compared, names, at, min_efficiency, max_slowdown)),
     )
+
+
+def _reference(measured: list[_Measured], judged: list[int], has_limit: bool) -> int:
+    """The smallest of the `judged` runs. Of several it is the first usable one, or under a limit the first.
+
+    A limit checks the later of two runs, so that one must not become the reference and escape the check.
+    """
+    return min(
+        judged, key=lambda at: (measured[at].report.world_size, not (measured[at].usable or has_limit))
+    )
+
+
+def _doubt_warnings(measured: list[_Measured], names: list[RunName], judged: list[int]) -> Iterator[str]:
+    """One warning for each run whose own figures may mislead."""
+    for at, (run, name) in enumerate(zip(measured, names, strict=True)):
+        sentences = [f"{name.subject(True)} {doubt}." for doubt in run.doubts]
+        if at not in judged:
+            sentences.append("The verdict does not rest on that run.")
+        if sentences:
+            yield " ".join(sentences)
 
 
 def _in_one_unit(runs: list[_Measured]) -> tuple[str, list[_Measured], list[str]]:

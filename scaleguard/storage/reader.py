@@ -124,7 +124,7 @@ class RunFolder:
         fate = fate_of(self.path, Fate(meta.state, meta.endings), heard_at, self.copied_every_s)
         self.is_alive = fate.is_alive
         meta = structs.replace(meta, state=fate.state, endings=fate.endings)
-        if meta.is_live and meta.stalls and (last := meta.stalls[-1]).resumed_after_s is None:
+        if meta.is_live and (last := meta.open_stall):
             # A run writes at once when a hang ends, so this one has gone on since the file was written.
             last = structs.replace(last, lasted_s=last.lasted_s + max(time.time() - heard_at, 0))
             meta = structs.replace(meta, stalls=(*meta.stalls[:-1], last))

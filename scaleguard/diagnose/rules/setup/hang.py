@@ -30,5 +30,4 @@ class Hang(Rule):
     )
 
     def check(self, run: Run) -> Iterator[Finding]:
-        hosts = {rank: facts.host for rank, facts in run.meta.ranks.items()} if run.meta.stalls else {}
-        return (explain(stall, hosts) for stall in run.meta.stalls)
+        return (explain(stall, run.meta.host_by_rank) for stall in run.meta.stalls)

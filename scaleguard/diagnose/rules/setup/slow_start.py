@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ....analyse.functions import Time, samples_of
 from ....analyse.run import Run
-from ....analyse.wall_time import START_UP, wall_time_s, warmup_extra_s
+from ....analyse.wall_time import START_UP, start_up_s, wall_time_s
 from ....records import wording
 from ....records.report import Code
 from ...code import as_code
@@ -107,13 +107,10 @@ def _slow_ranks(run: Run, lost_s: float) -> list[int]:
 
 def _own_parts(run: Run, rank: int) -> dict[str, float]:
     """A rank's start-up without its waiting for other ranks."""
-    launch, extra_s = run.meta.launches[rank], warmup_extra_s(run, rank)
-    compiling_s = min(launch.warmup_compiling_s, extra_s)
-    return {
-        "imports": launch.imports_s,
-        "setup": launch.setup_s - launch.waiting_s + extra_s - compiling_s,
-        "compiling": launch.compiling_s + compiling_s,
-    }
+    parts = start_up_s(run, rank)
+    parts["setup"] -= run.meta.launches[rank].waiting_s
+    del parts["rendezvous"]
+    return parts
 
 
 def _beyond_the_quickest(run: Run, rank: int) -> dict[str, float]:
