@@ -104,7 +104,8 @@ def _card(card: Card, index: int, view: View) -> str:
     )
     return (
         f'<article class="{_text(card.severity)}" data-key="{_text(card.key)}">'
-        f'<h2><span class="severity">{_text(card.severity)}</span> '
+        f"<h2{' class=repeated' * (is_hang and card.headline in view.verdict)}>"
+        f'<span class="severity">{_text(card.severity)}</span> '
         f"{_text(card.headline)}</h2>"
         + (code + message if is_hang else message + code)
         + (f"<p><b>Fix:</b> {_prose(card.fix, view)}</p>" if card.fix else "")

@@ -144,7 +144,7 @@ def test_a_mailed_hang_has_the_culprit_and_the_users_line_on_a_phones_first_scre
         for text in (f"{MODEL_FILE}:9", "Rank 1 (node1) is stuck"):
             box = page.locator("article li, article p", has_text=text).bounding_box()
             assert box["y"] + box["height"] < page.locator(".headlines").bounding_box()["y"]
-            assert box["y"] < WIDTHS["phone"]["height"] / 2
+            assert box["y"] + box["height"] < WIDTHS["phone"]["height"] / 2
         assert page.locator("pre span >> visible=true").count() == 43
         own = page.locator("details[open] .own")
         assert own.all_text_contents() == ["train.py:3 in <module>\n", f"{MODEL_FILE}:9 in __getitem__\n"]
