@@ -1,9 +1,14 @@
-"""Feeds production straggler traces to the analysis: `python -m tests.benchmarks.traces PATH...`.
+"""Feeds traces of real jobs to the analysis: `python -m tests.benchmarks.traces PATH...`.
 
-A trace is a CSV file with the columns step, rank, forward_s and backward_s; a folder stands for the files
-in it. The three that are checked come from the sample traces of ByteDance Seed's "Understanding Stragglers
-in Large Model Training Using What-if Analysis" (OSDI 2025), one pipeline stage each. Other files are only
-diagnosed. Exits with 1 where a known trace gets another diagnosis.
+A trace is a CSV file, and a folder stands for the files in it. Exits with 1 where a known trace gets another
+diagnosis. Other files are only diagnosed.
+
+A straggler trace has the columns step, rank, forward_s and backward_s. The three known ones come from the
+sample traces of ByteDance Seed's "Understanding Stragglers in Large Model Training Using What-if Analysis"
+(OSDI 2025), one pipeline stage each.
+
+A GPU's timeline has the columns of `tests.support.timelines.Entry`. The two known ones come from the test
+data of Meta's HolisticTraceAnalysis.
 """
 
 import argparse
@@ -16,19 +21,34 @@ import numpy as np
 from scaleguard.records.phases import BACKWARD, FORWARD
 from scaleguard.records.report import Report
 from tests.support.simulated import Job
+from tests.support.timelines import Entry, replay
 
 # The warnings that each trace must get, as (rule, ranks).
 EXPECTED = {
     "slow-worker.csv": [("straggler", [0])],
     "balanced.csv": [],
     "uneven-sequences.csv": [("uneven-load", [])],
+    "a100-two-ranks.csv": [("host-bound", [])],
+    "v100-one-rank.csv": [],
 }
 
 
 def diagnose_trace(path: Path) -> Report:
-    """The traces hold compute alone. The ranks are taken to meet after each step's backward."""
     with path.open(newline="", encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
+    return diagnose_timeline(rows) if rows and "stream" in rows[0] else diagnose_ranks(rows)
+
+
+def diagnose_timeline(rows: list[dict[str, str]]) -> Report:
+    timeline = [
+        Entry(**{name: float(text or 0) if name.endswith("_us") else text for name, text in row.items()})
+        for row in rows
+    ]
+    return replay(timeline, with_nvml=True)
+
+
+def diagnose_ranks(rows: list[dict[str, str]]) -> Report:
+    """The traces hold compute alone. The ranks are taken to meet after each step's backward."""
     steps, ranks = (
         np.unique([int(row[key]) for row in rows], return_inverse=True)[1] for key in ("step", "rank")
     )
@@ -61,6 +81,8 @@ def main() -> int:
         wrong += not right
         mark = "no known cause" if path.name not in EXPECTED else "as expected" if right else "WRONG"
         print(f"{path.name} ({report.world_size} ranks, {report.steps} steps; {mark}): {report.verdict}")
+        if report.device_busy is not None:
+            print(f"  device_busy is {report.device_busy:.1%}.")
         for finding in report.findings:
             print(f"  {finding.message}")
     return 1 if wrong else 0
