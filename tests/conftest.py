@@ -5,6 +5,8 @@ import pytest
 
 from tests.support.hosts import why_no_hosts
 
+pytest_plugins = ["tests.stages"]
+
 # The developer's own settings must not reach the tests.
 for name in [name for name in os.environ if name.startswith("SCALEGUARD")]:
     del os.environ[name]

@@ -12,6 +12,8 @@ from scaleguard.diagnose.catalogue import reference
 from tests.api_reference import api_reference
 from tests.support.ranks import run_ranks
 
+pytestmark = pytest.mark.untimed
+
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *MANUAL]

@@ -11,6 +11,8 @@ import pytest
 
 from tests.launchers.launching import ROOT, command
 
+pytestmark = pytest.mark.untimed
+
 SOURCES = {"scaleguard": "scaleguard", "integrations": "scaleguard/integrations"}
 SAMPLE_RUN = ROOT / "tests/storage/samples/format-1"
 # The dependencies are this environment's, so nothing is fetched.

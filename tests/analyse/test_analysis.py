@@ -13,6 +13,8 @@ from scaleguard.records.steps import STEP, Flag, Shape
 from tests.support.random_jobs import faulty_job
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 
 def rows_of(blocks):
     return np.concatenate([block.rows for block in blocks])

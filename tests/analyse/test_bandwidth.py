@@ -2,6 +2,8 @@ import pytest
 
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("buckets", "overlap_ms", "exposed_ms"),

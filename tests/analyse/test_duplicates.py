@@ -1,8 +1,12 @@
 import random
 
+import pytest
+
 from scaleguard.analyse.duplicates import find_duplicates
 from scaleguard.records.facts import Loader, Model, RankFacts
 from scaleguard.records.packet import Fingerprints
+
+pytestmark = pytest.mark.quick
 
 STREAM = Loader(sampling="stream", workers=0)
 WHOLE = Loader(sampling="whole", dataset_length=200)

@@ -5,6 +5,8 @@ import pytest
 from scaleguard.records.facts import Duplicates
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 
 def uneven(job):
     """Forward follows the length of the input, which differs by step, and is longer on the last rank."""

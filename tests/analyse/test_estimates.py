@@ -8,6 +8,8 @@ from scaleguard.measure.collectives.budget import GOLDEN_RATIO
 from scaleguard.records.steps import Flag
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 STEPS = 2000
 
 

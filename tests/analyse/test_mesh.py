@@ -18,6 +18,8 @@ from scaleguard.scaling.forecast import summary_line
 from scaleguard.scaling.workload import run_workload
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 
 def laid_out(data=1, pipeline=1, tensor=1, context=1, wrapper=True, **options):
     """Megatron's order: the tensor index changes fastest and the stage slowest."""

@@ -11,6 +11,8 @@ from scaleguard.cli import app
 from scaleguard.records.launch import DIED, Ending
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.untimed
+
 HOST = "[bold]nœud\x1b[2J<b>"
 
 

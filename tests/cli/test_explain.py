@@ -5,6 +5,8 @@ from scaleguard import ScaleGuardError
 from scaleguard.cli import app
 from scaleguard.diagnose.catalogue import built_in_rules
 
+pytestmark = pytest.mark.untimed
+
 
 def explain(*arguments):
     return CliRunner().invoke(app, ["explain", *arguments], catch_exceptions=False).stdout

@@ -17,6 +17,8 @@ from scaleguard.integrations.tensorboard import TensorBoardSink
 from tests.support.probes import probe_of
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.untimed
+
 WRITERS = [
     "report runs/a --html",
     "report runs/a --trace",

@@ -14,6 +14,8 @@ from scaleguard.cli import app
 from tests.support.probes import probe_of
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.untimed
+
 
 @pytest.fixture
 def run(tmp_path):

@@ -67,6 +67,7 @@ def scale(tmp_path, monkeypatch):
     return lambda *words: runner.invoke(app, ["scale", *map(str, words)], catch_exceptions=False)
 
 
+@pytest.mark.serial
 def test_an_endless_job_with_a_straggler_is_measured_as_by_a_stopwatch(tmp_path):
     options = "--ranks", "1,3,2", "--steps", 25, "--json", "--html", "study.html"
     with started(tmp_path, *options, "--", *TORCHRUN, ENDLESS, "crash=3") as process:

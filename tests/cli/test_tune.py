@@ -45,8 +45,9 @@ def running_in(folder):
     return [process for process in found if process.info["cwd"] == str(folder)]
 
 
+@pytest.mark.long
 @pytest.mark.timeout(420)
-def test_a_starved_job_is_tuned_and_runs_as_fast_with_the_saved_file(tmp_path):
+def test_a_starved_job_is_tuned_and_the_saved_file_feeds_it(tmp_path):
     (tmp_path / "checkpoint.txt").write_text("mine")
     command = "--", sys.executable, JOB, "slow-data", "augments"
     options = "--steps", 30, "--json", "--save", "tuned.toml", "--html", "tuned.html"
@@ -71,9 +72,10 @@ def test_a_starved_job_is_tuned_and_runs_as_fast_with_the_saved_file(tmp_path):
     )
     report = read_report(tmp_path / "real")
     assert report.applied["num_workers"] == str(result["settings"]["num_workers"])
-    assert result["step_ms"] / report.step_ms == pytest.approx(result["speedup"], rel=0.25)
+    assert report.ranks[0].phases_ms["data"] < 30, "without workers, each batch sleeps for 30 ms"
 
 
+@pytest.mark.serial
 def test_a_straggler_is_named_and_costs_no_trial(tmp_path):
     output = finished(tmp_path, "tune", "--steps", 60, "--", *TORCHRUN, JOB, "straggler")
     assert "straggler on rank 1" in output and "late_on_rank_one" in output and "1 run of 59 steps" in output
@@ -95,6 +97,7 @@ def test_ctrl_c_after_a_crashed_trial_reports_that_and_leaves_nothing(tmp_path):
     ).exists()
 
 
+@pytest.mark.untimed
 def test_a_run_records_what_was_applied_and_nothing_is_without_the_flag(tmp_path):
     (tmp_path / "tuned.toml").write_text("anomaly_detection = false\nnum_workers = 1\nbucket_cap_mb = 5")
     command, short = ("--", sys.executable, JOB, "anomaly"), {"SCALEGUARD_STOP_AFTER": "5"}

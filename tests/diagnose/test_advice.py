@@ -6,6 +6,8 @@ from scaleguard.present.view import run_words
 from scaleguard.records.facts import Duplicates
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 
 def first(job):
     return job.report().findings[0]

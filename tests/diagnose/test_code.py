@@ -6,6 +6,8 @@ from scaleguard.records.phases import DATA, TO_DEVICE
 from scaleguard.records.stacks import Frame, Period, Profile, StackTime
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("own", [True, False])
 def test_only_the_users_own_function_is_to_be_made_cheaper(own):

@@ -12,6 +12,8 @@ from scaleguard.storage.documents import to_json
 from tests.support.random_jobs import faulty_job, healthy_job
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 
 def found(job, **options):
     return [(f.rule, f.ranks, f.phase) for f in job.report(**options).findings]

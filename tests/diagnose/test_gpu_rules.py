@@ -10,6 +10,8 @@ from scaleguard.records.facts import GpuCounters, Interface
 from scaleguard.records.phases import PHASES
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 GIGABIT = Interface(name="eno1", physical=True, rated_bits_per_s=1e9)
 TEN_GIGABIT = Interface(name="ens2f0", physical=True, rated_bits_per_s=1e10)
 VETH = Interface(name="veth0", rated_bits_per_s=1e10)

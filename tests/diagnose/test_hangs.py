@@ -13,6 +13,8 @@ from scaleguard.records.stacks import Frame
 from tests.support.simulated import Job
 from tests.support.updates import hung
 
+pytestmark = pytest.mark.quick
+
 HOSTS = {rank: f"node{rank // 2}" for rank in range(4)}
 
 

@@ -5,6 +5,8 @@ import pytest
 from scaleguard.records.facts import Connection, Interface, RdmaPorts, Traffic
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 STEP_BYTES = 2_000_000
 
 

@@ -17,6 +17,8 @@ from tests.support.random_jobs import faulty_job
 from tests.support.simulated import Job
 from tests.support.updates import looks
 
+pytestmark = pytest.mark.quick
+
 
 def blame(report):
     return [(f.rule, f.ranks) for f, _ in report.problems if f.severity != "info"]

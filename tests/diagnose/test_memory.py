@@ -8,6 +8,8 @@ from scaleguard.analyse.series import Series
 from scaleguard.records.facts import MemoryLimit
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 STEPS = 400
 STEP = np.arange(STEPS)[:, None]
 ON_RANK_1 = np.array([0, 1])

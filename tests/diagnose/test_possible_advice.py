@@ -10,6 +10,8 @@ from scaleguard.records.phases import PHASES
 from scaleguard.records.stacks import Frame, Period, Profile, StackTime
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 WORDS = {
     "lightning": ("Trainer(", "Lightning"),
     "transformers": ("TrainingArguments",),

@@ -9,6 +9,8 @@ from scaleguard.present.view import run_view
 from tests.support.simulated import Job
 from tests.support.updates import looks, updates
 
+pytestmark = pytest.mark.quick
+
 
 def problems(job):
     return [(f.rule, f.ranks, f.phase) for f, _ in job.report().problems if f.severity != "info"]

@@ -6,6 +6,8 @@ from scaleguard.records.facts import DataParallelUse, Duplicates
 from scaleguard.records.steps import Flag, Purpose, Shape
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 
 def found(job):
     return [(finding.rule, finding.severity, finding.ranks) for finding in job.report().findings]

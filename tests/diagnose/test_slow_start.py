@@ -10,6 +10,8 @@ from scaleguard.records.phases import FORWARD
 from scaleguard.records.stacks import Frame, Period, Profile, StackTime
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 
 def slow_start(first, second=None, steps=100, **meta):
     job = Job(2, steps).set(launches={0: first, 1: second or first}, **meta)

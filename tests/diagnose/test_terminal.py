@@ -10,6 +10,8 @@ from scaleguard.present.terminal import print_report
 from scaleguard.records.packet import Status
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 
 def printed(job, width=None):
     file = io.StringIO()

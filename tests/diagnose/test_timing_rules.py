@@ -5,7 +5,9 @@ import pytest
 
 from scaleguard.records.facts import GpuCounters
 from scaleguard.records.steps import Flag, Purpose, Shape
-from tests.support.simulated import Job
+from tests.support.simulated import ORDER, Job
+
+pytestmark = pytest.mark.quick
 
 
 def only(job, rule, ranks=(), phase=None):
@@ -35,6 +37,15 @@ def test_straggler_is_named_and_priced(world_size, phase):
     assert finding.cost == gain(job, Job(world_size, 30))
     assert finding.severity == "critical"
     assert ("Plot" in finding.message) == (phase == "callbacks")
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("phase", ORDER)
+def test_a_delay_of_40_ms_in_any_phase_is_recovered_blamed_and_priced(phase, rank):
+    job = Job(2, 22, noise=0).add(phase, 40, [rank])
+    late, peer = (job.report().ranks[one].phases_ms for one in (rank, 1 - rank))
+    assert (late[phase] - peer[phase], peer["wait"], late["wait"]) == pytest.approx((40, 40, 0), abs=0.01)
+    assert only(job, "straggler", [rank], phase).cost == pytest.approx(40 / 90, abs=0.002)
 
 
 @pytest.mark.parametrize("culprit", [0, 2])

@@ -5,6 +5,8 @@ import pytest
 
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 
 def found(job):
     return [(finding.rule, finding.severity, finding.ranks) for finding in job.report().findings]

@@ -6,6 +6,8 @@ from scaleguard import read_goodput
 from scaleguard.measure.facts.program import command_checksum
 from tests.goodput.support import START, attempt, ended
 
+pytestmark = pytest.mark.untimed
+
 FINISHED = {"ending": {}}
 
 

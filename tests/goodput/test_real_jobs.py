@@ -19,7 +19,6 @@ from tests.goodput import job as program
 from tests.launchers.launching import on_machines, runs_under, torchrun
 from tests.support.automatic import switch_on
 from tests.support.endpoint import SECRET, endpoint
-from tests.support.jobs import BUSY
 from tests.support.ranks import Ranks, free_port
 
 
@@ -33,13 +32,13 @@ def timed_torchrun(index, arguments):
     return time.time() - began
 
 
+@pytest.mark.long
 def test_a_torchrun_job_that_is_killed_twice_and_hangs_once(tmp_path):
     faults = [["kill", 55, 1], ["hang", 90, 1], ["kill", 150, 0]]
     with endpoint() as server:
         options = {"hang_timeout": 2, "on_hang": "exit", "webhook": server.url, "sinks": ["tensorboard"]}
-        ignored = [*BUSY["ignore"], "straggler", "slowdown", "communication-bound", "slower-than-before"]
         options["warmup_steps"] = 1  # The stopwatch knows no warm-up, beyond starting inside the first step.
-        plan(tmp_path, steps=170, save_every=40, faults=faults, options=options | {"ignore": ignored})
+        plan(tmp_path, steps=170, save_every=40, faults=faults, options=options)
         arguments = f"--master-port={free_port()}", "--nproc-per-node=2", "--max-restarts=3"
         [wall_s], [output] = on_machines(
             timed_torchrun, [{}], tmp_path, [(*arguments, program.__file__, ".")]
@@ -47,7 +46,8 @@ def test_a_torchrun_job_that_is_killed_twice_and_hangs_once(tmp_path):
     job, (useful_s, repeated) = read_goodput(tmp_path / "runs"), program.stopwatch(tmp_path)
     assert [one.state for one in job.attempts] == ["killed", "hung", "killed", "finished"]
     assert [one.first_step for one in job.attempts] == [0, 40, 80, 120]
-    assert job.goodput == pytest.approx(useful_s / wall_s, abs=0.03)
+    # The stopwatch takes whole steps, and so includes what a finding has cost them.
+    assert job.goodput + job.lost_s["findings"] / job.wall_s == pytest.approx(useful_s / wall_s, abs=0.03)
     assert job.attempts[1].repeated_steps == 10 and 10 <= job.repeated_steps <= repeated == 55
     assert job.lost_s["hangs"] >= 2 and job.checkpoints.save_s >= 0.1
 

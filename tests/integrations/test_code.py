@@ -9,7 +9,7 @@ from scaleguard import read_report, watch
 from tests.launchers.launching import in_process
 from tests.support import guilty
 from tests.support.guilty import Guilty
-from tests.support.jobs import BUSY, Delay, Job, run_job
+from tests.support.jobs import Delay, Job, run_job
 from tests.support.ranks import run_ranks
 from tests.support.tiny import fit
 
@@ -22,6 +22,7 @@ def assert_names(finding, name):
     assert f"{name} (guilty.py:{first.line})" in finding.message and name in finding.fix
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(
     ("trainer", "phase", "name", "doing"),
     [
@@ -32,7 +33,7 @@ def assert_names(finding, name):
 )
 def test_a_function_that_only_the_straggler_runs(trainer, phase, name, doing, tmp_path):
     delay = Delay(phase, ranks=(1,), action=Guilty(name, 40))
-    result = run_job(Job(trainer, steps=35, delays=(delay,), options=BUSY), tmp_path)
+    result = run_job(Job(trainer, steps=35, delays=(delay,)), tmp_path)
     [finding] = result.serious
     assert (finding.rule, finding.ranks, finding.phase) == ("straggler", [1], phase)
     assert_names(finding, name)
@@ -47,9 +48,9 @@ def test_a_function_that_only_the_straggler_runs(trainer, phase, name, doing, tm
 def slow_before_the_model(rank, folder):
     model, late = (
         torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1)),
-        Guilty("wait_for_lock", 60),
+        Guilty("wait_for_lock", 40),
     )
-    with watch(model, output_dir=folder, sinks=[], **BUSY) as guard:
+    with watch(model, output_dir=folder, sinks=[]) as guard:
         for batch in guard.steps(torch.randn(30, 2, 4) + rank):
             if rank:
                 late()
@@ -57,38 +58,42 @@ def slow_before_the_model(rank, folder):
     return guard.report
 
 
+@pytest.mark.timed
 def test_a_function_between_the_batch_and_the_models_call(tmp_path):
     finding = run_ranks(slow_before_the_model, 2, tmp_path)[0].findings[0]
     assert (finding.rule, finding.ranks, finding.phase) == ("straggler", [1], "to_device")
     assert_names(finding, "wait_for_lock")
 
 
+@pytest.mark.timed
 def test_the_same_code_that_is_merely_slower_points_at_the_machine(tmp_path):
     delays = Delay("forward", 30, (1,)), Delay("backward", 50, (1,))
-    [finding] = run_job(Job("plain", delays=delays, options=BUSY), tmp_path).serious
+    [finding] = run_job(Job("plain", delays=delays), tmp_path).serious
     assert not finding.code and finding.evidence["at_fault"] == "machine" and "device" in finding.fix
 
 
+@pytest.mark.timed
 def test_a_function_in_a_loader_worker(tmp_path):
-    delay = Delay("data", action=Guilty("query_database", 160))
-    # The step is short, so that the workers stay behind it even where the machine holds it up.
-    job = Job("lightning", 1, steps=24, forward_ms=5, backward_ms=5, workers=2, delays=(delay,), options=BUSY)
+    delay = Delay("data", action=Guilty("query_database", 80))  # Two workers then yield every 40 ms.
+    job = Job("lightning", 1, steps=24, forward_ms=5, backward_ms=5, workers=2, delays=(delay,))
     result = run_job(job, tmp_path)
     assert result.serious[0].rule == "input-bound" and "loader workers' time" in result.serious[0].message
     assert_names(result.serious[0], "query_database")
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize(("phase", "trainer"), [("callbacks", "ignite"), ("other", "plain")])
 def test_a_function_beside_the_step(phase, trainer, tmp_path):
     delay = Delay(phase, action=Guilty("update_average", 40))
-    [finding] = run_job(Job(trainer, 1, steps=24, delays=(delay,), options=BUSY), tmp_path).serious
+    [finding] = run_job(Job(trainer, 1, steps=24, delays=(delay,)), tmp_path).serious
     assert (finding.rule, finding.phase) == ("slow-callback", phase)
     assert_names(finding, "update_average")
 
 
+@pytest.mark.timed
 def test_a_function_that_sets_in_late(tmp_path):
-    delay = Delay("forward", start=30, action=Guilty("query_database", 120))
-    [finding] = run_job(Job("plain", 1, steps=55, delays=(delay,), options=BUSY), tmp_path).serious
+    delay = Delay("forward", start=30, action=Guilty("query_database", 40))
+    [finding] = run_job(Job("plain", 1, steps=55, delays=(delay,)), tmp_path).serious
     assert finding.rule == "slowdown" and "did not run before" in finding.message
     assert_names(finding, "query_database")
 

@@ -62,6 +62,7 @@ def with_a_thread(rank, folder):
         return watched(with_each_step(layouts.ddp(), lambda: thread.submit(in_background)), folder)
 
 
+@pytest.mark.timed
 def test_a_collective_in_the_background_is_counted_and_blocks_nobody(tmp_path):
     report = run_ranks(with_a_thread, 2, tmp_path)[0]
     _, background = report.groups
@@ -137,6 +138,7 @@ def trained(rank, make, folder, slow=True):
     return layouts.train(make, folder, slow).report
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(
     ("make", "role"),
     [
@@ -173,6 +175,7 @@ def with_unseen_buffers():
     return layout
 
 
+@pytest.mark.serial
 def test_a_wait_that_cannot_be_timed_leaves_the_rest_and_keeps_the_job_from_being_called_healthy(tmp_path):
     def report(is_slow):
         return run_ranks(trained, 2, with_unseen_buffers, tmp_path / str(is_slow), is_slow)[0]
@@ -216,6 +219,7 @@ def thinned(rank, job, folder):
     return result
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("trainer", [*TRAINERS, "plain"])
 def test_over_budget_the_kernels_are_out_on_most_steps_and_the_culprit_is_still_named(trainer, tmp_path):
     job = Job(trainer, steps=40, synced_bytes=4, delays=(Delay("callbacks", 30, ranks=(1,)),))

@@ -8,6 +8,8 @@ from torch.utils.data import DataLoader
 
 from tests.support.ranks import run_ranks
 
+pytestmark = pytest.mark.untimed
+
 
 class Network(nn.Module):
     def __init__(self):

@@ -122,6 +122,7 @@ def slow_start(rank, job, output_dir):
     )
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("trainer", ["lightning", "ignite"])
 def test_a_slow_start_is_named_and_the_parts_add_up(trainer, tmp_path):
     (trained, seconds), _ = run_job(

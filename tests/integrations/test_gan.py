@@ -13,6 +13,8 @@ import scaleguard
 from scaleguard.integrations.lightning import ScaleGuardCallback
 from tests.support.ranks import run_ranks
 
+pytestmark = pytest.mark.untimed
+
 STEPS = 25
 STYLES = ("one fake", "two fakes", "frozen critic", "every fifth step", "lightning")
 

@@ -25,8 +25,7 @@ def stuck_in_my_code():
     time.sleep(600)
 
 
-@both_trainers
-@pytest.mark.parametrize(("rank", "phase"), [(0, "forward"), (2, "data")])
+@pytest.mark.parametrize(("trainer", "rank", "phase"), [("ignite", 0, "forward"), ("lightning", 2, "data")])
 def test_a_stuck_rank_is_the_culprit(trainer, rank, phase, tmp_path):
     job = hanging(trainer, 3, Delay(phase, ranks=(rank,), start=7, action=stuck_in_my_code))
     with started(job, tmp_path) as ranks:

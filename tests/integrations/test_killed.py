@@ -27,13 +27,13 @@ from scaleguard.storage.reader import RunFolder
 from tests.integrations.test_endings import catching
 from tests.launchers.launching import in_process, runs_under
 from tests.support import simulated
-from tests.support.jobs import BUSY, EVERY_LOOP, Delay, Job, started
+from tests.support.jobs import EVERY_LOOP, Delay, Job, started
 from tests.support.ranks import Ranks
 from tests.support.tiny import Net, fit, ones
 
 
 def job(trainer="plain", *delays, **fields):
-    return Job(trainer, steps=5000, forward_ms=10, backward_ms=10, delays=delays, options=BUSY, **fields)
+    return Job(trainer, steps=5000, forward_ms=10, backward_ms=10, delays=delays, **fields)
 
 
 def is_under_way(folder, ranks):
@@ -160,6 +160,7 @@ def test_the_parent_of_a_killed_rank_is_told(tmp_path):
     assert "The job died" in in_process(parent_of_a_killed_rank, tmp_path, tmp_path)[0]
 
 
+@pytest.mark.timed
 def test_a_job_that_is_only_stopped_has_not_died(tmp_path):
     with started(job(world_size=1), tmp_path) as ranks:
         ranks.wait_for(lambda: is_under_way(tmp_path, 1))

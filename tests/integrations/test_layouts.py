@@ -6,6 +6,8 @@ import torch
 from tests.support import layouts
 from tests.support.ranks import run_ranks
 
+pytestmark = pytest.mark.alone
+
 IS_OLD = torch.__version__ < "2.6"  # FSDP does not run on its CPUs.
 ROLES = {
     layouts.ddp: {"data": [[0, 1]]},

@@ -14,6 +14,8 @@ from tests.launchers.launching import ROOT, command, in_process
 from tests.support.automatic import switch_on
 from tests.support.tiny import QUIET, Net, fit, slow_until
 
+pytestmark = pytest.mark.untimed
+
 STEP_MS, AXIS = "scaleguard/step/step_ms", "scaleguard/trainer_step"
 OFFLINE = {
     "WANDB_MODE": "offline",

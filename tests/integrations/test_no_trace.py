@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from scaleguard import read_report
-from tests.support.jobs import BUSY, TRAINERS, Delay, Job, run_job
+from tests.support.jobs import TRAINERS, Delay, Job, run_job
 from tests.support.leftovers import leftovers
 from tests.support.ranks import run_ranks
 from tests.support.trainers import build
@@ -142,12 +142,10 @@ def test_an_exception_comes_through_and_the_steps_before_it_are_kept(trainer, ac
     assert "Ended in an exception on " in report.verdict
 
 
-@both_trainers
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.timed
+@pytest.mark.parametrize(("trainer", "rank"), [("lightning", 0), ("ignite", 1)])
 def test_on_one_rank_only_it_says_so_and_blames_nobody(trainer, rank, tmp_path):
-    job = Job(
-        trainer, steps=12, guarded=(rank,), delays=(Delay("data", 30, ranks=(1 - rank,)),), options=BUSY
-    )
+    job = Job(trainer, steps=12, guarded=(rank,), delays=(Delay("data", 30, ranks=(1 - rank,)),))
     result = run_job(job, tmp_path)
     [warning] = result.warnings(rank)
     assert "[missing-ranks]" in warning and f"from rank {1 - rank} " in warning

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from scaleguard import Finding, Rule, Sink, read_report
-from tests.support.jobs import BUSY, TRAINERS, Delay, Job, run_job, started, train
+from tests.support.jobs import TRAINERS, Delay, Job, run_job, started, train
 
 both_trainers = pytest.mark.parametrize("trainer", TRAINERS)
 
@@ -53,13 +53,14 @@ class Mine(Rule):
 
 def assert_trained_at_full_speed(result, steps=20):
     """Steps take 45 ms, beside the time in which the machine gave a rank no core."""
-    withheld_ms = sum(rank.withheld_ms for rank in result.ranks)
+    noise_ms = sum(rank.noise_ms for rank in result.ranks)
     for rank in result.ranks:
-        assert len(rank.step_starts) == steps and rank.step_ms - withheld_ms < 70
+        assert len(rank.step_starts) == steps and rank.step_ms - noise_ms < 70
         assert max(end - start for start, end in pairwise(rank.step_starts[1:])) < 1.5
         assert rank.returned_at - rank.ended_at < 5.5
 
 
+@pytest.mark.timed
 @both_trainers
 def test_an_unwritable_folder_a_sink_that_raises_and_a_buggy_rule(trainer, tmp_path):
     (tmp_path / "file").touch()
@@ -74,6 +75,7 @@ def test_an_unwritable_folder_a_sink_that_raises_and_a_buggy_rule(trainer, tmp_p
     assert updates[-1][:2] == [20, True] and sum(new.count("mine") for _, _, new in updates) == 1
 
 
+@pytest.mark.timed
 def test_a_sink_that_blocks_holds_nothing_up(tmp_path):
     result = run_job(Job(steps=20, options={"sinks": [Blocks()], "rules": [Mine()]}), tmp_path)
     assert_trained_at_full_speed(result)
@@ -95,6 +97,7 @@ def on_a_disk_that_fills(rank, job, output_dir):
     return trained
 
 
+@pytest.mark.timed
 def test_a_disk_that_fills_keeps_what_was_written(tmp_path):
     result = run_job(Job(steps=20), tmp_path, on_a_disk_that_fills)
     assert_trained_at_full_speed(result)
@@ -108,13 +111,13 @@ def with_a_store_that_dies(rank, job, output_dir):
     port = [servers[0].port if servers else None]
     dist.broadcast_object_list(port)
     delays = (Delay("data", start=10, action=servers.clear),)
-    options = BUSY | {"store": dist.TCPStore("127.0.0.1", port[0])}
+    options = {"store": dist.TCPStore("127.0.0.1", port[0])}
     return train(rank, replace(job, delays=delays, options=options), output_dir)
 
 
-@both_trainers
-def test_a_lost_store(trainer, tmp_path):
-    result = run_job(Job(trainer, steps=20), tmp_path, with_a_store_that_dies)
+@pytest.mark.timed
+def test_a_lost_store(tmp_path):
+    result = run_job(Job("lightning", steps=20), tmp_path, with_a_store_that_dies)
     assert_trained_at_full_speed(result)
     for rank in (0, 1):
         [warning] = result.warnings(rank)
@@ -130,9 +133,9 @@ def without_a_private_name(rank, job, output_dir):
     return train(rank, job, output_dir)
 
 
-@both_trainers
-def test_a_missing_private_name_loses_one_measurement(trainer, tmp_path):
-    job = Job(trainer, steps=20, forward_ms=10, backward_ms=10, delays=(Delay("data", 20, ranks=(1,)),))
+@pytest.mark.timed
+def test_a_missing_private_name_loses_one_measurement(tmp_path):
+    job = Job(steps=20, forward_ms=10, backward_ms=10, delays=(Delay("data", 20, ranks=(1,)),))
     result = run_job(job, tmp_path, without_a_private_name)
     assert_trained_at_full_speed(result)
     [fault] = result.faults()

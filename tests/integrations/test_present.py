@@ -11,8 +11,10 @@ import pytest
 import torch.distributed as dist
 
 from scaleguard import read_report
-from tests.support.jobs import BUSY, Delay, Job, run_job, train
+from tests.support.jobs import Delay, Job, run_job, train
 from tests.support.relay import Relay
+
+pytestmark = pytest.mark.timed
 
 
 def blame(finding):
@@ -20,8 +22,8 @@ def blame(finding):
 
 
 def test_a_rank_that_turns_slow_in_the_last_steps(tmp_path):
-    delay = Delay("forward", 50, (1,), start=305)
-    job = Job("plain", steps=330, forward_ms=5, backward_ms=10, delays=(delay,), options=BUSY)
+    delay = Delay("forward", 40, (1,), start=305)
+    job = Job("plain", steps=330, forward_ms=5, backward_ms=10, delays=(delay,))
     [(finding, _), *_] = run_job(job, tmp_path).report.problems
     assert blame(finding) == ("straggler", [1], "forward") and finding.severity != "info"
     assert finding.since_step == pytest.approx(306, abs=3) and finding.until_step is None
@@ -29,7 +31,7 @@ def test_a_rank_that_turns_slow_in_the_last_steps(tmp_path):
 
 
 def test_a_fault_that_has_ended_keeps_its_steps(tmp_path):
-    job = Job(steps=130, forward_ms=20, backward_ms=30, delays=(Delay("data", 120, (0,), start=30, stop=70),))
+    job = Job(steps=130, forward_ms=10, backward_ms=15, delays=(Delay("data", 40, (0,), start=30, stop=70),))
     finding = run_job(job, tmp_path).report.findings[0]
     assert blame(finding) == ("straggler", [0], "data")
     assert (finding.since_step, finding.until_step) == pytest.approx((31, 70), abs=4)
@@ -42,7 +44,7 @@ def with_a_callback_that_grows(rank, job, output_dir):
 
 
 def test_a_callback_that_creeps_is_named_with_its_slope(tmp_path):
-    report = run_job(Job("lightning", steps=80, options=BUSY), tmp_path, with_a_callback_that_grows).report
+    report = run_job(Job("lightning", steps=80), tmp_path, with_a_callback_that_grows).report
     [creep] = [finding for finding in report.findings if finding.rule == "slowdown"]
     assert creep.phase == "callbacks" and "Planted.on_train_batch_end" in creep.message
     assert creep.evidence["slope_ms_per_step"] == pytest.approx(1.2, rel=0.2)
@@ -76,7 +78,7 @@ def with_a_store_that_is_cut_off(rank, job, output_dir, kept_bytes):
     dist.broadcast_object_list(port := [server and server.port])
     relay = Relay(port[0])
     delays = Delay("data", start=15, stop=16, action=relay.cut), Delay("data", start=45, action=relay.restore)
-    options = BUSY | {"store": dist.TCPStore("127.0.0.1", relay.port)}
+    options = {"store": dist.TCPStore("127.0.0.1", relay.port)}
     trained = train(rank, replace(job, delays=delays, options=options), output_dir)
     dist.barrier()
     return trained

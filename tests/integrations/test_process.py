@@ -27,7 +27,7 @@ from tests.support.trainers import build
 
 TIMES = int(os.environ.get("STRESS_TIMES", 3))
 every_loop = pytest.mark.parametrize("kind", LOOPS)
-pytestmark = pytest.mark.timeout(180 + 20 * TIMES)
+pytestmark = [pytest.mark.untimed, pytest.mark.timeout(180 + 20 * TIMES)]
 
 
 class Preempted(Exception):

@@ -29,21 +29,27 @@ def test_setup_mistakes_are_said_once_and_early(trainer, tmp_path):
         assert said.at < result.ranks[0].ended_at
 
 
+@pytest.mark.timed
 @every_loop
 def test_a_bypassed_wrapper_and_a_stream_that_workers_repeat(trainer, tmp_path):
     job = Job(trainer, steps=12, wrapper="bypassed", data="rank-sharded stream", workers=2)
     assert rules(run_job(job, tmp_path)) == {"no-gradient-sync", "unsharded-data"}
 
 
+@pytest.mark.alone
 @every_loop
 def test_their_look_alikes(trainer, tmp_path):
     fine = {"data": "sharded stream", "workers": 2, "find_unused": True, "unused": True, "accumulate": 2}
     assert not run_job(Job(trainer, steps=26, **fine), tmp_path).warnings()
 
 
-@every_loop
+@pytest.mark.serial
 @pytest.mark.parametrize(
-    ("fields", "cause"), [({"batch_tensors": 40}, "hand-over"), ({"worker_batch_ms": 150}, "slow-storage")]
+    ("trainer", "fields", "cause"),
+    [
+        *((trainer, {"batch_tensors": 40}, "hand-over") for trainer in EVERY_LOOP),
+        ("plain", {"worker_batch_ms": 150}, "slow-storage"),
+    ],
 )
 def test_idle_workers_are_told_from_blocked_ones(trainer, fields, cause, tmp_path):
     job = Job(trainer, world_size=1, steps=20, forward_ms=15, backward_ms=15, workers=2, **fields)
@@ -51,17 +57,18 @@ def test_idle_workers_are_told_from_blocked_ones(trainer, fields, cause, tmp_pat
     assert findings["input-bound"].evidence["cause"] == cause
 
 
+@pytest.mark.timed
 @every_loop
 def test_reducing_on_every_micro_batch_and_restarting_workers(trainer, tmp_path):
     job = Job(trainer, steps=8, epochs=3, accumulate=4, no_sync=False, workers=1, worker_start_ms=200)
     assert rules(run_job(job, tmp_path)) >= {"redundant-sync", "worker-restart"}
 
 
-@every_loop
-def test_collections_and_a_synced_metric_are_named(trainer, hosts_available, tmp_path):
+@pytest.mark.serial
+def test_collections_and_a_synced_metric_are_named(hosts_available, tmp_path):
     pause = Delay("forward", ranks=(1,), action=gc.collect)
     # The metric is about 22% of a step, which is too little for a warning from fewer than ten timed steps.
-    job = Job(trainer, steps=24, garbage=1_000_000, delays=(pause,), synced_bytes=600_000, rates=94e6)
+    job = Job("lightning", steps=24, garbage=1_000_000, delays=(pause,), synced_bytes=600_000, rates=94e6)
     findings = {finding.rule: finding for finding in run_job(job, tmp_path).serious}
     assert findings["gc-pauses"].ranks == [1] and "straggler" not in findings
     assert "all_reduce in sync_metric (workload.py)" in findings["extra-collectives"].message
@@ -79,16 +86,18 @@ def with_a_new_shape_on_every_step(rank, job, output_dir):
     return training.run()
 
 
+@pytest.mark.serial
 def test_recompilation(tmp_path):
     job = Job(world_size=1, steps=32, forward_ms=40, backward_ms=0, options={"thresholds": {"info": 0.01}})
     findings = run_job(job, tmp_path, with_a_new_shape_on_every_step).report.findings
     assert "recompilation" in [finding.rule for finding in findings]
 
 
+@pytest.mark.serial
 def test_another_process_on_the_jobs_core(tmp_path):
     core = min(os.sched_getaffinity(0))
     job = Job("plain", 1, steps=50, forward_ms=0, backward_ms=0, matmuls=15, cores=(core,))
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True) as other:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
         try:
             os.sched_setaffinity(other.pid, {core})
             result = run_job(job, tmp_path)

@@ -22,6 +22,8 @@ from tests.support.automatic import switch_on
 from tests.support.ranks import Ranks
 from tests.support.tiny import LOOPS, fit, ones
 
+pytestmark = pytest.mark.untimed
+
 WAYS = (*LOOPS, "transformers", "found")
 AT_STEP = 8
 

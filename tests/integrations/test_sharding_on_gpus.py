@@ -17,7 +17,10 @@ from tests.support.gpu_jobs import use
 from tests.support.layouts import blamed
 from tests.support.ranks import run_ranks
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch has no FSDP2 on a CPU")
+pytestmark = [
+    pytest.mark.serial,
+    pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch has no FSDP2 on a CPU"),
+]
 
 LAYERS, LAYER_MS, TRANSFER_MS, LATE_MS, STEPS = 3, 30, 2, 90, 12
 

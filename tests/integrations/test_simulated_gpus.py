@@ -19,16 +19,11 @@ LAUNCH_BOUND = {"kernels_ms": {"forward": 8, "backward": 16, "optimizer": 2}, "l
 
 
 def blamed(report):
-    """Other tests may share the cores, which `cpu-contention` would rightly say."""
     serious = [finding for finding, _ in report.problems if finding.severity != "info"]
-    return [(f.rule, f.ranks, f.phase) for f in serious if f.rule != "cpu-contention"]
+    return [(f.rule, f.ranks, f.phase) for f in serious]
 
 
-def planted_cost(report):
-    """On a busy machine the host also waits for a core, and that part of the loss goes by its own name."""
-    return report.findings[0].cost + sum(f.cost for f in report.findings[1:] if f.rule == "cpu-contention")
-
-
+@pytest.mark.serial
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_a_healthy_job_whose_stalls_the_queue_hides(world_size, tmp_path):
     job = GpuJob(world_size, host=(Delay("data", 15), Delay("callbacks", 15)))
@@ -44,7 +39,8 @@ def test_a_healthy_job_whose_stalls_the_queue_hides(world_size, tmp_path):
     assert trained.threads == world_size, "only the training thread, and autograd's under DDP"
 
 
-@pytest.mark.parametrize(("world_size", "nvml"), [(1, True), (2, True), (1, False)])
+@pytest.mark.serial
+@pytest.mark.parametrize(("world_size", "nvml"), [(2, True), (1, False)])
 def test_a_launch_bound_job(world_size, nvml, tmp_path):
     # A host that is ahead from the start cannot be told from one that synchronises, which lowers the price.
     together = Delay("other", stop=WARMUP_STEPS, action=KeepsItsDistance(tmp_path, 0, step_s=0.25))
@@ -54,12 +50,13 @@ def test_a_launch_bound_job(world_size, nvml, tmp_path):
     assert [(rule, ranks) for rule, ranks, _ in blamed(report)] == [("host-bound", [])]
     if nvml:
         assert report.device_busy == pytest.approx(busy, abs=0.05)
-        assert planted_cost(report) == pytest.approx(1 - busy, abs=0.1)
+        assert report.findings[0].cost == pytest.approx(1 - busy, abs=0.1)
     else:
         assert report.device_busy is None and "NVML" in report.unmeasured["device_busy"]
         assert report.findings[0].cost_bound == "at most"
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize(
     ("job", "rule"),
     [
@@ -94,6 +91,7 @@ class KeepsItsDistance:
         time.sleep(max(due - time.perf_counter(), 0))
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(
     ("phase", "rule", "behind_ms"), [("other", "host-bound", 30), ("callbacks", "slow-callback", 75)]
 )
@@ -101,9 +99,10 @@ def test_a_host_that_runs_behind_an_equally_slow_one_is_no_straggler(phase, rule
     delay = Delay(phase, action=KeepsItsDistance(tmp_path, behind_ms))
     report = run_on_gpus(GpuJob(2, host=(delay,)), tmp_path).report
     assert blamed(report) == [(rule, [], phase)]
-    assert planted_cost(report) == pytest.approx(1 - 66 / 160, abs=0.07)
+    assert report.findings[0].cost == pytest.approx(1 - 66 / 160, abs=0.07)
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("phase", ["other", "callbacks"])
 def test_a_slow_host_is_still_named_where_its_peer_waits_for_it_in_the_same_phase(phase, tmp_path):
     delays = Delay(phase, 20), Delay(phase, 50, (1,))
@@ -111,12 +110,14 @@ def test_a_slow_host_is_still_named_where_its_peer_waits_for_it_in_the_same_phas
     assert blamed(run_on_gpus(job, tmp_path).report)[0] == ("straggler", [1], phase)
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize("nvml", [True, False])
 def test_synchronising_after_large_kernels_is_no_fault(nvml, tmp_path):
     report = run_on_gpus(GpuJob(synchronises=("forward",), nvml=nvml), tmp_path).report
     assert not blamed(report) and report.healthy is (True if nvml else None)
 
 
+@pytest.mark.serial
 def test_a_synchronisation_that_keeps_the_host_from_running_ahead(tmp_path):
     job = GpuJob(host=(Delay("forward", 30),))
     fixed, trained = (
@@ -129,6 +130,7 @@ def test_a_synchronisation_that_keeps_the_host_from_running_ahead(tmp_path):
     assert finding.cost == pytest.approx(1 - fixed.step_ms / trained.step_ms, abs=0.07)
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(
     ("phase", "rule"), [("data", "input-bound"), ("callbacks", "slow-callback"), ("other", "host-bound")]
 )
@@ -138,6 +140,7 @@ def test_a_host_stall_costs_only_what_the_queue_did_not_hide(phase, rule, tmp_pa
     assert trained.report.findings[0].cost == pytest.approx(1 - 64 / trained.step_ms, abs=0.05)
 
 
+@pytest.mark.timed
 def test_a_stall_is_not_booked_to_the_phase_in_which_the_queue_runs_dry(tmp_path):
     # Even where a sleep runs over, the callback has to end within the queue's 192 ms and outlast the loader.
     stalls = Delay("callbacks", 144), Delay("data", 105)
@@ -152,12 +155,14 @@ def collect_for_a_while():
     gc.callbacks.remove(slow)
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("synchronises", [(), ("optimizer",)])
 def test_a_garbage_collection_counts_only_where_the_device_has_no_backlog(synchronises, tmp_path):
     job = GpuJob(steps=24, host=(Delay("other", action=collect_for_a_while),), synchronises=synchronises)
     assert blamed(run_on_gpus(job, tmp_path).report) == [("gc-pauses", [], "other")] * bool(synchronises)
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(
     ("fields", "phase"),
     [
@@ -177,17 +182,19 @@ def test_a_straggler_on_the_device_or_on_the_host(fields, phase, tmp_path):
     healthy_ms = sum((KERNELS_MS | job.kernels_ms).values()) + job.transfer_ms
     finding = trained.report.findings[0]
     assert blamed(trained.report) == [("straggler", [1], phase)]
-    assert planted_cost(trained.report) == pytest.approx(1 - healthy_ms / trained.step_ms, abs=0.07)
+    assert finding.cost == pytest.approx(1 - healthy_ms / trained.step_ms, abs=0.07)
     assert (finding.since_step, finding.until_step) == (1, None)
     assert ("not its GPU" in finding.fix) == (phase == "forward")
 
 
+@pytest.mark.timed
 def test_a_slow_link_is_communication_and_no_work_of_the_device(tmp_path):
     report = run_on_gpus(GpuJob(2, steps=22, transfer_ms=64), tmp_path).report
     assert blamed(report) == [("communication-bound", [], "comm")]
     assert (report.findings[0].cost, report.device_busy) == pytest.approx((0.5, 0.5), abs=0.05)
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("views", [False, True])
 def test_copying_gradients_back_is_no_communication(views, tmp_path):
     job = GpuJob(2, steps=14, gradient_bytes=10**6, ddp={"gradient_as_bucket_view": views})

@@ -5,10 +5,14 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from scaleguard import Rule, Sink
 from tests.support.leftovers import leftovers
 from tests.support.ranks import run_ranks
 from tests.support.tiny import LOOPS, fit, ones
+
+pytestmark = pytest.mark.untimed
 
 
 class Closes(Sink):

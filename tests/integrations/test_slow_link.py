@@ -6,6 +6,8 @@ import scaleguard
 from tests.support.hosts import GOODPUT_SHARE
 from tests.support.jobs import Job, run_job
 
+pytestmark = pytest.mark.timed
+
 
 def test_the_slow_one_of_four_hosts(hosts_available, tmp_path):
     job = Job("plain", 4, steps=16, gradient_bytes=1_200_000, rates={0: 8e8, 1: 8e8, 2: 94e6, 3: 8e8})

@@ -10,7 +10,10 @@ from tests.support.layouts import blamed, mesh_of
 from tests.support.ranks import run_ranks
 from tests.support.tiny import QUIET
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="these layouts need a newer torch on CPUs")
+pytestmark = [
+    pytest.mark.timed,
+    pytest.mark.skipif(torch.__version__ < "2.7", reason="these layouts need a newer torch on CPUs"),
+]
 
 
 def under_watch(layout, options):
@@ -97,7 +100,7 @@ def trainer(options):
 
 def with_a_slow_rank(rank, fit, folder):
     torch.manual_seed(0)
-    jobs.planted.slow_ms = 60 * (rank == dist.get_world_size() - 1)
+    jobs.planted.slow_ms = 40 * (rank == dist.get_world_size() - 1)
     return fit({"output_dir": folder, "sinks": [], "summary": False}).report
 
 

@@ -21,6 +21,7 @@ def bug(*_):
     raise RuntimeError("a bug")
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize("kind", LOOPS)
 def test_a_run_that_was_measured_in_part_is_not_healthy(kind, tmp_path, monkeypatch, caplog):
     steps = itertools.count(1)
@@ -29,7 +30,7 @@ def test_a_run_that_was_measured_in_part_is_not_healthy(kind, tmp_path, monkeypa
         if next(steps) == 40:
             monkeypatch.setattr(SampleCounter, "count", bug)
 
-    _, guard = fit(kind, ones(80), tmp_path, net=Slow(), after_step=after_step, ignore=["cpu-contention"])
+    _, guard = fit(kind, ones(80), tmp_path, net=Slow(), after_step=after_step)
     assert next(steps) == 81 and caplog.text.count("stopped measuring: RuntimeError: a bug") == 1
     for report in (guard.report, scaleguard.read_report(tmp_path)):
         assert report.healthy is None

@@ -8,6 +8,8 @@ from tests.support.clearml_server import clearml_env, offline_events, offline_se
 from tests.support.jobs import Job, run_job
 from tests.support.trainers import build
 
+pytestmark = pytest.mark.untimed
+
 
 def resumed(rank, job, folder, env):
     first = build(job, rank, folder)

@@ -24,7 +24,7 @@ from tests.support.ranks import run_ranks
 from tests.support.tiny import LOOPS, Batches, Net, fit, ones
 from tests.support.trainers import build
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.untimed, pytest.mark.filterwarnings("ignore")]
 every_loop = pytest.mark.parametrize("kind", LOOPS)
 CALLS = []
 SPIED = "getitem iter len repr str eq hash bool getattribute contains index float array torch_function"

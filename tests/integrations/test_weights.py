@@ -11,6 +11,8 @@ from tests.support import weights as jobs
 from tests.support.device import Device
 from tests.support.ranks import Ranks, run_ranks
 
+pytestmark = pytest.mark.untimed
+
 RULES = {"diverged-weights", "stale-weights", "no-gradient-sync"}
 EVERY = ["0.weight", "0.bias", "2.weight", "2.bias"]
 # Each job has its cause, its first step and its parameters.

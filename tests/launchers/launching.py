@@ -59,7 +59,7 @@ def command(*arguments, cwd, timeout_s=150, python=sys.executable, **variables):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        start_new_session=True,
+        preexec_fn=os.setpgrp,  # As for `Ranks`, the session stays the same.
     ) as process:
         try:
             output = process.communicate(timeout=timeout_s)[0]
@@ -85,8 +85,7 @@ def only_report(folder, writer=""):
 
 
 def assert_blames(report, rank, place=""):
-    # Test hosts share this machine's cores, which is worth a finding of its own on a busy one.
-    [finding] = [f for f in report.findings if f.severity != "info" and f.rule != "cpu-oversubscribed"]
+    [finding] = [f for f in report.findings if f.severity != "info"]
     assert (finding.rule, finding.ranks, finding.phase) == ("straggler", [rank], "forward")
     assert f"Rank {rank} ({place or report.ranks[rank].host})" in finding.message
     assert all(each.steps == report.steps for each in report.ranks)

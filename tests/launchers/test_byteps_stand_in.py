@@ -12,6 +12,8 @@ from tests.launchers.launching import assert_blames, on_machines, only_report, r
 from tests.launchers.slow_job import DELAY_S, FORWARD_S, STEPS, own_disk
 from tests.support.ranks import free_port
 
+pytestmark = pytest.mark.timed
+
 
 def train(rank, meeting, store):
     from ignite.engine import Engine

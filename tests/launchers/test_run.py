@@ -45,6 +45,7 @@ def run(*arguments, cwd, **variables):
     )
 
 
+@pytest.mark.serial
 def test_torchrun_with_an_unchanged_script(tmp_path):
     launcher = (
         "-m",
@@ -59,6 +60,7 @@ def test_torchrun_with_an_unchanged_script(tmp_path):
     assert NOTHING not in output and "Training is not affected" not in output
 
 
+@pytest.mark.serial
 def test_accelerate_launch_with_an_unchanged_script(tmp_path):
     # Without `--multi_gpu` it would need MPI for two processes. The script itself stays on the CPU.
     launcher = "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"
@@ -69,6 +71,7 @@ def test_accelerate_launch_with_an_unchanged_script(tmp_path):
     assert NOTHING not in output
 
 
+@pytest.mark.serial
 def test_spawned_children(tmp_path):
     (tmp_path / "train.py").write_text(SPAWNING)
     root = Path(unchanged.__file__).parents[2]

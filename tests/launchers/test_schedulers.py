@@ -100,6 +100,7 @@ def tasks(script, folder):
     return everyone, arguments.split()
 
 
+@pytest.mark.timed
 def test_a_pytorchjob_of_torchrun_pods_names_the_pod_and_its_node(tmp_path):
     variables, command = pods("pytorchjob-train.yaml")
     assert command[0] == "torchrun" and (ROOT / command[1]).is_file()
@@ -107,6 +108,7 @@ def test_a_pytorchjob_of_torchrun_pods_names_the_pod_and_its_node(tmp_path):
     assert_blames(only_report(tmp_path, writer="disk0/runs"), 1, "digits-worker-0 on gpu-node-7")
 
 
+@pytest.mark.timed
 def test_a_trainjob_names_the_pod_and_its_node(tmp_path):
     variables, command = trainjob_pods("trainjob-train.yaml")
     assert command[0] == "torchrun" and (ROOT / command[1]).is_file()
@@ -142,6 +144,7 @@ def lightning_task(rank, slow_rank, devices, hostnames=None):
     fit(slow_rank, strategy="ddp", num_nodes=2, devices=devices, plugins=plugins)
 
 
+@pytest.mark.timed
 def test_a_pytorchjob_of_plain_python_pods_names_the_pod_by_its_hostname(hosts_available, tmp_path):
     with namespace_hosts(2) as hosts:
         variables, _ = pods("pytorchjob-train.yaml", master=hosts[0].address)
@@ -153,6 +156,7 @@ def test_a_pytorchjob_of_plain_python_pods_names_the_pod_by_its_hostname(hosts_a
     assert_blames(only_report(tmp_path, writer="disk0/runs"), 1, "digits-worker-0")
 
 
+@pytest.mark.timed
 def test_a_slurm_job_names_the_node(tmp_path):
     variables, command = tasks("train.sbatch", tmp_path)
     assert command[-2:] == ["python", "train.py"]

@@ -1,10 +1,14 @@
 """Jobs that torchrun starts. No rank sees another's folder."""
 
+import pytest
+
 from scaleguard import read_report
 from tests.launchers.launching import SLOW_JOB, assert_blames, on_machines, only_report, runs_under, torchrun
 from tests.launchers.slow_job import STEPS
 from tests.support.hosts import namespace_hosts
 from tests.support.ranks import free_port
+
+pytestmark = pytest.mark.timed
 
 
 def test_two_nodes_with_unequal_rank_counts(hosts_available, tmp_path):

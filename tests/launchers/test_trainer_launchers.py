@@ -7,6 +7,7 @@ from tests.launchers.slow_job import STEPS, train_ignite
 from tests.support.ranks import free_port
 
 
+@pytest.mark.serial
 def test_lightnings_own_launcher_needs_no_code_change(tmp_path):
     settings = {"SCALEGUARD": 1, "SCALEGUARD_OUTPUT_DIR": "runs", "SCALEGUARD_SINKS": "none"}
     output = command(ROOT / "tests/launchers/slow_module.py", cwd=tmp_path, PYTHONPATH=ROOT, **settings)
@@ -26,6 +27,7 @@ def fit_with(*strategies):
     return reports
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_notebook"])
 def test_the_parent_of_spawned_ranks_gets_the_report(strategy, tmp_path):
     (before, after), _ = in_process(fit_with, tmp_path, strategy)
@@ -47,6 +49,7 @@ def parallel(folder):
         launcher.run(train_ignite, folder, 1)
 
 
+@pytest.mark.timed
 def test_ignites_parallel(tmp_path):
     in_process(parallel, tmp_path, tmp_path)
     assert_blames(only_report(tmp_path, writer="disk0"), 1)

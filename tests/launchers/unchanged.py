@@ -1,6 +1,6 @@
 """Training scripts of six kinds that know nothing of ScaleGuard: unchanged.py KIND [slow]
 
-Sleeps stand for computing. With `slow`, rank 1 takes 80 ms longer in each forward pass.
+Sleeps stand for computing. With `slow`, rank 1 takes 40 ms longer in each forward pass.
 """
 
 import os
@@ -13,7 +13,7 @@ from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, DistributedSampler
 
 STEPS, EPOCHS, BATCH = 12, 2, 4
-FORWARD_MS, BACKWARD_MS, VALIDATION_MS, SLOW_MS = 15, 25, 10, 80
+FORWARD_MS, BACKWARD_MS, VALIDATION_MS, SLOW_MS = 15, 25, 10, 40
 
 
 class Network(torch.nn.Module):

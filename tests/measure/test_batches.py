@@ -14,6 +14,8 @@ from scaleguard.measure.checks.fingerprints import Fingerprinter
 from scaleguard.measure.facts.loader import describe_loader
 from scaleguard.records.facts import RankFacts
 
+pytestmark = pytest.mark.untimed
+
 X, Y = torch.zeros(6, 3), torch.zeros(6)
 
 

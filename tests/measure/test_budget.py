@@ -3,6 +3,8 @@ import pytest
 
 from scaleguard.measure.collectives.budget import BUDGET, CALL_S, CREDIT_S, LOOK_UPDATES, SWITCH_S, Budget
 
+pytestmark = pytest.mark.untimed
+
 
 def timed(walls_s, calls, first_step=1):
     """Which updates are timed. Timing one makes it longer."""

@@ -16,6 +16,8 @@ from tests.support.ranks import run_ranks
 from tests.support.tapes import new_recorder, rows_of
 from tests.support.tiny import fit, ones
 
+pytestmark = pytest.mark.untimed
+
 
 @pytest.fixture
 def device():

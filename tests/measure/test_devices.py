@@ -25,6 +25,8 @@ from tests.support.gpu_jobs import use
 from tests.support.ranks import run_ranks
 from tests.support.tiny import LOOPS, fit, ones
 
+pytestmark = pytest.mark.untimed
+
 ASSERTION = "CUDA error: device-side assert triggered\nCompile with DSA to enable device-side assertions."
 
 

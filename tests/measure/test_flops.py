@@ -11,10 +11,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import scaleguard
 from scaleguard.errors import ScaleGuardError
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(torch.ones(1, requires_grad=True).sum().grad_fn, "_input_metadata"),
-    reason="this torch's graph shows no shapes",
-)
+pytestmark = [
+    pytest.mark.untimed,
+    pytest.mark.skipif(
+        not hasattr(torch.ones(1, requires_grad=True).sum().grad_fn, "_input_metadata"),
+        reason="this torch's graph shows no shapes",
+    ),
+]
 
 
 class Through(nn.Module):

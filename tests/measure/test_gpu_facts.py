@@ -11,6 +11,8 @@ from scaleguard.measure.facts.job import Job, find_job
 from scaleguard.measure.gpu.properties import copy_bytes_per_s, uuid_of
 from tests.support.ranks import run_ranks
 
+pytestmark = pytest.mark.untimed
+
 
 def backend_left_to_torch(rank):
     dist.init_process_group()

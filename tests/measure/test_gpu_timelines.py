@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.timelines import COMPUTE_STREAM, Entry, replay
 
+pytestmark = pytest.mark.untimed
+
 STEPS, STEP_US, KERNELS = 3, 200_000, 150
 # Where each phase begins and ends on the host, as shares of the step.
 SPANS = {"forward": (0.005, 0.45), "backward": (0.45, 0.9), "optimizer": (0.9, 0.995)}

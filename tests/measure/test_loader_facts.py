@@ -15,6 +15,8 @@ from scaleguard.records.facts import Passes
 from tests.support import wasted
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.untimed
+
 CALLED = []
 
 

@@ -15,6 +15,8 @@ from scaleguard.measure.samplers.gpu import Gpu
 from scaleguard.measure.samplers.sampling import Sampling, all_samplers
 from scaleguard.records.facts import Counters, Device
 
+pytestmark = pytest.mark.untimed
+
 
 def sampling(kinds, rank):
     def fail(what, error):

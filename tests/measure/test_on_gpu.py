@@ -14,7 +14,7 @@ from scaleguard.diagnose.stored import diagnose_folder
 from scaleguard.storage.reader import RunFolder
 from tests.support.ranks import run_ranks
 
-pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
+pytestmark = [pytest.mark.alone, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")]
 
 
 def layers(width, depth=8):

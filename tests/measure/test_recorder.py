@@ -24,6 +24,8 @@ from scaleguard.records.phases import (
 from scaleguard.records.steps import Flag, Shape
 from tests.support.tapes import new_recorder, rows_of
 
+pytestmark = pytest.mark.untimed
+
 
 class Tape:
     def __init__(self):

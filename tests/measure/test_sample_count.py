@@ -17,6 +17,8 @@ from scaleguard.measure.batches.sample_count import SampleCounter
 from scaleguard.measure.batches.tokens import tokens_of
 from scaleguard.measure.loop import Setting
 
+pytestmark = pytest.mark.untimed
+
 # Batches of 8 leave 5 for the last one. No sequence is as long as a batch is wide.
 LENGTHS = torch.randint(9, 40, (61,), generator=torch.Generator().manual_seed(0)).tolist()
 SEQUENCES = [torch.ones(length, dtype=torch.long) for length in LENGTHS]

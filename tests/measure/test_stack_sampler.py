@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 
+import pytest
 import torch
 
 from scaleguard.measure.stacks import profiler, stack_sampler
@@ -26,6 +27,7 @@ def python_and_then_a_sleep(folder, ms):
     return {time.function: time.ms for time in guard.report.functions if time.phase == "callbacks"}
 
 
+@pytest.mark.serial
 def test_python_that_is_shorter_than_the_switch_interval_is_seen(tmp_path):
     """Uncorrected, a sampler sees none of it."""
     found, _ = in_process(python_and_then_a_sleep, tmp_path, tmp_path, 3)

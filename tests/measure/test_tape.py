@@ -5,6 +5,8 @@ import pytest
 from scaleguard.measure.core.tape import end_of_training
 from scaleguard.records.phases import BACKWARD, OTHER, VALIDATION
 
+pytestmark = pytest.mark.untimed
+
 
 @pytest.mark.parametrize(
     ("step_s", "pause_s", "counts"), [(0.0003, 0.006, True), (0.0003, 2, False), (3, 2, True), (3, 4, False)]

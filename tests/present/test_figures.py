@@ -14,6 +14,8 @@ from tests.support.probes import probe_of
 from tests.support.simulated import Job
 from tests.support.updates import with_everything
 
+pytestmark = pytest.mark.untimed
+
 
 def view_of(job, probe=None, **options):
     run = job.run()

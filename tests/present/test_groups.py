@@ -5,6 +5,8 @@ from scaleguard.present.groups import rank_groups
 from scaleguard.records.phases import PHASES
 from scaleguard.records.report import Finding, RankReport, Report
 
+pytestmark = pytest.mark.untimed
+
 
 def report_of(hosts, culprits=(), backward_ms=None):
     backward_ms = backward_ms or {}

@@ -16,6 +16,8 @@ from scaleguard.present.terminal import print_report
 from tests.support.simulated import Job
 from tests.support.updates import hung, updates, with_everything
 
+pytestmark = pytest.mark.untimed
+
 
 def plain(markup):
     return html.unescape(re.sub("<[^>]*>", "", markup))

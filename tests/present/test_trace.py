@@ -10,6 +10,8 @@ from scaleguard.present.trace import last_steps, select_steps, write_trace
 from scaleguard.storage.reader import RunFolder
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.untimed
+
 
 def trace_of(meta, blocks, steps):
     """The metadata, and by rank the steps, each with its phases."""

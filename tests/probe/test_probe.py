@@ -26,6 +26,7 @@ def on_ranks(function, world_size, *args, **options):
     return run_ranks(function, world_size, *args, group=False, **options)
 
 
+@pytest.mark.serial
 @needs_hosts
 def test_names_the_host_behind_a_slow_link_and_reads_that_link():
     with namespace_hosts(4, {0: 500e6, 1: 500e6, 2: 94e6, 3: 500e6}) as hosts:
@@ -41,6 +42,7 @@ def test_names_the_host_behind_a_slow_link_and_reads_that_link():
     assert not any(host.rated_bits_per_s for host in result.hosts), "a veth's 10 Gbit/s means nothing"
 
 
+@pytest.mark.serial
 @needs_hosts
 def test_blames_nobody_among_equal_links_and_feeds_a_forecast():
     with namespace_hosts(4, 94e6) as hosts:
@@ -60,6 +62,7 @@ def test_a_link_that_is_down_is_named():
         assert "GLOO_SOCKET_IFNAME" in str(error)
 
 
+@pytest.mark.serial
 def test_finds_a_slow_device_under_slurm_variables():
     def slurm(rank):
         job = {"SLURM_PROCID": rank, "SLURM_NTASKS": 2, "SLURM_STEP_NODELIST": "127.0.0.[1-2]"}

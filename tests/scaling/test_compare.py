@@ -6,6 +6,8 @@ from scaleguard.scaling.compare import compare_runs
 from tests.support.random_jobs import faulty_job
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.untimed
+
 
 @pytest.fixture
 def compare(tmp_path):

@@ -17,6 +17,8 @@ from scaleguard.scaling.forecast import forecast_run, forecast_scaling, summary_
 from scaleguard.storage.documents import to_json
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.untimed
+
 PROBE_SAMPLE = Path(__file__).parent.parent / "probe" / "format-1.json"
 RESNET = {"samples_per_s": 54, "batch_size": 32, "gradient_size": "102MB"}
 

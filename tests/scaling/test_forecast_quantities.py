@@ -5,6 +5,8 @@ import pytest
 from scaleguard.errors import ScaleGuardError
 from scaleguard.scaling.quantities import read_ms, read_rate, read_share, read_size, read_sizes
 
+pytestmark = pytest.mark.untimed
+
 RATES = {
     1e9: ["1Gbit", "1gbit", "1 Gbit/s", "1Gb", "1Gb/s", "1gbps", "1GbE", "1 GBit/s", "1e9 bps", "125MB/s"],
     10e9: ["10 Gbps", "10\u00a0Gbps", " 10 gigabits per second ", "10GE", "1.25 GBps"],

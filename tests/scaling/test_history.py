@@ -9,6 +9,8 @@ from scaleguard import ScaleGuardError, read_report
 from scaleguard.scaling.history import MAX_RUNS, find_baseline
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.untimed
+
 
 def with_history(job, output_dir, named=None):
     return job.set(baseline=find_baseline(output_dir, job.meta, named=named, own_folder=None))

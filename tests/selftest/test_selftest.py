@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 BROKEN = """
 import sys
 if "-m" in sys.orig_argv and "scaleguard.selftest.checks" in sys.orig_argv:
@@ -24,6 +26,7 @@ def selftest(folder, *flags, **variables):
     )
 
 
+@pytest.mark.serial
 def test_it_passes_whatever_the_users_own_settings_and_leaves_nothing(tmp_path):
     done = selftest(tmp_path, "--json", SCALEGUARD="0", SCALEGUARD_IGNORE="straggler")
     result = json.loads(done.stdout)
@@ -32,6 +35,7 @@ def test_it_passes_whatever_the_users_own_settings_and_leaves_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.untimed
 def test_it_fails_when_the_measuring_is_broken_or_a_rank_dies(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BROKEN)
     done = selftest(tmp_path, PYTHONPATH=str(tmp_path))

@@ -19,6 +19,8 @@ from scaleguard.storage.segments import read_frames
 from tests.support.random_jobs import faulty_job
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 SAMPLE = Path(__file__).parent / "samples" / "format-1"
 STEPS = "steps-000001.bin"
 

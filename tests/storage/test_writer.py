@@ -10,6 +10,8 @@ from scaleguard.storage.segments import segment_paths
 from scaleguard.storage.writer import RunWriter, new_folder
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.quick
+
 
 def stored_bytes(folder):
     return sum(path.stat().st_size for path in segment_paths(folder))

@@ -18,8 +18,8 @@ from tests.support.ranks import Ranks, Said
 TRAINERS = ("lightning", "ignite")
 EVERY_LOOP = (*TRAINERS, "plain")
 WARMUP_STEPS = 5
-# Options for a job that shares its cores with other tests, where these rules would correctly fire.
-BUSY = {"ignore": ["cpu-contention", "cpu-oversubscribed"]}
+# The most by which time without a core may widen a test's margin, in each step.
+MAX_NOISE_MS = 3
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,10 @@ class Trained:
     weights: bytes
     fetches: list[float]  # time.time() as the trainer turns to each batch
     withheld_ms: float  # a step: the time in which the machine kept the rank from running
+
+    @property
+    def noise_ms(self):
+        return min(self.withheld_ms, MAX_NOISE_MS)
 
     @property
     def wall_ms(self):

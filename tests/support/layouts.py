@@ -13,16 +13,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 import scaleguard
 
-# The slow rank must cost more than four ranks lose by sharing two cores, or its finding is only information.
-WIDTH, BLOCKS, BLOCK_MS, SLOW_MS, CULPRIT = 16, 2, 10, 50, 1
+WIDTH, BLOCKS, BLOCK_MS, SLOW_MS, CULPRIT = 16, 2, 10, 20, 1
 STEPS, WARMUP_STEPS = 14, 4
-_slow_ms = 0
+_extra_ms = 0
 
 
 @torch.library.custom_op("layouts::compute", mutates_args=())
 def compute(x: torch.Tensor) -> torch.Tensor:
     """As an operator, it sleeps inside a compiled graph too."""
-    time.sleep((BLOCK_MS + _slow_ms) / 1000)
+    time.sleep((BLOCK_MS + _extra_ms) / 1000)
     return x.clone()
 
 
@@ -197,8 +196,9 @@ def train(make, output_dir=None, slow=False):
         graphs.append(graph.code)
         return compile_graph(output, graph, *args, **kwargs)
 
-    global _slow_ms
-    _slow_ms = SLOW_MS * (slow and dist.get_rank() == CULPRIT)
+    global _extra_ms
+    # Four ranks sleep for longer, or two cores would truly be too few for them.
+    _extra_ms = 3 * BLOCK_MS * (dist.get_world_size() > 2) + SLOW_MS * (slow and dist.get_rank() == CULPRIT)
     torch._dynamo.reset()
     torch.manual_seed(0)
     layout, graphs, compile_graph = make(), [], OutputGraph.call_user_compiler
@@ -227,8 +227,8 @@ def three_ways(rank, make, output_dir):
 
 
 def blamed(report):
-    """The serious findings, without those about busy cores or slow collectives, which may well be true."""
-    serious = (f for f in report.findings if f.severity != "info" and not f.rule.startswith("cpu-"))
+    """The serious findings, without those about slow collectives, which may well be true on gloo."""
+    serious = (f for f in report.findings if f.severity != "info")
     return [(finding.rule, finding.ranks) for finding in serious if finding.ranks or not finding.phase]
 
 

@@ -129,7 +129,7 @@ def _main(folder, rank, variables, host, group, function, args):
     import torch
     import torch.distributed as dist
 
-    os.setsid()
+    os.setpgrp()  # In a session of its own, a rank's priority would not count against other tests.
     os.chdir(folder)
     output = os.open(folder / f"{rank}.out", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)

@@ -207,7 +207,8 @@ class LightningTraining(Training):
 
         class Precision(pl.plugins.Precision):
             def convert_input(self, data):
-                plan.pause("other", step=len(training.starts))
+                if training.trainer.training:
+                    plan.pause("other", step=len(training.starts))
                 return data
 
         class Strategy(pl.strategies.DDPStrategy):

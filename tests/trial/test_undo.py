@@ -16,6 +16,8 @@ from scaleguard.trial.journal import MACHINE_FILE, Journal
 from scaleguard.trial.undo import JOURNAL, owning, remove_unshared, undo
 from tests.trial.saving import snapshot
 
+pytestmark = pytest.mark.untimed
+
 NAMES = [os.fsdecode(name) for name in (b"a", b"b \xff", b"a/a", b"a/b", b"c", b"c/a", b"a/a/a")]
 CHANGES = [
     lambda one, other: one.write_text(str(other.name)[:1]),

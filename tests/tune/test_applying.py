@@ -13,6 +13,8 @@ from scaleguard.measure.loop import Setting
 from scaleguard.tune.notes import read_notes
 from tests.tune.support import in_processes
 
+pytestmark = pytest.mark.untimed
+
 
 class Where(Dataset):
     offset = 0

@@ -12,6 +12,8 @@ from scaleguard.tune.edits import edits_for
 from tests.support.simulated import Job
 from tests.tune.test_search import seen, starved
 
+pytestmark = pytest.mark.untimed
+
 SLOW_LINK = {"comm_ms": 60, "gradient_bytes": 80 * 2**20}
 
 

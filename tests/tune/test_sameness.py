@@ -13,6 +13,8 @@ from scaleguard.tune.notes import Notes, RankNotes, read_notes
 from scaleguard.tune.sameness import TrainsDifferently, same_training
 from tests.tune.support import in_processes
 
+pytestmark = pytest.mark.untimed
+
 WORKERS, PERSISTENT = {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}
 
 

@@ -14,6 +14,8 @@ from scaleguard.tune.result import result_of
 from scaleguard.tune.search import Search
 from tests.support.simulated import Job
 
+pytestmark = pytest.mark.untimed
+
 RUN_S = 5
 
 

@@ -6,6 +6,8 @@ from scaleguard import ScaleGuardError
 from scaleguard.records.tuning import Edit, Tuning
 from scaleguard.tune.settings_file import Saved, file_text, read_settings
 
+pytestmark = pytest.mark.untimed
+
 WANTED = Saved({"num_workers": 4, "find_unused_parameters": False}, ["Images"])
 CLEAN = 'num_workers = 4\nfind_unused_parameters = false\ndatasets = "Images"\n'
 

@@ -20,6 +20,8 @@ from scaleguard.autostart.environment import switched_on
 from tests.launchers.launching import ROOT, in_process, runs_under
 from tests.support.automatic import switch_on
 
+pytestmark = pytest.mark.untimed
+
 STEPS, BATCH, VALIDATION_S = 8, 4, 0.05
 
 

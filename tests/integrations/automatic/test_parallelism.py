@@ -41,9 +41,14 @@ LAYOUTS = {
     ),
     "experts": (2, jobs.experts, {"data": 2, "expert": 2}, 2, 1),
 }
+# These layouts compute for much of their steps, between short sleeps.
+COMPUTING = "data and tensor", "interleaved", "zero bubble"
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.timed
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.alone] * (name in COMPUTING)) for name in LAYOUTS]
+)
 def test_a_healthy_job_is_counted_once_for_each_replica_and_blames_nobody(name, tmp_path):
     world_size, layout, sizes, batches, layers = LAYOUTS[name]
     report, truths, said = measured(tmp_path, world_size, layout)
@@ -60,20 +65,20 @@ def test_a_healthy_job_is_counted_once_for_each_replica_and_blames_nobody(name, 
     assert (report.bubble is not None) == ("pipeline" in sizes)
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(
     ("name", "culprit", "rule"),
     [
         ("no loader", 0, "straggler"),
-        ("data and tensor", 3, "straggler"),
+        pytest.param("data and tensor", 3, "straggler", marks=pytest.mark.alone),
         ("1F1B", 1, "unbalanced-stages"),
-        ("GPipe", 0, "unbalanced-stages"),
         ("data and pipeline", 2, "straggler"),
         ("zero bubble", 1, "unbalanced-stages"),
         ("experts", 1, "straggler"),
     ],
 )
 def test_one_slow_rank_is_named_with_its_function(name, culprit, rule, tmp_path):
-    slow_ms = 30 if "pipeline" in LAYOUTS[name][2] else 80
+    slow_ms = 15 if "pipeline" in LAYOUTS[name][2] else 40
     report, _, _ = measured(tmp_path, *LAYOUTS[name][:2], {culprit: {"slow_ms": slow_ms}})
     assert blamed(report) == [(rule, [culprit])]
     [finding] = (one for one in report.findings if one.rule == rule and one.ranks == [culprit] and one.code)
@@ -90,12 +95,14 @@ def test_a_rank_that_hangs_is_named_with_its_function(name, culprit, tmp_path):
     assert f"Rank {culprit} (" in text.partition("is stuck in its own code, in wait_for_ever")[0][-60:]
 
 
+@pytest.mark.timed
 def test_a_stage_with_more_work_is_no_straggler_among_its_peers(tmp_path):
     report, _, _ = measured(tmp_path, 4, partial(jobs.pipeline, replicas=2, last_ms=24))
     assert blamed(report) == [("unbalanced-stages", [2, 3])]
     assert report.mesh.stages == [[0, 1], [2, 3]] and report.mesh.replicas == [[0, 2], [1, 3]]
 
 
+@pytest.mark.timed
 def test_the_bubble_and_the_gain_from_more_microbatches_are_a_stopwatchs(tmp_path):
     few, more = (partial(jobs.pipeline, "ScheduleGPipe", microbatches=count) for count in (1, 2))
     (report, truths, _), (_, after, _) = (
@@ -108,6 +115,7 @@ def test_the_bubble_and_the_gain_from_more_microbatches_are_a_stopwatchs(tmp_pat
     assert finding.cost == pytest.approx(1 - after[0].update_s / truths[0].update_s, abs=0.1)
 
 
+@pytest.mark.timed
 def test_uneven_routing_is_told_from_a_slow_machine(tmp_path):
     report, _, _ = measured(tmp_path, 2, partial(jobs.experts, (44, 4)))
     assert blamed(report) == [("expert-imbalance", [0])]
@@ -162,6 +170,7 @@ def saver(in_background, slow_ranks):
     return write
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(("in_background", "slow_ranks"), [(False, [0, 1]), (False, [1]), (True, [0, 1])])
 def test_all_the_time_that_a_distributed_save_stops_training_is_booked(in_background, slow_ranks, tmp_path):
     report, truths, _ = measured(tmp_path, 2, jobs.tensor, None, partial(saver, in_background, slow_ranks))

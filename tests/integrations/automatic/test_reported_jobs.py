@@ -89,6 +89,7 @@ def with_a_thread(rank, work):
     train(Network(0.02), 20, 3, on_step)
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize(("world_size", "rule", "ranks"), [(2, "straggler", [0]), (1, "slow-callback", [])])
 def test_a_thread_that_holds_the_gil_is_named_and_one_in_native_code_is_not(
     world_size, rule, ranks, tmp_path
@@ -124,6 +125,7 @@ def with_checkpoints(rank, clone):
     return sum(took)
 
 
+@pytest.mark.timed
 def test_a_checkpoint_lasts_as_long_as_its_function_and_is_set_beside_the_model(tmp_path):
     (views, clones), took = reports_of(with_checkpoints, [False, True], tmp_path, 1)
     for report, seconds in zip((views, clones), took, strict=True):
@@ -202,6 +204,7 @@ def with_a_reward(rank, reward):
     train(network, 30)
 
 
+@pytest.mark.timed
 def test_a_step_that_is_blocked_says_so_in_the_verdict_and_every_summary_has_its_functions(tmp_path):
     with Ranks(one_after_another, 1, tmp_path, with_a_reward, [ask_the_judge, count_by_hand]) as ranks:
         ranks.results()

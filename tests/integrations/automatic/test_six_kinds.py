@@ -6,7 +6,6 @@ import pytest
 import torch.distributed as dist
 
 from scaleguard import read_report
-from scaleguard.storage.reader import RunFolder
 from tests.launchers import unchanged
 from tests.launchers.launching import runs_under
 from tests.support.automatic import switch_on
@@ -19,11 +18,11 @@ TRAINERS = {"plain": "torch"}
 def three_times(rank, kind, folder):
     """Without ScaleGuard, then with it, and then with a slow rank."""
     weights = [unchanged.train(kind)]
-    # Other tests may share the cores, which these two rules would rightly say.
-    switch_on(folder, ignore="cpu-contention,cpu-oversubscribed")
+    switch_on(folder)
     return [*weights, unchanged.train(kind), unchanged.train(kind, slow=True)]
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("kind", unchanged.KINDS)
 def test_a_script_is_measured_and_trains_to_the_same_weights(kind, tmp_path):
     with Ranks(
@@ -48,11 +47,7 @@ def test_a_script_is_measured_and_trains_to_the_same_weights(kind, tmp_path):
         assert min(rank.phases_ms[phase] for phase in ("data", "optimizer", "comm")) > 0
     [finding] = [finding for finding, _ in slow.problems if finding.severity != "info"]
     assert (finding.rule, finding.ranks, finding.phase) == ("straggler", [1], "forward")
-    # What the ranks lose by waiting for a core is priced first, even though that rule is ignored.
-    queued = max(
-        one.run_queue_s / one.seconds for one in RunFolder(runs_under(tmp_path)[1]).meta.counters.values()
-    )
-    assert -0.08 - queued <= finding.cost - unchanged.SLOW_MS / slow.step_ms <= 0.08
+    assert finding.cost == pytest.approx(unchanged.SLOW_MS / slow.step_ms, abs=0.08)
     assert slow.ranks[0].phases_ms["wait"] == pytest.approx(unchanged.SLOW_MS, abs=10)
 
 

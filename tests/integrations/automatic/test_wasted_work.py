@@ -13,6 +13,8 @@ from tests.launchers.unchanged import BATCH, EPOCHS, Network, by_hand, distribut
 from tests.support.automatic import switch_on
 from tests.support.ranks import run_ranks
 
+pytestmark = pytest.mark.untimed
+
 
 def plain(network, training, validation, wrong):
     def reshuffle(*_):

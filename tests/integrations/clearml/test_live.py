@@ -61,6 +61,7 @@ def test_both_trackers_get_the_run_once(trainer, tmp_path):
     assert read_report(open_run(str(session)).path).ranks == result.report.ranks
 
 
+@pytest.mark.timed
 def test_a_server_that_stops_answering_costs_one_warning(tmp_path):
     job = Job(world_size=1, steps=60, options={"sinks": None})
     with clearml_server() as server:
@@ -99,6 +100,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.untimed
 def test_short_runs_do_not_wait_for_the_sdks_cycle_and_all_arrives(tmp_path):
     """By default the SDK reports from a process that looks for work every 5 s."""
     (tmp_path / "job.py").write_text(SHORT_FITS)

@@ -7,6 +7,8 @@ import pytest
 from tests.support import clearml_web as web
 from tests.support.clearml_server import clearml_env, clearml_server, python
 
+pytestmark = pytest.mark.untimed
+
 PRELUDE = """
 from scaleguard.integrations.clearml import ClearMLSink
 from tests.support.clearml_server import start_task

@@ -29,6 +29,8 @@ from tests.support.clearml_server import (
 )
 from tests.support.tiny import Net, fit
 
+pytestmark = pytest.mark.untimed
+
 JOBS = f"""
 import sys
 from tests.support.clearml_server import start_task

@@ -8,6 +8,8 @@ from tests.launchers.launching import command, in_process, only_report, runs_und
 from tests.launchers.slow_job import QUIET
 from tests.support.jobs import TRAINERS, Job, run_job
 
+pytestmark = pytest.mark.untimed
+
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 ON = {"SCALEGUARD": 1, "SCALEGUARD_OUTPUT_DIR": "automatic", "SCALEGUARD_SINKS": "none"}
 

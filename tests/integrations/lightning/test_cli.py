@@ -8,6 +8,8 @@ import pytest
 from tests.launchers.launching import in_process, only_report
 from tests.launchers.slow_job import QUIET
 
+pytestmark = pytest.mark.untimed
+
 CALLBACK = "scaleguard.integrations.lightning.ScaleGuardCallback"
 YAML = f"""
 trainer:

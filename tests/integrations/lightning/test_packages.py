@@ -11,6 +11,8 @@ import pytest
 from tests.integrations.lightning.test_autoload import PACKAGES, fit
 from tests.launchers.launching import in_process, only_report
 
+pytestmark = pytest.mark.untimed
+
 TRAINERS = ("lightning", "pytorch_lightning", "ignite")
 
 

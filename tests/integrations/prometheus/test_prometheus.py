@@ -17,7 +17,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from scaleguard.integrations.prometheus.sink import PrometheusSink
-from tests.support.jobs import BUSY, Delay, Job, run_job
+from tests.support.jobs import Delay, Job, run_job
 from tests.support.ranks import free_port
 from tests.support.simulated import Job as Simulated
 from tests.support.updates import hung, updates
@@ -66,6 +66,7 @@ def written(update, folder):
     return text, [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
 
+@pytest.mark.timed
 def test_a_server_reads_a_real_job_from_a_gateway_and_tells_a_dead_one_in_a_file(tmp_path, monkeypatch):
     (files := tmp_path / "files").mkdir()
     with monkeypatch.context() as patch:
@@ -90,9 +91,9 @@ def test_a_server_reads_a_real_job_from_a_gateway_and_tells_a_dead_one_in_a_file
         (tmp_path / "settings.yml").write_text(yaml.dump(settings))
         paths = f"--config.file={tmp_path}/settings.yml", f"--storage.tsdb.path={tmp_path}/data"
         with serving("prometheus", *paths) as server:
-            options = BUSY | {"prometheus": gateway, "name": "live", "sinks": []}
+            options = {"prometheus": gateway, "name": "live", "sinks": []}
             result = run_job(
-                Job(steps=40, delays=(Delay("forward", 80, (1,)),), options=options), tmp_path / "runs"
+                Job(steps=40, delays=(Delay("forward", 40, (1,)),), options=options), tmp_path / "runs"
             )
             assert not result.faults()
             query(server, 'scaleguard_state{name="live",state="finished"} == 1')

@@ -24,6 +24,8 @@ from tests.support.browser import MARKUP
 from tests.support.simulated import Job
 from tests.support.updates import MODEL_FILE, feed, hung, updates, with_everything
 
+pytestmark = pytest.mark.untimed
+
 
 def straggler(world_size=2, steps=100):
     return Job(world_size, steps).add("backward", 40, ranks=[1])

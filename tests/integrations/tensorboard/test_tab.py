@@ -71,6 +71,7 @@ def state(url, run="", runs=1):
     return found
 
 
+@pytest.mark.long
 def test_the_tab_shows_the_culprit_and_follows_a_live_run(tmp_path):
     Job(2, 40).write(tmp_path, "20250101-healthy & well")
     Job(2, 40).set(state="running", heard_at=time.time() - 3 * 3600).write(tmp_path, "20250100-killed")
@@ -132,6 +133,7 @@ SELECT = """(element, words) => {
 }"""
 
 
+@pytest.mark.long
 def test_the_newest_run_is_a_renamed_hang_whose_time_grows_while_a_selection_stays(tmp_path):
     Job(2, 40).set(started="2026-01-01T00:00:00Z").write(tmp_path, "20260101-000000")
     laid_out(data=2, pipeline=2, tensor=2, steps=24).set(started="2025-06-01T00:00:00Z").write(
