@@ -207,7 +207,7 @@ class LightningTraining(Training):
 
         class Precision(pl.plugins.Precision):
             def convert_input(self, data):
-                if training.trainer.training:
+                if training.module.training:
                     plan.pause("other", step=len(training.starts))
                 return data
 
