@@ -17,7 +17,7 @@ from tests.support.jobs import Delay, Job, run_job
 from tests.support.ranks import run_ranks
 from tests.support.trainers import build
 
-pytestmark = pytest.mark.serial
+pytestmark = pytest.mark.alone
 
 STEPS, LATE_MS = 15, 30
 
