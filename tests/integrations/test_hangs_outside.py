@@ -178,6 +178,7 @@ def quiet_around_training(rank, job, output_dir):
     time.sleep(2.5 * TIMEOUT_S)
 
 
+@pytest.mark.serial
 def test_idling_and_other_work_are_no_hang(tmp_path):
     result = run_job(job("ignite"), tmp_path, quiet_around_training)
     assert "[hang]" not in "".join(result.output) and len(list(tmp_path.iterdir())) == 1

@@ -68,6 +68,7 @@ def exports_afterwards(rank, folder):
     dist.barrier()
 
 
+@pytest.mark.serial
 def test_work_after_training_that_the_others_wait_for_is_no_hang(tmp_path):
     run_ranks(exports_afterwards, 2, tmp_path)
     assert "hang" not in [finding.rule for finding in read_report(tmp_path).findings]
