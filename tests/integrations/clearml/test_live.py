@@ -100,7 +100,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.untimed
+@pytest.mark.serial
 def test_short_runs_do_not_wait_for_the_sdks_cycle_and_all_arrives(tmp_path):
     """By default the SDK reports from a process that looks for work every 5 s."""
     (tmp_path / "job.py").write_text(SHORT_FITS)
