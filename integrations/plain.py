@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from scaleguard.errors import ScaleGuardError
 from scaleguard.live.faults import Faults
-from scaleguard.records.phases import BEFORE_FORWARD, OTHER, OWN, PHASES
+from scaleguard.records.phases import OTHER, OWN, PHASES
 
 from .guard import TRAINS_ON, Guard
 from .versions import require
@@ -185,6 +185,5 @@ class _Batches(Generic[T]):
             loop.epoch_ends()
             loop.enter(OTHER)
             raise
-        loop.step_begins(batch)
-        loop.enter(BEFORE_FORWARD)
+        loop.enter(loop.step_begins(batch))
         return batch

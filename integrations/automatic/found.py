@@ -269,8 +269,7 @@ class FoundLoop(Guard):
         loop.fetch_begins()
         batch = original(iterator)
         self._has_trained, self._epoch_has_begun, self._updates = False, False, 0
-        loop.step_begins(batch)
-        loop.enter(BEFORE_FORWARD)
+        loop.enter(loop.step_begins(batch))
         return batch
 
     def _epoch_begins(self, loop: Loop) -> None:

@@ -18,7 +18,7 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from scaleguard.live.lookout import LOOKOUT
 from scaleguard.live.options import read_options, switched
-from scaleguard.measure.core.wrapping import Function, wrap
+from scaleguard.measure.core.wrapping import Function, replace, wrap
 from scaleguard.measure.stacks.worker_stacks import WORKER_STACKS
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ def into_torch() -> None:
     for name in ("__init__", "__setstate__"):  # A spawned rank may be handed its optimizer.
         wrap(torch.optim.Optimizer, name, _make_optimizer)
     wrap(DataLoader, "_get_iterator", _open_loader)
-    wrap(_BaseDataLoaderIter, "__next__", _fetch)
-    wrap(torch.Tensor, "backward", _backward)
+    replace(_BaseDataLoaderIter, "__next__", _fetching)
+    replace(torch.Tensor, "backward", _training)
     if dist.is_available():
         for name in ("recv", "broadcast", "scatter"):
             wrap(dist.ProcessGroup, name, _receiving(name))
@@ -103,8 +103,13 @@ def _open_loader(original: Function, loader: Any, /) -> Any:
     return iterator
 
 
-def _fetch(original: Function, iterator: Any, /) -> Any:
-    return _found.fetch(original, iterator, vars(iterator).get(LOADER)) if _found else original(iterator)
+def _fetching(original: Function) -> Function:
+    def fetch(iterator: Any, /) -> Any:
+        if is_dynamo_compiling() or not _found:
+            return original(iterator)
+        return _found.fetch(original, iterator, vars(iterator).get(LOADER))
+
+    return fetch
 
 
 class _Batches:
@@ -125,10 +130,13 @@ class _Batches:
         return getattr(object.__getattribute__(self, "_batches"), name)
 
 
-def _backward(original: Function, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _found:
-        _found.trains(loss)
-    return original(loss, *args, **kwargs)
+def _training(original: Function) -> Function:
+    def backward(loss: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and _found:
+            _found.trains(loss)
+        return original(loss, *args, **kwargs)
+
+    return backward
 
 
 def _backward_from_several(original: Function, /, *args: Any, **kwargs: Any) -> Any:

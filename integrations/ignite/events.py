@@ -8,10 +8,11 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint
+from torch.compiler import is_dynamo_compiling
 
 from scaleguard.measure.core.passive import attribute, class_name
 from scaleguard.measure.loop import Function, Loop
-from scaleguard.records.phases import BEFORE_FORWARD, CHECKPOINT, DATA, OTHER, VALIDATION
+from scaleguard.records.phases import CHECKPOINT, DATA, OTHER, VALIDATION
 
 MAX_HANDLERS = 1024
 
@@ -53,21 +54,24 @@ class EngineEvents:
     def watch(self, loop: Loop) -> None:
         self._loop = loop
         loop.on_stop(self._restore_lists)
-        for name, around in (("_fire_event", self._timed_fire()), ("_handle_exception", self._end_on_error)):
-            if not hasattr(Engine, name) or not loop.wrap(Engine, name, around, always=True):
+        for name in ("_fire_event", "_handle_exception"):
+            if not hasattr(Engine, name):
                 raise AttributeError(f"this version of Ignite has no Engine.{name}")
+        loop.replace(Engine, "_fire_event", self._timed_fire)
+        loop.wrap(Engine, "_handle_exception", self._end_on_error, always=True)
         loop.wrap(Engine, "run", self._other_engine, "validation")
         loop.time_calls(self._engine, "_setup_engine", DATA, "data")
         loop.time_calls(Checkpoint, "__call__", CHECKPOINT, "checkpoint")
         loop.epoch_begins()
 
-    def step_begins(self) -> None:
+    def step_begins(self) -> int:
         state = self._engine.state
         self._iteration = self._iteration or state.iteration - 1  # A resumed engine has done some already.
-        self._loop.step_begins(state.batch)
+        slot = self._loop.step_begins(state.batch)
         self._iteration = state.iteration
+        return slot
 
-    def _timed_fire(self) -> Function:
+    def _timed_fire(self, original: Function) -> Function:
         engine, loop, by_event = self._engine, self._loop, self._engine._event_handlers
         slots: dict[int, tuple[Any, int | None]] = {}
         # Looking a member of an enum up is slow, and these come on every step.
@@ -78,9 +82,9 @@ class EngineEvents:
         )
         fetch_began, fetch_ended = Events.GET_BATCH_STARTED, Events.GET_BATCH_COMPLETED
 
-        def fire(original: Function, owner: Engine, /, *args: Any, **kwargs: Any) -> Any:
+        def fire(owner: Engine, /, *args: Any, **kwargs: Any) -> Any:
             event = args[0] if args else kwargs.get("event_name")
-            if event is fetch_ended and not by_event.get(event):
+            if is_dynamo_compiling() or (event is fetch_ended and not by_event.get(event)):
                 return original(owner, *args, **kwargs)
             if not loop.is_measured() or owner is not engine or event is raised:
                 # A fault of ours may have stopped the measuring.
@@ -88,8 +92,7 @@ class EngineEvents:
                     return self._last_event(original, owner, *args, **kwargs)
                 return original(owner, *args, **kwargs)
             if event is step_began:
-                self.step_begins()
-                following: Any = BEFORE_FORWARD
+                following: Any = self.step_begins()
             elif event is step_ended:
                 loop.step_ends()
                 following = OTHER

@@ -99,7 +99,7 @@ def watch_trainer(trainer: Any, loop: Loop, finish: Callable[..., Callable[[], N
         return original(results, value, size, *args, **kwargs)
 
     loop.wrap(getattr(epoch_loop, "_results", None), "_extract_batch_size", logged_size)
-    loop.wrap(trainer.profiler, "profile", timed_profile(trainer, loop), "forward", "callbacks")
+    loop.replace(trainer.profiler, "profile", partial(timed_profile, trainer, loop), "forward", "callbacks")
     loop.wrap(trainer.strategy, "batch_to_device", transfer, "to_device")
     loop.time_calls(trainer.strategy, "backward", BACKWARD)
     loop.time_calls(trainer, "save_checkpoint", CHECKPOINT, "checkpoint")

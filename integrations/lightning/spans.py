@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from threading import RLock
+from threading import RLock, get_ident
 from types import FunctionType
 from typing import Any
+
+from torch.compiler import is_dynamo_compiling
 
 from scaleguard.measure.core.passive import attribute, class_attribute, class_name
 from scaleguard.measure.loop import Function, Loop
@@ -26,18 +28,22 @@ PHASE_OF_HOOK = {
 MAX_SPANS = 2048
 
 
-def timed_profile(trainer: Any, loop: Loop) -> Function:
+def timed_profile(trainer: Any, loop: Loop, original: Function) -> Function:
     """What runs in place of `Profiler.profile`."""
-    profiler = trainer.profiler
+    profiler, thread = trainer.profiler, get_ident()
     idle = class_name(profiler) == "PassThroughProfiler"
     spans: dict[str, AbstractContextManager[Any]] = {}
     nothing = RLock()  # This context does nothing on one thread and, unlike nullcontext, runs no Python.
 
-    def profile(original: Function, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def profile(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         action = args[0] if args else kwargs.get("action_name")
-        if owner is not profiler or type(action) is not str:
+        if is_dynamo_compiling() or owner is not profiler or type(action) is not str:
             return original(owner, *args, **kwargs)
         span = spans.get(action)
+        if span is nothing and idle and get_ident() == thread:
+            return span
+        if not loop.is_measured():
+            return original(owner, *args, **kwargs)
         if span is None:
             slot = _slot_for(action, trainer, loop)
             span = nothing if slot is None else loop.during(slot)
@@ -45,6 +51,7 @@ def timed_profile(trainer: Any, loop: Loop) -> Function:
                 spans[action] = span
         return span if idle else _both(original(owner, *args, **kwargs), span)
 
+    loop.on_stop(spans.clear)
     return profile
 
 

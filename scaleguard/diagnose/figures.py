@@ -14,6 +14,7 @@ from ..records.steps import Flag
 NO_NVML = "the GPU caught up with its host, and NVML gave too few readings to tell how much it did meanwhile"
 NO_BATCH_SIZE = "neither the loader nor the batches show the batch size"
 ESTIMATED = "To keep measuring cheap, collectives were timed on {} of the steps; the rest are estimated."
+BRIEF = "To keep measuring cheap, {} of the batches were read; the size of the rest is estimated."
 PADDING_COUNTED = "Tokens a second include padding: the attention mask was on a GPU, or had another shape."
 
 
@@ -27,9 +28,13 @@ def with_figures(report: Report, run: Run) -> Report:
     busy = float(use.busy[run.recorded].mean()) if use else None
     if busy is not None and np.isnan(busy):
         busy, unmeasured["device_busy"] = None, NO_NVML
-    timed = 1 - float(run.totals.count(Flag.ESTIMATED).max()) / max(run.totals.job_steps, 1)
+    timed, read = (
+        1 - float(run.totals.count(flag).max()) / max(run.totals.job_steps, 1)
+        for flag in (Flag.ESTIMATED, Flag.BRIEF)
+    )
     notes = [PADDING_COUNTED] * bool(run.tokens_per_s and batching.padding_counted)
     notes += [ESTIMATED.format(wording.percent(timed))] * (timed < 1)
+    notes += [BRIEF.format(wording.percent(read))] * (read < 1)
     samples_per_s, bandwidth = run.samples_per_s, run.bandwidth_bits_per_s
     flops, peak = flops_per_s(run), peak_flops(run)
     # Few CPU users want these figures, so their absence is explained only on a GPU or if an option is set.
@@ -61,7 +66,7 @@ def with_figures(report: Report, run: Run) -> Report:
         device_busy=_figure(busy),
         work=run.work,
         groups=group_reports(run),
-        measured_in_full=round(timed, 4),
+        measured_in_full=round(min(timed, read), 4),
         gradient_bytes=run.gradient_bytes,
         bandwidth_bits_per_s=_figure(bandwidth),
         bandwidth_is_upper_bound=bandwidth is not None and run.overlap_ms is None,

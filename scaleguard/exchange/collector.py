@@ -3,7 +3,7 @@
 import msgspec
 
 from ..records.packet import Packet
-from .mailboxes import EMPTY, FAILED, HUNG, RUN_KEY, mailbox
+from .mailboxes import CALM, EMPTY, FAILED, HUNG, RUN_KEY, calm_key, mailbox
 from .stores import Store
 
 # Mailboxes read in one call. The GIL is held while their contents become Python objects.
@@ -14,6 +14,7 @@ class Collector:
     """Collects the ranks' packets. If the store raises, the call can be repeated without losing a packet."""
 
     def __init__(self, run: str, world_size: int) -> None:
+        self.is_calm = self._has_said_calm = False  # The next `collect` tells the ranks of a change.
         self._run, self._opened = run, False
         self._open = list(range(1, world_size))  # ranks whose last packet has not come
         self._leaving: set[int] = set()  # ranks whose last packet is among those taken
@@ -30,6 +31,9 @@ class Collector:
                 store.multi_set(keys[1:], [EMPTY] * (len(keys) - 1))
             store.multi_set([RUN_KEY], [self._run.encode()])
             self._opened = True
+        if (is_calm := self.is_calm) != self._has_said_calm:
+            store.multi_set([calm_key(self._run)], [CALM if is_calm else EMPTY])
+            self._has_said_calm = is_calm
         self._take(store, self._open, last=False)
         heard = {rank for rank, _ in self._taken}
         self._take(store, [rank for rank in self._open if rank not in heard], last=True)
@@ -48,6 +52,7 @@ class Collector:
             store.multi_set([RUN_KEY], [HUNG if hung else FAILED])
         else:
             store.delete_key(RUN_KEY)
+        store.delete_key(calm_key(self._run))
         for keys in self._keys.values():
             for key in keys[1:]:
                 store.delete_key(key)

@@ -14,11 +14,17 @@ EMPTY = b"-"
 FAILED = b"failed"
 # It holds this once rank 0 has decided to end a hung job.
 HUNG = b"hung"
+CALM = b"calm"
 _ABSENT = b"?"
 
 
 def mailbox(run: str, rank: int, last: bool = False) -> str:
     return f"scaleguard/{run}/{rank}{'/last' if last else ''}"
+
+
+def calm_key(run: str) -> str:
+    """The key that holds CALM while rank 0 sees no loss in the run."""
+    return f"scaleguard/{run}/calm"
 
 
 def peek(store: Store, key: str) -> bytes | None:

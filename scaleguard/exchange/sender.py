@@ -7,7 +7,7 @@ from collections import deque
 import msgspec
 
 from ..records.packet import Packet
-from .mailboxes import EMPTY, FAILED, HUNG, RUN_KEY, mailbox, peek
+from .mailboxes import CALM, EMPTY, FAILED, HUNG, RUN_KEY, calm_key, mailbox, peek
 from .stores import Store
 
 # Older steps are dropped past this, which is well under the 8 MB that a TCPStore takes in one value.
@@ -28,6 +28,7 @@ class Sender:
         self.heard = False  # whether rank 0 has been seen to take a packet
         self.untaken_s = 0.0  # how long the store has shown the last packet lying in the mailbox
         self.rank_0_ended = self.rank_0_failed = self.job_is_ending = False
+        self.is_calm = False  # as of the latest `ask_if_calm`
         self._rank = rank
         self._offers = 0
         self._full_since: float | None = None
@@ -82,6 +83,9 @@ class Sender:
             self.untaken_s = asked_at - self._full_since
         self._put_back(packet)
         return False
+
+    def ask_if_calm(self, store: Store) -> None:
+        self.is_calm = self.run is not None and self.heard and peek(store, calm_key(self.run)) == CALM
 
     def leave(self) -> None:
         if self.run is not None:

@@ -62,6 +62,11 @@ class Coordinator:
     def folder(self) -> Path | None:
         return self.publisher.folder.path
 
+    @property
+    def is_calm(self) -> bool:
+        """Whether the latest diagnosis found the run healthy, with no loss that needs a name."""
+        return self._collector.is_calm
+
     def tick(self, own: Packet, now: float, age_s: float) -> None:
         """Collect packets, check for stalls and publish if due. `age_s` counts from the first step's end."""
         self._add(0, own, now)
@@ -86,6 +91,7 @@ class Coordinator:
             cost_s, report = time.thread_time() - began, self.publisher.report
             confirming, healthy = self.publisher.announcer.is_confirming, bool(report and report.healthy)
             self._schedule.published(now, cost_s, age_s, done, confirming, healthy)
+            self._collector.is_calm = healthy and not (report and any(f.cost for f in report.findings))
 
     def end(self, own: Packet, began: float) -> None:
         failed, deadline, collected = own.status.failed, began + pace.END_WAIT_S, self._collected

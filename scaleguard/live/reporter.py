@@ -46,10 +46,14 @@ class Reporter:
         sender = self._sender
         return self._options.output_dir / Path(sender.run).name if sender.run and sender.heard else None
 
+    @property
+    def is_calm(self) -> bool:
+        return self._sender.is_calm
+
     def tick(self, own: Packet, now: float, age_s: float) -> None:
         self._host = own.facts.host if own.facts else self._host
         self._sender.add(own)
-        self._channel.call(self._sender.send, wait_s=0)
+        self._channel.call(self._send_and_ask if age_s < pace.YOUNG_S else self._sender.send, wait_s=0)
         if age_s > pace.ABSENT_AFTER_S:
             self._check_rank_0_is_there()
         status, moved_at = own.status, now - own.status.idle_s
@@ -96,6 +100,10 @@ class Reporter:
             self._disk.close(deadline)
         if self._webhook:
             self._webhook.close(deadline)
+
+    def _send_and_ask(self, store: Store) -> None:
+        self._sender.send(store)
+        self._sender.ask_if_calm(store)
 
     def _check_rank_0_is_there(self) -> None:
         channel = self._channel

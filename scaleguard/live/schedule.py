@@ -8,8 +8,9 @@ AGE_PER_PAUSE, MIN_PAUSE_FACTOR = 5, 20
 # The longest pause is STEADY_PAUSE_S while the step time is steady, CHANGED_PAUSE_S once it has changed by
 # the share CHANGE, and CONFIRMING_PAUSE_S while a finding waits to be confirmed.
 STEADY_PAUSE_S, CHANGED_PAUSE_S, CHANGE, CONFIRMING_PAUSE_S = 25.0, 5.0, 0.1, 1.5
-# However young a run is, the pause is at least this long after it has been found healthy.
-HEALTHY_PAUSE_S = 1.0
+# However young a run is, the pause is at least this long after it has been found healthy. While its step time
+# then stays the same, the pause may be as long as its age over AGE_PER_HEALTHY_PAUSE.
+HEALTHY_PAUSE_S, AGE_PER_HEALTHY_PAUSE = 1.0, 2
 # A run without new steps is still published this often, to show that it is alive.
 HEARTBEAT_S = 30.0
 
@@ -37,13 +38,14 @@ class Schedule:
     ) -> None:
         shortest_s = max(cost_s * MIN_PAUSE_FACTOR, HEALTHY_PAUSE_S if healthy else 0.0)
 
-        def after(longest_s: float) -> float:
+        def after(longest_s: float, age_per_pause: float = AGE_PER_PAUSE) -> float:
             longest_s = CONFIRMING_PAUSE_S if confirming else longest_s
-            return now + max(min(cost_s * PAUSE_FACTOR, longest_s, age_s / AGE_PER_PAUSE), shortest_s)
+            return now + max(min(cost_s * PAUSE_FACTOR, longest_s, age_s / age_per_pause), shortest_s)
 
         # A change of pace may be too recent to judge, so the next diagnosis comes sooner.
         self._early = after(CHANGED_PAUSE_S)
-        self._late = self._early if self._has_changed(done) else after(STEADY_PAUSE_S)
+        steady = after(STEADY_PAUSE_S, AGE_PER_HEALTHY_PAUSE if healthy else AGE_PER_PAUSE)
+        self._late = self._early if self._has_changed(done) else steady
         self._published_at, self._step_ms, self._done = now, self._step_ms_since(done) or self._step_ms, done
 
     def _step_ms_since(self, done: tuple[float, float]) -> float:
@@ -52,4 +54,4 @@ class Schedule:
 
     def _has_changed(self, done: tuple[float, float]) -> bool:
         step_ms = self._step_ms_since(done)
-        return step_ms > 0 and abs(step_ms - self._step_ms) > CHANGE * self._step_ms
+        return min(step_ms, self._step_ms) > 0 and abs(step_ms - self._step_ms) > CHANGE * self._step_ms

@@ -285,8 +285,11 @@ class Session:
             self._role.tick(self._packet(now), now, now - (self._first_step_at or now))
             if self._role.must_exit:
                 self._exit_hung()
+        age_s = now - self._born
+        is_calm = age_s < pace.YOUNG_S and self._role is not None and self._role.is_calm
+        self._profiler.sampler.is_calm = is_calm = is_calm and not self._profiler.has_slowed
         # A program may shorten its timeouts once training has begun.
-        return pace.tick_s(now - self._born, pace.patience_s(self._patience_s, shortest_timeout_s()))
+        return pace.tick_s(age_s, pace.patience_s(self._patience_s, shortest_timeout_s()), is_calm)
 
     def _exit_hung(self) -> NoReturn:
         began = time.monotonic()

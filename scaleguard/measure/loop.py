@@ -65,7 +65,9 @@ class Loop:
 
     def __init__(self, meter: "Meter") -> None:
         self._meter, self._recorder, self._patches = meter, meter.recorder, meter.patches
-        self._tell = meter.rank.tell
+        self._rank, self._tell, self._calls = meter.rank, meter.rank.tell, meter.model_calls
+        # This begins a phase or a callback, and returns the slot that it ends.
+        self.enter: Callable[[Entry], Entry] = meter.recorder.enter
         self._slots_by_method: dict[tuple[int, str], dict[int, tuple[Any, int]]] = {}
         self.on_stop(self._slots_by_method.clear)
         # After this number of steps, the function runs in place of the next step. `scaleguard scale` uses it
@@ -82,37 +84,46 @@ class Loop:
     def epoch_begins(self, here: bool = True) -> None:
         """An epoch begins now, or with `here=False` it began at the latest fetch."""
         self._tell("fetch_begins")
+        if self._calls:
+            self._calls.look_away()
         self._recorder.epoch_begins(here)
 
     def epoch_ends(self) -> None:
         """The epoch has no more batches."""
         self._recorder.epoch_ends()
         self._tell("batches_run_out")
-        self._tell("step_returns")
+        self.step_ends()
 
     def fetch_begins(self, loading: bool = True) -> None:
         """The trainer moves on to its next batch.
 
         With `loading=False` it does other work before loading it.
         """
-        self._tell("fetch_begins")
-        self._recorder.fetch_begins(DATA if loading else None)
-        if loading and self._recorder.current != DATA:
-            self._recorder.enter(DATA)
+        rank, recorder = self._rank, self._recorder
+        if not rank.is_quiet:
+            rank.tell("fetch_begins")
+        if rank.is_brief and self._calls:
+            self._calls.look_away()
+        recorder.fetch_begins(DATA if loading else None)
+        if loading and recorder.current != DATA:
+            recorder.enter(DATA)
 
     def batch_fetched(self, batch: Any) -> None:
         """The batch has come and is still on the CPU.
 
         Only a trainer that then moves it needs to call this.
         """
-        if self._recorder.between_batches:
+        if not self._rank.is_quiet and self._recorder.between_batches:
             self._tell("batch_comes", batch)
 
-    def step_begins(self, batch: Any) -> None:
-        """A step begins with `batch`. The trainer must not have counted this step as done yet."""
+    def step_begins(self, batch: Any) -> int:
+        """A step begins with `batch`. The trainer must not have counted this step as done yet.
+
+        Returns the slot to enter as the step function starts, where the trainer has no event for forward.
+        """
         if self._recorder.steps == self.last_step[0]:
             self.last_step[1]()
-        self._meter.step_begins(batch)
+        return self._meter.step_begins(batch)
 
     def find_steps(self, by_update: bool) -> None:
         """Begin a step without a batch, and have the core begin all later ones.
@@ -121,6 +132,8 @@ class Loop:
         """
         if not by_update:
             self._meter.facts.cannot_measure(NO_LOADER, "data", "to_device")
+        self._meter.schedule.may_be_brief = False  # The instruments cut these steps.
+        self._meter.rank.attend()
         self._meter.own_steps.start(self.step_begins, by_update)
 
     def step_takes_another_batch(self) -> None:
@@ -146,11 +159,10 @@ class Loop:
 
     def step_ends(self) -> None:
         """The step function has returned, and callbacks may follow."""
-        self._tell("step_returns")
-
-    def enter(self, slot: Entry) -> Entry:
-        """Begin a phase or a callback, and return the slot that this ends."""
-        return self._recorder.enter(slot)
+        if not self._rank.is_quiet:
+            self._tell("step_returns")
+        if self._rank.is_brief and self._calls:
+            self._calls.look()
 
     @property
     def current(self) -> Entry:
@@ -194,6 +206,13 @@ class Loop:
         """
         kind = owner if owner is None or isinstance(owner, type) else type(owner)
         return self._patches.require(kind, name, around, *phases, when=wrapping.always if always else None)
+
+    def replace(self, owner: Any, name: str, make: Callable[[Function], Function], *phases: str) -> bool:
+        """Like `wrap`, for a method that each step calls many times. `make(original)` takes its place.
+
+        That function must only call the original while `is_dynamo_compiling()`, and after the run has ended.
+        """
+        return self._patches.replace(owner if isinstance(owner, type) else type(owner), name, make, *phases)
 
     def on_stop(self, action: Callable[[], object]) -> None:
         """Have `action` run when the run ends, however it does. It must be harmless to run twice."""

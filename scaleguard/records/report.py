@@ -210,7 +210,7 @@ class Report(Struct, frozen=True, kw_only=True):
     mesh: MeshReport | None = None
     roles: list[RoleReport] = field(default_factory=list)
     groups: list[GroupReport] = field(default_factory=list)  # those that ran collectives after warm-up
-    measured_in_full: float = 1.0  # the share of the steps whose collectives were timed
+    measured_in_full: float = 1.0  # the share of the steps that had their collectives timed and batch read
     findings: list[Finding]
     # This is the share of wall time that is lost for a reason that no finding names, as when ranks wait for
     # each other by chance. It is None where the run is too short to say.

@@ -32,7 +32,8 @@ class Flag:
     SPLIT = 256  # at least one collective was split into comm and wait
     ESTIMATED = 512  # its collectives were not timed, so comm and wait are estimated from other steps
     SAVING = 1024  # a checkpoint was being written in the background
-    COUNT = 11
+    BRIEF = 2048  # its batch was not read, so its samples and tokens are estimated from other steps
+    COUNT = 12
 
 
 class Shape:

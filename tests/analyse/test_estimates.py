@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from scaleguard.diagnose.stored import read_report
-from scaleguard.measure.collectives.budget import GOLDEN_RATIO
+from scaleguard.measure.core.budget import GOLDEN_RATIO
 from scaleguard.records.steps import Flag
 from tests.support.simulated import Job
 

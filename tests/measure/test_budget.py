@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from scaleguard.measure.collectives.budget import BUDGET, CALL_S, CREDIT_S, LOOK_UPDATES, SWITCH_S, Budget
+from scaleguard.measure.core.budget import BUDGET, CALL_S, CREDIT_S, LOOK_UPDATES, SWITCH_S, Budget
 
 pytestmark = pytest.mark.untimed
 

@@ -62,6 +62,10 @@ class SampleCounter:
         self._is_counted = self._given is not None and not (batch is None and callable(self._given))
         return self._measured(batch, self._is_counted)
 
+    def skip(self, batches: int) -> None:
+        """So many batches have gone by uncounted."""
+        self._batches += batches
+
     def count_input(self, module: Any, inputs: Any) -> tuple[int, int]:
         """Like `count`, for the model's inputs in a step without a batch. They may be a part of a batch."""
         if not self._counts_inputs:

@@ -1,9 +1,11 @@
 """Watches every DataLoader's batches on the training thread, and tells training's from validation's."""
 
 import time
+from threading import get_ident
 from typing import Any
 
 from msgspec.structs import replace
+from torch.compiler import is_dynamo_compiling
 from torch.utils.data import IterableDataset, dataloader
 
 from ...records.facts import STREAM_SHARD, Loader, Passes
@@ -52,8 +54,8 @@ class LoaderWatch(Instrument):
 
     def install(self) -> None:
         iterator = getattr(dataloader, "_BaseDataLoaderIter", None)
-        self.patches.require(iterator, "_next_index", self._next_index)
-        self.patches.require(iterator, "__next__", self._next_batch)
+        self.patches.replace(iterator, "_next_index", self._watching_indices)
+        self.patches.replace(iterator, "__next__", self._watching_batches)
 
     def counters(self) -> dict[str, Any]:
         training, steps = self._training, self.recorder.steps
@@ -71,30 +73,52 @@ class LoaderWatch(Instrument):
             "validation": tuple(one.result() for one in self.validation),
         }
 
-    def _next_index(self, original: Function, iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            indices = original(iterator, *args, **kwargs)
-        except StopIteration:
-            if id(iterator) == self._iterator:
-                self._training.ends()
-            raise
-        try:
-            place = getattr(iterator, "_send_idx", iterator._num_yielded)  # Workers get indices early.
-            if not place or self._began_in < 0:
-                self._pass_begins(iterator, place)
-            if self._training.is_looking and id(iterator) == self._iterator:
-                self._training.drawn(place, indices)
-        except Exception as error:
-            self._fail(error)
-        return indices
+    def _watching_indices(self, original: Function) -> Function:
+        recorder, training = self.recorder, self._training
 
-    def _next_batch(self, original: Function, iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def next_index(iterator: Any, /) -> Any:
+            if is_dynamo_compiling() or recorder.thread != get_ident() or self._failed:
+                return original(iterator)
+            try:
+                indices = original(iterator)
+            except StopIteration:
+                if id(iterator) == self._iterator:
+                    training.ends()
+                raise
+            try:
+                place = getattr(iterator, "_send_idx", iterator._num_yielded)  # Workers get indices early.
+                if not place or self._began_in < 0:
+                    self._pass_begins(iterator, place)
+                if training.is_looking and id(iterator) == self._iterator:
+                    training.drawn(place, indices)
+            except Exception as error:
+                self._fail(error)
+            return indices
+
+        return next_index
+
+    def _watching_batches(self, original: Function) -> Function:
+        recorder, training = self.recorder, self._training
+
+        def next_batch(iterator: Any, /) -> Any:
+            if is_dynamo_compiling() or recorder.thread != get_ident() or self._failed:
+                return original(iterator)
+            is_usual = id(iterator) == self._iterator and recorder.current == DATA
+            if training.is_looking or self._reads_stream or not is_usual:
+                return self._next_batch(original, iterator)
+            batch = original(iterator)
+            self._fetches += 1
+            return batch
+
+        return next_batch
+
+    def _next_batch(self, original: Function, iterator: Any) -> Any:
         recorder, asked_at = self.recorder, time.perf_counter()
         is_read = self._reads_stream and attribute(iterator, "_num_yielded") == STREAM_PLACE
         generators = (
             self.rank.facts.attempt("read the generators", loaders_generators, None) if is_read else None
         )
-        batch = original(iterator, *args, **kwargs)
+        batch = original(iterator)
         try:
             if recorder.current in (VALIDATION, UNMARKED_VALIDATION):
                 if self._world_size > 1:

@@ -29,6 +29,8 @@ IN_PYTHON = "a process group that is written in Python does not pass torch's dis
 
 
 class Collectives(Instrument):
+    needs_every_step = True
+
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
         self.calls = 0  # that have been recorded

@@ -28,6 +28,8 @@ BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
 
 class Ddp(Instrument):
+    needs_every_step = True
+
     def __init__(self, rank: Rank, collectives: Collectives) -> None:
         super().__init__(rank)
         self._collectives, clock = collectives, rank.recorder.device

@@ -31,6 +31,8 @@ PLACED_IN_STEP = 2
 
 
 class Roles(Instrument):
+    needs_every_step = True
+
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
         self._named: dict[int, Role | None] = {}  # by label

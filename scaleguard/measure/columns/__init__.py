@@ -12,7 +12,7 @@ class StepColumn(ABC):
     further: ClassVar[tuple[str, ...]] = ()  # the names of columns that the same reading fills
 
     def step_begins(self, batch: Any) -> None:  # noqa: B027
-        """The step's batch has come."""
+        """The step's batch has come. A column that reads it is estimated in brief steps."""
 
     def input_comes(self, inputs: Any) -> None:  # noqa: B027
         """The step has no batch, and calls its model with these. That may happen several times."""
@@ -22,4 +22,7 @@ class StepColumn(ABC):
 
     @abstractmethod
     def step_ends(self) -> float:
-        """The step's value, which is never negative. The next batch has come, or the run is ending."""
+        """The value since the last call, which is never negative.
+
+        The next batch has come, or the run is ending. Brief steps share one call.
+        """

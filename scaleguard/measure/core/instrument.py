@@ -16,24 +16,40 @@ class Rank:
     facts: Facts
     warn: Warn
     instruments: list["Instrument"] = field(default_factory=list)
-    _listeners: dict[str, list[Any]] = field(default_factory=dict)
+    is_brief: bool = False  # Only the instruments that need every step are told of this one's events.
+    is_quiet: bool = False  # The step is brief and there is no such instrument, so `tell` need not be called.
+    attended_step: int = 0  # No step up to this one is brief.
+    _listeners: tuple[dict[str, list[Any]], ...] = field(default_factory=lambda: ({}, {}))  # by `is_brief`
 
     def tell(self, event: str, *args: Any) -> None:
         """Call the method `event` on each instrument that overrides it. An exception stops the measuring."""
-        if (listeners := self._listeners.get(event)) is None:
-            own = (
-                one for one in self.instruments if getattr(type(one), event) is not getattr(Instrument, event)
-            )
-            listeners = self._listeners[event] = [getattr(one, event) for one in own]
+        if (listeners := self._listeners[self.is_brief].get(event)) is None:
+            listeners = self._find_listeners(event, self.is_brief)
         try:
             for listener in listeners:
                 listener(*args)
         except Exception as error:
             self.recorder.fail(error)
 
+    def attend(self, steps: int = 1) -> None:
+        """Have every instrument told of the rest of this step, and of so many more. Any thread may call."""
+        self.is_brief = self.is_quiet = False
+        self.attended_step = max(self.attended_step, self.recorder.steps + steps)
+
+    def _find_listeners(self, event: str, is_brief: bool) -> list[Any]:
+        found = self._listeners[is_brief][event] = [
+            getattr(one, event)
+            for one in self.instruments
+            if getattr(type(one), event) is not getattr(Instrument, event)
+            and (one.needs_every_step or not is_brief)
+        ]
+        return found
+
 
 class Instrument:
     """Measures one thing, with its own state and patches. All but `counters` runs on the training thread."""
+
+    needs_every_step = False  # whether it is told of the events in brief steps too
 
     def __init__(self, rank: Rank) -> None:
         self.rank, self.recorder = rank, rank.recorder

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from ...records.lineage import Lineage
+from ...records.phases import BEFORE_FORWARD
+from ...records.steps import Flag
 from ..batches.inputs import ModelInputs
 from ..batches.sample_count import BatchSize, SampleCounter
 from ..checks.draws import Draws
@@ -16,7 +18,6 @@ from ..checks.prefetching import Prefetching
 from ..collectives.calls import Collectives
 from ..collectives.ddp import Ddp
 from ..collectives.horovod import Horovod
-from ..collectives.schedule import Schedule
 from ..facts.collector import Facts, Warn
 from ..facts.job import Job
 from ..facts.model import main_device
@@ -41,6 +42,7 @@ from .compiler import hide_from_compiler
 from .instrument import Instrument, Rank
 from .patches import Patches
 from .recorder import Recorder
+from .schedule import Schedule
 
 
 class Meter:
@@ -81,7 +83,7 @@ class Meter:
         chosen: list[Instrument | None] = [
             *(self.own_steps, ModelInputs(rank, self.samples), FlopCount(rank)),
             *(self.columns, self.checksums, self.loaders, self.model_calls, self.allocator, self.pauses),
-            Training(rank, setting.optimizers, ends_forward=self.model_calls is not None),
+            Training(rank, setting.optimizers, self.model_calls),
             *(self.draws, self.saves, DistributedSaves(rank, self.saves), self.skips, self.step_loop),
             Prefetching(rank, setting.iterator) if self.facts.latest.loader.workers else None,
             Captures(rank, clock) if clock else None,
@@ -95,9 +97,11 @@ class Meter:
             self.facts.cannot_measure("XLA compiles its collectives into the step", "comm")
         else:
             ddp = Ddp(rank, collectives := Collectives(rank))
-            chosen += (collectives, collectives.roles, Schedule(rank, collectives, warmup_steps), ddp)
+            chosen += (collectives, collectives.roles, ddp)
+        self.schedule, self._counted_step = Schedule(rank, collectives, warmup_steps), 0
         self.weights = WeightLooks(rank, device, device_clock(device), ddp, collectives)
-        rank.instruments += filter(None, [*chosen, self.weights, self.resumption])
+        rank.instruments += filter(None, [*chosen, self.schedule, self.weights, self.resumption])
+        self._may_be_quiet = not any(one.needs_every_step for one in rank.instruments)
 
     def start(self) -> None:
         self.facts.attempt("hide from torch.compile", lambda: hide_from_compiler("scaleguard."), None)
@@ -106,25 +110,53 @@ class Meter:
             self.patches.on_undo(instrument.close)
             instrument.install()
 
-    def step_begins(self, batch: Any) -> None:
-        recorder, rank = self.recorder, self.rank
+    def step_begins(self, batch: Any) -> int:
+        """Returns the phase that a step function without events of its own begins with."""
+        recorder, rank, schedule = self.recorder, self.rank, self.schedule
         if recorder.thread is None:
-            return
-        self._step_ends()
-        rank.tell("batch_comes", batch)
+            return BEFORE_FORWARD
         try:
-            recorder.batch_begins(*self.samples.count(batch))
-            if self.samples.facts is not self.facts.latest.batching:
-                self.facts.update(batching=self.samples.facts)
+            schedule.fetch_begins()
+            flags = schedule.next_flags
+            if not (rank.is_quiet and flags and not schedule.has_accounted):
+                flags = self._between_steps(flags)
+            if rank.is_brief:
+                recorder.batch_begins(0, 0, flags)
+            else:
+                recorder.batch_begins(*self._read(batch), flags)
         except Exception as error:
             recorder.fail(error)
-        rank.tell("step_begins", batch)
+        if not rank.is_quiet:
+            rank.tell("step_begins", batch)
+        return self.model_calls.brief_step_begins() if self.model_calls and rank.is_brief else BEFORE_FORWARD
+
+    def _between_steps(self, flags: int) -> int:
+        """Ends the open step with its instruments, and returns the flags that hold for the next."""
+        rank, was_brief = self.rank, self.rank.is_brief
+        self._step_ends()
+        if self.recorder.steps < rank.attended_step:
+            flags &= ~Flag.BRIEF
+        rank.is_brief = flags & Flag.BRIEF != 0
+        rank.is_quiet = rank.is_brief and self._may_be_quiet
+        if was_brief and (self.schedule.has_accounted or not rank.is_brief):
+            self.columns.step_ends()
+        return flags
+
+    def _read(self, batch: Any) -> tuple[int, int]:
+        """The samples and the elements in the batch."""
+        self.rank.tell("batch_comes", batch)
+        self.samples.skip(self.recorder.steps - self._counted_step)
+        self._counted_step, counts = self.recorder.steps + 1, self.samples.count(batch)
+        if self.samples.facts is not self.facts.latest.batching:
+            self.facts.update(batching=self.samples.facts)
+        return counts
 
     def stop(self, failed: bool) -> None:
         """Remove every wrapper, and let go of the user's objects."""
         try:
             try:
                 if self.recorder.thread is not None:
+                    self.rank.attend()
                     self._step_ends()
             finally:
                 self.recorder.stop(keep_open_step=not failed)

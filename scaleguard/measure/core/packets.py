@@ -22,8 +22,9 @@ class Packets:
     def __init__(self, meter: Meter, warmup_steps: int, hang_timeout_s: float, warn: Warn) -> None:
         self._meter, self._warmup_steps, self._warn = meter, warmup_steps, warn
         given = list(map(Column, meter.columns.names))
+        has_peers = meter.rank.job.world_size > 1
         self._rows = RowBuilder(
-            meter.recorder, meter.pauses.seen, given, meter.saves.widen, meter.rank.job.world_size > 1
+            meter.recorder, meter.pauses.seen, given, meter.saves.widen, has_peers, meter.columns.of_the_batch
         )
         self.columns = self._rows.columns
         self._watcher = Watcher(threading.get_ident(), hang_timeout_s, time.monotonic())

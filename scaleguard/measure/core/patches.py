@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .wrapping import Function, Undo, home_of, wrap
+from .wrapping import Function, Undo, home_of, replace, wrap
 
 When = Callable[[], bool]
 
@@ -30,6 +30,12 @@ class Patches:
     ) -> bool:
         """Like `wrap`, but a failure is reported, and `phases` then count as not measured."""
         if not (done := self.wrap(owner, name, around, when)):
+            self._missing(f"{owner.__name__}.{name}" if owner else name, phases)
+        return done
+
+    def replace(self, owner: Any, name: str, make: Callable[[Function], Function], *phases: str) -> bool:
+        """Like `require`, with `wrapping.replace`."""
+        if not (done := replace(owner, name, make, self.on_undo)):
             self._missing(f"{owner.__name__}.{name}" if owner else name, phases)
         return done
 

@@ -23,11 +23,11 @@ from .tape import PHASE_BITS, PHASE_MASK, Call, Entry, TapePart, end_of_training
 # A tape this long is handed over before its step ends, as in a long validation full of collectives.
 MAX_TAPE = 8192
 # Very short steps wake the background thread early, to keep what waits for it small.
-WAKE_AT_PARTS = 512
+WAKE_AT_PARTS = 1024
 # The background thread loses the GIL in each NumPy call, and very short steps release it too briefly for that
 # thread to get it back. So while the number of queued parts is in this range, each step sleeps for YIELD_S.
 # Beyond the range, the thread is held up by something other than the GIL.
-YIELD_AT_PARTS, YIELD_S = range(1024, 4096), 0.00002
+YIELD_AT_PARTS, YIELD_S = range(2048, 4096), 0.00002
 # This many pile up if the background thread is held up for as many steps, or a device never catches up.
 MAX_PARTS = 16_384
 # Callback names come from the user's code and could be new on every step, so their number is capped.
@@ -65,6 +65,7 @@ class Recorder:
         self.epochs = 0  # that have begun
         self.out_of_batches = False  # in the current epoch
         self.beats = 0  # signs of progress that leave nothing on the tape
+        self.brief_updates = 0  # the brief steps in which an optimizer has stepped
         self.backward_depth = 0
         self.backward_thread: int | None = None  # the one that runs backward, once it has been seen
         self.held: int | None = None  # the slot that a nested trainer's time goes to, while one runs
@@ -174,7 +175,9 @@ class Recorder:
         self.backward_depth -= 1
         self.enter(following)
 
-    def optimizer_stepped(self) -> None:
+    def optimizer_stepped(self, is_brief: bool = False) -> None:
+        if is_brief and self.held is None and not self.flags & Flag.UPDATED:
+            self.brief_updates += 1
         self.flags |= Flag.UPDATED
         if self.device:
             self.device.work_launched()
@@ -242,7 +245,7 @@ class Recorder:
             if type(self._tape[at]) is int:
                 self._tape[at] = slot
 
-    def batch_begins(self, samples: int, input_size: int) -> None:
+    def batch_begins(self, samples: int, input_size: int, flags: int = 0) -> None:
         if self.thread is None:
             return
         try:
@@ -254,7 +257,7 @@ class Recorder:
         except Exception as error:
             self.fail(error)
         self.steps = self.numbered_step = self.steps + 1
-        self.flags |= self._next_flags
+        self.flags |= self._next_flags | flags
         self.values, self._next_flags, self._cut = [self.steps, samples, input_size], 0, None
 
     def stop(self, keep_open_step: bool, patience_s: float = 1.0) -> None:

@@ -17,6 +17,7 @@ from ...records.steps import (
     CORE_COLUMNS,
     DEVICE_COLUMNS,
     RECEIVED_BYTES,
+    Array,
     Column,
     Flag,
     Purpose,
@@ -27,7 +28,9 @@ from ...records.steps import (
 from ..gpu.host_pace import HostPace
 from ..gpu.times import DeviceTimes
 from ..step.collector_pauses import CollectorPauses
+from .plain_steps import plain_steps
 from .recorder import Recorder
+from .step_values import StepValues
 from .tape import PHASE_BITS, PHASE_MASK, UNMARKED_VALIDATION, Call, TapePart
 
 # Collectives of one step past this many stay in the phases around them.
@@ -35,6 +38,8 @@ MAX_CALLS = 4096
 # A callback quicker than this is not worth a name in the record.
 MIN_SPAN_MS = 0.25
 MAX_LABELS = 1024
+# Fewer steps than this are quicker to read one by one than all at once.
+MANY_STEPS = 64
 _SLOTS = UNMARKED_VALIDATION + 1
 
 
@@ -72,12 +77,16 @@ class RowBuilder:
         given: Sequence[Column] = (),
         amend: Callable[[TapePart], None] = lambda _: None,
         has_peers: bool = False,
+        of_the_batch: Sequence[str] = (),
     ) -> None:
-        """`given` are the columns whose values end each step's `values`. `amend` may change its entries."""
+        """`given` are the columns whose values end each step's `values`. `amend` may change its entries.
+
+        `of_the_batch` names those of them that come from the batch.
+        """
         self.steps, self._amend = 0, amend
         self.columns = (*given, *CALL_COLUMNS * has_peers, *(DEVICE_COLUMNS if recorder.device else ()))
         self._recorder, self._pauses = recorder, pauses
-        self._given = ["trainer_step", "samples", "input_size", *(column.name for column in given)]
+        self._values, self._has_peers = StepValues([column.name for column in given], of_the_batch), has_peers
         self._device = DeviceTimes(recorder.device.reached) if recorder.device else None
         self._host_pace = HostPace()
         self._labels: dict[str, int] = {}
@@ -87,28 +96,29 @@ class RowBuilder:
 
     def take(self) -> tuple[bytes, bytes, dict[int, str]]:
         """The rows of steps and of collectives that have become complete, and the labels new in them."""
-        parts, first = self._recorder.parts, self.steps
-        waiting = len(parts)
+        waiting, first = self._recorder.parts, self.steps
+        count, parts = len(waiting), []
         self._pauses.update()
-        for _ in range(waiting):
-            if self._device and not self._device.covers(parts[0]):
-                break
-            self._add(parts.popleft())
+        if count >= MANY_STEPS and not (self._has_peers or self._device):
+            parts = [waiting.popleft() for _ in range(count)]
+            plain = self._add_many(parts)
+        else:
+            plain = None
+            while len(parts) < count and (not self._device or self._device.covers(waiting[0])):
+                parts.append(waiting.popleft())
+                self._add(parts[-1])
         rows = np.zeros(self.steps - first, row_type(CORE_COLUMNS + self.columns))
+        if plain:
+            rows["flags"], rows["phases"] = plain
         for name, (steps, values) in self._cells.items():
             rows[name][np.array(steps) - first] = values
         if len(rows):
-            rows["flags"], rows["phases"] = self._flags, self._phases
-            for name, column in zip(self._given, zip(*self._values, strict=False), strict=False):
-                rows[name] = column
+            self._values.fill(rows, [part.values for part in parts if part.values is not None])
         taken = rows.tobytes(), np.array(self._calls, CALL).tobytes(), self._new_labels
         self._begin_rows()
         return taken
 
     def _begin_rows(self) -> None:
-        self._flags: list[int] = []
-        self._phases: list[list[float]] = []
-        self._values: list[list[float]] = []
         self._cells: dict[str, tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
         self._calls: list[tuple[float, ...]] = []
         self._new_labels: dict[int, str] = {}
@@ -117,6 +127,17 @@ class RowBuilder:
         steps, values = self._cells[column]
         steps.append(self.steps)
         values.append(value)
+
+    def _add_many(self, parts: list[TapePart]) -> tuple[Array, Array]:
+        """Adds the steps that are not plain. Returns flags and phases by step, which hold for the others."""
+        is_plain, flags, phases = plain_steps(parts, self._pauses.starts(), MIN_SPAN_MS)
+        ends = np.array([part.values is not None for part in parts])
+        steps = self.steps + np.r_[0, np.cumsum(ends)]
+        for at in np.flatnonzero(~is_plain).tolist():
+            self.steps = int(steps[at])
+            self._add(parts[at])
+        self.steps = int(steps[-1])
+        return flags[ends] | Flag.PRESENT, phases[ends]
 
     def _add(self, part: TapePart) -> None:
         self._amend(part)
@@ -139,7 +160,7 @@ class RowBuilder:
                     self._add_call(entry, start, end)
                 start = end
         if part.values is not None:
-            self._close(part.flags | Flag.PRESENT, part.values)
+            self._close(part.flags | Flag.PRESENT)
 
     def _add_on_device(self, device: DeviceTimes, part: TapePart, paused: dict[int, float]) -> None:
         for at, stretch in enumerate(device.stretches(part)):
@@ -198,7 +219,7 @@ class RowBuilder:
         sums[0] += (end - start) * 1000
         sums[2] = end
 
-    def _close(self, flags: int, values: list[float]) -> None:
+    def _close(self, flags: int) -> None:
         step, met_at = self._step, math.inf
         if step.meeting:
             flags |= Flag.MET
@@ -214,9 +235,8 @@ class RowBuilder:
             self._set(column, _by_phase(sums, flags))
         if step.spans and max(step.spans.values()) >= MIN_SPAN_MS:
             self._name_slowest(step.spans)
-        self._flags.append(flags)
-        self._phases.append(_by_phase(step.phases, flags))
-        self._values.append(values)
+        self._set("flags", flags)
+        self._set("phases", _by_phase(step.phases, flags))
         # The first row of each source carries all its launches. A source that never blocked gets a 0 ms row.
         for call, sums in step.calls.items():
             _, calls, size = step.launched.pop((call.group, call.source), (call, 0, 0))

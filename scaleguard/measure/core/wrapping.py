@@ -42,17 +42,30 @@ def wrap(
     The original runs alone unless `when()` holds, and whenever torch.compile traces the call. `on_undo` is
     given a function that puts it back. The result is False where it is missing or cannot be replaced.
     """
+
+    def make(original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or (when is not always and not when()):
+                return original(*args, **kwargs)
+            return around(original, *args, **kwargs)
+
+        return call
+
+    return replace(owner, name, make, on_undo)
+
+
+def replace(
+    owner: Any, name: str, make: Callable[[Function], Function], on_undo: Callable[[Undo], None] | None = None
+) -> bool:
+    """Like `wrap`, but `make(original)` itself takes the method's place, which saves calls in every step.
+
+    That function must only call the original while `is_dynamo_compiling()`, and after the run has ended.
+    """
     home = home_of(owner, name)
     own, original = vars(home).get(name) if home else None, getattr(home, name, None)
     if own is None or not callable(original) or isinstance(own, staticmethod | classmethod):
         return False
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not when():
-            return original(*args, **kwargs)
-        return around(original, *args, **kwargs)
-
-    wrapper: Any = functools.update_wrapper(call, original, updated=())
+    wrapper: Any = functools.update_wrapper(make(original), original, updated=())
     if isinstance(home, type) and not f"{home.__module__}.".startswith(LIBRARIES):
         wrapper = _PicklesAsOriginal(wrapper, own)
     if on_undo:

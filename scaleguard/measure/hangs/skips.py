@@ -10,6 +10,7 @@ MAX_KEPT = 8
 class SkippedBatches(Instrument):
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
+        self.needs_every_step = rank.job.world_size > 1
         self.count = 0
         self.latest: tuple[tuple[int, int], ...] = ()  # as in `Status.last_skipped`
         self._epoch, self._batch, self._is_untrained = 0, -1, False

@@ -42,6 +42,7 @@ class Profiler:
     ) -> None:
         """This runs on the training thread. `data` is the id of the training data set."""
         self.sampler = StackSampler(threading.get_ident(), threading.get_native_id(), 0.0)
+        self.has_slowed = False  # whether the latest period's steps were slower than those before
         self._saves, self._workers_moved_at = saves, 0.0
         self._recorder, self._warmup_steps, self._data = recorder, warmup_steps, data
         self._longest_send_s = LARGE_JOB_SEND_S if world_size > LARGE_JOB else LONGEST_SEND_S
@@ -111,7 +112,8 @@ class Profiler:
     def _notice_a_change(self, steps_per_s: float, now: float) -> None:
         """Samples as often as early in a run again once steps slow down, to find the slow function soon."""
         before, self._steps_per_s, self._period_began = self._steps_per_s, steps_per_s, now
-        if steps_per_s < SLOWER * before and now - self.sampler.born > RENEWED_AFTER_S:
+        self.has_slowed = steps_per_s < SLOWER * before
+        if self.has_slowed and now - self.sampler.born > RENEWED_AFTER_S:
             self.sampler.born = now - RENEWED_AGE_S
 
     def _look(self, ago_s: float) -> Seen:

@@ -20,6 +20,9 @@ if sys.platform == "linux":
 
 # Samples start this close together, and their pause grows with the run's age up to the longest.
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S, AGE_PER_PAUSE = 0.01, 0.4, 100
+# While no loss needs a name, the pause is this many times as long, up to the same limit. The first
+# samples are always close together, since a diagnosis needs some.
+CALM_FACTOR, FIRST_SAMPLES_S = 8, 0.5
 # After a wait no longer than this, the thread is still about where it was.
 NEGLIGIBLE_WAIT_S = 0.001
 # If stretches of Python are too short to be sampled at all, the switch interval is shortened for a while (a
@@ -47,7 +50,7 @@ class StackSampler:
         """The thread must be alive. `born` is the `time.monotonic()` from which the run's age counts."""
         self.table: Table = {}
         self.asked: Counter[tuple[int, Stack]] = Counter()  # The table's reader clears this now and then.
-        self.born = born
+        self.born, self.is_calm = born, False
         self._clock = time.pthread_getcpuclockid(thread) if sys.platform == "linux" else None
         self._state_file = f"/proc/self/task/{native_thread}/stat"
         self._random = random.Random()
@@ -124,7 +127,7 @@ class StackSampler:
         recent = self._recent
         recent[:] = recent[0] + 1, recent[1] + missed, recent[2] + interrupted
         unseen = recent[1] >= max(MIN_MISSED, MIN_MISSED_SHARE * recent[0], 2 * recent[2])
-        if unseen and self._due >= self._next_close_look and not self._stopped:
+        if unseen and self._due >= self._next_close_look and not (self._stopped or self.is_calm):
             self._close_samples, self._next_close_look = CLOSE_SAMPLES, self._due + CLOSE_LOOK_EVERY_S
             self._usual_interval_s = sys.getswitchinterval()
             sys.setswitchinterval(CLOSE_INTERVAL_S)
@@ -139,7 +142,9 @@ class StackSampler:
 
     def next_pause_s(self) -> float:
         now = time.monotonic()
-        by_age_s = min(max((now - self.born) / AGE_PER_PAUSE, SHORTEST_PAUSE_S), LONGEST_PAUSE_S)
+        by_age_s = max((now - self.born) / AGE_PER_PAUSE, SHORTEST_PAUSE_S)
+        is_sparse = self.is_calm and now - self.born > FIRST_SAMPLES_S
+        by_age_s = min(by_age_s * (CALM_FACTOR if is_sparse else 1), LONGEST_PAUSE_S)
         self._pause_s = SHORTEST_PAUSE_S if self._close_samples else by_age_s
         # A fixed pause could lock on to the same moment of every step.
         return self._sleep_for(self._pause_s * self._random.uniform(0.1, 1.9))

@@ -37,6 +37,9 @@ class CollectorPauses:
                 self._pauses.append((self._began, reading))
             self._began = max(-reading, 0.0)
 
+    def starts(self) -> list[float]:
+        return [start for start, _ in self._pauses]
+
     def until(self, moment: float) -> Iterator[tuple[float, float]]:
         """Take out the pauses that began before `moment`, each as its start and its end."""
         while self._pauses and self._pauses[0][0] < moment:

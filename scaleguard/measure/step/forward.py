@@ -1,6 +1,7 @@
 """Sees a step call its model, for trainers that have no event for that. Forward begins there."""
 
 import sys
+import time
 import weakref
 from threading import get_ident
 from typing import Any
@@ -21,6 +22,10 @@ from ..stacks.frames import frames_of, module_of
 
 # The search for the model ends after this many steps that called none.
 MAX_SEARCHED_STEPS = 3
+# A call of the model is late if it comes this long after the batch, which is too short to be diagnosed.
+LATE_S = 0.00025
+# Older late calls count with this weight. From a count of LATE_CALLS on, brief steps use the hook too.
+LATE_MEMORY, LATE_CALLS = 0.99, 1.5
 _BESIDE_FORWARD = (BEFORE_FORWARD, OTHER, OPTIMIZER, UNMARKED_VALIDATION)
 
 
@@ -30,6 +35,9 @@ class ModelCalls(Instrument):
     That hook slows every call of a module, so it is there only while a call could change the phase: it is
     taken out again by the call that begins forward. A step without a batch keeps it while a later call may
     still bring its input, or a part of the model that is not known yet.
+
+    Where the model is called as soon as the batch has come, forward begins with the batch in brief steps, and
+    the hook is there only after their backward pass.
     """
 
     def __init__(self, rank: Rank, advice: str) -> None:
@@ -38,6 +46,7 @@ class ModelCalls(Instrument):
         self._advice = advice
         self._modules = {key: one for model in rank.facts.models() for key, one in _weakly(model).items()}
         self._searched_steps = 0
+        self._began_at = self._late_calls = 0.0
         self._called_first: Any = None
         # No loader shows validation in a step without a batch, so it is known by the mode of these modules.
         self._seen_training: set[int] = set()
@@ -56,19 +65,22 @@ class ModelCalls(Instrument):
     def fetch_begins(self) -> None:
         self.look_away()
 
-    def step_begins(self, batch: Any) -> None:
-        self._has_no_batch = is_no_batch(batch)
-        self.recorder.flag(Flag.NO_FORWARD)
-        self.look()
-
-    def backward_ends(self) -> None:
-        if self.recorder.current in (OTHER, OPTIMIZER):
-            self.look()
-
     def step_returns(self) -> None:
         self.look()
 
+    def step_begins(self, batch: Any) -> None:
+        self._has_no_batch = is_no_batch(batch)
+        self._look_for_forward()
+
+    def brief_step_begins(self) -> int:
+        """Returns the phase that the step function begins with."""
+        if self._late_calls < LATE_CALLS and self.recorder.device is None:
+            return FORWARD
+        self._look_for_forward()
+        return BEFORE_FORWARD
+
     def step_ends(self) -> None:
+        self._late_calls += bool(self.recorder.flags & Flag.NO_FORWARD)
         self._searched_steps += 1 if self.recorder.flags & Flag.NO_FORWARD else MAX_SEARCHED_STEPS + 2
         if self._searched_steps == MAX_SEARCHED_STEPS + 1:
             unseen = "did not see the step call a model, so forward is counted as `other`"
@@ -95,6 +107,11 @@ class ModelCalls(Instrument):
         inner = (attribute(model, "_modules") or {}).get("module")
         return attribute(model, "training") is False or attribute(inner, "training") is False
 
+    def _look_for_forward(self) -> None:
+        self._began_at = time.perf_counter()
+        self.recorder.flag(Flag.NO_FORWARD)
+        self.look()
+
     def _is_searching(self) -> bool:
         is_early = self._has_no_batch and self.recorder.steps <= MAX_SEARCHED_STEPS
         return is_early or self._searched_steps <= MAX_SEARCHED_STEPS
@@ -108,7 +125,7 @@ class ModelCalls(Instrument):
             return
         current = recorder.current
         after_training = recorder.in_callback() or recorder.out_of_batches or recorder.flags & Flag.UPDATED
-        is_training = attribute(module, "training")
+        is_training = (after_training or self._has_no_batch) and attribute(module, "training")
         may_validate = not torch.is_grad_enabled() or id(module) in self._seen_training
         if after_training and may_validate and not is_training:
             if current in _BESIDE_FORWARD or recorder.in_callback():
@@ -119,6 +136,9 @@ class ModelCalls(Instrument):
                     kwargs = sys._getframe(1).f_locals.get("kwargs")
                 self._seen_training.update([id(module)] * bool(is_training))
                 self.rank.tell("model_is_called", module, _inputs(args, kwargs))
+            if recorder.flags & Flag.NO_FORWARD:
+                is_late = time.perf_counter() - self._began_at > LATE_S
+                self._late_calls = LATE_MEMORY * self._late_calls + is_late
             # Forward lasts until backward begins, so that it holds the loss too.
             recorder.forward_begins()
             if not (self._has_no_batch and self._expects_more_calls()):

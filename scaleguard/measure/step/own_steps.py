@@ -14,10 +14,10 @@ class OwnSteps(Instrument):
 
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
-        self._begin: Callable[[None], None] | None = None
+        self._begin: Callable[[None], object] | None = None
         self._by_update = self._is_over = False
 
-    def start(self, begin: Callable[[None], None], by_update: bool) -> None:
+    def start(self, begin: Callable[[None], object], by_update: bool) -> None:
         """`begin` begins a step without a batch. The first one begins now."""
         self._begin, self._by_update, self._is_over = begin, by_update, False
         begin(None)

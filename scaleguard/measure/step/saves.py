@@ -48,7 +48,9 @@ class Saves(Instrument):
         self.patches.require(torch.serialization, "_save", self._save, "checkpoint", when=always)
 
     def step_begins(self, batch: Any) -> None:
-        self.recorder.flag(Flag.SAVING * bool(self._in_background))
+        if self._in_background:
+            self.recorder.flag(Flag.SAVING)
+            self.rank.attend()
         # A program may have imported `save_file` by name, so the function that it calls is wrapped.
         if not self._times_safetensors and attribute(
             home := sys.modules.get("safetensors.torch"), "save_file"
@@ -97,6 +99,7 @@ class Saves(Instrument):
 
     def timed(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         """Call a function that saves, or that waits for a save."""
+        self.rank.attend()
         if self.recorder.current == OTHER:
             self.rank.facts.attempt("find the function that saves", self._note_saver, None)
         self.rank.tell("save_begins")
@@ -113,6 +116,7 @@ class Saves(Instrument):
     def _save(self, original: Function, saved: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self.recorder.is_own_thread():
             self._in_background.add(get_ident())
+            self.rank.attend()
             # A save that stops training may have threads of its own.
             self._has_saved_in_background |= phase_of(self.recorder.current) != CHECKPOINT
             try:

@@ -17,6 +17,13 @@ class StepColumns(Instrument):
         self._wide = [column for column in self.all if column.further]
         self.names = [one.name for one in self.all] + [name for one in self._wide for name in one.further]
         self.names.append(COUNTED)
+        # These columns come from the batch. The others cover all steps since they were last read.
+        self.of_the_batch = [
+            name
+            for one in self.all
+            if type(one).step_begins is not columns.StepColumn.step_begins
+            for name in (one.name, *one.further)
+        ]
         self._trainer_step, self._moved = trainer_step, moved
 
     def step_begins(self, batch: Any) -> None:

@@ -1,7 +1,7 @@
 """Times backward and the optimizer, and tells the other instruments of them."""
 
 from collections.abc import Sequence
-from functools import partial
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -14,25 +14,27 @@ from ..core.instrument import Instrument, Rank
 from ..core.passive import is_a, root_nodes
 from ..core.tape import UNMARKED_VALIDATION, Entry
 from ..core.wrapping import Function
+from .forward import ModelCalls
 
 # Where the trainer has no event for the end of forward, backward ends these.
 _UNTIL_BACKWARD = (FORWARD, BEFORE_FORWARD, UNMARKED_VALIDATION)
 
 
 class Training(Instrument):
-    def __init__(self, rank: Rank, optimizers: Sequence[Any], ends_forward: bool) -> None:
+    def __init__(self, rank: Rank, optimizers: Sequence[Any], calls: ModelCalls | None) -> None:
         super().__init__(rank)
         # An optimizer that is not torch's fires no hooks.
         self._foreign = {type(one) for one in optimizers if not is_a(one, torch.optim.Optimizer)}
-        self._ended = _UNTIL_BACKWARD if ends_forward else ()
+        self._ended = _UNTIL_BACKWARD if calls else ()
+        self._calls = calls
         self._before_optimizer: dict[int, Entry] = {}  # by optimizer, while it steps
         self._detects_anomalies = False
         self._thread_hooks: list[Any] = []
 
     def install(self) -> None:
-        patches, recorder = self.patches, self.recorder
-        patches.require(torch.autograd, "backward", self._backward, "backward", when=recorder.is_training)
-        patches.require(torch.optim.Optimizer, "zero_grad", partial(recorder.within, OPTIMIZER), "optimizer")
+        patches = self.patches
+        patches.replace(torch.autograd, "backward", self._timed_backward, "backward")
+        patches.replace(torch.optim.Optimizer, "zero_grad", self._timed_zero_grad, "optimizer")
         patches.on_undo(register_optimizer_step_pre_hook(self._optimizer_begins).remove)
         patches.on_undo(register_optimizer_step_post_hook(self._optimizer_ends).remove)
         for kind in self._foreign:
@@ -57,21 +59,42 @@ class Training(Instrument):
     def counters(self) -> dict[str, Any]:
         return {"anomaly_detection": self._detects_anomalies}
 
-    def _backward(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def _timed_backward(self, original: Function) -> Function:
+        rank, recorder = self.rank, self.recorder
+
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or not recorder.is_training() or recorder.current == VALIDATION:
+                return original(*args, **kwargs)
+            following = recorder.backward_begins()
+            try:
+                if not rank.is_quiet:
+                    tensors = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
+                    rank.tell("backward_begins", tensors)
+                return original(*args, **kwargs)
+            finally:
+                if following in self._ended:
+                    following = OPTIMIZER if self._before_optimizer else OTHER
+                recorder.backward_ends(following)
+                if not rank.is_quiet:
+                    rank.tell("backward_ends")
+                if self._calls and following in (OTHER, OPTIMIZER):
+                    self._calls.look()
+
+        return backward
+
+    def _timed_zero_grad(self, original: Function) -> Function:
         recorder = self.recorder
-        if recorder.current == VALIDATION:
-            return original(*args, **kwargs)
-        following = recorder.backward_begins()
-        try:
-            self.rank.tell(
-                "backward_begins", args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
-            )
-            return original(*args, **kwargs)
-        finally:
-            if following in self._ended:
-                following = OPTIMIZER if self._before_optimizer else OTHER
-            recorder.backward_ends(following)
-            self.rank.tell("backward_ends")
+
+        def zero_grad(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or recorder.thread != get_ident() or recorder.current == OPTIMIZER:
+                return original(*args, **kwargs)
+            previous = recorder.enter(OPTIMIZER, True)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                recorder.enter(previous)
+
+        return zero_grad
 
     def _part_of_backward(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         """Times part of a backward pass.
@@ -79,7 +102,7 @@ class Training(Instrument):
         A zero-bubble schedule computes input and weight gradients separately.
         """
         self.rank.tell("backward_is_split")
-        return self._backward(original, *args, **kwargs)
+        return self._timed_backward(original)(*args, **kwargs)
 
     def _foreign_step(self, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._optimizer_begins(optimizer)
@@ -89,18 +112,20 @@ class Training(Instrument):
             self._optimizer_ends(optimizer)
 
     def _optimizer_begins(self, optimizer: Any, *_: Any) -> None:
-        if is_dynamo_compiling() or not self.recorder.is_own_thread():
+        if is_dynamo_compiling() or self.recorder.thread != get_ident():
             return
-        self.rank.tell("optimizer_steps", optimizer)
+        if not self.rank.is_quiet:
+            self.rank.tell("optimizer_steps", optimizer)
         # A subclass that calls its parent's step fires the hooks twice; the outer call's place is kept.
-        previous = self.recorder.enter(OPTIMIZER, inner=True)
+        previous = self.recorder.enter(OPTIMIZER, True)
         if previous != OPTIMIZER:
             self._before_optimizer[id(optimizer)] = previous
 
     def _optimizer_ends(self, optimizer: Any, *_: Any) -> None:
-        if is_dynamo_compiling() or not self.recorder.is_own_thread():
+        if is_dynamo_compiling() or self.recorder.thread != get_ident():
             return
-        self.recorder.optimizer_stepped()
-        self.rank.tell("optimizer_stepped", optimizer)
+        self.recorder.optimizer_stepped(self.rank.is_brief)
+        if not self.rank.is_quiet:
+            self.rank.tell("optimizer_stepped", optimizer)
         if (previous := self._before_optimizer.pop(id(optimizer), None)) is not None:
             self.recorder.enter(previous)

@@ -42,6 +42,8 @@ class WeightLooks(Instrument):
         collectives: Collectives | None = None,
     ) -> None:
         super().__init__(rank)
+        # Replicas must count the same updates. A single process counts those of its full steps.
+        self.needs_every_step = rank.job.world_size > 1
         self.checksums, self._collectives = Checksums(), collectives
         self._ddp, self._groups = ddp, ReplicaGroups(rank, ddp, collectives)
         self._values: Values[Asked] = Values(device, clock)

@@ -11,6 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from ...records.lineage import Lineage, Mark
+from ...records.steps import Flag
 from ..core.instrument import Instrument, Rank
 from ..core.memory import local_part
 from ..core.passive import attribute, unobserved
@@ -21,6 +22,8 @@ from .values import Values
 MAX_MARKS, TENSORS = 64, 8
 # A new mark is written at once, in case a kill follows, but no more often than this.
 WAKE_PAUSE_S = 0.2
+# After a step whose updates a brief step would have miscounted, this many are measured in full.
+ATTENDED_STEPS = 1024
 
 _Use = Callable[[list[Any]], None]
 
@@ -29,7 +32,8 @@ class Resumption(Instrument):
     """The weights are read before the first update. They are read as a save begins, and again before the next
     update, since a program may swap others in while it saves.
 
-    Without a trainer's count, the job's count is that of the first optimizer to step.
+    Without a trainer's count, the job's count is that of the first optimizer to step. A brief step with
+    an update counts as one, so steps are brief only while that holds for the others.
     """
 
     def __init__(
@@ -49,6 +53,7 @@ class Resumption(Instrument):
         self._wake, self._woke_at = wake, -math.inf
         self._optimizer: weakref.ref[Any] | None = None
         self._first = self._reported = 0
+        self._updates_before: int | None = None  # as the open step began, if it began in full
         self._saved_at: int | None = None  # the count at a checkpoint that no update has followed yet
         self._is_stepping = self._has_read_count = False
 
@@ -58,6 +63,7 @@ class Resumption(Instrument):
         return max(self._reported - before, 0)
 
     def step_begins(self, batch: Any) -> None:
+        self._updates_before = self._updates
         if self.recorder.steps == 1 and self._trainer_count:
             self._first = int(self._trainer_count())
             self._note(first_count=self._first)
@@ -84,6 +90,12 @@ class Resumption(Instrument):
     def step_ends(self) -> None:
         if self._on_device.is_waiting:
             self._attempt(self._take_arrived)
+        before, self._updates_before = self._updates_before, None
+        has_updated = bool(self.recorder.flags & Flag.UPDATED)
+        if before is not None and not self._trainer_count and self._updates - before != has_updated:
+            self.rank.attend(ATTENDED_STEPS)
+        elif self._saved_at is not None:
+            self.rank.attend()
 
     def optimizer_stepped(self, optimizer: Any) -> None:
         if not self._is_stepping or self._trainer_count:
@@ -100,7 +112,9 @@ class Resumption(Instrument):
         self._on_device.close()
 
     def _counted(self) -> int:
-        return int(self._trainer_count()) - self._first if self._trainer_count else self._updates
+        if self._trainer_count:
+            return int(self._trainer_count()) - self._first
+        return self._updates + self.recorder.brief_updates
 
     def _read_start(self, optimizer: Any) -> None:
         rate = next(iter(_groups(optimizer)), {}).get("lr")

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
 
 import scaleguard
-from scaleguard.measure.collectives.budget import LOOK_UPDATES
+from scaleguard.measure.core.budget import LOOK_UPDATES
 from scaleguard.records.meta import DEFAULT_WARMUP_STEPS
 from scaleguard.records.steps import is_estimated
 from scaleguard.storage.reader import RunFolder
