@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from ..records.meta import RunMeta
-from ..records.steps import Array, Block, Flag, has, merged
-from .arrays import packed
+from ..records.steps import Array, Block, Flag, has
 from .cutting import CHANNELS, INFO, RoundCutter, as_rounds
 from .mesh import Mesh
+from .recent_steps import RecentStepsBuilder
 from .rounds import Rounds
 from .run import Run
 from .sample import Sample
@@ -26,7 +26,24 @@ MIN_ROUNDS, MAX_ROUNDS = 32, 1024
 # The recent samples reach back at least about this far, and further where rounds are long.
 RECENT_MS = 30_000
 
-_Round = tuple[tuple[float, ...], Array]  # its INFO and its values
+
+class _SampledRounds:
+    def __init__(self, capacity: int, world_size: int, reach_ms: float | None = None) -> None:
+        self.sample = Sample(capacity, reach_ms)
+        self._info = np.zeros(capacity, INFO)
+        self._values = np.zeros((capacity, world_size, CHANNELS), np.float32)
+
+    def add(self, info: Array, values: Array) -> None:
+        kept, places = self.sample.add(info["first_step"], info["wall"], info["weight"])
+        self._info[places], self._values[places] = info[kept], values[kept]
+
+    def items(self, before_step: float = np.inf) -> tuple[Array, list[Array]]:
+        """The INFO of the rounds in order, with the weights of the sample, and views of their values."""
+        places, weights = self.sample.items()
+        info = self._info[places]
+        info["weight"] = weights
+        count = np.searchsorted(info["first_step"], before_step)
+        return info[:count], [self._values[place] for place in places[:count].tolist()]
 
 
 class Analysis:
@@ -39,10 +56,9 @@ class Analysis:
         self._cutter = RoundCutter(world_size)
         self._world_size = world_size
         capacity = int(np.clip(SAMPLE_CELLS // world_size, MIN_ROUNDS, MAX_ROUNDS))
-        self._rounds: Sample[_Round] = Sample(capacity)
-        self._recent_rounds: Sample[_Round] = Sample(max(capacity // 2, MIN_ROUNDS), RECENT_MS)
-        # Single steps are kept for data that rounds lack, such as the names of callbacks.
-        self._recent_steps: Sample[Block] = Sample(max(capacity // 2, MIN_ROUNDS), RECENT_MS)
+        self._rounds = _SampledRounds(capacity, world_size)
+        self._recent_rounds = _SampledRounds(max(capacity // 2, MIN_ROUNDS), world_size, RECENT_MS)
+        self._recent_steps = RecentStepsBuilder(max(capacity // 2, MIN_ROUNDS), RECENT_MS)
         self._timeline = TimelineBuilder(world_size)
         self._first_trainer_step = self._trainer_step = 0
 
@@ -70,7 +86,10 @@ class Analysis:
         if len(block.rows):
             self._totals.add(block)
             self._timeline.add(block, stages)
-            self._sample(block, *self._cutter.cut(block, stages))
+            self._recent_steps.add(block)
+            info, values = self._cutter.cut(block, stages)
+            self._rounds.add(info, values)
+            self._recent_rounds.add(info, values)
 
     def run(self, meta: RunMeta, series: Series | None = None) -> Run:
         warmup, mesh = self._warmup.snapshot(), Mesh.of(meta)
@@ -87,34 +106,17 @@ class Analysis:
             first_trainer_step=self._first_trainer_step,
             trainer_step=self._trainer_step,
             series=Series() if series is None else series,
-            recent_steps=tuple(zip(*self._recent_steps.items(), strict=True)),
-        )
-
-    def _sample(self, block: Block, info: Array, values: Array) -> None:
-        for sample in (self._rounds, self._recent_rounds):
-            sample.add(
-                info["first_step"],
-                info["wall"],
-                info["weight"],
-                lambda at: (info[at].item(), values[at].copy()),
-            )
-        steps = block.first_step + np.arange(len(block.rows))
-        ms = np.einsum("srp->s", packed(block.rows, "phases")) / np.maximum(block.present.sum(axis=1), 1)
-        self._recent_steps.add(
-            steps, ms, np.full(len(ms), block.weight), lambda at: merged([block.part(at, at + 1)])
+            recent_steps=self._recent_steps.recent(),
         )
 
     def _sampled_rounds(self, stages: Stages) -> Rounds:
         """The sampled rounds of the whole run. The latest come from the recent sample if that is denser."""
-        held, weights = self._rounds.items()
-        if self._recent_rounds.is_finer_than(self._rounds):
-            recent, recent_weights = self._recent_rounds.items()
-            older = sum(info[0] < recent[0][0][0] for info, _ in held) if recent else len(held)
-            held, weights = [*held[:older], *recent], np.r_[weights[:older], recent_weights]
-        info = np.array([info for info, _ in held], INFO)
-        values = np.array([values for _, values in held], np.float32).reshape(-1, self._world_size, CHANNELS)
-        info["weight"] = weights
-        if self._rounds.is_complete:
+        is_finer = self._recent_rounds.sample.is_finer_than(self._rounds.sample)
+        recent, recent_values = self._recent_rounds.items(np.inf if is_finer else 0)
+        older, older_values = self._rounds.items(recent["first_step"][0] if len(recent) else np.inf)
+        info = np.concatenate([older, recent])
+        values = np.array(older_values + recent_values, np.float32).reshape(-1, self._world_size, CHANNELS)
+        if self._rounds.sample.is_complete:
             self._cutter.add_last_pause(info, values)
         rounds = as_rounds(info, values, stages)
         return replace(rounds, stretch=numbered_stretches(rounds))

@@ -21,6 +21,7 @@ class Estimates:
     def __init__(self) -> None:
         # Each is kept twice, since a step that only accumulates has other collectives than one that updates.
         self._timed: list[deque[tuple[Array, Array]]] = [deque(maxlen=USUAL_STEPS) for _ in range(2)]
+        self._usual: dict[int, tuple[Array, Array, Array]] = {}  # by kind, as `_estimated` takes them
         self._syncs = [np.zeros(0, SYNC)] * 2
 
     def fill(self, rows: Array, syncs: Array, blocked: Array) -> Array:
@@ -33,18 +34,28 @@ class Estimates:
         for kind, timed in enumerate(self._timed):
             if len(latest := np.flatnonzero(is_timed & (updates == kind))[-USUAL_STEPS:]):
                 timed.extend((rows[at], blocked[at]) for at in latest)
+                self._usual.pop(kind, None)
                 self._syncs[kind] = syncs[syncs["row"] == latest[-1]]
             if timed and len(wanted := np.flatnonzero(estimated & (updates == kind))):
-                rows[wanted] = _estimated(rows[wanted], *map(np.stack, zip(*timed, strict=True)))
+                if kind not in self._usual:
+                    self._usual[kind] = _usual(timed)
+                rows[wanted] = _estimated(rows.take(wanted, axis=0), *self._usual[kind])
                 all_syncs.append(np.tile(self._syncs[kind], len(wanted)))
                 all_syncs[-1]["row"] = wanted.repeat(len(self._syncs[kind]))
         return np.concatenate(all_syncs) if all_syncs[1:] else syncs
 
 
-def _estimated(rows: Array, timed: Array, blocks: Array) -> Array:
-    usual, last, phases = np.median(timed["phases"], axis=0), timed[-1], rows["phases"]
+def _usual(timed: deque[tuple[Array, Array]]) -> tuple[Array, Array, Array]:
+    """By rank and phase, the median time and whether the rank usually blocks. Then the last step's rows."""
+    phases = np.sort([rows["phases"] for rows, _ in timed], axis=0)
+    median = (phases[len(timed) // 2] + phases[(len(timed) - 1) // 2]) / 2
+    return median, 2 * np.sum([blocks for _, blocks in timed], axis=0) >= len(timed), timed[-1][0]
+
+
+def _estimated(rows: Array, usual: Array, blocks: Array, last: Array) -> Array:
+    phases = rows["phases"]
     excess = np.maximum(phases - usual, 0)
-    blocked = excess * (2 * blocks.sum(axis=0) >= len(blocks))
+    blocked = excess * blocks
     # A barrier after a rare checkpoint may be in no timed step. So extra time in `other` counts as waiting,
     # as far as another rank spent longer in callbacks, validation or a checkpoint.
     aside = excess[..., ASIDE].sum(axis=2)

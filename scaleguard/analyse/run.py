@@ -11,10 +11,11 @@ from ..records.facts import Counters, RankFacts
 from ..records.meta import RunMeta
 from ..records.phases import WAIT
 from ..records.report import Work
-from ..records.steps import Array, Block, Flag, Purpose, merged
+from ..records.steps import Array, Flag, Purpose
 from .efficiency import Pace
 from .host_cores import CoreUse, core_use
 from .mesh import Mesh
+from .recent_steps import RecentSteps
 from .rounds import Rounds
 from .series import Series, with_readings
 from .timeline import Timeline
@@ -48,7 +49,7 @@ class Run:
     first_trainer_step: int = 0  # the trainer's own count after the first recorded step
     trainer_step: int = 0  # the trainer's own count after the last recorded step
     series: Series = field(default_factory=Series)  # the samplers' readings by name, each as [reading, rank]
-    recent_steps: tuple[tuple[Block, float], ...] = ()  # single ones, each with how many it stands for
+    recent_steps: RecentSteps | None = None
     whole: "Run | None" = None  # If this is a part of a run, `whole` is the full run.
     # This caches `part()` by range of steps. Copies of this run with claimed time removed share the cache.
     _parts: dict[tuple[int, float], tuple[RunMeta, Totals]] = field(default_factory=dict)
@@ -80,10 +81,10 @@ class Run:
 
     def totals_between(self, step: int, stop: float = math.inf) -> Totals:
         """Estimated totals from `step` to `stop`, or the whole run's if no recent step is in that range."""
-        if not (chosen := [one for one in self.recent_steps if step <= one[0].first_step < stop]):
+        if not (chosen := self.recent_steps and self.recent_steps.between(step, stop)):
             return self.totals
         totals = Totals(self.world_size)
-        totals.add(merged([block for block, _ in chosen]), np.array([weight for _, weight in chosen]))
+        totals.add(*chosen)
         return totals
 
     def part(self, part: slice) -> "Run":

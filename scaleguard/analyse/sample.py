@@ -5,58 +5,55 @@ so a rare long checkpoint is not missed. The chance comes from the step's number
 analysis and a later one of the run folder agree.
 """
 
-from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
-
 import numpy as np
 
 from ..records.steps import Array
 
-T = TypeVar("T")
+# Of each place: the item's first step, its duration and weight, and its order. The lowest is dropped first.
+_HELD = np.dtype([("step", "i8"), ("ms", "f8"), ("weight", "f8"), ("order", "f8")])
 
 
-class _Held(NamedTuple):
-    order: float  # The item with the lowest is dropped first.
-    ms: float
-    weight: float
+class Sample:
+    """Chooses the items, and a place below `capacity` for each. The caller stores them in those places."""
 
-
-class Sample(Generic[T]):
     def __init__(self, capacity: int, reach_ms: float | None = None) -> None:
         """With `reach_ms` the sample covers about that much recent time, and otherwise the whole run."""
-        self._capacity, self._is_recent = capacity, reach_ms is not None
+        self.capacity, self._is_recent = capacity, reach_ms is not None
         self._threshold = (reach_ms or 0) / capacity  # An item needs a priority above this.
-        self._held: dict[int, tuple[_Held, T]] = {}  # by first step
+        self._held, self._is_used = np.zeros(capacity, _HELD), np.zeros(capacity, bool)
 
     @property
     def is_complete(self) -> bool:
         return not self._threshold
 
-    def is_finer_than(self, other: "Sample[T]") -> bool:
+    def is_finer_than(self, other: "Sample") -> bool:
         return self._threshold < other._threshold
 
-    def add(self, steps: Array, ms: Array, weights: Array, item: Callable[[int], T]) -> None:
-        """Offer some items, each with its first step.
-
-        `item(index)` is called only for those that are kept.
-        """
+    def add(self, steps: Array, ms: Array, weights: Array) -> tuple[Array, Array]:
+        """Offer some items, each with its first step. Returns the indices of those kept, and their places."""
         priorities = _priority(ms * weights, steps)
         entering = np.flatnonzero(priorities > self._threshold)
-        orders = steps if self._is_recent else priorities
-        if len(entering) and len(self._held) + len(entering) > self._capacity:
-            everyone = np.r_[[held.order for held, _ in self._held.values()], orders[entering]]
-            dropped = float(np.sort(everyone)[-self._capacity - 1])
+        if not len(entering):
+            return entering, entering
+        held, orders = self._held, steps if self._is_recent else priorities
+        everyone = np.concatenate([held["order"][self._is_used], orders[entering]])
+        if (too_many := len(everyone) - self.capacity) > 0:
+            dropped = float(np.partition(everyone, too_many - 1)[too_many - 1])
             self._threshold = self._threshold if self._is_recent else dropped
-            self._held = {step: one for step, one in self._held.items() if one[0].order > dropped}
+            self._is_used &= held["order"] > dropped
             entering = entering[orders[entering] > dropped]
-        for at in entering.tolist():
-            self._held[int(steps[at])] = _Held(float(orders[at]), float(ms[at]), float(weights[at])), item(at)
+        places = np.flatnonzero(~self._is_used)[: len(entering)]
+        for name, values in zip(_HELD.names or (), (steps, ms, weights, orders), strict=True):
+            held[name][places] = values[entering]
+        self._is_used[places] = True
+        return entering, places
 
-    def items(self) -> tuple[list[T], Array]:
-        """The items in order, and how many each stands for."""
-        held = self._held.values()
-        weights = [max(one.weight, self._threshold / max(one.ms, 1e-9)) for one, _ in held]
-        return [item for _, item in held], np.array(weights)
+    def items(self) -> tuple[Array, Array]:
+        """The items' places in the order of their steps, and how many each stands for."""
+        places = np.flatnonzero(self._is_used)
+        places = places[np.argsort(self._held["step"][places])]
+        held = self._held[places]
+        return places, np.maximum(held["weight"], self._threshold / np.maximum(held["ms"], 1e-9))
 
 
 def _priority(ms: Array, steps: Array) -> Array:

@@ -41,7 +41,8 @@ class Totals:
         self.unsplit_ms = np.zeros(world_size)
         self.spans_ms: dict[int, Array] = {}  # by label
         self.sources: dict[int, Source] = {}  # by label
-        self.groups: dict[int, dict[int, Array]] = {}  # by label and purpose: as in GROUP_SUMS
+        self._groups: Array = np.zeros((2, 0), np.uint32)  # labels and purposes
+        self._group_sums: Array = np.zeros((len(GROUP_SUMS), 0))
         self.columns: dict[str, Array] = {}  # those beyond the core ones, by name
         # These two compare the ranks step by step, and are kept only where a round has several steps.
         self.late_by_phase = np.zeros(len(PHASES))  # the latest rank's time over the mean
@@ -51,6 +52,14 @@ class Totals:
     @property
     def steps(self) -> Array:
         return self.count(Flag.PRESENT)
+
+    @property
+    def groups(self) -> dict[int, dict[int, Array]]:
+        """By a group's label and a purpose, the sums that GROUP_SUMS names."""
+        found: dict[int, dict[int, Array]] = {}
+        for label, purpose, sums in zip(*self._groups.tolist(), self._group_sums.T, strict=True):
+            found.setdefault(label, {})[purpose] = sums
+        return found
 
     def count(self, flag: int) -> Array:
         """In how many steps each rank had `flag`."""
@@ -123,11 +132,14 @@ class Totals:
                 )
 
     def _add_groups(self, syncs: Array, weights: Array) -> None:
-        first, number = grouped(syncs["group"], syncs["purpose"])
-        sums = np.array([np.bincount(number, syncs[name] * weights[syncs["row"]]) for name in GROUP_SUMS]).T
-        for (group, purpose), added in zip(syncs[["group", "purpose"]][first].tolist(), sums, strict=True):
-            if (before := self.groups.get(group, {})) or len(self.groups) < MAX_GROUPS:
-                self.groups[group] = before | {purpose: before.get(purpose, 0) + added}
+        if not len(syncs):
+            return
+        groups = np.concatenate([self._groups, [syncs["group"], syncs["purpose"]]], axis=1)
+        added = np.array([syncs[name] for name in GROUP_SUMS]) * weights[syncs["row"]]
+        first, number = grouped(*groups)
+        sums = [np.bincount(number, values) for values in np.concatenate([self._group_sums, added], axis=1)]
+        kept = np.argsort(first)[:MAX_GROUPS] if len(first) > MAX_GROUPS else slice(None)
+        self._groups, self._group_sums = groups[:, first[kept]], np.array(sums)[:, kept]
 
     def _add_lateness(self, rows: Array, weights: Array) -> None:
         phases = rows["phases"]

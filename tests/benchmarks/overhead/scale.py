@@ -28,6 +28,7 @@ from scaleguard.measure.stacks.profiler import LARGE_JOB_SEND_S, MAX_PERIODS, MA
 from scaleguard.records.meta import RunMeta
 from scaleguard.records.packet import Status
 from scaleguard.records.stacks import Frame, Period, Profile, StackTime
+from tests.benchmarks.overhead.mesh_job import MeshJob
 from tests.support.simulated import Job
 
 STEPS_PER_S, TICKS, SETTLING_TICKS = 10, 30, 5
@@ -63,9 +64,9 @@ PROFILE = msgspec.msgpack.encode(
 STEPS_PER_TICK = round(STEPS_PER_S * pace.MAX_TICK_S)
 
 
-def other_ranks(pipe, port, world_size):
+def other_ranks(pipe, port, kind, world_size):
     store = dist.TCPStore("127.0.0.1", port)
-    job = Job(world_size, TICKS * STEPS_PER_TICK, ranks_per_host=8).add("backward", 20, ranks=[5])
+    job = kind(world_size, TICKS * STEPS_PER_TICK, ranks_per_host=8).add("backward", 20, ranks=[5])
     senders, facts = [Sender(rank) for rank in range(world_size)], job.meta.ranks
     for tick, exchange in enumerate(job.packets(STEPS_PER_TICK)):
         for rank, packet in reversed(exchange):
@@ -104,12 +105,12 @@ def longest_stalls(running, stalls):
             stalls.append((late, min(late, sum(map(time.clock_gettime, clocks)) - used)))
 
 
-def measure(world_size, stalls=None):
+def measure(kind, world_size, stalls=None):
     """The share of a core that rank 0's Python threads take, and that its whole process does."""
     server = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
     context = multiprocessing.get_context("forkserver")
     pipe, theirs = context.Pipe()
-    child = context.Process(target=other_ranks, args=(theirs, server.port, world_size), daemon=True)
+    child = context.Process(target=other_ranks, args=(theirs, server.port, kind, world_size), daemon=True)
     child.start()
     running = threading.Event()
     if stalls is not None:
@@ -138,20 +139,26 @@ def measure(world_size, stalls=None):
         used = np.array([sum(map(time.clock_gettime, clocks)), time.process_time()]) - before
         coordinator.tick(replace(own, steps=b"", calls=b""), 10 * TICKS * pace.MAX_TICK_S, 3600)
         report = coordinator.publisher.report
-        assert report.findings[0].ranks == [5] and report.ranks[-1].steps > TICKS * STEPS_PER_TICK / 2
         coordinator.close(time.monotonic() + 30, failed=False)
     child.join()
+    assert report.findings[0].ranks == [5], report.verdict
+    assert report.ranks[-1].steps > TICKS * STEPS_PER_TICK / 2
     return used / ((TICKS - SETTLING_TICKS) * pace.MAX_TICK_S)
 
 
 def main():
     logging.getLogger("scaleguard").setLevel(logging.ERROR)
-    for world_size in (128, 512, 1024, 4096):
-        ours, whole = measure(world_size)
-        print(f"{world_size:5} ranks: {ours:.2%} of a core; {whole:.2%} with the store's server", flush=True)
+    for kind, name in ((Job, "data-parallel"), (MeshJob, "in a 3-D mesh")):
+        for world_size in (512, 1024, 2048, 4096):
+            ours, whole = measure(kind, world_size)
+            print(
+                f"{world_size:5} ranks, {name}: {ours:.2%} of a core; {whole:.2%} with the store's server, "
+                f"or {1e6 * whole / world_size:.0f} us a rank and second",
+                flush=True,
+            )
     interval, stalls = sys.getswitchinterval(), []
     sys.setswitchinterval(1e-4)
-    measure(1024, stalls)
+    measure(Job, 1024, stalls)
     sys.setswitchinterval(interval)
     for what, times in zip(("in all", "while a thread computed"), zip(*stalls, strict=True), strict=True):
         longest = ", ".join(f"{1000 * stall:.1f}" for stall in sorted(times)[:-4:-1])
