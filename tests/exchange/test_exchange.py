@@ -116,3 +116,15 @@ def test_a_killed_speakers_claim_lapses_and_a_live_ones_does_not():
         posts.post(post)
     assert [(first.become_speaker(), second.become_speaker()) for _ in range(9)] == [(True, False)] * 9
     assert [second.become_speaker() for _ in range(5)] == [False, False, False, True, True]
+
+
+def test_the_ranks_learn_whether_rank_0_sees_a_loss(store):
+    collector, sender, heard = opened(store, 2), Sender(1), []
+    for step, is_calm in enumerate([False, False, True, True, False]):
+        collector.is_calm = is_calm
+        collector.collect(store)
+        sender.add(steps(step))
+        sender.send(store)
+        sender.ask_if_calm(store)
+        heard.append(sender.is_calm)
+    assert heard == [False, False, True, True, False]

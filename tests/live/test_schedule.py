@@ -37,3 +37,11 @@ def test_a_young_run_is_left_alone_for_a_second_only_once_it_is_healthy():
         schedule.published(0.3, 0.004, 0.3, (30, 300), confirming=False, healthy=healthy)
         assert schedule.is_due(0.5, True, (50, 500)) != healthy
         assert schedule.is_due(1.4, True, (140, 1400))
+
+
+def test_a_young_healthy_run_is_looked_at_less_often_until_its_pace_changes():
+    schedule = Schedule()
+    for now in (9, 10):
+        schedule.published(now, 0.01, now, (100 * now, 1000 * now), confirming=False, healthy=True)
+    assert not schedule.is_due(14, True, (1400, 14_000)) and schedule.is_due(15, True, (1500, 15_000))
+    assert schedule.is_due(12, True, (1150, 12_000))

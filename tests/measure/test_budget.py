@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from scaleguard.measure.core.budget import BUDGET, CALL_S, CREDIT_S, LOOK_UPDATES, SWITCH_S, Budget
+from scaleguard.measure.core.budget import BUDGET, CALL_S, CREDIT_S, LOOK_UPDATES, STEP_S, SWITCH_S, Budget
 
 pytestmark = pytest.mark.untimed
 
@@ -57,3 +57,19 @@ def test_the_timed_updates_share_no_rhythm_with_the_job(period):
 def test_a_job_that_turns_slower_gets_a_close_look():
     chosen = timed([1.0] * 2000 + [1.3] * 100, 400)
     assert chosen[1900:2000].mean() < 0.1 and chosen[2003 : 2002 + LOOK_UPDATES].all()
+
+
+@pytest.mark.parametrize("wall_s", [0.0001, 0.002, 0.02])
+def test_short_steps_without_collectives_keep_to_the_budget(wall_s):
+    budget, is_timed, timed_steps, steps = Budget(), True, 0, 200_000
+    for step in range(steps):
+        is_timed = budget.times_next(step, wall_s + STEP_S * is_timed, 0)
+        timed_steps += is_timed
+    assert budget.step_is_costly
+    assert 0.7 < (timed_steps * STEP_S - CREDIT_S) / (BUDGET * wall_s * steps) < 1.02
+
+
+def test_long_steps_are_never_brief_however_many_collectives_they_have():
+    budget = Budget()
+    chosen = [budget.times_next(step, 1.0, 400) for step in range(100)]
+    assert not all(chosen) and not budget.step_is_costly

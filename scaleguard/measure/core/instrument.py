@@ -31,10 +31,14 @@ class Rank:
         except Exception as error:
             self.recorder.fail(error)
 
-    def attend(self, steps: int = 1) -> None:
-        """Have every instrument told of the rest of this step, and of so many more. Any thread may call."""
-        self.is_brief = self.is_quiet = False
-        self.attended_step = max(self.attended_step, self.recorder.steps + steps)
+    def attend(self) -> None:
+        """Have every instrument told of the rest of this step, and of the next."""
+        self.is_brief = False
+        self.attend_next()
+
+    def attend_next(self, steps: int = 1) -> None:
+        """Keep the next steps from being brief. Any thread may call this."""
+        self.is_quiet, self.attended_step = False, max(self.attended_step, self.recorder.steps + steps)
 
     def _find_listeners(self, event: str, is_brief: bool) -> list[Any]:
         found = self._listeners[is_brief][event] = [

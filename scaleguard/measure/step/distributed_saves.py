@@ -33,7 +33,7 @@ class DistributedSaves(Instrument):
     def step_begins(self, batch: Any) -> None:
         if self._futures and not all(future.done() for future in self._futures):
             self.recorder.flag(Flag.SAVING)
-            self.rank.attend()
+            self.rank.attend_next()
         # The package takes long to import, so it is wrapped only once the program has done that.
         if not self._is_installed and attribute(sys.modules.get(PACKAGE), "save"):
             self._is_installed = True

@@ -47,6 +47,7 @@ class ModelCalls(Instrument):
         self._modules = {key: one for model in rank.facts.models() for key, one in _weakly(model).items()}
         self._searched_steps = 0
         self._began_at = self._late_calls = 0.0
+        self._was_prompt = False  # whether this step's call of the model was seen, and was not late
         self._called_first: Any = None
         # No loader shows validation in a step without a batch, so it is known by the mode of these modules.
         self._seen_training: set[int] = set()
@@ -80,7 +81,8 @@ class ModelCalls(Instrument):
         return BEFORE_FORWARD
 
     def step_ends(self) -> None:
-        self._late_calls += bool(self.recorder.flags & Flag.NO_FORWARD)
+        if not self.recorder.flags & Flag.BRIEF:
+            self._late_calls = LATE_MEMORY * self._late_calls + (not self._was_prompt)
         self._searched_steps += 1 if self.recorder.flags & Flag.NO_FORWARD else MAX_SEARCHED_STEPS + 2
         if self._searched_steps == MAX_SEARCHED_STEPS + 1:
             unseen = "did not see the step call a model, so forward is counted as `other`"
@@ -108,7 +110,7 @@ class ModelCalls(Instrument):
         return attribute(model, "training") is False or attribute(inner, "training") is False
 
     def _look_for_forward(self) -> None:
-        self._began_at = time.perf_counter()
+        self._began_at, self._was_prompt = time.perf_counter(), False
         self.recorder.flag(Flag.NO_FORWARD)
         self.look()
 
@@ -136,9 +138,7 @@ class ModelCalls(Instrument):
                     kwargs = sys._getframe(1).f_locals.get("kwargs")
                 self._seen_training.update([id(module)] * bool(is_training))
                 self.rank.tell("model_is_called", module, _inputs(args, kwargs))
-            if recorder.flags & Flag.NO_FORWARD:
-                is_late = time.perf_counter() - self._began_at > LATE_S
-                self._late_calls = LATE_MEMORY * self._late_calls + is_late
+            self._was_prompt |= time.perf_counter() - self._began_at < LATE_S
             # Forward lasts until backward begins, so that it holds the loss too.
             recorder.forward_begins()
             if not (self._has_no_batch and self._expects_more_calls()):

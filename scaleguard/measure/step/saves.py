@@ -50,7 +50,7 @@ class Saves(Instrument):
     def step_begins(self, batch: Any) -> None:
         if self._in_background:
             self.recorder.flag(Flag.SAVING)
-            self.rank.attend()
+            self.rank.attend_next()
         # A program may have imported `save_file` by name, so the function that it calls is wrapped.
         if not self._times_safetensors and attribute(
             home := sys.modules.get("safetensors.torch"), "save_file"
@@ -116,7 +116,7 @@ class Saves(Instrument):
     def _save(self, original: Function, saved: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self.recorder.is_own_thread():
             self._in_background.add(get_ident())
-            self.rank.attend()
+            self.rank.attend_next()
             # A save that stops training may have threads of its own.
             self._has_saved_in_background |= phase_of(self.recorder.current) != CHECKPOINT
             try:

@@ -93,9 +93,9 @@ class Resumption(Instrument):
         before, self._updates_before = self._updates_before, None
         has_updated = bool(self.recorder.flags & Flag.UPDATED)
         if before is not None and not self._trainer_count and self._updates - before != has_updated:
-            self.rank.attend(ATTENDED_STEPS)
+            self.rank.attend_next(ATTENDED_STEPS)
         elif self._saved_at is not None:
-            self.rank.attend()
+            self.rank.attend_next()
 
     def optimizer_stepped(self, optimizer: Any) -> None:
         if not self._is_stepping or self._trainer_count:
