@@ -25,6 +25,7 @@ from .validation import ValidationPasses
 MAX_VALIDATION_LOADERS = 4
 # A trainer may fetch a batch or two ahead, which distorts the batches per step below this many steps.
 MIN_STEPS = 8
+_VALIDATING = (VALIDATION, UNMARKED_VALIDATION)
 
 
 class LoaderWatch(Instrument):
@@ -103,11 +104,11 @@ class LoaderWatch(Instrument):
         def next_batch(iterator: Any, /) -> Any:
             if is_dynamo_compiling() or recorder.thread != get_ident() or self._failed:
                 return original(iterator)
-            is_usual = id(iterator) == self._iterator and recorder.current == DATA
+            is_usual = id(iterator) == self._iterator and recorder.current not in _VALIDATING
             if training.is_looking or self._reads_stream or not is_usual:
                 return self._next_batch(original, iterator)
             batch = original(iterator)
-            self._fetches += 1
+            self._fetches += recorder.current == DATA
             return batch
 
         return next_batch
@@ -120,7 +121,7 @@ class LoaderWatch(Instrument):
         )
         batch = original(iterator)
         try:
-            if recorder.current in (VALIDATION, UNMARKED_VALIDATION):
+            if recorder.current in _VALIDATING:
                 if self._world_size > 1:
                     self._validation_batch(iterator, batch, asked_at)
             elif id(iterator) == self._iterator:
