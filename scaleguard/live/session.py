@@ -134,7 +134,7 @@ class Session:
         if options.webhook and job.rank == 0:
             self._sinks.append(Webhook(options, self.faults))
         lineage = process_lineage(is_first_run=not LOOKOUT.has_trained) if job.rank == 0 else None
-        self._began_at = time.time()
+        self._began, self._began_at = time.monotonic(), time.time()
         self._meter = meter = Meter(
             job, setting, options.batch_size, options.warmup_steps, self.faults.warn, worker.wake, lineage
         )
@@ -143,13 +143,12 @@ class Session:
         meter.start()
         recorder = meter.recorder
         meter.patches.on_undo(LOOKOUT.run_ends)
-        self._began = time.monotonic()
         self._startup = LOOKOUT.run_begins(lambda: recorder.steps <= options.warmup_steps)
         meter.patches.wrap(multiprocessing.popen_fork.Popen, "_launch", after_the_jobs, always)
         self._packets = Packets(meter, options.warmup_steps, options.hang_timeout, self.faults.warn)
         data = id(attribute(setting.loader, "dataset"))
         self._profiler = profiler = Profiler(
-            recorder, meter.saves, options.warmup_steps, job.world_size, data
+            recorder, meter.saves, options.warmup_steps, job.world_size, data, worker.wake
         )
         self._stacks = stacks = Worker(
             "stacks", lambda error: self.faults.warn("stopped sampling stacks", error)
@@ -287,7 +286,7 @@ class Session:
                 self._exit_hung()
         age_s = now - self._born
         is_calm = age_s < pace.YOUNG_S and self._role is not None and self._role.is_calm
-        self._profiler.sampler.is_calm = is_calm = is_calm and not self._profiler.has_slowed
+        is_calm = self._profiler.calm.hear(is_calm, time.perf_counter())
         # A program may shorten its timeouts once training has begun.
         return pace.tick_s(age_s, pace.patience_s(self._patience_s, shortest_timeout_s()), is_calm)
 

@@ -35,10 +35,7 @@ def test_a_run_that_was_measured_in_part_is_not_healthy(kind, tmp_path, monkeypa
     for report in (guard.report, scaleguard.read_report(tmp_path)):
         assert report.healthy is None
         assert report.verdict == "Not known to be healthy: measuring stopped on rank 0 at step 40."
-        # The run's clock starts a moment after its first step's. That moment is booked to the set-up.
-        parts = report.wall_time_s
-        assert parts["unmeasured"] + parts["setup"] >= 0.4 and parts["unmeasured"] > 0.3
-        assert "end" not in parts
+        assert report.wall_time_s["unmeasured"] >= 0.4 and "end" not in report.wall_time_s
 
 
 def test_a_stale_report_is_not_printed_as_the_summary(tmp_path, monkeypatch, caplog, capsys):

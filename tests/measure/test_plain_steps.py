@@ -13,6 +13,8 @@ from scaleguard.records.phases import BEFORE_FORWARD, CHECKPOINT, DATA, FORWARD,
 from scaleguard.records.steps import Flag
 from tests.support.tapes import new_recorder, rows_of
 
+pytestmark = pytest.mark.quick
+
 
 def random_rows(seed):
     random = np.random.default_rng(seed)

@@ -88,6 +88,11 @@ class Recorder:
         return self.steps, len(self._tape), self.beats
 
     @property
+    def open_step(self) -> tuple[int, float]:
+        """The number of the open step, and when its tape begins. Another thread may ask."""
+        return self.steps, self._tape[0]
+
+    @property
     def between_batches(self) -> bool:
         """Whether the next step has begun, but its batch has not come."""
         return (self._cut is not None or not self.steps) and not self.out_of_batches

@@ -4,6 +4,7 @@ thread."""
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -16,6 +17,7 @@ from ...records.steps import Flag
 from ..core.recorder import Recorder
 from ..core.tape import phase_of
 from ..step.saves import Saves
+from .calm import Calm
 from .frames import Line, as_record, frames_of, stack_of
 from .rivals import RIVAL_THREADS
 from .stack_sampler import INTERRUPTED, MS, SHORTEST_PAUSE_S, Seen, StackSampler, Table, add_to
@@ -38,11 +40,17 @@ class _Period:
 
 class Profiler:
     def __init__(
-        self, recorder: Recorder, saves: Saves, warmup_steps: int, world_size: int, data: int
+        self,
+        recorder: Recorder,
+        saves: Saves,
+        warmup_steps: int,
+        world_size: int,
+        data: int,
+        wake: Callable[[], None] = lambda: None,
     ) -> None:
         """This runs on the training thread. `data` is the id of the training data set."""
         self.sampler = StackSampler(threading.get_ident(), threading.get_native_id(), 0.0)
-        self.has_slowed = False  # whether the latest period's steps were slower than those before
+        self.calm = Calm(recorder, wake)
         self._saves, self._workers_moved_at = saves, 0.0
         self._recorder, self._warmup_steps, self._data = recorder, warmup_steps, data
         self._longest_send_s = LARGE_JOB_SEND_S if world_size > LARGE_JOB else LONGEST_SEND_S
@@ -60,6 +68,7 @@ class Profiler:
             return 4 * SHORTEST_PAUSE_S
         self.sampler.born = self.sampler.born or time.monotonic()
         self._keep_finished_steps()
+        self.sampler.is_calm = self.calm.holds(time.perf_counter())
         return self.sampler.sample(self._look)
 
     def hear_workers(self, now: float) -> None:
@@ -112,8 +121,7 @@ class Profiler:
     def _notice_a_change(self, steps_per_s: float, now: float) -> None:
         """Samples as often as early in a run again once steps slow down, to find the slow function soon."""
         before, self._steps_per_s, self._period_began = self._steps_per_s, steps_per_s, now
-        self.has_slowed = steps_per_s < SLOWER * before
-        if self.has_slowed and now - self.sampler.born > RENEWED_AFTER_S:
+        if steps_per_s < SLOWER * before and now - self.sampler.born > RENEWED_AFTER_S:
             self.sampler.born = now - RENEWED_AGE_S
 
     def _look(self, ago_s: float) -> Seen:

@@ -22,7 +22,7 @@ if sys.platform == "linux":
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S, AGE_PER_PAUSE = 0.01, 0.4, 100
 # While no loss needs a name, the pause is this many times as long, up to the same limit. The first
 # samples are always close together, since a diagnosis needs some.
-CALM_FACTOR, FIRST_SAMPLES_S = 8, 0.5
+CALM_FACTOR, FIRST_SAMPLES_S = 10, 0.3
 # After a wait no longer than this, the thread is still about where it was.
 NEGLIGIBLE_WAIT_S = 0.001
 # If stretches of Python are too short to be sampled at all, the switch interval is shortened for a while (a
