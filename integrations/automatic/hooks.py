@@ -104,9 +104,9 @@ def _open_loader(original: Function, loader: Any, /) -> Any:
 
 
 def _fetching(original: Function) -> Function:
-    def fetch(iterator: Any, /) -> Any:
-        if is_dynamo_compiling() or not _found:
-            return original(iterator)
+    def fetch(iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not _found or args or kwargs:
+            return original(iterator, *args, **kwargs)
         return _found.fetch(original, iterator, vars(iterator).get(LOADER))
 
     return fetch

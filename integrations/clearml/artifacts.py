@@ -21,6 +21,8 @@ RECORDS, REPORT, PAGE = "scaleguard-records", "scaleguard-report", "scaleguard-r
 
 # By task and artifact, the file that ClearML was last given. ClearML deletes it once it is sent.
 _staged: dict[tuple[str, str], Path] = {}
+# The folders of this many runs are searched for files that still wait.
+LATEST_RUNS = 16
 
 
 def upload_records(task: Any, update: Update) -> int:
@@ -52,17 +54,23 @@ def _upload(
     task: Any, update: Update, name: str, suffix: str, write: Callable[[IO[bytes]], object], preview: str
 ) -> int:
     earlier = _staged.get((task.id, name))
-    waiting = earlier if earlier and earlier.exists() else None
+    waiting = [earlier] if earlier and earlier.exists() else []
     if waiting and not update.final:
         return 0
-    path = Path(update.report.run_dir or tempfile.mkdtemp(prefix="scaleguard-")) / f"{name}{suffix}"
-    if path == waiting:
-        path = Path(tempfile.mkdtemp(prefix=".upload-", dir=path.parent)) / path.name
+    run_dir = Path(update.report.run_dir or tempfile.mkdtemp(prefix="scaleguard-"))
+    within = Path(f".upload-{Path(task.id).name}", f"{name}{suffix}")
+    if update.final and update.report.run_dir:  # Another process may have run just before, in the same task.
+        latest = sorted(run_dir.parent.iterdir())[-LATEST_RUNS:]
+        waiting = list({*waiting, *filter(os.path.exists, (folder / within for folder in latest))})
+    path = run_dir / within
+    path.parent.mkdir(exist_ok=True)
+    if path in waiting:
+        path = Path(tempfile.mkdtemp(dir=path.parent)) / path.name
     with path.open("wb") as file:
         write(file)
-    if waiting:
-        # ClearML may send the two files at the same time, and then either may be the one that stays.
-        os.replace(shutil.copyfile(path, f"{waiting}.tmp"), waiting)
+    for other in waiting:
+        # ClearML may send the files at the same time, and then any may be the one that stays.
+        os.replace(shutil.copyfile(path, f"{other}.tmp"), other)
     size, _staged[task.id, name] = path.stat().st_size, path
     task.upload_artifact(name, path, delete_after_upload=True, preview=preview)
     return size

@@ -36,21 +36,22 @@ def timed_profile(trainer: Any, loop: Loop, original: Function) -> Function:
     nothing = RLock()  # This context does nothing on one thread and, unlike nullcontext, runs no Python.
     untimed: set[str] = set()  # the actions that neither we nor the profiler time, which most are
 
-    def profile(owner: Any, action_name: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or owner is not profiler or args or kwargs or type(action_name) is not str:
-            return original(owner, action_name, *args, **kwargs)
-        if action_name in untimed and get_ident() == thread:
+    def profile(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        action = args[0] if args else kwargs.get("action_name")
+        if is_dynamo_compiling() or owner is not profiler or type(action) is not str:
+            return original(owner, *args, **kwargs)
+        if action in untimed and get_ident() == thread:
             return nothing
         if not loop.is_measured():
-            return original(owner, action_name)
-        span = spans.get(action_name)
+            return original(owner, *args, **kwargs)
+        span = spans.get(action)
         if span is None:
-            slot = _slot_for(action_name, trainer, loop)
+            slot = _slot_for(action, trainer, loop)
             span = nothing if slot is None else loop.during(slot)
             if len(spans) < MAX_SPANS:
-                spans[action_name] = span
-                untimed.update([action_name] * (idle and slot is None))
-        return span if idle else _both(original(owner, action_name), span)
+                spans[action] = span
+                untimed.update([action] * (idle and slot is None))
+        return span if idle else _both(original(owner, *args, **kwargs), span)
 
     loop.on_stop(untimed.clear)
     return profile

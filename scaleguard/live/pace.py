@@ -4,7 +4,7 @@
 MIN_TICK_S, MAX_TICK_S = 0.1, 2.0
 AGE_PER_TICK = 8
 # Up to this age, a run that is calm has long pauses between ticks and stack samples. Later all runs have.
-YOUNG_S = 30.0
+YOUNG_S, MIN_CALM_TICK_S = 30.0, 1.0
 # While a run ends, the ranks look for each other this often.
 POLL_S = 0.005
 # A rank that has not been heard of this long after the first step does not run ScaleGuard.
@@ -30,7 +30,7 @@ def longest_tick_s(hang_timeout_s: float) -> float:
 
 
 def tick_s(age_s: float, hang_timeout_s: float, is_calm: bool = False) -> float:
-    by_age_s = MAX_TICK_S if is_calm else max(age_s / AGE_PER_TICK, MIN_TICK_S)
+    by_age_s = max(age_s, MIN_CALM_TICK_S) if is_calm else max(age_s / AGE_PER_TICK, MIN_TICK_S)
     return min(by_age_s, longest_tick_s(hang_timeout_s))
 
 

@@ -9,7 +9,7 @@ AGE_PER_PAUSE, MIN_PAUSE_FACTOR = 5, 20
 # the share CHANGE, and CONFIRMING_PAUSE_S while a finding waits to be confirmed.
 STEADY_PAUSE_S, CHANGED_PAUSE_S, CHANGE, CONFIRMING_PAUSE_S = 25.0, 5.0, 0.1, 1.5
 # However young a run is, the pause is at least this long after it has been found healthy. While its step time
-# then stays the same, the pause may be as long as its age over AGE_PER_HEALTHY_PAUSE.
+# then stays the same, the pause is twice that, or up to its age over AGE_PER_HEALTHY_PAUSE.
 HEALTHY_PAUSE_S, AGE_PER_HEALTHY_PAUSE = 1.0, 2
 # A run without new steps is still published this often, to show that it is alive.
 HEARTBEAT_S = 30.0
@@ -45,6 +45,7 @@ class Schedule:
         # A change of pace may be too recent to judge, so the next diagnosis comes sooner.
         self._early = after(CHANGED_PAUSE_S)
         steady = after(STEADY_PAUSE_S, AGE_PER_HEALTHY_PAUSE if healthy else AGE_PER_PAUSE)
+        steady = max(steady, now + 2 * HEALTHY_PAUSE_S * healthy)
         self._late = self._early if self._has_changed(done) else steady
         self._published_at, self._step_ms, self._done = now, self._step_ms_since(done) or self._step_ms, done
 

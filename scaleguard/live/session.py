@@ -287,6 +287,8 @@ class Session:
         age_s = now - self._born
         is_calm = age_s < pace.YOUNG_S and self._role is not None and self._role.is_calm
         is_calm = self._profiler.calm.hear(is_calm, time.perf_counter())
+        # The other ranks keep their pace, so that rank 0 finds their latest steps whenever it looks.
+        is_calm &= self._job.rank == 0
         # A program may shorten its timeouts once training has begun.
         return pace.tick_s(age_s, pace.patience_s(self._patience_s, shortest_timeout_s()), is_calm)
 

@@ -12,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import scaleguard
-from scaleguard.measure.collectives import budget
+from scaleguard.measure.core import budget
 from tests.support import layouts
 from tests.support.jobs import TRAINERS, Delay, Job, hang_in, run_job, train
 from tests.support.leftovers import has_kernels

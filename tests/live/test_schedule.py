@@ -31,12 +31,12 @@ def test_a_run_that_stands_still_shows_that_it_is_alive():
     assert later - earlier == HEARTBEAT_S
 
 
-def test_a_young_run_is_left_alone_for_a_second_only_once_it_is_healthy():
+def test_a_young_run_is_left_alone_only_once_it_is_healthy():
     for healthy in (False, True):
         schedule = Schedule()
         schedule.published(0.3, 0.004, 0.3, (30, 300), confirming=False, healthy=healthy)
         assert schedule.is_due(0.5, True, (50, 500)) != healthy
-        assert schedule.is_due(1.4, True, (140, 1400))
+        assert schedule.is_due(1.4, True, (100, 1400)) and schedule.is_due(2.4, True, (240, 2400))
 
 
 def test_a_young_healthy_run_is_looked_at_less_often_until_its_pace_changes():

@@ -77,11 +77,11 @@ class LoaderWatch(Instrument):
     def _watching_indices(self, original: Function) -> Function:
         recorder, training = self.recorder, self._training
 
-        def next_index(iterator: Any, /) -> Any:
+        def next_index(iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or recorder.thread != get_ident() or self._failed:
-                return original(iterator)
+                return original(iterator, *args, **kwargs)
             try:
-                indices = original(iterator)
+                indices = original(iterator, *args, **kwargs)
             except StopIteration:
                 if id(iterator) == self._iterator:
                     training.ends()
@@ -101,9 +101,9 @@ class LoaderWatch(Instrument):
     def _watching_batches(self, original: Function) -> Function:
         recorder, training = self.recorder, self._training
 
-        def next_batch(iterator: Any, /) -> Any:
-            if is_dynamo_compiling() or recorder.thread != get_ident() or self._failed:
-                return original(iterator)
+        def next_batch(iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or recorder.thread != get_ident() or self._failed or args or kwargs:
+                return original(iterator, *args, **kwargs)
             is_usual = id(iterator) == self._iterator and recorder.current not in _VALIDATING
             if training.is_looking or self._reads_stream or not is_usual:
                 return self._next_batch(original, iterator)

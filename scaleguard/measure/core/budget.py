@@ -30,7 +30,7 @@ GOLDEN_RATIO = 0.6180339887498949
 
 
 class Budget:
-    def __init__(self, credit_s: float = CREDIT_S) -> None:
+    def __init__(self, is_alone: bool = False) -> None:
         self.share = 1.0  # of the updates that are timed
         self.step_is_costly = False  # whether the steps are so short that untimed ones should be brief
         self.takes_kernels_out = False  # whether our dispatcher kernels are removed for untimed updates
@@ -38,7 +38,7 @@ class Budget:
         self._is_timed = True
         self._wall_s = self._calls = 0.0
         self._recent_s: deque[float] = deque(maxlen=3)
-        self._credit_s = self._most_credit_s = credit_s
+        self._credit_s = self._most_credit_s = CREDIT_ALONE_S if is_alone else CREDIT_S
         self._look_until = LOOK_UPDATES
         self._is_looking = True
 

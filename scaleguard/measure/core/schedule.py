@@ -4,7 +4,7 @@ import time
 
 from ...records.steps import Flag
 from ..collectives.calls import Collectives
-from .budget import CREDIT_ALONE_S, GOLDEN_RATIO, Budget
+from .budget import GOLDEN_RATIO, Budget
 from .instrument import Instrument, Rank
 
 # The checks of the first batches and backward passes are over by this step, and none before it is brief.
@@ -24,7 +24,7 @@ class Schedule(Instrument):
         self.next_flags = 0  # of the step that comes next
         self.has_accounted = True  # as the open step ends
         self._collectives, self._warmup_steps = collectives, warmup_steps
-        self._budget = Budget() if collectives else Budget(CREDIT_ALONE_S)
+        self._budget = Budget(is_alone=collectives is None)
         self._has_updated = False
         self._decided_in = self._updates = 0
         self._began, self._steps_before, self._calls_before = time.perf_counter(), 0, 0  # when last accounted
