@@ -29,9 +29,17 @@ def longest_tick_s(hang_timeout_s: float) -> float:
     return min(MAX_TICK_S, max(hang_timeout_s / 5, MIN_TICK_S))
 
 
-def tick_s(age_s: float, hang_timeout_s: float, is_calm: bool = False) -> float:
-    by_age_s = max(age_s, MIN_CALM_TICK_S) if is_calm else max(age_s / AGE_PER_TICK, MIN_TICK_S)
-    return min(by_age_s, longest_tick_s(hang_timeout_s))
+def tick_s(age_s: float, hang_timeout_s: float) -> float:
+    return min(max(age_s / AGE_PER_TICK, MIN_TICK_S), longest_tick_s(hang_timeout_s))
+
+
+def calm_tick_s(age_s: float, hang_timeout_s: float, world_size: int) -> float:
+    """Rank 0's pause while the run is calm.
+
+    Another rank's steps take up to three ticks to be stored, and a killed run loses those on their way.
+    """
+    ticks = 3 if world_size > 1 else 1
+    return min(max(age_s, MIN_CALM_TICK_S) / ticks, longest_tick_s(hang_timeout_s))
 
 
 def silent_after_s(hang_timeout_s: float) -> float:

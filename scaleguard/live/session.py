@@ -287,10 +287,11 @@ class Session:
         age_s = now - self._born
         is_calm = age_s < pace.YOUNG_S and self._role is not None and self._role.is_calm
         is_calm = self._profiler.calm.hear(is_calm, time.perf_counter())
-        # The other ranks keep their pace, so that rank 0 finds their latest steps whenever it looks.
-        is_calm &= self._job.rank == 0
         # A program may shorten its timeouts once training has begun.
-        return pace.tick_s(age_s, pace.patience_s(self._patience_s, shortest_timeout_s()), is_calm)
+        patience_s = pace.patience_s(self._patience_s, shortest_timeout_s())
+        if is_calm and self._job.rank == 0:
+            return pace.calm_tick_s(age_s, patience_s, self._job.world_size)
+        return pace.tick_s(age_s, patience_s)
 
     def _exit_hung(self) -> NoReturn:
         began = time.monotonic()
