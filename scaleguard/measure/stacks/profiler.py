@@ -56,7 +56,8 @@ class Profiler:
         self._longest_send_s = LARGE_JOB_SEND_S if world_size > LARGE_JOB else LONGEST_SEND_S
         self._periods: list[_Period] = []
         self._finished: Table = {}  # the samples of finished steps that are in no period yet
-        self._open_step, self._keeping = 0, threading.Lock()
+        self._open_step, self._keeping = 0, threading.RLock()
+        self._is_unsent = False  # whether a period has been closed since the last profile
         self._from_workers: dict[bool, Table] = {}  # by whether they are known to load the training data
         self._stuck: dict[int, tuple[float, WorkerReport]] = {}  # by process, with the time of the report
         self._steps_per_s = self._period_began = 0.0  # of the latest period, and of the open one
@@ -69,18 +70,25 @@ class Profiler:
         self.sampler.born = self.sampler.born or time.monotonic()
         self._keep_finished_steps()
         self.sampler.is_calm = self.calm.holds(time.perf_counter())
+        # Ticks are far apart while the run is calm, and a slowdown is compared with whole periods before it.
+        if self.sampler.is_calm and (now := time.monotonic()) >= self._due:
+            self.hear_workers(now)
+            with self._keeping:
+                self._close_period(now)
         return self.sampler.sample(self._look)
 
     def hear_workers(self, now: float) -> None:
-        for report in WORKER_STACKS.reports():
-            self._workers_moved_at = now if report.has_moved else self._workers_moved_at
-            self._stuck.pop(report.process, None)
-            if report.stuck_stack:
-                self._stuck[report.process] = now, report
-            if self.sampler.born:
-                table = self._from_workers.setdefault(report.data == self._data, {})
-                add_to(table, {(WORKERS, stack): numbers for stack, numbers in report.stacks})
-        self._stuck = {process: one for process, one in self._stuck.items() if now - one[0] < 10}
+        with self._keeping:
+            stuck = {process: one for process, one in self._stuck.items() if now - one[0] < 10}
+            for report in WORKER_STACKS.reports():
+                self._workers_moved_at = now if report.has_moved else self._workers_moved_at
+                stuck.pop(report.process, None)
+                if report.stuck_stack:
+                    stuck[report.process] = now, report
+                if self.sampler.born:
+                    table = self._from_workers.setdefault(report.data == self._data, {})
+                    add_to(table, {(WORKERS, stack): numbers for stack, numbers in report.stacks})
+            self._stuck = stuck
 
     def with_the_workers(self, status: Status, now: float) -> Status:
         """`status`, corrected so that a rank that waits for its loader is stuck only if its workers are."""
@@ -95,21 +103,25 @@ class Profiler:
 
     def profile(self, now: float, last: bool, failed: bool = False) -> bytes | None:
         """The encoded profile, when it is time to send one."""
-        born, step = self.sampler.born, self._recorder.steps + (last and not failed)
-        if not born or step <= self._first_step or (now < self._due and not last):
-            return None
+        with self._keeping:
+            if last or now >= self._due:
+                self._close_period(now, also_the_open_step=last and not failed)
+            is_new, self._is_unsent = self._is_unsent, False
+            return self._encoded() if is_new else None
+
+    def _close_period(self, now: float, also_the_open_step: bool = False) -> None:
+        born, step = self.sampler.born, self._recorder.steps + also_the_open_step
+        if not born or step <= self._first_step:
+            return
         self._due = now + min(max((now - born) / AGE_PER_SEND, SHORTEST_SEND_S), self._longest_send_s)
         self._notice_a_change((step - self._first_step) / (now - (self._period_began or born) or 1), now)
-        self._keep_finished_steps(also_the_open_one=last and not failed)
-        with self._keeping:
-            table, self._finished = self._finished, {}
+        self._keep_finished_steps(also_the_open_step)
         self.sampler.asked.clear()
-        table = table | (self._from_workers.get(True) or self._from_workers.get(False, {}))
+        table = self._finished | (self._from_workers.get(True) or self._from_workers.get(False, {}))
         self._periods.append(_Period(self._first_step, step - self._first_step, _largest(table)))
-        self._first_step, self._from_workers = step, {}
+        self._first_step, self._finished, self._from_workers, self._is_unsent = step, {}, {}, True
         if len(self._periods) > MAX_PERIODS:
             self._merge_two(step)
-        return self._encoded()
 
     def _keep_finished_steps(self, also_the_open_one: bool = False) -> None:
         """The open step's samples are held back, or a hang would be charged to the steps before it."""
