@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ..background import retry
+from ..diagnose.rules.setup.memory_growth import may_be_growing
 from ..exchange.collector import Collector
 from ..exchange.stores import Store
 from ..records.launch import DIED, HUNG, LEFT, LOST_PEER, Ending, by_likely_cause
@@ -66,6 +67,11 @@ class Coordinator:
     def is_calm(self) -> bool:
         """Whether the latest diagnosis found the run healthy, with no loss that needs a name."""
         return self._collector.is_calm
+
+    @property
+    def needs_readings(self) -> bool:
+        """Whether the samplers, which run on each tick, may be seeing a leak."""
+        return may_be_growing(self._collected.series.series())
 
     def tick(self, own: Packet, now: float, age_s: float) -> None:
         """Collect packets, check for stalls and publish if due. `age_s` counts from the first step's end."""

@@ -289,7 +289,7 @@ class Session:
         is_calm = self._profiler.calm.hear(is_calm, time.perf_counter())
         # A program may shorten its timeouts once training has begun.
         patience_s = pace.patience_s(self._patience_s, shortest_timeout_s())
-        if is_calm and self._job.rank == 0:
+        if is_calm and isinstance(self._role, Coordinator) and not self._role.needs_readings:
             return pace.calm_tick_s(age_s, patience_s, self._job.world_size)
         return pace.tick_s(age_s, patience_s)
 

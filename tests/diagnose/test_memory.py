@@ -5,6 +5,7 @@ import pytest
 
 from scaleguard.analyse.growth import steady_growth
 from scaleguard.analyse.series import Series
+from scaleguard.diagnose.rules.setup.memory_growth import may_be_growing
 from scaleguard.records.facts import MemoryLimit
 from tests.support.simulated import Job
 
@@ -124,3 +125,15 @@ def test_descriptors_that_leak_with_process_groups_and_a_pool_that_only_fills():
     assert finding.message.startswith("Each rank leaks 5 file descriptors an epoch. Process groups are made")
     assert "Too many open files" in finding.message and finding.severity == "warning"
     assert finding.evidence["steps_left"] == pytest.approx(809 / 0.5, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("readings", "is_growing"),
+    [
+        ({"memory_bytes": 1e9 + 1e6 * np.arange(20)[:, None]}, True),
+        ({"descriptors": np.arange(20)[:, None]}, True),
+        ({"memory_bytes": 1e9 + 1e5 * np.arange(20)[:, None], "descriptors": 30}, False),
+    ],
+)
+def test_the_start_of_a_leak_asks_for_more_readings(readings, is_growing):
+    assert may_be_growing(Job(2, 20).readings(**readings).run().series) == is_growing

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....analyse.growth import Growth, steady_growth
+from ....analyse.growth import MIN_BYTES, MIN_READINGS, Growth, steady_growth
 from ....analyse.run import Run
+from ....analyse.series import Series
 from ....records import wording
 from ....records.steps import Array
 from ...leaks import Leak, seconds_left
@@ -57,6 +58,15 @@ class MemoryGrowth(Rule):
             kind: grown for kind in HANDLES if (grown := steady_growth(run.series, kind, MIN_HANDLES))
         }:
             yield _of_handles(run, handles)
+
+
+def may_be_growing(series: Series) -> bool:
+    """Whether a number has grown so much that a leak could show before there are enough readings for it."""
+    least = dict.fromkeys(SERIES.values(), MIN_BYTES) | dict.fromkeys(HANDLES, MIN_HANDLES)
+    return len(series) > 1 and any(
+        (series[name][-1] - np.fmin.reduce(series[name]) >= least[name] / (2 * MIN_READINGS)).any()
+        for name in least.keys() & series.names
+    )
 
 
 def _under_one_limit(run: Run, rates: Array) -> Array:
