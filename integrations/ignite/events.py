@@ -54,11 +54,12 @@ class EngineEvents:
     def watch(self, loop: Loop) -> None:
         self._loop = loop
         loop.on_stop(self._restore_lists)
-        for name in ("_fire_event", "_handle_exception"):
-            if not hasattr(Engine, name):
+        for name, install in (
+            ("_fire_event", functools.partial(loop.replace, make=self._timed_fire)),
+            ("_handle_exception", functools.partial(loop.wrap, around=self._end_on_error, always=True)),
+        ):
+            if not hasattr(Engine, name) or not install(Engine, name):
                 raise AttributeError(f"this version of Ignite has no Engine.{name}")
-        loop.replace(Engine, "_fire_event", self._timed_fire)
-        loop.wrap(Engine, "_handle_exception", self._end_on_error, always=True)
         loop.wrap(Engine, "run", self._other_engine, "validation")
         loop.time_calls(self._engine, "_setup_engine", DATA, "data")
         loop.time_calls(Checkpoint, "__call__", CHECKPOINT, "checkpoint")

@@ -31,14 +31,13 @@ class RecentSteps:
 class RecentStepsBuilder:
     def __init__(self, capacity: int, reach_ms: float) -> None:
         self._sample, self._row_type = Sample(capacity, reach_ms), SYNC
-        self._steps, self._records = np.zeros(capacity, int), [(b"", b"")] * capacity
+        self._records = [(b"", b"")] * capacity
 
     def add(self, block: Block) -> None:
         rows, syncs, self._row_type = block.rows, block.syncs, block.rows.dtype
         steps = block.first_step + np.arange(len(rows))
         ms = np.einsum("srp->s", packed(rows, "phases")) / np.maximum(block.present.sum(axis=1), 1)
         kept, places = self._sample.add(steps, ms, np.full(len(ms), block.weight))
-        self._steps[places] = steps[kept]
         for at, place in zip(kept.tolist(), places.tolist(), strict=True):
             own = syncs.compress(syncs["row"] == at).tobytes() if len(syncs) else b""
             self._records[place] = rows[at].tobytes(), own
@@ -46,4 +45,4 @@ class RecentStepsBuilder:
     def recent(self) -> RecentSteps:
         places, weights = self._sample.items()
         records = [self._records[place] for place in places.tolist()]
-        return RecentSteps(self._steps[places], weights, self._row_type, records)
+        return RecentSteps(self._sample.steps_at(places), weights, self._row_type, records)

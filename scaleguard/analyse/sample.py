@@ -18,7 +18,7 @@ class Sample:
 
     def __init__(self, capacity: int, reach_ms: float | None = None) -> None:
         """With `reach_ms` the sample covers about that much recent time, and otherwise the whole run."""
-        self.capacity, self._is_recent = capacity, reach_ms is not None
+        self._is_recent = reach_ms is not None
         self._threshold = (reach_ms or 0) / capacity  # An item needs a priority above this.
         self._held, self._is_used = np.zeros(capacity, _HELD), np.zeros(capacity, bool)
 
@@ -37,7 +37,7 @@ class Sample:
             return entering, entering
         held, orders = self._held, steps if self._is_recent else priorities
         everyone = np.concatenate([held["order"][self._is_used], orders[entering]])
-        if (too_many := len(everyone) - self.capacity) > 0:
+        if (too_many := len(everyone) - len(held)) > 0:
             dropped = float(np.partition(everyone, too_many - 1)[too_many - 1])
             self._threshold = self._threshold if self._is_recent else dropped
             self._is_used &= held["order"] > dropped
@@ -48,10 +48,13 @@ class Sample:
         self._is_used[places] = True
         return entering, places
 
+    def steps_at(self, places: Array) -> Array:
+        return self._held["step"][places]
+
     def items(self) -> tuple[Array, Array]:
         """The items' places in the order of their steps, and how many each stands for."""
         places = np.flatnonzero(self._is_used)
-        places = places[np.argsort(self._held["step"][places])]
+        places = places[np.argsort(self.steps_at(places))]
         held = self._held[places]
         return places, np.maximum(held["weight"], self._threshold / np.maximum(held["ms"], 1e-9))
 
