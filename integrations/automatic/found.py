@@ -75,6 +75,8 @@ class FoundLoop(Guard):
         self._data = 0  # the id of the data set that steps come from
         self._iterator: Callable[[], Any] = lambda: None  # the one whose batches begin steps
         self._has_trained = self._epoch_is_over = False
+        # The thread of the open step, as long as no loader has been used since that step's batch came.
+        self._stepping: int | None = None
         # Rank 0 has ended its run by closing its tracker. The others stay in it until new weights come.
         self._has_left_its_peers = False
         # Some programs train in evaluation mode, so the mode of each epoch's steps is noted.
@@ -91,7 +93,7 @@ class FoundLoop(Guard):
         hide_from_compiler("scaleguard.")
 
     def leave_in_child(self) -> None:
-        self._session = self._loop = self._fetched = self._fetching = None
+        self._session = self._loop = self._fetched = self._fetching = self._stepping = None
 
     def optimizer_made(self, optimizer: Any) -> None:
         """Notes a new optimizer.
@@ -122,6 +124,7 @@ class FoundLoop(Guard):
         loop = self._loop
         if not loop or self._fetching or not loop.is_measured():
             return original(loader)
+        self._stepping = None
         if self._is_evaluating(loop):
             loop.enter(VALIDATION)
             return original(loader)
@@ -133,12 +136,19 @@ class FoundLoop(Guard):
 
     def fetch(self, original: Callable[[Any], Any], iterator: Any, loader: LoaderRef) -> Any:
         """Take the next batch. A loader that is read inside another one is part of that."""
+        if (
+            self._stepping == get_ident()
+            and self._has_trained
+            and iterator is self._iterator()
+            and self._loop
+        ):
+            return self._fetch_step(self._loop, original, iterator)
         if self._loop is None and self._fetched and self._updates and not self._fetching:
             self.trains()  # An optimizer has stepped on the last batch, without a call of `backward`.
         loop = self._loop
         if self._fetching or not (loop.is_measured() if loop else not session.is_running()):
             return original(iterator)
-        self._fetching = get_ident()
+        self._fetching, self._stepping = get_ident(), None
         try:
             if loop is None:
                 return self._fetch_undecided(original, iterator, loader)
@@ -150,6 +160,9 @@ class FoundLoop(Guard):
 
     def trains(self, loss: Any = None) -> None:
         """A backward pass is about to run from `loss`, or an optimizer has stepped."""
+        if self._stepping == get_ident() and self._updates <= MAX_UPDATES_WITHOUT_LOADER:
+            self._has_trained = True
+            return
         if self._core_cuts_steps and self._has_found_a_loader():
             fetched = self._fetched
             torch.compiler.disable(self.end)()
@@ -190,7 +203,8 @@ class FoundLoop(Guard):
         """
         was_running = self._session is not None
         self._finish(failed or is_failing())
-        self._fetched, self._optimizers, self._done_updates = None, Optimizers(), Updates()
+        self._fetched = self._stepping = None
+        self._optimizers, self._done_updates = Optimizers(), Updates()
         self._core_cuts_steps = self._is_stage = self._is_sent_data = False
         return self._report if was_running else None
 
@@ -225,52 +239,67 @@ class FoundLoop(Guard):
 
     def _leave_steps_to_the_core(self, loop: Loop) -> None:
         self._core_cuts_steps, self._updates, self._passes_with_loader = True, 0, 0
+        self._stepping = None
         loop.find_steps(by_update=self._is_stage)
 
     def _fetch_measured(
         self, loop: Loop, original: Callable[[Any], Any], iterator: Any, loader: LoaderRef
     ) -> Any:
         is_current = iterator is self._iterator()
+        if is_current and not self._epoch_is_over and self._has_trained:
+            return self._fetch_step(loop, original, iterator)
+        # The earlier batch of this iterator led to no backward pass.
+        untrained = self._fetched is not None and self._fetched.iterator() is iterator
+        takes_another = False
+        if untrained and loop.has_called_model():
+            loop.was_validating()
+        elif self._is_evaluating(loop):
+            loop.enter(VALIDATION)
+        elif not self._has_trained:  # The step takes a second batch, or has skipped its first.
+            takes_another = True
+        elif data_of(loader) == self._data:
+            self._epoch_begins(loop)
+            self._iterator = weakref.ref(iterator)
+            return self._fetch_step(loop, original, iterator)
+        elif loop.current != VALIDATION:
+            loop.fetch_begins()
         try:
-            if is_current and not self._epoch_is_over and self._has_trained:
-                return self._fetch_step(loop, original, iterator)
-            # The earlier batch of this iterator led to no backward pass.
-            untrained = self._fetched is not None and self._fetched.iterator() is iterator
-            if untrained and loop.has_called_model():
-                loop.was_validating()
-            elif self._is_evaluating(loop):
-                loop.enter(VALIDATION)
-            elif not self._has_trained:  # The step takes a second batch, or has skipped its first.
+            if takes_another:
                 with loop.during(DATA):
                     batch = original(iterator)
                 if is_current:
                     loop.step_takes_another_batch()
                 return batch
-            elif data_of(loader) == self._data:
-                self._epoch_begins(loop)
-                self._iterator = weakref.ref(iterator)
-                return self._fetch_step(loop, original, iterator)
-            elif loop.current != VALIDATION:
-                loop.fetch_begins()
             batch = self._fetch_undecided(original, iterator, loader)
-            if loop.current == DATA:
-                loop.enter(BEFORE_FORWARD)
-                loop.step_ends()
-            return batch
         except StopIteration:
-            if is_current:
-                self._epoch_is_over = True
-                loop.epoch_ends()
-            loop.enter(OTHER)
+            self._runs_out(loop, is_current)
             raise
+        if loop.current == DATA:
+            loop.enter(BEFORE_FORWARD)
+            loop.step_ends()
+        return batch
 
     def _fetch_step(self, loop: Loop, original: Callable[[Any], Any], iterator: Any) -> Any:
-        self._fetched = None
-        loop.fetch_begins()
-        batch = original(iterator)
-        self._has_trained, self._epoch_has_begun, self._updates = False, False, 0
-        loop.enter(loop.step_begins(batch))
+        thread = self._fetching = get_ident()
+        self._fetched = self._stepping = None
+        try:
+            loop.fetch_begins()
+            batch = original(iterator)
+            self._has_trained, self._epoch_has_begun, self._updates = False, False, 0
+            loop.enter(loop.step_begins(batch))
+        except StopIteration:
+            self._runs_out(loop, is_current=True)
+            raise
+        finally:
+            self._fetching = None
+        self._stepping = thread
         return batch
+
+    def _runs_out(self, loop: Loop, is_current: bool) -> None:
+        if is_current:
+            self._epoch_is_over = True
+            loop.epoch_ends()
+        loop.enter(OTHER)
 
     def _epoch_begins(self, loop: Loop) -> None:
         if not self._epoch_has_begun:
@@ -302,8 +331,14 @@ class FoundLoop(Guard):
 
         No run may begin or end here: torch is iterating over the hooks it changes.
         """
+        if is_dynamo_compiling():
+            return
+        if self._stepping == get_ident() and self._has_trained and not self._asks_for_mode:
+            self._updates += 1
+            self._done_updates.add()
+            return
         loop = self._loop
-        if is_dynamo_compiling() or not (loop.is_measured() if loop else not session.is_running()):
+        if not (loop.is_measured() if loop else not session.is_running()):
             return
         self._updates += 1
         self._done_updates.add()

@@ -82,24 +82,31 @@ class EngineEvents:
             Events.EXCEPTION_RAISED,
         )
         fetch_began, fetch_ended = Events.GET_BATCH_STARTED, Events.GET_BATCH_COMPLETED
+        # So is hashing one. Ignite appends to these lists, so an empty one shows that there is no handler.
+        before_fetch, after_fetch, before_step = (
+            by_event[one] for one in (fetch_began, fetch_ended, step_began)
+        )
 
         def fire(owner: Engine, /, *args: Any, **kwargs: Any) -> Any:
             event = args[0] if args else kwargs.get("event_name")
-            if is_dynamo_compiling() or (event is fetch_ended and not by_event.get(event)):
+            if is_dynamo_compiling() or (event is fetch_ended and not after_fetch):
                 return original(owner, *args, **kwargs)
-            if not loop.is_measured() or owner is not engine or event is raised:
+            if not loop.is_measuring() or owner is not engine or event is raised:
                 # A fault of ours may have stopped the measuring.
                 if owner is engine and not loop.is_nested() and self._ends_run(event):
                     return self._last_event(original, owner, *args, **kwargs)
                 return original(owner, *args, **kwargs)
             if event is step_began:
                 following: Any = self.step_begins()
+                if not before_step:
+                    loop.enter(following)
+                    return original(owner, *args, **kwargs)
             elif event is step_ended:
                 loop.step_ends()
                 following = OTHER
             elif event is fetch_began:
                 loop.fetch_begins()
-                if not by_event.get(event):
+                if not before_fetch:
                     return original(owner, *args, **kwargs)
                 following = DATA
             elif event is fetch_ended:
@@ -108,7 +115,7 @@ class EngineEvents:
                 return self._last_event(original, owner, *args, **kwargs)
             else:
                 following = self._rarer_event(event)
-            if (handlers := by_event.get(event)) and loop.is_measured():
+            if (handlers := by_event.get(event)) and loop.is_measuring():
                 if type(handlers) is not _TimedHandlers:
                     handlers = by_event[event] = _TimedHandlers(handlers)
                     handlers.loop, handlers.slots = loop, slots

@@ -86,10 +86,10 @@ class ScaleGuardHandler(Guard):
         def watch(loop: "Loop") -> None:
             assert events is not None
             self._engine_id = id(engine)
-            events.watch(loop)
             # This handler has nothing to do during a run, and would cost every step a call.
             engine.remove_event_handler(self._begin_midway, Events.ITERATION_STARTED)
             loop.on_stop(lambda: self._add_midway(engine, models, optimizers))
+            events.watch(loop)
 
         def log_dir() -> Path | None:
             from . import discovery

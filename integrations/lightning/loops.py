@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from scaleguard.measure.core.passive import attribute, class_name, is_a, items
 from scaleguard.measure.loop import Function, Loop, Setting
 from scaleguard.records.phases import BACKWARD, CHECKPOINT, DATA, TO_DEVICE, VALIDATION
@@ -40,7 +42,7 @@ def watch_trainer(trainer: Any, loop: Loop, finish: Callable[..., Callable[[], N
     fit_loop = trainer.fit_loop
     epoch_loop = fit_loop.epoch_loop
     validation_loop = getattr(epoch_loop, "val_loop", None)
-    validating, transferring = loop.during(VALIDATION), loop.during(TO_DEVICE)
+    validating, to_device = loop.during(VALIDATION), loop.during(TO_DEVICE)
 
     def fit_event(
         action: Callable[[], None], original: Function, owner: Any, /, *args: Any, **kwargs: Any
@@ -75,15 +77,23 @@ def watch_trainer(trainer: Any, loop: Loop, finish: Callable[..., Callable[[], N
         with loop.nested_trainer():
             return original(*args, **kwargs)
 
-    def next_batch(original: Function, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if owner is epoch_loop:
-            loop.fetch_begins(loading=False)
-        return original(owner, *args, **kwargs)
+    def advancing(original: Function) -> Function:
+        def advance(*args: Any, **kwargs: Any) -> Any:
+            if not is_dynamo_compiling() and args and args[0] is epoch_loop and loop.is_measuring():
+                loop.fetch_begins(loading=False)
+            return original(*args, **kwargs)
 
-    def transfer(original: Function, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
-        loop.batch_fetched(args[0] if args else kwargs.get("batch"))
-        with transferring:
-            return original(strategy, *args, **kwargs)
+        return advance
+
+    def transferring(original: Function) -> Function:
+        def transfer(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or not loop.is_measuring():
+                return original(*args, **kwargs)
+            loop.batch_fetched(args[1] if len(args) > 1 else kwargs.get("batch"))
+            with to_device:
+                return original(*args, **kwargs)
+
+        return transfer
 
     def validation(original: Function, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if owner is validation_loop and trainer.is_last_batch:
@@ -100,7 +110,7 @@ def watch_trainer(trainer: Any, loop: Loop, finish: Callable[..., Callable[[], N
 
     loop.wrap(getattr(epoch_loop, "_results", None), "_extract_batch_size", logged_size)
     loop.replace(trainer.profiler, "profile", partial(timed_profile, trainer, loop), "forward", "callbacks")
-    loop.wrap(trainer.strategy, "batch_to_device", transfer, "to_device")
+    loop.replace(trainer.strategy, "batch_to_device", transferring, "to_device")
     loop.time_calls(trainer.strategy, "backward", BACKWARD)
     loop.time_calls(trainer, "save_checkpoint", CHECKPOINT, "checkpoint")
     loop.wrap(trainer, "fit", nested)
@@ -110,7 +120,7 @@ def watch_trainer(trainer: Any, loop: Loop, finish: Callable[..., Callable[[], N
     loop.wrap(fit_loop, "on_advance_end", partial(fit_event, loop.epoch_ends), always=True)
     loop.wrap(fit_loop, "on_run_end", ending, always=True)
     loop.time_calls(fit_loop, "setup_data", DATA)
-    loop.wrap(epoch_loop, "advance", next_batch)
+    loop.replace(epoch_loop, "advance", advancing)
     loop.wrap(validation_loop, "run", validation, "validation")
     # A `dataloader_iter` step bypasses its own fetcher's __next__, but not the base class's.
     fetchers = type(getattr(fit_loop, "_data_fetcher", None)).__mro__

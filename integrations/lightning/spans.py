@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from threading import RLock, get_ident
 from types import FunctionType
 from typing import Any
 
@@ -24,33 +23,44 @@ PHASE_OF_HOOK = {
     "train_dataloader": DATA,
     "validation_step": VALIDATION,
 }
+# By default these hooks do nothing, or only what is timed anyway.
+ONLY_IF_OVERRIDDEN = {
+    "optimizer_zero_grad",
+    "configure_gradient_clipping",
+    "on_before_batch_transfer",
+    "on_after_batch_transfer",
+}
 # The user's code may open spans too, with a new name each time.
 MAX_SPANS = 2048
+# Unlike nullcontext, this runs no Python: `"".format` takes any arguments, and its result is false.
+_NOTHING: Any = type("Nothing", (), {"__enter__": "".format, "__exit__": "".format})()
 
 
 def timed_profile(trainer: Any, loop: Loop, original: Function) -> Function:
     """What runs in place of `Profiler.profile`."""
-    profiler, thread = trainer.profiler, get_ident()
+    profiler = trainer.profiler
     idle = class_name(profiler) == "PassThroughProfiler"
     spans: dict[str, AbstractContextManager[Any]] = {}
-    nothing = RLock()  # This context does nothing on one thread and, unlike nullcontext, runs no Python.
-    untimed: set[str] = set()  # the actions that neither we nor the profiler time, which most are
+    untimed: set[tuple[str]] = set()  # the calls that neither we nor the profiler time, which most are
 
     def profile(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        action = args[0] if args else kwargs.get("action_name")
-        if is_dynamo_compiling() or owner is not profiler or type(action) is not str:
+        if is_dynamo_compiling() or owner is not profiler:
             return original(owner, *args, **kwargs)
-        if action in untimed and get_ident() == thread:
-            return nothing
-        if not loop.is_measured():
+        try:
+            if args in untimed:
+                return _NOTHING
+        except TypeError:
+            pass
+        action = args[0] if args else kwargs.get("action_name")
+        if type(action) is not str or not loop.is_measuring():
             return original(owner, *args, **kwargs)
         span = spans.get(action)
         if span is None:
             slot = _slot_for(action, trainer, loop)
-            span = nothing if slot is None else loop.during(slot)
+            span = _NOTHING if slot is None else loop.during(slot)
             if len(spans) < MAX_SPANS:
                 spans[action] = span
-                untimed.update([action] * (idle and slot is None))
+                untimed.update([(action,)] * (idle and slot is None))
         return span if idle else _both(original(owner, *args, **kwargs), span)
 
     loop.on_stop(untimed.clear)
@@ -76,7 +86,8 @@ def _slot_for(action: str, trainer: Any, loop: Loop) -> int | None:
         owners = [callback for callback in trainer.callbacks if class_name(callback) == name]
         owners = owners or [callback for callback in trainer.callbacks if _has_own(callback, "state_key")]
     elif hook in PHASE_OF_HOOK and kind.startswith("["):
-        return PHASE_OF_HOOK[hook]
+        is_own = _has_own(trainer.lightning_module, hook) or _has_own(trainer.datamodule, hook)
+        return PHASE_OF_HOOK[hook] if is_own or hook not in ONLY_IF_OVERRIDDEN else None
     elif kind in ("[LightningModule", "[LightningDataModule") and hook.startswith("on_"):
         owners = [trainer.lightning_module if kind == "[LightningModule" else trainer.datamodule]
     else:
@@ -93,5 +104,8 @@ def _has_own(owner: Any, name: str) -> bool:
     function = found.fget if type(found) is property else found
     home = (function.__module__ or "") if type(function) is FunctionType else ""
     return found is not None and not (
-        home.endswith((".callbacks.callback", ".core.hooks")) or home.startswith("scaleguard.")
+        home.endswith(
+            (".callbacks.callback", ".core.hooks", ".pytorch.core.module", "_lightning.core.module")
+        )
+        or home.startswith("scaleguard.")
     )

@@ -24,6 +24,7 @@ def numbered_stretches(rounds: Rounds) -> Array:
     late = excess(rounds.own) / np.maximum(rounds.wall_ms, 1e-6)[:, None]
     latest = np.argsort(-late.sum(axis=0))[:MAX_RANKS]
     series = np.c_[np.log(np.maximum(rounds.training_ms / rounds.steps, 1e-6)), late[:, latest]]
+    series = series[:, series.any(axis=0)].T.copy()  # as [column, round]
     changes = {(0, len(rounds)): _clearest_change(series)}
     while len(changes) < MAX_STRETCHES + FOR_THE_END:
         part = max(changes, key=changes.__getitem__) if len(changes) < MAX_STRETCHES else max(changes)
@@ -32,7 +33,7 @@ def numbered_stretches(rounds: Rounds) -> Array:
         at = part[0] + changes.pop(part)[1]
         numbers[at:] += 1
         for start, stop in ((part[0], at), (at, part[1])):
-            changes[start, stop] = _clearest_change(series[start:stop])
+            changes[start, stop] = _clearest_change(series[:, start:stop])
     return numbers
 
 
@@ -41,22 +42,25 @@ def _clearest_change(series: Array) -> tuple[float, int]:
 
     At each place this compares the rounds just before with those just after, in windows that double.
     """
-    count = len(series)
-    if count < 2 * MIN_ROUNDS:
+    count = series.shape[1]
+    if count < 2 * MIN_ROUNDS or not len(series):
         return 0.0, 0
     at = np.arange(MIN_ROUNDS, count - MIN_ROUNDS + 1)
-    sums = np.zeros((count + 1, 2, series.shape[1]))
-    np.cumsum(np.stack([series, series**2], axis=1), axis=0, out=sums[1:])
-    # A short window may have little variance by chance, so the whole series' variance is the minimum.
-    least_variance = (np.diff(series, axis=0) ** 2).mean(axis=0) / 2 + 1e-9
+    widths = MIN_ROUNDS << np.arange((count // MIN_ROUNDS).bit_length() + 1)[:, None]
+    before, after = np.minimum(widths, at), np.minimum(widths, count - at)  # as [width, place]
     best = (0.0, 0)
-    for doublings in range((count // MIN_ROUNDS).bit_length() + 1):
-        width = MIN_ROUNDS << doublings
-        ends = np.stack([np.maximum(at - width, 0), at, np.minimum(at + width, count)])
-        lengths = np.diff(ends, axis=0)[..., None]
-        mean, square = np.moveaxis(np.diff(sums[ends], axis=0), 2, 0) / lengths
-        if (change := np.abs(mean[1] - mean[0])).max() >= MIN_CHANGE:
-            error = np.sqrt((np.maximum(square - mean**2, least_variance) / lengths).sum(axis=0))
-            score = (change / error * (change >= MIN_CHANGE)).max(axis=1)
-            best = max(best, (float(score.max()), int(at[score.argmax()])))
+    for values in series:
+        sums, squares = (np.concatenate([[0], one.cumsum()]) for one in (values, values**2))
+        means = (sums[at] - sums[at - before]) / before, (sums[at + after] - sums[at]) / after
+        change = np.abs(means[1] - means[0])
+        if not len((large := np.nonzero(change >= MIN_CHANGE))[0]):
+            continue
+        # A short window may have little variance by chance, so the whole series' variance is the minimum.
+        least_variance = (np.diff(values) ** 2).mean() / 2 + 1e-9
+        place, error = at[large[1]], 0.0
+        for mean, offset in zip(means, (-before[large], after[large]), strict=True):
+            variance = (squares[place + offset] - squares[place]) / offset - mean[large] ** 2
+            error += np.maximum(variance, least_variance) / np.abs(offset)
+        score = change[large] / np.sqrt(error)
+        best = max(best, (float(score.max()), int(place[score.argmax()])))
     return best if best[0] >= STANDARD_ERRORS else (0.0, 0)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -68,6 +69,8 @@ class Loop:
         self._rank, self._tell, self._calls = meter.rank, meter.rank.tell, meter.model_calls
         # This begins a phase or a callback, and returns the slot that it ends.
         self.enter: Callable[[Entry], Entry] = meter.recorder.enter
+        # This is `is_measured` for a caller that has asked `is_dynamo_compiling()` itself.
+        self.is_measuring: Callable[[], bool] = meter.recorder.is_measuring
         self._slots_by_method: dict[tuple[int, str], dict[int, tuple[Any, int]]] = {}
         self.on_stop(self._slots_by_method.clear)
         # After this number of steps, the function runs in place of the next step. `scaleguard scale` uses it
@@ -100,13 +103,11 @@ class Loop:
         With `loading=False` it does other work before loading it.
         """
         rank, recorder = self._rank, self._recorder
-        if not rank.is_quiet:
+        if not rank.is_quiet and recorder.thread is not None:
             rank.tell("fetch_begins")
         if rank.is_brief and self._calls:
             self._calls.look_away()
         recorder.fetch_begins(DATA if loading else None)
-        if loading and recorder.current != DATA:
-            recorder.enter(DATA)
 
     def batch_fetched(self, batch: Any) -> None:
         """The batch has come and is still on the CPU.
@@ -123,6 +124,8 @@ class Loop:
         """
         if self._recorder.steps == self.last_step[0]:
             self.last_step[1]()
+        if self._rank.is_quiet and self._recorder.streak_goes_on():
+            return self._calls.first_phase() if self._calls else BEFORE_FORWARD
         return self._meter.step_begins(batch)
 
     def find_steps(self, by_update: bool) -> None:
@@ -177,7 +180,7 @@ class Loop:
 
     def during(self, slot: int) -> AbstractContextManager[None]:
         """A context that books its time to `slot`, and that can be used again and again."""
-        return _Span(self._recorder, slot)
+        return (_Forward if slot == FORWARD else _Span)(self._recorder, slot)
 
     def nested_trainer(self) -> AbstractContextManager[None]:
         """A context for another training or evaluation loop, whose time stays in the current slot."""
@@ -187,16 +190,28 @@ class Loop:
         """Book the calls of a method to `slot`: those of one object, or of all if `owner` is a class."""
         kind = owner if isinstance(owner, type) else type(owner)
         slots = self._slots_by_method.setdefault((id(defining_class(kind, name)), name), {})
+        is_wrapped = bool(slots)
         slots[0 if owner is kind else id(owner)] = owner, slot
         self.on_stop(slots.clear)
         recorder = self._recorder
 
-        def timed(original: Function, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if known := slots.get(id(instance)) or slots.get(0):
-                return recorder.within(known[1], original, instance, *args, **kwargs)
-            return original(instance, *args, **kwargs)
+        def timing(original: Function) -> Function:
+            def timed(*args: Any, **kwargs: Any) -> Any:
+                if is_dynamo_compiling() or recorder.thread != get_ident() or not args:
+                    return original(*args, **kwargs)
+                known = slots.get(id(args[0])) or slots.get(0)
+                if known is None:
+                    return original(*args, **kwargs)
+                previous = recorder.enter(known[1], True)
+                try:
+                    return original(*args, **kwargs)
+                finally:
+                    recorder.enter(previous)
 
-        self._patches.require(kind, name, timed, *phases, when=recorder.is_own_thread)
+            return timed
+
+        if not is_wrapped:
+            self._patches.replace(kind, name, timing, *phases)
 
     def wrap(self, owner: Any, name: str, around: Function, *phases: str, always: bool = False) -> bool:
         """Until the run ends, `around(original, *arguments)` runs in place of a method of `owner`'s class.
@@ -227,11 +242,15 @@ class _Span:
         self._previous: list[Entry] = []
 
     def __enter__(self) -> None:
-        if self._slot == FORWARD:
-            previous = self._recorder.forward_begins(inner=True)
-            self._previous.append(OTHER if previous == BEFORE_FORWARD else previous)
-        else:
-            self._previous.append(self._recorder.enter(self._slot, True))
+        self._previous.append(self._recorder.enter(self._slot, True))
 
     def __exit__(self, *_: object) -> None:
         self._recorder.enter(self._previous.pop())
+
+
+class _Forward(_Span):
+    __slots__ = ()
+
+    def __enter__(self) -> None:
+        previous = self._recorder.forward_begins(inner=True)
+        self._previous.append(OTHER if previous == BEFORE_FORWARD else previous)

@@ -48,6 +48,7 @@ class LoaderWatch(Instrument):
             self.source = rank.facts.attempt("read the data set", lambda: names_checksums(dataset), ())
             self.listing = rank.facts.attempt("read the data set", lambda: listing_checksum(dataset), None)
         self._iterator: int | None = None  # the id of training's current one
+        self._settled: int | None = None  # the same, once no check needs the rest of its pass
         self._began_in, self._fetches = -1, 0
         self._validates_on_the_rest = self._failed = False
         self._validation: dict[tuple[object, Loader], ValidationPasses] = {}
@@ -78,7 +79,9 @@ class LoaderWatch(Instrument):
         recorder, training = self.recorder, self._training
 
         def next_index(iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or recorder.thread != get_ident() or self._failed:
+            if is_dynamo_compiling() or (id(iterator) == self._settled and iterator._num_yielded):
+                return original(iterator, *args, **kwargs)
+            if recorder.thread != get_ident() or self._failed:
                 return original(iterator, *args, **kwargs)
             try:
                 indices = original(iterator, *args, **kwargs)
@@ -99,17 +102,18 @@ class LoaderWatch(Instrument):
         return next_index
 
     def _watching_batches(self, original: Function) -> Function:
-        recorder, training = self.recorder, self._training
+        recorder = self.recorder
 
         def next_batch(iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or recorder.thread != get_ident() or self._failed or args or kwargs:
+            if is_dynamo_compiling() or args or kwargs:
                 return original(iterator, *args, **kwargs)
-            is_usual = id(iterator) == self._iterator and recorder.current not in _VALIDATING
-            if training.is_looking or self._reads_stream or not is_usual:
-                return self._next_batch(original, iterator)
-            batch = original(iterator)
-            self._fetches += recorder.current == DATA
-            return batch
+            if id(iterator) == self._settled and recorder.current not in _VALIDATING:
+                batch = original(iterator)
+                self._fetches += recorder.current == DATA
+                return batch
+            if recorder.thread != get_ident() or self._failed:
+                return original(iterator)
+            return self._next_batch(original, iterator)
 
         return next_batch
 
@@ -131,12 +135,13 @@ class LoaderWatch(Instrument):
                     self.source = stream_checksums(iterator) if generators == loaders_generators() else ()
                 if self._training.is_looking:
                     self._training.fetched(iterator._num_yielded - 1, batch, recorder.steps - self._began_in)
+                self._settled = None if self._training.is_looking or self._reads_stream else self._iterator
         except Exception as error:
             self._fail(error)
         return batch
 
     def _pass_begins(self, iterator: Any, place: int) -> None:
-        recorder = self.recorder
+        recorder, self._settled = self.recorder, None
         if id(iterator) == self._iterator:  # Another iterator may have taken the address.
             self._iterator = None
         aside = recorder.held is not None or phase_of(recorder.current) in ASIDE

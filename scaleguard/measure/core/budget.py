@@ -14,7 +14,7 @@ BUDGET = 0.002
 # kernels and registering them again.
 CALL_S, PASS_S, SWITCH_S = 0.00012, 0.000015, 0.001
 # A step costs this much less if it is brief: it then has its phases timed, and no batch or weight is read.
-STEP_S = 0.00005
+STEP_S = 0.0001
 # During a "look" every update is timed. A look lasts LOOK_UPDATES, and then until the unspent budget (the
 # credit, at most CREDIT_S) is used up. A run begins with one, and has another when its updates take SLOWER
 # times as long, if any credit is left.
@@ -64,8 +64,16 @@ class Budget:
             self._is_looking, self._look_until = True, self._updates + LOOK_UPDATES
         self.step_is_costly = STEP_S * steps / updates > BUDGET * self._wall_s / 2
         self.share = 1.0 if self._is_looking else self._share(step_s)
-        self._is_timed = step * GOLDEN_RATIO % 1 < self.share
+        self._is_timed = self.next_timed(step, 1) == step
         return self._is_timed
+
+    def next_timed(self, step: int, count: int) -> int:
+        """The first step from `step` on after which an update is timed. It is at most `count` later."""
+        share = self.share
+        for one in range(step, step + count):
+            if one * GOLDEN_RATIO % 1 < share:
+                return one
+        return step + count
 
     def _share(self, step_s: float) -> float:
         """The share of updates that can be timed. Also decides whether to remove the kernels in between."""

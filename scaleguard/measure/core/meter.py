@@ -128,7 +128,7 @@ class Meter:
             recorder.fail(error)
         if not rank.is_quiet:
             rank.tell("step_begins", batch)
-        return self.model_calls.brief_step_begins() if self.model_calls and rank.is_brief else BEFORE_FORWARD
+        return self.model_calls.first_phase() if self.model_calls else BEFORE_FORWARD
 
     def _between_steps(self, flags: int) -> int:
         """Ends the open step with its instruments, and returns the flags that hold for the next."""

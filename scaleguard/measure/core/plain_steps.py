@@ -1,12 +1,16 @@
 """Sums up the phases of many steps at once. Very short steps come too quickly to be read one by one."""
 
-from itertools import chain
+from array import array
+from functools import reduce
+from operator import attrgetter, iadd
 
 import numpy as np
 
 from ...records.phases import BEFORE_FORWARD, CHECKPOINT, OTHER, PHASES, TO_DEVICE, VALIDATION
 from ...records.steps import Array, Flag
 from .tape import PHASE_MASK, UNMARKED_VALIDATION, TapePart
+
+_FIELDS = "entries", "times", "flags", "values"
 
 
 def plain_steps(parts: list[TapePart], pauses: list[float], named_ms: float) -> tuple[Array, Array, Array]:
@@ -15,11 +19,11 @@ def plain_steps(parts: list[TapePart], pauses: list[float], named_ms: float) -> 
     A plain part is a whole step with nothing but phases to record. It has no checkpoint, none of the
     collector's `pauses` begins in it, and its named callbacks take less than `named_ms`.
     """
-    counts = np.array([len(part.entries) for part in parts])
-    entries = np.fromiter(chain.from_iterable([part.entries for part in parts]), int)
-    times = np.fromiter(chain.from_iterable([part.times for part in parts]), float)
-    flags = np.array([part.flags for part in parts], np.uint32)
-    is_last = np.array([part.values is not None for part in parts])
+    entry_lists, time_lists, all_flags, values = (list(map(attrgetter(name), parts)) for name in _FIELDS)
+    counts = np.fromiter(map(len, entry_lists), int)
+    entries = np.asarray(array("q", reduce(iadd, entry_lists, [])))
+    times = np.asarray(array("d", reduce(iadd, time_lists, [])))
+    flags, is_last = np.array(all_flags, np.uint32), np.fromiter(map(bool, values), bool)
     step = np.arange(len(parts)).repeat(counts)
     ms = 1000 * np.diff(times)[np.arange(len(entries)) + step]  # Each part has one time more than entries.
     phase = entries & PHASE_MASK

@@ -35,6 +35,9 @@ MAX_NAMES = 256
 MAX_LAUNCHES = 65_536
 # These flags of a nested trainer hold for the step around it too.
 _KEPT_FLAGS = Flag.UNOBSERVED | Flag.ESTIMATED
+# An inner entry does not interrupt these.
+_OUTER = VALIDATION, CHECKPOINT
+_BRIEF, _BACKWARD, _UPDATED = Flag.BRIEF, Flag.BACKWARD, Flag.UPDATED
 
 # This gives -1 outside a backward pass.
 graph_task: Callable[[], int] | None = getattr(torch._C, "_current_graph_task_id", None)
@@ -80,6 +83,10 @@ class Recorder:
         self._slots: dict[str, int] = {}
         self._cut: int | None = None  # the place on the tape where the next step begins, should there be one
         self._next_flags = 0
+        # While the tape is shorter than this, an entry needs no check. That holds in a brief step on a CPU,
+        # until it validates, saves or runs another trainer.
+        self._unchecked = 0
+        self._streak_steps, self._streak_until = 0, 0.0
         self._here(on_device=True)
 
     @property
@@ -127,6 +134,11 @@ class Recorder:
         An `inner` entry does not interrupt validation or a checkpoint, whose time it is then part of.
         """
         previous = self.current
+        if len(self._tape) < self._unchecked and entry not in _OUTER:
+            self._tape += self._now(), entry
+            self.current = entry
+            return previous
+        self._unchecked = 0
         if self.held is not None:  # A nested trainer's collectives are still timed, since ranks wait in them.
             self.beats += 1
             entry = self.held if type(entry) is int and entry != CHECKPOINT else entry
@@ -168,7 +180,7 @@ class Recorder:
         return self.enter(FORWARD, inner)
 
     def backward_begins(self) -> Entry:
-        self.flags |= Flag.BACKWARD
+        self.flags |= _BACKWARD
         previous = self.enter(BACKWARD)
         self.backward_depth += 1
         return previous
@@ -181,9 +193,9 @@ class Recorder:
         self.enter(following)
 
     def optimizer_stepped(self, is_brief: bool = False) -> None:
-        if is_brief and self.held is None and not self.flags & Flag.UPDATED:
+        if is_brief and self.held is None and not self.flags & _UPDATED:
             self.brief_updates += 1
-        self.flags |= Flag.UPDATED
+        self.flags |= _UPDATED
         if self.device:
             self.device.work_launched()
 
@@ -197,6 +209,7 @@ class Recorder:
         """Keep the current entry open while another trainer runs inside this one's step or callback."""
         held, flags, depth = self.held, self.flags, self.backward_depth
         try:
+            self._unchecked = 0
             self.held = self.current if isinstance(self.current, int) else self.current.phase
             yield
         finally:
@@ -218,7 +231,7 @@ class Recorder:
         """With `here` the next step begins now, even if a fetch that found no batch came before."""
         self.epochs += 1
         self.out_of_batches = False
-        self._next_flags = Flag.EPOCH_START
+        self._next_flags, self._streak_steps = Flag.EPOCH_START, 0
         self._cut = None if here else self._cut
         self.fetch_begins()
 
@@ -226,8 +239,14 @@ class Recorder:
         self.out_of_batches = True
 
     def fetch_begins(self, phase: int | None = None) -> None:
-        """The next step begins here, with `phase`, unless it has begun already or no batch comes."""
-        if self._cut is None and self.thread is not None:
+        """Enter `phase`. The next step begins here, unless it has begun already or no batch comes."""
+        if self._cut is not None:
+            if phase is not None:
+                self.enter(phase)
+        elif self._unchecked and phase is not None:
+            self._cut, self.current = len(self._tape), phase
+            self._tape += self._now(), phase
+        elif self.thread is not None:
             try:
                 self._cut = self._here(phase)
             except Exception as error:
@@ -264,10 +283,27 @@ class Recorder:
         self.steps = self.numbered_step = self.steps + 1
         self.flags |= self._next_flags | flags
         self.values, self._next_flags, self._cut = [self.steps, samples, input_size], 0, None
+        is_plain = flags & _BRIEF and not self.device and self.current not in _OUTER and self.held is None
+        self._unchecked = MAX_TAPE if is_plain and self.thread is not None else 0
+
+    def allow_streak(self, steps: int, until: float) -> None:
+        """Let `streak_goes_on` begin brief steps, until there are `steps` in all or it is `until`."""
+        room = WAKE_AT_PARTS - 2 - len(self.parts)  # Only `batch_begins` wakes the background thread.
+        self._streak_steps, self._streak_until = min(steps, self.steps + room), until
+
+    def streak_goes_on(self) -> bool:
+        """Like `batch_begins` for a brief step that follows a plain one. Returns whether it could do so."""
+        tape, end, steps = self._tape, self._cut, self.steps + 1
+        if not (end and self._unchecked and steps <= self._streak_steps and tape[end] < self._streak_until):
+            return False
+        self._tape, self._cut = tape[end:], None
+        self.parts.append(TapePart(tape[: end + 1 : 2], tape[1:end:2], self.flags, self.values))
+        self.steps, self.flags, self.values = steps, _BRIEF, [steps, 0, 0]
+        return True
 
     def stop(self, keep_open_step: bool, patience_s: float = 1.0) -> None:
         """End the tape. A device gets `patience_s` to reach its last marks, and is only polled."""
-        thread, self.thread = self.thread, None
+        thread, self.thread, self._unchecked = self.thread, None, 0
         try:
             if thread is not None and self.steps:
                 last = self._here(on_device=True)
@@ -291,10 +327,10 @@ class Recorder:
 
     def abandon(self) -> None:
         """Stop silently, and drop the open step. Any thread may call this."""
-        self.thread = None
+        self.thread, self._unchecked = None, 0
 
     def fail(self, error: Exception) -> None:
-        was_running = self.thread is not None
+        was_running, self._unchecked = self.thread is not None, 0
         if is_kernel_fault(error):  # Every later call into CUDA would raise it again.
             self.thread, self.device_has_failed = None, True
         reraise_if_the_jobs(error)

@@ -4,18 +4,22 @@ import time
 
 from ...records.steps import Flag
 from ..collectives.calls import Collectives
-from .budget import GOLDEN_RATIO, Budget
+from .budget import Budget
 from .instrument import Instrument, Rank
 
 # The checks of the first batches and backward passes are over by this step, and none before it is brief.
 FIRST_BRIEF_STEP = 128
-# Brief steps that follow each other are accounted for together, about this often.
-ACCOUNTING_S = 0.02
+# Brief steps that follow each other are accounted for together, about this often and at most so many.
+ACCOUNTING_S, ACCOUNTED_STEPS = 0.02, 256
 _TRAINED = Flag.BACKWARD | Flag.UPDATED
 
 
 class Schedule(Instrument):
-    """A timed step is timed from its own fetch until the next step's batch has come."""
+    """A timed step is timed from its own fetch until the next step's batch has come.
+
+    In a single process that accumulates no gradients, the brief steps up to the next accounting form a
+    streak. The recorder begins those by itself, and neither this nor any other instrument hears of them.
+    """
 
     def __init__(self, rank: Rank, collectives: Collectives | None, warmup_steps: int) -> None:
         super().__init__(rank)
@@ -28,6 +32,7 @@ class Schedule(Instrument):
         self._has_updated = False
         self._decided_in = self._updates = 0
         self._began, self._steps_before, self._calls_before = time.perf_counter(), 0, 0  # when last accounted
+        self._account_at = 0  # the step after which the brief ones are accounted for at the latest
         # Without collectives, the meter asks for the decision once the batch has come.
         self.needs_every_step = collectives is not None
 
@@ -37,12 +42,12 @@ class Schedule(Instrument):
         step, flags = recorder.steps, recorder.flags
         if self._decided_in == step or recorder.thread is None:
             return
-        self._decided_in, now = step, time.perf_counter()
+        self._updates += step - self._decided_in - 1  # Each step of a streak is an update.
+        self._decided_in = step
         if self._has_updated and flags & _TRAINED == Flag.BACKWARD:
             return  # The gradients are being accumulated.
-        self._updates += 1
-        is_soon = self.next_flags & Flag.BRIEF and now < self._began + ACCOUNTING_S
-        self.has_accounted = not is_soon or step * GOLDEN_RATIO % 1 < self._budget.share
+        self._updates, now = self._updates + 1, time.perf_counter()
+        self.has_accounted = step >= self._account_at or now >= self._began + ACCOUNTING_S
         if self.has_accounted:
             self._has_updated |= bool(flags & Flag.UPDATED)
             self._account(step, now)
@@ -54,8 +59,9 @@ class Schedule(Instrument):
     def _account(self, step: int, now: float) -> None:
         budget, collectives = self._budget, self._collectives
         calls, was_timed = collectives.calls if collectives else 0, not self.next_flags
+        steps, self._account_at = step - self._steps_before, step
         if step > self._warmup_steps:
-            spent = now - self._began, calls - self._calls_before, step - self._steps_before, self._updates
+            spent = now - self._began, calls - self._calls_before, steps, self._updates
             if budget.times_next(step, *spent):
                 self.next_flags = 0
                 if collectives and not was_timed:
@@ -63,4 +69,7 @@ class Schedule(Instrument):
             else:
                 is_brief = self.may_be_brief and budget.step_is_costly and step >= FIRST_BRIEF_STEP
                 self.next_flags = Flag.BRIEF * is_brief | Flag.ESTIMATED * bool(collectives)
+                self._account_at = budget.next_timed(step + 1, ACCOUNTED_STEPS * is_brief)
+        is_streak = self.next_flags == Flag.BRIEF and steps == self._updates
+        self.recorder.allow_streak(self._account_at * is_streak, now + ACCOUNTING_S)
         self._began, self._steps_before, self._calls_before, self._updates = now, step, calls, 0

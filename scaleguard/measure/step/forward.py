@@ -43,6 +43,7 @@ class ModelCalls(Instrument):
     def __init__(self, rank: Rank, advice: str) -> None:
         """`advice` tells the user what to do if no model is seen."""
         super().__init__(rank)
+        self._is_prompt = False  # whether forward may begin with the batch in a brief step
         self._advice = advice
         self._modules = {key: one for model in rank.facts.models() for key, one in _weakly(model).items()}
         self._searched_steps = 0
@@ -71,18 +72,20 @@ class ModelCalls(Instrument):
 
     def step_begins(self, batch: Any) -> None:
         self._has_no_batch = is_no_batch(batch)
-        self._look_for_forward()
 
-    def brief_step_begins(self) -> int:
-        """Returns the phase that the step function begins with."""
-        if self._late_calls < LATE_CALLS and self.recorder.device is None:
+    def first_phase(self) -> int:
+        """The phase that the step function begins with. It is asked once the instruments are done."""
+        if self._is_prompt and self.rank.is_brief:
             return FORWARD
-        self._look_for_forward()
+        self._began_at, self._was_prompt = time.perf_counter(), False
+        self.recorder.flag(Flag.NO_FORWARD)
+        self.look()
         return BEFORE_FORWARD
 
     def step_ends(self) -> None:
         if not self.recorder.flags & Flag.BRIEF:
             self._late_calls = LATE_MEMORY * self._late_calls + (not self._was_prompt)
+            self._is_prompt = self._late_calls < LATE_CALLS and self.recorder.device is None
         self._searched_steps += 1 if self.recorder.flags & Flag.NO_FORWARD else MAX_SEARCHED_STEPS + 2
         if self._searched_steps == MAX_SEARCHED_STEPS + 1:
             unseen = "did not see the step call a model, so forward is counted as `other`"
@@ -91,7 +94,8 @@ class ModelCalls(Instrument):
     def look(self) -> None:
         """Watch for the next call of the model."""
         if (
-            self.recorder.thread is not None
+            self._key not in self._hooks
+            and self.recorder.thread is not None
             and not self._causes_recompiles
             and (self._modules or self._is_searching())
         ):
@@ -108,11 +112,6 @@ class ModelCalls(Instrument):
         # A wrapper such as DDP stays in training mode when `eval()` is called on the module inside it.
         inner = (attribute(model, "_modules") or {}).get("module")
         return attribute(model, "training") is False or attribute(inner, "training") is False
-
-    def _look_for_forward(self) -> None:
-        self._began_at, self._was_prompt = time.perf_counter(), False
-        self.recorder.flag(Flag.NO_FORWARD)
-        self.look()
 
     def _is_searching(self) -> bool:
         is_early = self._has_no_batch and self.recorder.steps <= MAX_SEARCHED_STEPS
