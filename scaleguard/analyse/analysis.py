@@ -37,13 +37,17 @@ class _SampledRounds:
         kept, places = self.sample.add(info["first_step"], info["wall"], info["weight"])
         self._info[places], self._values[places] = info[kept], values[kept]
 
-    def items(self, before_step: float = np.inf) -> tuple[Array, list[Array]]:
-        """The INFO of the rounds in order, with the weights of the sample, and views of their values."""
+    def items(self, before_step: float = np.inf) -> tuple[Array, Array]:
+        """The INFO of the rounds in order, with the weights of the sample, and their places."""
         places, weights = self.sample.items()
         info = self._info[places]
         info["weight"] = weights
         count = np.searchsorted(info["first_step"], before_step)
-        return info[:count], [self._values[place] for place in places[:count].tolist()]
+        return info[:count], places[:count]
+
+    def copy_values(self, places: Array, into: Array) -> None:
+        """Unlike other ways to copy, this one releases the GIL and needs no buffer."""
+        self._values.take(places, axis=0, out=into, mode="clip")
 
 
 class Analysis:
@@ -112,10 +116,12 @@ class Analysis:
     def _sampled_rounds(self, stages: Stages) -> Rounds:
         """The sampled rounds of the whole run. The latest come from the recent sample if that is denser."""
         is_finer = self._recent_rounds.sample.is_finer_than(self._rounds.sample)
-        recent, recent_values = self._recent_rounds.items(np.inf if is_finer else 0)
-        older, older_values = self._rounds.items(recent["first_step"][0] if len(recent) else np.inf)
+        recent, recent_places = self._recent_rounds.items(np.inf if is_finer else 0)
+        older, older_places = self._rounds.items(recent["first_step"][0] if len(recent) else np.inf)
         info = np.concatenate([older, recent])
-        values = np.array(older_values + recent_values, np.float32).reshape(-1, self._world_size, CHANNELS)
+        values = np.empty((len(info), self._world_size, CHANNELS), np.float32)
+        self._rounds.copy_values(older_places, values[: len(older)])
+        self._recent_rounds.copy_values(recent_places, values[len(older) :])
         if self._rounds.sample.is_complete:
             self._cutter.add_last_pause(info, values)
         rounds = as_rounds(info, values, stages)

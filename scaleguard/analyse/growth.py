@@ -66,9 +66,14 @@ def steady_growth(series: Series, name: str, least: float = MIN_BYTES) -> Growth
         # Readings fluctuate, so a quarter's growth is known only to within the mean fluctuation.
         swing = np.average(values - floor, axis=0, weights=inside)
         earlier_peak = np.where(inside, -np.inf, values).max(axis=0)
+        # One allocation between two readings is spread over the quarters that lie between them.
+        rise, span = (
+            np.diff(np.maximum(one, at[0]), axis=0) for one, at in ((floor, levels), (steps, marks))
+        )
+        leap = (rise - (levels[-1] - levels[0]) * span / np.maximum(length, 1)).max(axis=0)
         fits = (
             (found[0, ranks] == 0)
-            & (grown >= least)
+            & (np.minimum(grown, levels[-1] - levels[0] - leap) >= least)
             & (readings >= MIN_READINGS)
             & (length >= MIN_STEPS)
             & (lasted_s >= MIN_SECONDS)

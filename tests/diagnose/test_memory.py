@@ -27,6 +27,12 @@ def growth(megabytes, name="memory_bytes", left=20e9, steps=STEPS, state="finish
     return next((one for one in job.report().findings if one.rule == "memory-growth"), None)
 
 
+def growth_in(steps, megabytes, step_s):
+    readings = np.zeros((len(steps), 1), [(name, "f8") for name in ("step", "seconds", "memory_bytes")])
+    readings[:, 0] = [(step, step * step_s, 1e6 * held) for step, held in zip(steps, megabytes, strict=True)]
+    return steady_growth(Series(readings), "memory_bytes")
+
+
 def swings(height):
     return np.random.default_rng(0).uniform(0, height, (STEPS, 2))
 
@@ -94,9 +100,14 @@ def test_a_short_leak_shows_through_readings_that_fall_anywhere_in_a_swing():
     steps = [5, 6, 7, 8, 9, 11, 12, 13, 15, 17, 19, 21, 25, 28, 32, 37, 41, 46, 53, 59]
     held = [601, 639, 612, 669, 674, 622, 658, 693, 703, 713, 723, 733, 734, 767, 787, 759, 831, 855]
     held += [842, 923]
-    readings = np.zeros((len(steps), 1), [(name, "f8") for name in ("step", "seconds", "memory_bytes")])
-    readings[:, 0] = [(step, step / 6, 1e6 * megabytes) for step, megabytes in zip(steps, held, strict=True)]
-    assert steady_growth(Series(readings), "memory_bytes").per_step == pytest.approx([5e6], rel=0.2)
+    assert growth_in(steps, held, 1 / 6).per_step == pytest.approx([5e6], rel=0.2)
+
+
+def test_one_allocation_between_two_readings_is_no_steady_growth():
+    """These are the readings of a real rank without a leak."""
+    steps = [5, 6, 7, 8, 9, 10, 12, 13, 15, 17, 19, 19, 22, 25, 28, 32, 36, 39, 40]
+    held = [613, 613, 599, 594, 602, 614, 596, 614, 601, 615, 633, 652, 611, 605, 643, 644, 644, 653, 653]
+    assert growth_in(steps, held, 0.134) is None
 
 
 def test_what_is_freed_once_training_is_over_does_not_erase_a_leak():

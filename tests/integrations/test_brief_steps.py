@@ -11,6 +11,7 @@ from scaleguard.records.phases import CHECKPOINT, FORWARD, TO_DEVICE
 from scaleguard.records.steps import Flag, has
 from scaleguard.storage.reader import RunFolder
 from tests.support import tiny
+from tests.support.brief import make_steps_brief
 from tests.support.ranks import Ranks
 
 STEPS, LATE_STEP, STALL_MS = 2000, 1500, 40
@@ -50,6 +51,37 @@ def test_every_step_keeps_its_phases_and_counts(kind, tmp_path):
     assert rows["phases"][LATE_STEP, FORWARD] >= STALL_MS
     assert np.flatnonzero(rows["phases"][:, CHECKPOINT]).tolist() == [LATE_STEP + 100]
     assert meta.progress.last_save == LATE_STEP + 101
+
+
+@pytest.mark.parametrize("kind", tiny.LOOPS)
+def test_epochs_begin_within_streaks(kind, tmp_path, monkeypatch):
+    make_steps_brief(monkeypatch.setattr)
+    tiny.fit(kind, tiny.ones(20), tmp_path, epochs=3)
+    meta, rows = stored(tmp_path)
+    assert len(rows) == meta.progress.counted == 60 and has(rows[10:], Flag.BRIEF).all()
+    assert np.flatnonzero(has(rows, Flag.EPOCH_START)).tolist() == [0, 20, 40]
+
+
+def test_a_fetch_handler_that_is_added_during_a_streak_is_timed_by_name(tmp_path, monkeypatch):
+    from ignite.engine import Events, create_supervised_trainer
+
+    from scaleguard.integrations.ignite import ScaleGuardHandler
+
+    def pause():
+        time.sleep(STALL_MS / 1000)
+
+    def add_pauses():
+        for event in (Events.GET_BATCH_STARTED, Events.GET_BATCH_COMPLETED, Events.ITERATION_STARTED):
+            engine.add_event_handler(event, pause)
+
+    make_steps_brief(monkeypatch.setattr)
+    net = tiny.Net()
+    engine = create_supervised_trainer(net, torch.optim.SGD(net.parameters(), 0.0), torch.nn.MSELoss())
+    engine.add_event_handler(Events.ITERATION_COMPLETED(once=19), add_pauses)
+    ScaleGuardHandler(output_dir=tmp_path, **QUIET).attach(engine)
+    engine.run([(torch.ones(4, 8), torch.ones(4, 1))] * 20)
+    meta, rows = stored(tmp_path)
+    assert meta.labels[rows["span_labels"][-1, 0, 0]] == "pause" and rows["span_ms"][-1, 0, 0] >= 3 * STALL_MS
 
 
 def test_work_before_the_model_is_called_stays_out_of_forward(tmp_path):

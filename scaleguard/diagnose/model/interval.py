@@ -1,7 +1,7 @@
 """Gives a loss its price, with an interval from resampling blocks of rounds."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -116,8 +116,10 @@ def _blocks(rounds: Rounds, lost_ms: Array, episodes: int) -> Array:
     return ((np.cumsum(steps) - steps / 2) * BLOCKS / steps.sum()).astype(int)  # type: ignore[no-any-return]
 
 
-@cache
+@lru_cache(maxsize=8)
 def _draws(blocks: int) -> Array:
     """How often each resample draws each block. It is fixed, so that a stored run reads as it did live."""
-    draws = np.random.default_rng(0).multinomial(blocks, np.full(blocks, 1 / blocks), RESAMPLES)
-    return draws.astype(np.float32)
+    random, draws = np.random.default_rng(0), np.empty((RESAMPLES, blocks), np.uint8)
+    for part in np.split(draws, 8):  # They come as 64-bit numbers, so all at once would take much memory.
+        part[:] = random.multinomial(blocks, np.full(blocks, 1 / blocks), len(part))
+    return draws

@@ -6,6 +6,7 @@ The senders live in another process. Time is moved on by one tick for each excha
 
 import logging
 import multiprocessing
+import os
 import sys
 import tempfile
 import threading
@@ -94,15 +95,22 @@ def cpu_clocks():
 def longest_stalls(running, stalls):
     """With a tiny switch interval, this thread is late while one call holds the GIL, or it has no core.
 
-    Each stall is the lateness, and the part of it in which another Python thread computed.
+    Each stall is the lateness, the part of it in which another Python thread computed, and the part in which
+    this one was not waiting for a core.
     """
+    schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+
+    def queued_s():
+        return int(os.pread(schedstat, 64, 0).split()[1]) / 1e9
+
     while running.wait():
-        clocks = cpu_clocks()
+        clocks, queued = cpu_clocks(), queued_s()
         began, used = time.perf_counter(), sum(map(time.clock_gettime, clocks))
         time.sleep(0.0005)
         if running.is_set():
             late = time.perf_counter() - began - 0.0005
-            stalls.append((late, min(late, sum(map(time.clock_gettime, clocks)) - used)))
+            computed = min(late, sum(map(time.clock_gettime, clocks)) - used)
+            stalls.append((late, computed, min(computed, late - (queued_s() - queued))))
 
 
 def measure(kind, world_size, stalls=None):
@@ -160,6 +168,7 @@ def main():
     sys.setswitchinterval(1e-4)
     measure(Job, 1024, stalls)
     sys.setswitchinterval(interval)
-    for what, times in zip(("in all", "while a thread computed"), zip(*stalls, strict=True), strict=True):
+    kinds = "in all", "while a thread computed", "and without waits for a core"
+    for what, times in zip(kinds, zip(*stalls, strict=True), strict=True):
         longest = ", ".join(f"{1000 * stall:.1f}" for stall in sorted(times)[:-4:-1])
         print(f" 1024 ranks: the longest of {len(times)} waits for the GIL, {what}: {longest} ms")

@@ -19,6 +19,7 @@ from scaleguard import read_report
 from scaleguard.autostart.environment import switched_on
 from tests.launchers.launching import ROOT, in_process, runs_under
 from tests.support.automatic import switch_on
+from tests.support.brief import make_steps_brief
 
 pytestmark = pytest.mark.untimed
 
@@ -127,6 +128,11 @@ def run(loop, **options):
     loop(Script())
 
 
+def run_briefly(loop):
+    make_steps_brief()
+    run(loop)
+
+
 def only(folder):
     [path] = runs_under(folder)
     return read_report(path)
@@ -146,9 +152,11 @@ def only(folder):
         gradients_without_backward,
     ],
 )
-def test_steps_and_validation_are_found(loop, tmp_path):
-    _, output = in_process(run, tmp_path, loop)
+@pytest.mark.parametrize("job", [run, run_briefly])
+def test_steps_and_validation_are_found(loop, job, tmp_path):
+    _, output = in_process(job, tmp_path, loop)
     report = only(tmp_path)
+    assert (report.measured_in_full < 0.5) == (job is run_briefly)
     assert "Training is not affected" not in output
     assert report.steps == 3 * STEPS and report.work.batch_size == BATCH
     assert report.ranks[0].phases_ms["validation"] * (3 * STEPS - 5) >= 6000 * VALIDATION_S

@@ -7,7 +7,8 @@ import torch
 
 from scaleguard import Sink
 from tests.launchers.launching import runs_under
-from tests.launchers.unchanged import BATCH, Network, rows
+from tests.launchers.unchanged import BACKWARD_MS, BATCH, FORWARD_MS, Network, rows
+from tests.support.brief import make_steps_brief
 from tests.support.tiny import slow_until
 
 
@@ -74,6 +75,17 @@ def test_accumulation_evaluation_saving_and_resuming(tmp_path):
     trainer, guard = make_trainer(tmp_path, {"sinks": [resumed := Steps()]}, max_steps=16, **arguments)
     trainer.train(resume_from_checkpoint=str(tmp_path / "trainer/checkpoint-8"))
     assert guard.report.steps == 16 and resumed.seen[-1] == 16 and min(filter(None, resumed.seen)) >= 8
+
+
+def test_brief_steps_keep_their_phases_and_the_trainers_count(tmp_path, monkeypatch):
+    make_steps_brief(monkeypatch.setattr)
+    options = {"sinks": [steps := Steps()]}
+    trainer, guard = make_trainer(tmp_path, options, max_steps=30, eval_strategy="steps", eval_steps=20)
+    trainer.train()
+    report, phases = guard.report, guard.report.ranks[0].phases_ms
+    assert (report.steps, report.work.batch_size, steps.seen[-1]) == (30, BATCH, 30)
+    assert report.measured_in_full < 0.5
+    assert phases["forward"] >= FORWARD_MS and phases["backward"] >= BACKWARD_MS and phases["validation"] > 0
 
 
 def test_an_exception_ends_the_run_and_leaves_no_wrapper(tmp_path):
