@@ -177,7 +177,7 @@ def test_a_blocked_reader_costs_a_bounded_number_of_pauses_and_ends_the_measurin
     monkeypatch.setattr("scaleguard.measure.core.recorder.time", clock)
     for _ in range(2 * MAX_PARTS):
         recorder.batch_begins(1, 1)
-    assert paused_at == list(range(1280, 4096))
+    assert paused_at == list(range(2304, 4096))
     assert len(faults) == 1 and len(recorder.parts) == MAX_PARTS
 
 

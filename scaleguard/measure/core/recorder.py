@@ -23,11 +23,11 @@ from .tape import PHASE_BITS, PHASE_MASK, Call, Entry, TapePart, end_of_training
 # A tape this long is handed over before its step ends, as in a long validation full of collectives.
 MAX_TAPE = 8192
 # Very short steps wake the background thread early, to keep what waits for it small.
-WAKE_AT_PARTS = 1024
+WAKE_AT_PARTS = 2048
 # The background thread loses the GIL in each NumPy call, and very short steps release it too briefly for that
 # thread to get it back. So while the number of queued parts is in this range, each step sleeps for YIELD_S.
 # Beyond the range, the thread is held up by something other than the GIL.
-YIELD_AT_PARTS, YIELD_S = range(1280, 4096), 0.00002
+YIELD_AT_PARTS, YIELD_S = range(2304, 4096), 0.00002
 # This many pile up if the background thread is held up for as many steps, or a device never catches up.
 MAX_PARTS = 16_384
 # Callback names come from the user's code and could be new on every step, so their number is capped.

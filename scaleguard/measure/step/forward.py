@@ -3,6 +3,8 @@
 import sys
 import time
 import weakref
+from collections.abc import Callable
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -48,12 +50,13 @@ class ModelCalls(Instrument):
         self._modules = {key: one for model in rank.facts.models() for key, one in _weakly(model).items()}
         self._searched_steps = 0
         self._began_at = self._late_calls = 0.0
-        self._was_prompt = False  # whether this step's call of the model was seen, and was not late
+        self._was_prompt = False  # whether the model was called in time in the latest step that was watched
         self._called_first: Any = None
         # No loader shows validation in a step without a batch, so it is known by the mode of these modules.
         self._seen_training: set[int] = set()
         self._hooks: Any = {}
         self._key = 0
+        self.look_away: Callable[[], object] = lambda: None  # This takes the hook out.
         self._hook, self._compiling = self._called, self._compilation_begins
         self._causes_recompiles = self._has_no_batch = False
         self._compiler_callbacks: list[Any] | None = None
@@ -62,6 +65,7 @@ class ModelCalls(Instrument):
         self.patches.on_undo(self._remove)
         handle = register_module_forward_pre_hook(self._hook)
         self._hooks, self._key = handle.hooks_dict_ref(), handle.id
+        self.look_away = partial(self._hooks.pop, self._key, None)
         self.look_away()
 
     def fetch_begins(self) -> None:
@@ -77,15 +81,14 @@ class ModelCalls(Instrument):
         """The phase that the step function begins with. It is asked once the instruments are done."""
         if self._is_prompt and self.rank.is_brief:
             return FORWARD
+        self._late_calls = LATE_MEMORY * self._late_calls + (not self._was_prompt)
+        self._is_prompt = self._late_calls < LATE_CALLS and self.recorder.device is None
         self._began_at, self._was_prompt = time.perf_counter(), False
         self.recorder.flag(Flag.NO_FORWARD)
         self.look()
         return BEFORE_FORWARD
 
     def step_ends(self) -> None:
-        if not self.recorder.flags & Flag.BRIEF:
-            self._late_calls = LATE_MEMORY * self._late_calls + (not self._was_prompt)
-            self._is_prompt = self._late_calls < LATE_CALLS and self.recorder.device is None
         self._searched_steps += 1 if self.recorder.flags & Flag.NO_FORWARD else MAX_SEARCHED_STEPS + 2
         if self._searched_steps == MAX_SEARCHED_STEPS + 1:
             unseen = "did not see the step call a model, so forward is counted as `other`"
@@ -102,9 +105,6 @@ class ModelCalls(Instrument):
             if not self._compiler_callbacks and "torch._dynamo.eval_frame" in sys.modules:
                 self._keep_from_compiler()
             self._hooks[self._key] = self._hook
-
-    def look_away(self) -> None:
-        self._hooks.pop(self._key, None)
 
     def is_in_evaluation_mode(self) -> bool | None:
         if (model := self._called_first and self._called_first()) is None:

@@ -63,7 +63,9 @@ class Training(Instrument):
         rank, recorder = self.rank, self.recorder
 
         def backward(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not recorder.is_training() or recorder.current == VALIDATION:
+            if is_dynamo_compiling() or recorder.current == VALIDATION:
+                return original(*args, **kwargs)
+            if recorder.thread != get_ident() and not recorder.is_training():
                 return original(*args, **kwargs)
             following = recorder.backward_begins()
             try:
@@ -111,21 +113,20 @@ class Training(Instrument):
         finally:
             self._optimizer_ends(optimizer)
 
-    def _optimizer_begins(self, optimizer: Any, *_: Any) -> None:
-        if is_dynamo_compiling() or self.recorder.thread != get_ident():
+    def _optimizer_begins(self, optimizer: Any, args: Any = (), kwargs: Any = None) -> None:
+        if is_dynamo_compiling() or (recorder := self.recorder).thread != get_ident():
             return
         if not self.rank.is_quiet:
             self.rank.tell("optimizer_steps", optimizer)
         # A subclass that calls its parent's step fires the hooks twice; the outer call's place is kept.
-        previous = self.recorder.enter(OPTIMIZER, True)
-        if previous != OPTIMIZER:
-            self._before_optimizer[id(optimizer)] = previous
+        if recorder.current != OPTIMIZER:
+            self._before_optimizer[id(optimizer)] = recorder.enter(OPTIMIZER, True)
 
-    def _optimizer_ends(self, optimizer: Any, *_: Any) -> None:
-        if is_dynamo_compiling() or self.recorder.thread != get_ident():
+    def _optimizer_ends(self, optimizer: Any, args: Any = (), kwargs: Any = None) -> None:
+        if is_dynamo_compiling() or (recorder := self.recorder).thread != get_ident():
             return
-        self.recorder.optimizer_stepped(self.rank.is_brief)
+        recorder.optimizer_stepped(self.rank.is_brief)
         if not self.rank.is_quiet:
             self.rank.tell("optimizer_stepped", optimizer)
         if (previous := self._before_optimizer.pop(id(optimizer), None)) is not None:
-            self.recorder.enter(previous)
+            recorder.enter(previous)
