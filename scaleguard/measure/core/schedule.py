@@ -10,7 +10,7 @@ from .instrument import Instrument, Rank
 # The checks of the first batches and backward passes are over by this step, and none before it is brief.
 FIRST_BRIEF_STEP = 128
 # Brief steps that follow each other are accounted for together, about this often and at most so many.
-ACCOUNTING_S, ACCOUNTED_STEPS = 0.02, 256
+ACCOUNTING_S, ACCOUNTED_STEPS = 0.05, 256
 _TRAINED = Flag.BACKWARD | Flag.UPDATED
 
 
