@@ -1,8 +1,7 @@
-"""Infers a plain loop's steps and validation from its calls to torch.
+"""Begins and ends the runs of a plain loop, which is known only by its calls to torch.
 
-A step is a batch from a DataLoader that a backward pass follows. The run begins at the first such backward
-pass, and ends with the process or its process group. A pass over a loader without gradients, with the model
-in evaluation mode, or without any backward pass, is validation.
+The run begins at the first backward pass after a batch from a DataLoader, and ends with the process or its
+process group.
 
 The core cuts the steps of a pipeline, and of a loop that has no loader. Such a loop is known once a backward
 pass follows an update, or at once where the rank has been sent its data.
@@ -12,7 +11,6 @@ import atexit
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from threading import get_ident
 from typing import Any
 
@@ -29,18 +27,14 @@ from scaleguard.measure.collectives.roles import holds_activations
 from scaleguard.measure.facts.job import find_job
 from scaleguard.measure.facts.model import main_device
 from scaleguard.measure.loop import Loop, Setting, hide_from_compiler
-from scaleguard.records.phases import BEFORE_FORWARD, DATA, FORWARD, OTHER, VALIDATION
 from scaleguard.records.report import Report
 
 from ..guard import TRAINS_ON, Guard
+from .batches import MAX_UPDATES_WITHOUT_LOADER, BatchSteps
 from .ends import end_with_the_process, end_with_the_task
-from .surroundings import LoaderRef, data_of, running_engine, trainer_of
+from .surroundings import LoaderRef, running_engine, trainer_of
 from .trainings import Optimizers, Updates
 
-# A GAN or PPO updates several times on one batch. More updates than this mean that batches come unseen.
-MAX_UPDATES_A_BATCH = 256
-# Up to this many updates may follow the end of a loader, since a wrapper may have read ahead.
-MAX_UPDATES_WITHOUT_LOADER = 8
 # Without a loader, an optimizer for new weights starts another training only after so many updates. One that
 # comes sooner belongs to an inner loop.
 MIN_UPDATES_A_TRAINING = 32
@@ -53,16 +47,6 @@ NO_STEPS = (
 NO_MODEL = 'put the loop under `scaleguard.watch`, and forward in `with guard.phase("forward"):`'
 
 
-@dataclass
-class _Fetched:
-    """A batch that may turn out to be a step's."""
-
-    batch: Any
-    iterator: Callable[[], Any]
-    loader: LoaderRef
-    thread: int
-
-
 class FoundLoop(Guard):
     @classmethod
     def unless_switched_off(cls) -> "FoundLoop | None":
@@ -70,19 +54,9 @@ class FoundLoop(Guard):
 
     def _constructed(self) -> None:
         self._faults = Faults()
-        self._fetched: _Fetched | None = None  # the latest batch, unless it has begun a step
-        self._fetching: int | None = None  # the thread that is inside a loader
-        self._data = 0  # the id of the data set that steps come from
-        self._iterator: Callable[[], Any] = lambda: None  # the one whose batches begin steps
-        self._has_trained = self._epoch_is_over = False
-        # The thread of the open step, as long as no loader has been used since that step's batch came.
-        self._stepping: int | None = None
+        self._steps = BatchSteps()
         # Rank 0 has ended its run by closing its tracker. The others stay in it until new weights come.
         self._has_left_its_peers = False
-        # Some programs train in evaluation mode, so the mode of each epoch's steps is noted.
-        self._trains_in_train_mode = self._asks_for_mode = False
-        self._epoch_has_begun = False  # An epoch has begun, and its first batch has not come yet.
-        self._updates = 0  # since the latest batch, or in a run without batches since the latest optimizer
         self._optimizers, self._done_updates = Optimizers(), Updates()  # of this training
         self._passes_with_loader = 0
         self._core_cuts_steps = False
@@ -93,7 +67,8 @@ class FoundLoop(Guard):
         hide_from_compiler("scaleguard.")
 
     def leave_in_child(self) -> None:
-        self._session = self._loop = self._fetched = self._fetching = self._stepping = None
+        self._session = self._loop = None
+        self._steps.fetched = self._steps.fetching = self._steps.stepping = None
 
     def optimizer_made(self, optimizer: Any) -> None:
         """Notes a new optimizer.
@@ -101,11 +76,15 @@ class FoundLoop(Guard):
         One for new weights after an epoch's end starts another run, as in a sweep.
         """
         known = self._optimizers.knows(optimizer)
-        is_over = self._updates >= MIN_UPDATES_A_TRAINING if self._core_cuts_steps else self._epoch_is_over
+        is_over = (
+            self._steps.updates >= MIN_UPDATES_A_TRAINING
+            if self._core_cuts_steps
+            else self._steps.epoch_is_over
+        )
         if self._loop and is_over and not known:
             self.end()
         if self._core_cuts_steps:
-            self._updates = 0
+            self._steps.updates = 0
         elif not self._loop:
             self._is_stage = self._is_sent_data = False
         self._has_left_its_peers &= known
@@ -122,55 +101,49 @@ class FoundLoop(Guard):
     def open(self, original: Callable[[Any], Any], loader: Any) -> Any:
         """Make a loader's iterator, which starts its workers."""
         loop = self._loop
-        if not loop or self._fetching or not loop.is_measured():
+        if not loop or self._steps.fetching or not loop.is_measured():
             return original(loader)
-        self._stepping = None
-        if self._is_evaluating(loop):
-            loop.enter(VALIDATION)
-            return original(loader)
-        if self._has_trained and not self._core_cuts_steps and data_of(lambda: loader) == self._data:
-            self._epoch_begins(loop)
-            return original(loader)
-        with loop.during(DATA):
-            return original(loader)
+        return self._steps.open(loop, original, loader, may_begin_epoch=not self._core_cuts_steps)
 
     def fetch(self, original: Callable[[Any], Any], iterator: Any, loader: LoaderRef) -> Any:
         """Take the next batch. A loader that is read inside another one is part of that."""
-        if (
-            self._stepping == get_ident()
-            and self._has_trained
-            and iterator is self._iterator()
-            and self._loop
-        ):
-            return self._fetch_step(self._loop, original, iterator)
-        if self._loop is None and self._fetched and self._updates and not self._fetching:
+        steps, loop = self._steps, self._loop
+        if steps.stepping == get_ident() and steps.has_trained and iterator is steps.iterator() and loop:
+            return steps.fetch_step(loop, original, iterator)
+        if loop is None and steps.fetched and steps.updates and not steps.fetching:
             self.trains()  # An optimizer has stepped on the last batch, without a call of `backward`.
-        loop = self._loop
-        if self._fetching or not (loop.is_measured() if loop else not session.is_running()):
+            loop = self._loop
+        if steps.fetching or not (loop.is_measured() if loop else not session.is_running()):
             return original(iterator)
-        self._fetching, self._stepping = get_ident(), None
+        steps.fetching, steps.stepping = get_ident(), None
         try:
             if loop is None:
-                return self._fetch_undecided(original, iterator, loader)
-            if self._core_cuts_steps:
-                return self._fetch_within_step(loop, original, iterator, loader)
-            return self._fetch_measured(loop, original, iterator, loader)
+                return steps.fetch_undecided(original, iterator, loader)
+            if not self._core_cuts_steps:
+                return steps.fetch(loop, original, iterator, loader)
+            if not torch.is_grad_enabled():
+                return original(iterator)
+            batch = steps.fetch_within_step(loop, original, iterator, loader)
+            if self._is_stage:
+                loop.batch_fetched(batch)
+            return batch
         finally:
-            self._fetching = None
+            steps.fetching = None
 
     def trains(self, loss: Any = None) -> None:
         """A backward pass is about to run from `loss`, or an optimizer has stepped."""
-        if self._stepping == get_ident() and self._updates <= MAX_UPDATES_WITHOUT_LOADER:
-            self._has_trained = True
+        steps = self._steps
+        if steps.stepping == get_ident() and steps.updates <= MAX_UPDATES_WITHOUT_LOADER:
+            steps.has_trained = True
             return
         if self._core_cuts_steps and self._has_found_a_loader():
-            fetched = self._fetched
+            fetched = steps.fetched
             torch.compiler.disable(self.end)()
-            self._fetched = fetched
+            steps.fetched = fetched
         loop = self._loop
         if loop is None:
             may_begin = (
-                self._fetched
+                steps.fetched
                 or self._done_updates.all
                 or self._is_sent_data
                 or "ignite.engine" in sys.modules
@@ -180,15 +153,10 @@ class FoundLoop(Guard):
                 torch.compiler.disable(self._begin_run)(loss)
             self._done_updates.backward_runs()
         elif self._core_cuts_steps:
-            self._fetched = None
-        elif loop.is_measured() and not self._fetching:
-            if fetched := self._fetched:
-                self._begin_late(loop, fetched)
-            # The program has left a validation loader early, or it was not validation.
-            if loop.current == VALIDATION:
-                loop.enter(FORWARD)
-            self._has_trained = True
-            if self._updates > (MAX_UPDATES_WITHOUT_LOADER if self._epoch_is_over else MAX_UPDATES_A_BATCH):
+            steps.fetched = None
+        elif loop.is_measured() and not steps.fetching:
+            steps.trains(loop)
+            if steps.come_unseen:
                 self._leave_steps_to_the_core(loop)
 
     def trains_from_several(self, tensors: Any) -> None:
@@ -203,7 +171,7 @@ class FoundLoop(Guard):
         """
         was_running = self._session is not None
         self._finish(failed or is_failing())
-        self._fetched = self._stepping = None
+        self._steps.fetched = self._steps.stepping = None
         self._optimizers, self._done_updates = Optimizers(), Updates()
         self._core_cuts_steps = self._is_stage = self._is_sent_data = False
         return self._report if was_running else None
@@ -213,118 +181,15 @@ class FoundLoop(Guard):
         self.end()
         self._optimizers = known
 
-    def _fetch_undecided(self, original: Callable[[Any], Any], iterator: Any, loader: LoaderRef) -> Any:
-        self._fetched = None
-        batch = original(iterator)
-        if torch.is_grad_enabled():
-            self._fetched, self._updates = _Fetched(batch, weakref.ref(iterator), loader, get_ident()), 0
-        return batch
-
-    def _fetch_within_step(
-        self, loop: Loop, original: Callable[[Any], Any], iterator: Any, loader: LoaderRef
-    ) -> Any:
-        if not torch.is_grad_enabled():
-            return original(iterator)
-        with loop.during(DATA):
-            batch = original(iterator)
-        self._fetched = _Fetched(batch, weakref.ref(iterator), loader, get_ident())
-        if self._is_stage:
-            loop.batch_fetched(batch)
-        return batch
-
     def _has_found_a_loader(self) -> bool:
         if self._loop and self._loop.is_measured() and not self._is_stage:
-            self._passes_with_loader = self._passes_with_loader + 1 if self._fetched else 0
+            self._passes_with_loader = self._passes_with_loader + 1 if self._steps.fetched else 0
         return self._passes_with_loader >= PASSES_WITH_LOADER
 
     def _leave_steps_to_the_core(self, loop: Loop) -> None:
-        self._core_cuts_steps, self._updates, self._passes_with_loader = True, 0, 0
-        self._stepping = None
+        self._core_cuts_steps, self._steps.updates, self._passes_with_loader = True, 0, 0
+        self._steps.stepping = None
         loop.find_steps(by_update=self._is_stage)
-
-    def _fetch_measured(
-        self, loop: Loop, original: Callable[[Any], Any], iterator: Any, loader: LoaderRef
-    ) -> Any:
-        is_current = iterator is self._iterator()
-        if is_current and not self._epoch_is_over and self._has_trained:
-            return self._fetch_step(loop, original, iterator)
-        # The earlier batch of this iterator led to no backward pass.
-        untrained = self._fetched is not None and self._fetched.iterator() is iterator
-        takes_another = False
-        if untrained and loop.has_called_model():
-            loop.was_validating()
-        elif self._is_evaluating(loop):
-            loop.enter(VALIDATION)
-        elif not self._has_trained:  # The step takes a second batch, or has skipped its first.
-            takes_another = True
-        elif data_of(loader) == self._data:
-            self._epoch_begins(loop)
-            self._iterator = weakref.ref(iterator)
-            return self._fetch_step(loop, original, iterator)
-        elif loop.current != VALIDATION:
-            loop.fetch_begins()
-        try:
-            if takes_another:
-                with loop.during(DATA):
-                    batch = original(iterator)
-                if is_current:
-                    loop.step_takes_another_batch()
-                return batch
-            batch = self._fetch_undecided(original, iterator, loader)
-        except StopIteration:
-            self._runs_out(loop, is_current)
-            raise
-        if loop.current == DATA:
-            loop.enter(BEFORE_FORWARD)
-            loop.step_ends()
-        return batch
-
-    def _fetch_step(self, loop: Loop, original: Callable[[Any], Any], iterator: Any) -> Any:
-        thread = self._fetching = get_ident()
-        self._fetched = self._stepping = None
-        try:
-            loop.fetch_begins()
-            batch = original(iterator)
-            self._has_trained, self._epoch_has_begun, self._updates = False, False, 0
-            loop.enter(loop.step_begins(batch))
-        except StopIteration:
-            self._runs_out(loop, is_current=True)
-            raise
-        finally:
-            self._fetching = None
-        self._stepping = thread
-        return batch
-
-    def _runs_out(self, loop: Loop, is_current: bool) -> None:
-        if is_current:
-            self._epoch_is_over = True
-            loop.epoch_ends()
-        loop.enter(OTHER)
-
-    def _epoch_begins(self, loop: Loop) -> None:
-        if not self._epoch_has_begun:
-            self._epoch_is_over, self._epoch_has_begun, self._asks_for_mode = False, True, True
-            loop.enter(OTHER)
-            loop.epoch_begins()
-        loop.fetch_begins()
-
-    def _begin_late(self, loop: Loop, fetched: _Fetched) -> None:
-        """Begin a step whose forward pass is over already, since only now it is known to be one."""
-        self._fetched, self._epoch_has_begun = None, False
-        if self._epoch_is_over or self._iterator() is None:
-            self._epoch_is_over, self._iterator, self._data = (
-                False,
-                fetched.iterator,
-                data_of(fetched.loader),
-            )
-            loop.epoch_begins(here=False)
-        self._asks_for_mode = True
-        loop.step_begins(fetched.batch)
-
-    def _is_evaluating(self, loop: Loop) -> bool:
-        return not torch.is_grad_enabled() or (
-            self._trains_in_train_mode and bool(loop.is_in_evaluation_mode())
-        )
 
     def _updated(self, *_: object) -> None:
         """Counts an optimizer step.
@@ -333,28 +198,26 @@ class FoundLoop(Guard):
         """
         if is_dynamo_compiling():
             return
-        if self._stepping == get_ident() and self._has_trained and not self._asks_for_mode:
-            self._updates += 1
+        steps = self._steps
+        if steps.stepping == get_ident() and steps.has_trained and not steps.asks_for_mode:
+            steps.updates += 1
             self._done_updates.add()
             return
         loop = self._loop
         if not (loop.is_measured() if loop else not session.is_running()):
             return
-        self._updates += 1
+        steps.updates += 1
         self._done_updates.add()
         if self._core_cuts_steps:
             return
         if loop:
-            if (
-                self._fetched or not self._has_trained
-            ):  # The gradients came another way, as by `autograd.grad`.
-                self.trains()
-            if self._asks_for_mode:
-                evaluates = loop.is_in_evaluation_mode()
-                self._trains_in_train_mode, self._asks_for_mode = evaluates is False, evaluates is None
-        elif self._updates == 1 and remove_marker():
+            if steps.fetched or not steps.has_trained:
+                self.trains()  # The gradients came another way, as by `autograd.grad`.
+            if steps.asks_for_mode:
+                steps.note_mode(loop)
+        elif steps.updates == 1 and remove_marker():
             atexit.register(self._say_if_never_begun)
-        elif self._updates > MAX_UPDATES_WITHOUT_LOADER and not session.has_run():
+        elif steps.updates > MAX_UPDATES_WITHOUT_LOADER and not session.has_run():
             self._faults.warn(NO_STEPS)
 
     def _say_if_never_begun(self) -> None:
@@ -362,7 +225,7 @@ class FoundLoop(Guard):
             self._faults.warn(NO_STEPS)
 
     def _begin_run(self, loss: Any) -> None:
-        fetched, self._fetched = self._fetched, None
+        fetched, self._steps.fetched = self._steps.fetched, None
         if self._has_left_its_peers:
             self._faults.warn(TRAINS_ON)
             return
@@ -386,20 +249,20 @@ class FoundLoop(Guard):
                 models=(),
                 device=main_device((), [tensor for tensor in tensors if tensor is not None]),
                 loader=loader,
-                iterator=lambda: self._iterator(),
+                iterator=lambda: self._steps.iterator(),
                 no_forward_events=NO_MODEL,
                 give_way=self.end,
                 trainer_step=None if is_by_batch else lambda: self._done_updates.all,
-                updates_before=self._done_updates.after_backward or (self._updates if fetched else 0),
+                updates_before=self._done_updates.after_backward or (self._steps.updates if fetched else 0),
             )
 
         self._start(describe, lambda _: None, tracker_closes=self._tracker_closes)
         if loop := self._loop:
             end_with_the_process(loop, self.end)
             end_with_the_task(loop, self.end)
-            self._epoch_is_over, self._has_trained, self._updates = True, True, 0
+            self._steps.epoch_is_over, self._steps.has_trained, self._steps.updates = True, True, 0
             if fetched and is_by_batch:
-                self._begin_late(loop, fetched)
+                self._steps.begin_late(loop, fetched)
             else:
                 self._leave_steps_to_the_core(loop)
 
