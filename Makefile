@@ -96,10 +96,12 @@ cases: $(READY)
 clean:
 	rm -rf .venv* .whl build dist *.egg-info scaleguard_logs lightning_logs
 
+# pip would compile the packages on one core. Some hold files for other versions of Python, which do not compile.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet $(TORCH) --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile $(TORCH)
+	$(BIN)/pip install --quiet --no-compile $(TORCH) --editable '.[dev]'
+	$(BIN)/python -m compileall -qq -j 0 $(VENV) || true
 	touch $@
 
 .venv-gpu: pyproject.toml
