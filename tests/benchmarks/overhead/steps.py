@@ -68,17 +68,19 @@ def measure(trainer, tools):
         }
 
 
+def report(trainer, tensors, peers):
+    step_us = measure(trainer, [(tool, tensors) for tool in ("none", "scaleguard", *peers)])
+    plain = step_us["none", tensors]
+    for (tool, _), own in step_us.items():
+        figure = f"{np.median(own):.0f} us a step" if tool == "none" else f"adds {summary(own - plain, 'us')}"
+        print(f"{trainer:12} {tool:11} {tensors:5} tensors  {figure}", flush=True)
+
+
 def main(trainers=("lightning", "ignite", "plain", "transformers")):
     traceml = ["traceml"] * TRACEML.exists()
     peers = {"lightning": ["empty", *traceml], "ignite": ["profiler"]}
     for trainer in trainers:
-        sizes = (10, 2000) if trainer in peers else (10,)
-        tools = [(tool, tensors) for tensors in sizes for tool in ("none", "scaleguard")]
-        tools += [(tool, 10) for tool in peers.get(trainer, traceml)]
-        step_us = measure(trainer, tools)
-        for tool, tensors in tools:
-            own, plain = step_us[tool, tensors], step_us["none", tensors]
-            figure = (
-                f"{np.median(own):.0f} us a step" if tool == "none" else f"adds {summary(own - plain, 'us')}"
-            )
-            print(f"{trainer:12} {tool:11} {tensors:5} tensors  {figure}", flush=True)
+        # Each further job that takes turns inflates the periodic work a step, so the sizes run apart.
+        report(trainer, 10, peers.get(trainer, traceml))
+        if trainer in peers:
+            report(trainer, 2000, [])
