@@ -1,7 +1,9 @@
 """One process of the self-test. It trains with each fault in turn, and rank 0 writes down the checks."""
 
+import statistics
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -9,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ..records import wording
-from .job import Fault, Job, Outcome
+from .job import WARMUP_STEPS, Fault, Job, Outcome
 from .result import Check
 from .split_models import STAGE_MS, TensorParallel, pipeline_passes
 
@@ -60,8 +62,13 @@ def split(job: Job, device: torch.device, rank: int, last: int) -> Iterator[Row]
     yield _blamed(
         "one slow tensor-parallel rank", job.run(model, slow), healthy, "straggler", [last], "forward"
     )
-    healthy = job.run(job, Fault(), passes=pipeline_passes)
-    idle, bubble = 1 - STAGE_MS / healthy.step_ms, healthy.report.bubble if healthy.report else None
+    blocked_ms: list[float] = []
+    healthy = job.run(job, Fault(), passes=partial(pipeline_passes, blocked_ms))
+    # A CPU's sleeps overrun on a busy machine, so its waits are clocked. A GPU's host does not wait.
+    idle_ms = (
+        statistics.mean(blocked_ms[WARMUP_STEPS:]) if device.type == "cpu" else healthy.step_ms - STAGE_MS
+    )
+    idle, bubble = idle_ms / healthy.step_ms, healthy.report.bubble if healthy.report else None
     found = "nothing" if bubble is None else wording.percent(bubble)
     yield (
         "a pipeline's bubble",
@@ -69,7 +76,7 @@ def split(job: Job, device: torch.device, rank: int, last: int) -> Iterator[Row]
         found,
         bubble is not None and abs(bubble - idle) <= BUBBLE,
     )
-    outcome = job.run(job, slow, passes=pipeline_passes)
+    outcome = job.run(job, slow, passes=partial(pipeline_passes, []))
     yield _blamed("one slow stage", outcome, healthy, "unbalanced-stages", [last], "forward")
 
 

@@ -1,5 +1,6 @@
 """The self-test's job as a model that is split over the ranks."""
 
+import time
 from typing import Any
 
 import torch
@@ -27,13 +28,19 @@ class TensorParallel(torch.nn.Module):
         return self.down(self.up(batch + self.job(batch))).square()
 
 
-def pipeline_passes(job: Job, batch: torch.Tensor) -> None:
-    """GPipe with one stage on each rank. It sends and receives in batches, as torch's own schedules do."""
+def pipeline_passes(blocked_ms: list[float], job: Job, batch: torch.Tensor) -> None:
+    """GPipe with one stage on each rank. It sends and receives in batches, as torch's own schedules do.
+
+    The time for which the host is blocked in those is appended to `blocked_ms`.
+    """
+    blocked_ms.append(0.0)
     rank, is_last = dist.get_rank(), dist.get_rank() == dist.get_world_size() - 1
 
     def exchange(operation: Any, tensor: torch.Tensor, peer: int) -> torch.Tensor:
-        for work in dist.batch_isend_irecv([dist.P2POp(operation, tensor, peer)]):
+        works, began = dist.batch_isend_irecv([dist.P2POp(operation, tensor, peer)]), time.perf_counter()
+        for work in works:
             work.wait()
+        blocked_ms[-1] += 1000 * (time.perf_counter() - began)
         return tensor
 
     passes = []
