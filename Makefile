@@ -19,11 +19,9 @@ demo: $(READY)
 	@printf '\n=== A job that waits for its data: trying the fix, and proving it ===\n'
 	$(BIN)/scaleguard tune --budget 3m -- $(BIN)/python examples/slow_loader.py
 
-# tests/stages.py orders the tests by their markers. The linters run beside the first of them.
+# tests/stages.py orders the tests by their markers. tests/test_lint.py runs `make lint`.
 test: $(READY)
-	$(MAKE) lint & linting=$$!; \
-	$(BIN)/pytest -n 5 --dist loadgroup --no-loadscope-reorder $(ARGS); status=$$?; \
-	wait $$linting && exit $$status
+	$(BIN)/pytest -n 5 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-quick: $(READY)
 	$(BIN)/pytest -n 2 -m quick
@@ -96,12 +94,13 @@ cases: $(READY)
 clean:
 	rm -rf .venv* .whl build dist *.egg-info scaleguard_logs lightning_logs
 
-# pip would compile the packages on one core. Some hold files for other versions of Python, which do not compile.
+# pip would compile the packages on one core, with large folders of which the tests import little. Some packages hold
+# files for other versions of Python, which do not compile.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile $(TORCH)
 	$(BIN)/pip install --quiet --no-compile $(TORCH) --editable '.[dev]'
-	$(BIN)/python -m compileall -qq -j 0 $(VENV) || true
+	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|models|databricks|graph_objs)/' $(VENV) || true
 	touch $@
 
 .venv-gpu: pyproject.toml
