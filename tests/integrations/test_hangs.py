@@ -31,7 +31,8 @@ def test_a_stuck_rank_is_the_culprit(trainer, rank, phase, tmp_path):
     with started(job, tmp_path) as ranks:
         hang = ranks.wait_for(lambda: hang_in(tmp_path))
         assert all(process.is_alive() for process in ranks.processes)
-        assert "in stuck_in_my_code" in ranks.output(0)
+        # Another thread writes the report, which may come before the log's line.
+        ranks.wait_for(lambda: "in stuck_in_my_code" in ranks.output(0))
         ranks.wait_for(
             lambda: read_report(tmp_path).findings[0].evidence["idle_s"] > hang["evidence"]["idle_s"]
         )
