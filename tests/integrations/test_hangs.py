@@ -126,7 +126,8 @@ def test_without_rank_0_the_survivors_speak_for_themselves(end, tmp_path):
     )
     with started(hanging("ignite", 2, *delays), tmp_path) as ranks:
         hang = ranks.wait_for(lambda: hang_in(tmp_path, "*/hang-rank-1.json"))
-        assert ranks.processes[1].is_alive() and "in stuck_in_my_code" in ranks.output(1)
+        ranks.wait_for(lambda: "in stuck_in_my_code" in ranks.output(1))
+        assert ranks.processes[1].is_alive()
     assert "rank 0 or the job's store is dead" in hang["message"]
     assert hang["ranks"] == ([0] if end is die else [])
 

@@ -41,9 +41,13 @@ def assert_names_the_line(hang, output):
 
 
 def hang_of(ranks, folder):
+    def output():
+        return "".join(ranks.output(rank) for rank in range(len(ranks.processes)))
+
     hang = ranks.wait_for(lambda: hang_in(folder))
+    ranks.wait_for(lambda: "[hang]" in output())
     assert all(process.is_alive() for process in ranks.processes)
-    return hang, "".join(ranks.output(rank) for rank in range(len(ranks.processes)))
+    return hang, output()
 
 
 def lightning_stuck_in(rank, job, output_dir, hook, call, culprit):

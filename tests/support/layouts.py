@@ -14,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 import scaleguard
 
 WIDTH, BLOCKS, BLOCK_MS, SLOW_MS, CULPRIT = 16, 2, 10, 20, 1
-STEPS, WARMUP_STEPS = 14, 4
+# With ten steps after warm-up, a warning needs a cost of 20%, and the slow rank of four costs about that.
+STEPS, WARMUP_STEPS = 20, 4
 _extra_ms = 0
 
 
