@@ -86,8 +86,9 @@ def _slot_for(action: str, trainer: Any, loop: Loop) -> int | None:
         owners = [callback for callback in trainer.callbacks if class_name(callback) == name]
         owners = owners or [callback for callback in trainer.callbacks if _has_own(callback, "state_key")]
     elif hook in PHASE_OF_HOOK and kind.startswith("["):
-        is_own = _has_own(trainer.lightning_module, hook) or _has_own(trainer.datamodule, hook)
-        return PHASE_OF_HOOK[hook] if is_own or hook not in ONLY_IF_OVERRIDDEN else None
+        owners = [trainer.lightning_module, trainer.datamodule]
+        is_timed = hook not in ONLY_IF_OVERRIDDEN or any(_has_own(owner, hook) for owner in owners)
+        return PHASE_OF_HOOK[hook] if is_timed else None
     elif kind in ("[LightningModule", "[LightningDataModule") and hook.startswith("on_"):
         owners = [trainer.lightning_module if kind == "[LightningModule" else trainer.datamodule]
     else:
