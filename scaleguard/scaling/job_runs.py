@@ -97,7 +97,7 @@ def learned(work: Workload, links: Links, job: JobRuns) -> Workload:
     by_size: dict[int, list[Run]] = {}
     for run in (job.main, *job.others):
         by_size.setdefault(run.world_size, []).append(run)
-    times_ms = {size: [run.step_ms or 0.0 for run in runs] for size, runs in sorted(by_size.items())}
+    times_ms = {size: [_step_ms(run, job.main) for run in runs] for size, runs in sorted(by_size.items())}
     usual_ms = {size: statistics.median(ms) for size, ms in times_ms.items()}
     work = replace(work, own_ms=usual_ms.pop(1, work.own_ms))
     scatter = max(abs(one / statistics.median(ms) - 1) for ms in times_ms.values() for one in ms)
@@ -109,6 +109,16 @@ def learned(work: Workload, links: Links, job: JobRuns) -> Workload:
         ),
         scatter=max(work.scatter, min(scatter, 0.9)),
     )
+
+
+def _step_ms(run: Run, main: Run) -> float:
+    """What `run` takes for as many samples as a rank of `main` has in its mean step.
+
+    The two may differ, since an epoch's last batch is shorter by an amount that depends on the world size.
+    """
+    if not (run.samples_per_s and main.samples_per_s and main.step_ms):
+        return run.step_ms or 0.0
+    return main.step_ms * (main.samples_per_s / main.world_size) / (run.samples_per_s / run.world_size)
 
 
 def _runs_under(source: str | os.PathLike[str], newest: RunFolder) -> list[os.PathLike[str]]:

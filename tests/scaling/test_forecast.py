@@ -13,6 +13,7 @@ from scaleguard.cli import app
 from scaleguard.errors import ScaleGuardError
 from scaleguard.records.facts import Duplicates, Interface, Machine
 from scaleguard.scaling import forecast as module
+from scaleguard.scaling.compare import compare_runs
 from scaleguard.scaling.forecast import forecast_run, forecast_scaling, summary_line
 from scaleguard.storage.documents import to_json
 from tests.support.simulated import Job
@@ -299,6 +300,15 @@ def test_a_folder_gives_all_runs_of_its_newest_job(tmp_path):
     low, high = result["forecasts"][2]["range"]["step_ms"]
     assert low <= job(4, -6).run().step_ms < job(4, 8.9).run().step_ms <= high
     assert "4 runs of the 9" in result["assumptions"][0] and "from 5 runs" in result["assumptions"][1]
+
+
+def test_a_measured_size_has_the_speed_up_of_the_comparison_though_last_batches_differ(tmp_path):
+    for ranks, epoch_steps, last_batch in ((1, 15, 20), (2, 8, 10)):
+        job = Job(ranks, ranks_per_host=ranks).add("forward", 30 * (ranks - 1))
+        job.samples[epoch_steps - 1 :: epoch_steps] = last_batch
+        job.write(tmp_path)
+    measured = max(compare_runs(tmp_path).runs, key=lambda run: run.world_size)
+    assert at(2, tmp_path).speedup == pytest.approx(measured.speedup, abs=0.005)
 
 
 def test_the_efficiency_of_a_runs_own_size_is_the_reports():
